@@ -1,0 +1,14 @@
+"""Maps `kernels/` and `patches/` into the `fastmm` package. All other metadata is in pyproject.toml.
+
+Neither may be installed at the top level: transformers imports a package named `kernels`.
+"""
+
+from setuptools import find_packages, setup
+
+MAPPED = {"fastmm.kernels": "kernels", "fastmm.patches": "patches"}
+
+setup(
+    packages=[*find_packages(include=["fastmm", "fastmm.*"], exclude=list(MAPPED)), *MAPPED],
+    package_dir={"fastmm": "fastmm", **MAPPED},
+    package_data={"fastmm": ["py.typed"]},
+)
