@@ -1,0 +1,1 @@
+"""Loading a checkpoint, adding LoRA, and finding the parts of a model."""

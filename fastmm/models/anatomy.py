@@ -1,0 +1,59 @@
+"""Where the parts of a transformers model are, found by asking the model and not by knowing its family."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from fastmm.modalities import MEDIA
+
+
+@dataclass(frozen=True, eq=False)
+class Anatomy:
+    model: Any  # as the user holds it: a transformers model, or a PeftModel around one
+
+    @cached_property
+    def base(self) -> Any:
+        """The transformers model."""
+        model = getattr(self.model, "_orig_mod", self.model)  # torch.compile's wrapper
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+    @cached_property
+    def decoder(self) -> Any:
+        """The language model, without its head."""
+        decoder = self.base.get_decoder()
+        return self.base.base_model if decoder is self.base else decoder
+
+    @property
+    def head(self) -> Any:
+        return self.base.get_output_embeddings()
+
+    @cached_property
+    def text_config(self) -> Any:
+        return self.base.config.get_text_config()
+
+    @cached_property
+    def media_modules(self) -> dict[str, nn.Module]:
+        """The towers and projectors, by name: the largest modules that hold neither the decoder nor the head."""
+        language = (self.decoder, self.head, self.base.get_input_embeddings())
+        found = {}
+
+        def visit(name: str, module: nn.Module) -> None:
+            if module in language:
+                return
+            if any(inner in language for inner in module.modules()):
+                for child_name, child in module.named_children():
+                    visit(f"{name}.{child_name}".lstrip("."), child)
+            elif next(module.parameters(), None) is not None:
+                found[name] = module
+
+        if self.text_config is not self.base.config:
+            visit("", self.base)
+        return found
+
+    @cached_property
+    def placeholder_ids(self) -> dict[str, int]:
+        """The token that stands for each medium's features."""
+        ids = {kind: getattr(self.base.config, f"{kind}_token_id", None) for kind in MEDIA}
+        return {kind: token for kind, token in ids.items() if token is not None}

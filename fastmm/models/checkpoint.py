@@ -1,0 +1,91 @@
+"""What a name holds: its architecture, its processor, and any adapter on top."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import transformers
+from accelerate import init_empty_weights
+from peft import PeftConfig
+from transformers.utils import find_adapter_config_file
+
+from fastmm.modalities import MEDIA
+
+
+@dataclass(frozen=True)
+class Location:
+    """A hub name or a folder, and how to fetch from it."""
+
+    name: str
+    access: dict[str, Any]  # token, revision, cache_dir, local_files_only
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Location
+    adapter: Location | None
+    trust_remote_code: bool
+
+    @classmethod
+    def find(cls, location: Location, trust_remote_code: bool) -> "Checkpoint":
+        if find_adapter_config_file(location.name, **location.access) is None:
+            return cls(location, None, trust_remote_code)
+        config = PeftConfig.from_pretrained(location.name, **location.access)
+        if not config.base_model_name_or_path:
+            raise ValueError(
+                f"The adapter in {location.name} does not name its base model. "
+                "Set base_model_name_or_path in its adapter_config.json."
+            )
+        base = Location(config.base_model_name_or_path, {**location.access, "revision": config.revision})
+        return cls(base, location, trust_remote_code)
+
+    @cached_property
+    def config(self) -> Any:
+        config = self._load(transformers.AutoConfig, self.weights)
+        if config.is_encoder_decoder:
+            raise ValueError(
+                f"{self.weights.name} is an encoder-decoder model ({config.model_type}). "
+                "GRPO trains decoder-only models: choose one of those."
+            )
+        return config
+
+    @property
+    def multimodal(self) -> bool:
+        return self.model_class is not transformers.AutoModelForCausalLM or any(
+            hasattr(self.config, f"{part}_config") for part in ("vision", *MEDIA)
+        )
+
+    @cached_property
+    def model_class(self) -> Any:
+        remote = getattr(self.config, "auto_map", None) or {}
+        for auto in (transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
+            if type(self.config) in auto._model_mapping or auto.__name__ in remote:
+                return auto
+        return transformers.AutoModelForCausalLM
+
+    def skeleton(self) -> Any:
+        """The model without its weights."""
+        with init_empty_weights():
+            return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
+
+    def load_model(self, **options: Any) -> Any:
+        return self._load(self.model_class, self.weights, **options)
+
+    def load_processor(self) -> Any:
+        """The adapter's own processor if it has one, since it may hold another chat template or image size."""
+        auto = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
+        files = ["processor_config.json", "preprocessor_config.json"] if self.multimodal else ["tokenizer_config.json"]
+        if self.adapter is not None and any(_holds(self.adapter, file) for file in files):
+            return self._load(auto, self.adapter)
+        return self._load(auto, self.weights)
+
+    def _load(self, loader: Any, location: Location, **options: Any) -> Any:
+        access = {key: value for key, value in location.access.items() if value is not None}
+        return loader.from_pretrained(location.name, trust_remote_code=self.trust_remote_code, **access, **options)
+
+
+def _holds(location: Location, file: str) -> bool:
+    found = transformers.utils.cached_file(
+        location.name, file, _raise_exceptions_for_missing_entries=False, **location.access
+    )
+    return found is not None

@@ -1,0 +1,47 @@
+"""Choices that depend on the machine: dtype, device and attention back end."""
+
+import torch
+from transformers import utils
+
+from fastmm.notices import notice
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def is_bfloat16_supported() -> bool:
+    """Whether this machine computes in bf16 natively. A T4 and most CPUs only emulate it, slowly."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
+    if requested is None or requested == "auto":
+        if is_bfloat16_supported():
+            return torch.bfloat16
+        return torch.float16 if torch.cuda.is_available() else torch.float32
+    dtype = _DTYPES.get(str(requested).removeprefix("torch."))
+    if dtype is None:
+        raise ValueError(f"dtype={requested!r} cannot be trained in. Use None, or one of {', '.join(_DTYPES)}.")
+    if dtype == torch.bfloat16 and torch.cuda.is_available() and not is_bfloat16_supported():
+        notice("This GPU has no bfloat16, so the model is loaded in float16.")
+        return torch.float16
+    return dtype
+
+
+def default_device_map() -> dict[str, torch.device]:
+    """The whole model on this process's own device."""
+    from accelerate import PartialState
+
+    return {"": PartialState().device if torch.cuda.is_available() else torch.device("cpu")}
+
+
+def choose_attention(requested: str | None) -> str | None:
+    """`requested`, or SDPA if it cannot run here. None leaves the choice to transformers."""
+    if requested is None or not requested.startswith("flash_attention_"):
+        return requested
+    installed = getattr(utils, f"is_flash_attn_{requested.removeprefix('flash_attention_')}_available", None)
+    if installed is not None and installed() and is_bfloat16_supported():  # both begin with Ampere
+        return requested
+    notice(f"attn_implementation={requested!r} is not installed or does not run on this device. SDPA runs instead.")
+    return "sdpa"
