@@ -1,0 +1,1 @@
+"""Sampling completions and scoring them, reading each prompt once. Start at `engine.py`."""

@@ -1,0 +1,181 @@
+"""One interface over two paths.
+
+The **shared path** reads a prompt once (`prefix`), and then runs only the completions: token by token to sample them
+(`rollout`, `decoding`), or whole to score them (`continuation`, `deferred`). The **plain path** calls the model's own
+`generate` (`plain`) and `forward` on whole rows. It is slower, and right for any model. `check` chooses.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fastmm.engine.check import obstacle
+from fastmm.engine.continuation import continue_prefixes
+from fastmm.engine.deferred import OpenPrefix
+from fastmm.engine.forward import Runner
+from fastmm.engine.head import Head, logprobs_from_logits
+from fastmm.engine.plain import generate
+from fastmm.engine.prefix import Prefix, read_prefix
+from fastmm.engine.rollout import roll_out
+from fastmm.engine.routing import Router
+from fastmm.engine.sampling import Sampling
+from fastmm.notices import logger, notice
+from fastmm.prompts.prompt import Prompt, runs
+from fastmm.scoped import evaluating
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Completions to score."""
+
+    prompts: Sequence[Prompt]  # one for each row
+    tokens: Tensor  # (rows, columns), padded on the right
+    lengths: Sequence[int]  # 0 for a row that is masked out
+    candidates: Tensor | None = None  # (rows, columns, k): normalise over these ids alone, as vLLM did
+
+    def __getitem__(self, span: slice) -> "Rows":
+        candidates = None if self.candidates is None else self.candidates[span]
+        return Rows(self.prompts[span], self.tokens[span], self.lengths[span], candidates)
+
+
+@dataclass(frozen=True)
+class Scores:
+    logprobs: Tensor  # (rows, columns), 0 on padding
+    entropy: Tensor
+    routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer: all rows' prompts and tokens
+
+
+@dataclass(frozen=True)
+class _States:
+    predicting: Tensor  # (rows, at least the longest length, width): entry t predicts token t
+    routers: list[tuple[Tensor, ...]]  # pieces of `Scores.routers`
+
+
+class Engine:
+    def __init__(self, model: Any, temperature: float = 1.0, head_in_fp32: bool = False, role: str = "policy") -> None:
+        self.runner = Runner(model)
+        self.path: str | None = None  # "shared" or "plain", from first use on
+        self._router = Router(self.runner)
+        self._temperature, self._head_in_fp32, self._role = temperature, head_in_fp32, role
+        self._checked: set[frozenset[str]] = set()
+        self._open: dict[Prompt, OpenPrefix] = {}
+
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None) -> list[list[int]]:
+        """One completion for each entry of `prompts`, in which the rows of a group stand together."""
+        if not prompts:
+            return []
+        self._admit(prompts)
+        if sampling.max_new_tokens is None:
+            room = self.runner.anatomy.text_config.max_position_embeddings - max(map(len, prompts))
+            sampling = replace(sampling, max_new_tokens=max(1, room))
+        with torch.no_grad(), evaluating(self.runner.anatomy.model):
+            if self.path == "shared" and not sampling.other:
+                return roll_out(self.runner, self._router, prompts, sampling)
+            if self.path == "shared":
+                notice(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
+            return generate(self.runner, prompts, sampling, tokenizer)
+
+    def score(self, rows: Rows, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
+        """Log-probs and entropies.
+
+        The prompts in `keep` stay read for a later call, which must come before any weight changes. Their share of
+        this call's gradient arrives with the backward of the first call that does not keep them.
+        """
+        self._admit(rows.prompts)
+        shareable = self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
+        if self.path == "shared" and not shareable:
+            notice("A tool returned an image, so rows in such a micro-batch are scored on the plain path.")
+        states = self._shared(rows, keep, routers) if shareable else self._plain(rows, routers)
+
+        columns, device = rows.tokens.shape[1], states.predicting.device
+        real = torch.arange(columns) < torch.tensor(rows.lengths)[:, None]
+        where = real.nonzero(as_tuple=True)
+        picked = (
+            states.predicting[where],
+            rows.tokens[where],
+            None if rows.candidates is None else rows.candidates[where],
+        )
+        values = self._head.logprobs(*picked) if self._head else logprobs_from_logits(*picked, self._temperature)
+        blank = torch.zeros(real.shape, dtype=values[0].dtype, device=rows.tokens.device)
+        logprobs, entropy = (blank.index_put(where, value.to(blank.device)) for value in values)
+
+        for prompt in [prompt for prompt in self._open if prompt not in keep]:  # kept earlier, and not used here
+            logprobs = logprobs + 0 * self._open.pop(prompt).settle().hidden[0, 0].to(logprobs.device)
+        gates = tuple(torch.cat([piece.to(device) for piece in layer]) for layer in zip(*states.routers, strict=True))
+        return Scores(logprobs, entropy, gates)
+
+    @property
+    def kept(self) -> Collection[Prompt]:
+        return self._open.keys()
+
+    def forget(self) -> None:
+        """Drop the prompts still kept, as after an interrupted step."""
+        self._open.clear()
+
+    def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
+        prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in dict.fromkeys(rows.prompts)}
+        groups = [(prefixes[prompt], count) for prompt, count in runs(rows.prompts)]
+        # The last token predicts nothing, so only the routers need to see it.
+        fed = max(1, max(rows.lengths) - (not routers))
+        output = continue_prefixes(self.runner, self._router, groups, rows.tokens[:, :fed], routers=routers)
+        first = torch.stack([prefixes[prompt].hidden for prompt in rows.prompts])
+        pieces = []
+        for row, (prompt, length) in enumerate(zip(rows.prompts, rows.lengths, strict=True)):
+            pieces.append(tuple(gate[0] for gate in prefixes[prompt].routers))
+            pieces.append(tuple(gate[row, :length] for gate in output.routers))
+        return _States(torch.cat([first, output.hidden], 1), pieces)
+
+    def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
+        if prompt not in self._open:
+            self._open[prompt] = OpenPrefix(read_prefix(self.runner, self._router, prompt, routers=routers))
+        return self._open[prompt].borrow() if keep else self._open.pop(prompt).settle()
+
+    def _plain(self, rows: Rows, routers: bool) -> _States:
+        """Without a measured head, the states are the model's own logits."""
+        states, pieces = [], []
+        for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
+            if prompt.media_in_completion and not length:
+                prompt = Prompt(prompt.ids[-1:])  # masked out, so the tokens that its media need are gone
+            kept = 1 if self._head else length + 1
+            output = self.runner.read(prompt, tokens[:length], keep=kept, routers=routers)
+            states.append((output.hidden if self._head else output.logits)[0, -length - 1 :])
+            pieces.append(tuple(gate[0] for gate in output.routers))
+        return _States(pad_sequence(states, batch_first=True), pieces)
+
+    def _admit(self, prompts: Sequence[Prompt]) -> None:
+        """Choose the path, checking each new combination of media once."""
+        for prompt in prompts:
+            inputs = frozenset(prompt.media)
+            if self.path == "plain" or inputs in self._checked or prompt.media_in_completion:
+                continue
+            self._checked.add(inputs)
+            with self._probing():
+                reason = obstacle(self.runner, self._router, prompt) if self._head else _UNKNOWN_HEAD
+            name = type(self.runner.anatomy.base).__name__
+            if reason is not None:
+                logger.warning(f"The {self._role} ({name}) runs on the slower plain path, because {reason}.")
+            elif self.path is None and self._role == "policy":
+                logger.info(f"The policy ({name}) runs on the shared path: each prompt is read once for its group.")
+            self.path = "shared" if reason is None else "plain"
+
+    @cached_property
+    def _head(self) -> Head | None:
+        with self._probing():
+            return Head.measure(self.runner, self._temperature, self._head_in_fp32)
+
+    @contextmanager
+    def _probing(self) -> Iterator[None]:
+        """Run the model without a trace: not on its gradients, and not on the random numbers of the run."""
+        gpus = [self.runner.device] if self.runner.device.type == "cuda" else []
+        with torch.no_grad(), evaluating(self.runner.anatomy.model), torch.random.fork_rng(gpus):
+            yield
+        torch.clear_autocast_cache()  # weights that were cast without a graph must not be reused with one
+
+
+_UNKNOWN_HEAD = "its logits are more than a scaled or soft-capped linear layer, and so must be held whole"

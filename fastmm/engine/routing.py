@@ -1,0 +1,159 @@
+"""Handing the layers that mix tokens over to a `Phase`, for one forward and for its recomputation.
+
+A decoder's tokens meet in two kinds of layer: attention, and the recurrent layers of a hybrid model. Everything else
+treats each token alone. So whoever controls those two can run a prompt and its completions separately.
+
+transformers' own cache object cannot do that: gradient checkpointing drops it, or appends to it twice.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from fastmm.engine.forward import Runner
+from fastmm.engine.recurrent import StateCache
+from fastmm.scoped import shadowed
+
+NAME = "fastmm"
+_LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp", "hybrid"}
+_HARMLESS = ("position_ids", "cache_position")
+_lock = threading.RLock()  # a model split over GPUs is recomputed by one thread for each
+
+
+class NotShareable(Exception):
+    """The model does something that the shared path does not reproduce."""
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """How one attention layer weighs its keys."""
+
+    scale: float
+    window: int | None = None  # a query sees this many keys, its own included
+    softcap: float | None = None
+    sinks: Tensor | None = None  # (heads,) logits that take weight and give no value
+    dropout: float = 0.0
+
+
+class Phase(Protocol):
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor | None:
+        """`(rows, heads, tokens, width)` in and out. None asks for the model's own attention."""
+
+    def states(self, layer: nn.Module) -> StateCache:
+        """What a recurrent layer starts from, and where it leaves its state."""
+
+
+@dataclass(frozen=True)
+class _Window:
+    """Stands in for a mask when the phase does its own masking."""
+
+    size: int | None
+
+
+class Router:
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._modules = set(runner.anatomy.decoder.modules())
+        configs = (vars(module).get("config") for module in self._modules)
+        self._configs = list({id(config): config for config in configs if config is not None}.values())
+        self._recurrent = [module for module in self._modules if _is_recurrent(module)]
+
+    def require_shareable(self) -> None:
+        """Refuse what shows only at lengths that a short comparison does not reach."""
+        config = self._runner.anatomy.text_config
+        if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+            raise NotShareable(f"it has layers of type {', '.join(sorted(unknown))}")
+        rope = getattr(config, "rope_parameters", None) or {}
+        for settings in (rope, *rope.values()):
+            if isinstance(settings, Mapping) and settings.get("rope_type") in ("dynamic", "longrope"):
+                raise NotShareable(f"its {settings['rope_type']} position encoding changes with the row's length")
+
+    @contextmanager
+    def routed(self, phase: Phase, *, own_masks: bool = False) -> Iterator[None]:
+        """Route the forwards inside the block. `own_masks` lets the model build its masks, for its own attention."""
+
+        def again(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with self._route(phase, own_masks):
+                return layer(*args, **kwargs)
+
+        def checkpoint(original: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return original(partial(again, layer), *args, **kwargs)
+
+        with ExitStack() as stack:
+            stack.enter_context(self._route(phase, own_masks))
+            for module in self._modules.intersection(self._runner.checkpointed()):
+                routed = partial(checkpoint, module._gradient_checkpointing_func)
+                stack.enter_context(shadowed(module, "_gradient_checkpointing_func", routed))
+            yield
+
+    @contextmanager
+    def _route(self, phase: Phase, own_masks: bool) -> Iterator[None]:
+        with _lock, ExitStack() as stack:
+            if not any(config._attn_implementation == NAME for config in self._configs):
+                for config in self._configs:
+                    route = _Route(phase, config._attn_implementation, own_masks)
+                    stack.enter_context(shadowed(config, "_fastmm_route", route))
+                    stack.enter_context(shadowed(config, "_attn_implementation_internal", NAME))
+                for layer in self._recurrent:
+                    stack.enter_context(shadowed(layer, "forward", partial(_recur, layer.forward, layer, phase)))
+            yield
+
+
+@dataclass(frozen=True)
+class _Route:
+    phase: Phase
+    implementation: str  # the model's own
+    own_masks: bool
+
+
+def _attention(
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    route = layer.config._fastmm_route
+    if key.shape[2] != query.shape[2]:
+        raise NotShareable("it attends to media through cross-attention")
+    for name, option in options.items():
+        if isinstance(option, Tensor) and name not in ("s_aux", *_HARMLESS):
+            raise NotShareable(f"its attention takes `{name}`")
+    mixing = Mixing(
+        scale=options.get("scaling") or query.shape[-1] ** -0.5,
+        window=attention_mask.size if isinstance(attention_mask, _Window) else None,
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+        dropout=options.get("dropout", 0.0),
+    )
+    output = route.phase.attend(layer, query, key, value, mixing)
+    if output is not None:
+        return output.transpose(1, 2).contiguous(), None
+    eager = getattr(inspect.getmodule(type(layer)), "eager_attention_forward", None)
+    own = AttentionInterface().get(route.implementation, eager)
+    with shadowed(layer.config, "_attn_implementation_internal", route.implementation):
+        return own(layer, query, key, value, attention_mask, **options)
+
+
+def _mask(config: Any, **options: Any) -> Any:
+    route = config._fastmm_route
+    if not route.own_masks:
+        return _Window(options.get("local_size"))
+    own = AttentionMaskInterface().get(route.implementation)
+    return None if own is None else own(config=config, **options)
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return convolves and "cache" in inspect.signature(module.forward).parameters
+
+
+def _recur(forward: Callable[..., Any], layer: nn.Module, phase: Phase, *args: Any, **kwargs: Any) -> Any:
+    return forward(*args, **{**kwargs, "cache": phase.states(layer)})
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

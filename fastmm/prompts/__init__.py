@@ -1,0 +1,1 @@
+"""From a dataset row to messages to a `Prompt`."""
