@@ -1,0 +1,40 @@
+"""Fast, exact GRPO for multimodal models.
+
+Importing this package patches TRL's `GRPOTrainer`: now if it is loaded, and otherwise when it is. Nothing heavy is
+imported until a name below is used.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastmm.patches.hook import install
+from fastmm.patches.rewrite import PatchError
+
+if TYPE_CHECKING:
+    from fastmm.models.hardware import is_bfloat16_supported
+    from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
+    from fastmm.prompts.messages import RowError
+
+__version__ = "0.1.0"
+__all__ = ["FastLanguageModel", "FastModel", "FastVisionModel", "PatchError", "RowError", "is_bfloat16_supported"]
+
+_HOMES = {
+    "FastLanguageModel": "models.loader",
+    "FastModel": "models.loader",
+    "FastVisionModel": "models.loader",
+    "RowError": "prompts.messages",
+    "is_bfloat16_supported": "models.hardware",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastmm' has no attribute {name!r}")
+    return getattr(import_module(f"fastmm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+install()

@@ -1,0 +1,81 @@
+"""What fastmm keeps beside one trainer, and the settings that it reconciles when the trainer is built."""
+
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from fastmm.engine.engine import Engine
+from fastmm.models.anatomy import Anatomy
+from fastmm.models.checkpointing import checkpointing_setting
+from fastmm.models.quantization import keep_weights_trainable
+from fastmm.notices import notice
+from fastmm.prompts.encoder import Encoder
+
+
+class Attachment(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._engines: dict[torch.nn.Module, Engine] = {}
+        self.encoder = Encoder(trainer.processing_class, Anatomy(trainer.model).placeholder_ids)
+        _refuse_unsupported(trainer)
+        _reconcile_checkpointing(trainer)
+        keep_weights_trainable(trainer.model)
+        if any(isinstance(module, torch.nn.Dropout) and module.p > 0 for module in trainer.model.modules()):
+            notice(
+                "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
+                "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
+            )
+
+    @property
+    def policy(self) -> Engine:
+        return self.engine(self._trainer.model)
+
+    def engine(self, wrapped: torch.nn.Module) -> Engine:
+        """The engine for the policy or a separate reference model, however accelerate has wrapped it."""
+        trainer = self._trainer
+        model, policy = (
+            trainer.accelerator.unwrap_model(m, keep_torch_compile=False) for m in (wrapped, trainer.model)
+        )
+        if model not in self._engines:
+            role = "policy" if model is policy else "reference"
+            self._engines[model] = Engine(model, trainer.temperature, trainer.args.cast_lm_head_to_fp32, role)
+            self.refresh_towers()
+        return self._engines[model]
+
+    def refresh_towers(self) -> None:
+        policy = self.policy.runner.towers
+        policy.refresh()
+        for engine in self._engines.values():
+            if engine.runner.towers is not policy:
+                engine.runner.towers.share_with(policy)
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        for engine in self._engines.values():
+            engine.forget()
+
+
+def _refuse_unsupported(trainer: Any) -> None:
+    for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
+        if enabled:
+            raise NotImplementedError(
+                f"fastmm does not support {name}: it needs whole weights in each process. "
+                "Launch with plain DDP (accelerate launch --multi_gpu, or torchrun), or do not import fastmm."
+            )
+    if trainer.args.use_vision and not hasattr(trainer.processing_class, "tokenizer"):
+        raise ValueError(
+            f"use_vision=True needs a multimodal processor, but processing_class is a "
+            f"{type(trainer.processing_class).__name__}. Pass the processor from FastVisionModel.from_pretrained."
+        )
+
+
+def _reconcile_checkpointing(trainer: Any) -> None:
+    """It is on by default in both the loader and `GRPOConfig`, so whichever says no was told to."""
+    args, setting = trainer.args, checkpointing_setting(trainer.model)
+    if setting is False and args.activation_checkpointing:
+        notice("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
+        args.activation_checkpointing = args.gradient_checkpointing = False
+    if setting and not args.activation_checkpointing:
+        Anatomy(trainer.model).base.activation_checkpointing_disable()
+    if args.activation_checkpointing and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+        notice("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")

@@ -1,0 +1,54 @@
+"""Which rows share a micro-batch, and which prompts stay read between micro-batches."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from fastmm.prompts.prompt import Prompt
+
+PROMPTS = "pixel_values"  # the entry of TRL's batch that holds each row's Prompt
+
+
+def order_matters(trainer: Any) -> str | None:
+    """The setting, if any, that makes the loss depend on which rows share a micro-batch."""
+    settings = {
+        "loss_type='bnpo'": trainer.loss_type == "bnpo",
+        "top_entropy_quantile": trainer.top_entropy_quantile < 1.0,
+        "the entropy bonus": trainer.entropy_coef != 0.0 or trainer.use_adaptive_entropy,
+        "the mixture-of-experts auxiliary loss": trainer.aux_loss_enabled,
+    }
+    return next((name for name, on in settings.items() if on), None)
+
+
+def grouped_order(trainer: Any, prompts: Sequence[Prompt]) -> list[int]:
+    """A permutation that brings each prompt's rows together, and leaves every row in its optimizer step."""
+    args = trainer.args
+    start = trainer._step - trainer._step % (args.steps_per_generation * trainer.num_iterations)
+    first_seen = {prompt: rank for rank, prompt in enumerate(dict.fromkeys(prompts))}
+
+    def place(row: int) -> tuple[list[int], int]:
+        micro_step = start + row // (len(prompts) // args.steps_per_generation)
+        visits = (micro_step + visit * args.steps_per_generation for visit in range(trainer.num_iterations))
+        return [visit // args.gradient_accumulation_steps for visit in visits], first_seen[prompts[row]]
+
+    return sorted(range(len(prompts)), key=place)
+
+
+def prompts_to_keep(trainer: Any, prompts: Sequence[Prompt], kept: Collection[Prompt]) -> list[Prompt]:
+    """Those of this micro-batch's `prompts`, and of the ones `kept`, that are needed again before the weights change.
+
+    With groups together that is one prompt at most. It is never more than a micro-batch has rows, which is how many
+    prompts TRL itself would hold.
+    """
+    args, buffer = trainer.args, trainer._buffered_inputs
+    if (
+        trainer.accelerator.sync_gradients
+        or not buffer
+        or buffer[trainer._step % len(buffer)].get(PROMPTS) is not prompts
+    ):
+        return []
+    upcoming: list[Prompt] = []
+    step = trainer._step + 1
+    while step % (len(buffer) * trainer.num_iterations) and step % args.gradient_accumulation_steps:
+        upcoming += buffer[step % len(buffer)][PROMPTS]
+        step += 1
+    return [prompt for prompt in dict.fromkeys(upcoming) if prompt in prompts or prompt in kept][: len(prompts)]
