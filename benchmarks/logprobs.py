@@ -1,0 +1,48 @@
+"""Memory and time of log-probs, forward plus backward: chunked beside full logits.
+
+    python benchmarks/logprobs.py
+
+Extra memory is the peak above the inputs: the hidden states and the frozen head. It includes the hidden states'
+gradient. On a CPU this takes about a quarter of an hour, nearly all of it at the larger size.
+"""
+
+import time
+
+import torch
+from measure import in_own_process, machine, peak_bytes, synchronize, table
+
+from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logprobs import token_logprobs
+
+WIDTH, VOCABULARY, TOKENS = 2048, 151_936, 4096
+
+
+def run(method: str, tokens: int) -> tuple[int, float]:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    hidden = torch.randn(tokens, WIDTH, device=device, requires_grad=True)
+    weight = torch.empty(VOCABULARY, WIDTH, device=device).normal_(std=WIDTH**-0.5)
+    targets = torch.randint(VOCABULARY, (tokens,), device=device)
+    synchronize()
+    before, start = peak_bytes(), time.perf_counter()
+    if method == "chunked":
+        logprobs, _ = token_logprobs(hidden, weight, None, targets, Shaping())
+    else:
+        logprobs = (hidden @ weight.T).log_softmax(1).gather(1, targets[:, None])
+    logprobs.sum().backward()
+    synchronize()
+    return peak_bytes() - before, time.perf_counter() - start
+
+
+def main() -> None:
+    lines = []
+    for method, tokens in (("full logits", TOKENS), ("chunked", TOKENS), ("chunked", 10 * TOKENS)):
+        extra, seconds = in_own_process(run, method, tokens)
+        gradient = 4 * tokens * WIDTH
+        lines.append(
+            (method, tokens, f"{extra / 1e6:.0f} MB", f"{(extra - gradient) / 1e6:.0f} MB", f"{seconds:.1f} s")
+        )
+    print(machine(), table(("Method", "Tokens", "Extra memory", "Less the gradient", "Time"), lines), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Whole GRPO steps, fastmm beside stock TRL.
+
+    python benchmarks/step.py [WORKLOAD ...] [--steps N]
+
+Each side runs in its own process, with the same weights, dtype, adapter, rows and forced completion length. Every
+prompt is new and rewards differ within each group. The first step is reported apart, since it holds one-off work.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from measure import in_own_process, machine, peak_bytes, synchronize, table
+from PIL import Image
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str = SMOLVLM
+    images: int = 2
+    group: int = 8
+    batch: int = 2
+    new_tokens: int = 32
+    beta: float = 0.04
+    train_tower: bool = False
+
+
+WORKLOADS = {
+    "perception": Workload(),
+    "tower": Workload(group=4, batch=1, train_tower=True),
+}
+
+
+class Stopwatch(transformers.TrainerCallback):
+    """From the end of one optimizer step to the end of the next, so that loading the data counts."""
+
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def mark(self, *args: Any, **kwargs: Any) -> None:
+        synchronize()
+        self.marks.append(time.perf_counter())
+
+    on_train_begin = on_step_end = mark
+
+
+def rows(workload: Workload, count: int) -> list[dict[str, Any]]:
+    random = np.random.default_rng(0)
+    return [
+        {
+            "prompt": [{"role": "user", "content": "Describe what differs between the pictures."}],
+            "images": [
+                Image.fromarray(random.integers(0, 256, (384, 384, 3), np.uint8)) for _ in range(workload.images)
+            ],
+        }
+        for _ in range(count)
+    ]
+
+
+def reward(completions: list[Any], **_: Any) -> list[float]:
+    return [float(row) for row in range(len(completions))]
+
+
+def make_adapter(workload: Workload, folder: Path) -> dict[str, Any]:
+    from fastmm import FastModel
+
+    model, _ = FastModel.from_pretrained(workload.model, dtype=torch.float32, load_in_4bit=False)
+    FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_tower).save_pretrained(folder)
+    return {}
+
+
+def load_fastmm(workload: Workload, adapter: Path) -> tuple[Any, Any]:
+    from fastmm import FastModel
+
+    return FastModel.from_pretrained(adapter, dtype=torch.float32, load_in_4bit=False)
+
+
+def load_stock(workload: Workload, adapter: Path) -> tuple[Any, Any]:
+    from peft import PeftModel
+
+    model = transformers.AutoModelForImageTextToText.from_pretrained(workload.model, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left")
+    return PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
+
+
+def train(side: str, workload: Workload, adapter: Path, steps: int) -> dict[str, Any]:
+    model, processor = {"fastmm": load_fastmm, "stock": load_stock}[side](workload, adapter)
+    processor.image_processor.do_image_splitting = False
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    args = GRPOConfig(
+        str(adapter / side),
+        max_steps=1 + steps,
+        num_generations=workload.group,
+        per_device_train_batch_size=workload.batch,
+        gradient_accumulation_steps=workload.group // workload.batch,
+        max_completion_length=workload.new_tokens,
+        generation_kwargs={"min_new_tokens": workload.new_tokens},
+        beta=workload.beta,
+        bf16=False,
+        logging_steps=1,
+        report_to="none",
+        save_strategy="no",
+    )
+    watch = Stopwatch()
+    data = Dataset.from_list(rows(workload, 1 + steps))
+    trainer = GRPOTrainer(model, reward, args, data, processing_class=processor, callbacks=[watch])
+    trainer.train()
+
+    assert ("fastmm" in sys.modules) == (side == "fastmm")
+    assert side == "stock" or trainer.fastmm.policy.path == "shared"
+    logs = trainer.state.log_history[:-1]
+    assert all(log["completions/min_length"] == workload.new_tokens and log["grad_norm"] > 0 for log in logs)
+    first, *later = np.diff(watch.marks).tolist()
+    return {"first": first, "step": statistics.median(later), "peak": peak_bytes()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("--steps", type=int, default=2, help="timed steps after the first")
+    parser.add_argument("--sides", nargs="+", default=["stock", "fastmm"], choices=["stock", "fastmm"])
+    options = parser.parse_args()
+    lines = []
+    for name in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            in_own_process(make_adapter, WORKLOADS[name], Path(folder))
+            found = {
+                side: in_own_process(train, side, WORKLOADS[name], Path(folder), options.steps)
+                for side in options.sides
+            }
+        print(json.dumps({name: found}), file=sys.stderr)
+        for side, result in found.items():
+            speed = found[options.sides[0]]["step"] / result["step"]
+            figures = (
+                f"{result['step']:.1f} s",
+                f"{speed:.1f}x",
+                f"{result['first']:.1f} s",
+                f"{result['peak'] / 1e9:.2f} GB",
+            )
+            lines.append((name, side, *figures))
+    print(machine(), table(("Workload", "Side", "Step", "Speed", "First step", "Peak memory"), lines), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,222 @@
+import ast
+import dataclasses
+import importlib
+import inspect
+import shutil
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+import trl
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
+
+import fastmm
+from fastmm.patches import cache, trainer
+from fastmm.patches.edits import EDITS
+from fastmm.patches.rewrite import NoMatch, rewrite
+from support.data import image_rows
+from support.processes import output_of, python, start_python
+from support.runs import config, one_step
+
+SOURCE = inspect.getsource(grpo_trainer)
+WHERE = "import inspect; print(inspect.getsourcefile(inspect.unwrap(GRPOTrainer._prepare_inputs)))"
+
+
+def patched_file():
+    return inspect.unwrap(GRPOTrainer._prepare_inputs).__code__.co_filename
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    with monkeypatch.context() as scope:
+        scope.setenv("FASTMM_CACHE_DIR", str(tmp_path / "cache"))
+        yield tmp_path / "cache"
+    trainer.patch(grpo_trainer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "from trl import GRPOTrainer, GRPOConfig; import fastmm",
+        "import fastmm; from trl import GRPOTrainer, GRPOConfig",
+        "import fastmm, importlib, trl.trainer.grpo_trainer as module; from trl import GRPOConfig;"
+        "GRPOTrainer = importlib.reload(module).GRPOTrainer",
+    ],
+    ids=["TRL first", "fastmm first", "TRL reloaded"],
+)
+def test_any_order_of_imports_patches(imports, tmp_path):
+    script = f"{imports}; assert GRPOConfig('out', use_vision=False).use_vision is False; {WHERE}"
+    assert Path(python("-c", script, cwd=tmp_path, FASTMM_CACHE_DIR=tmp_path / "cache").strip()).parent.name == "cache"
+
+
+def test_reloading_patches_once_and_a_subclass_may_call_super(checkpoint):
+    before = inspect.unwrap(GRPOTrainer._prepare_inputs).__code__, GRPOConfig.__init__
+    importlib.reload(importlib.reload(fastmm))
+    assert (inspect.unwrap(GRPOTrainer._prepare_inputs).__code__, GRPOConfig.__init__) == before
+    calls = []
+
+    class Mine(GRPOTrainer):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            calls.append(torch.is_grad_enabled())
+            return super()._get_per_token_logps_and_entropies(*args, **kwargs)
+
+    one_step(checkpoint("llava"), *image_rows(2), trainer_class=Mine).assert_exact()
+    assert calls == [False, True, True]
+
+
+@pytest.mark.slow
+def test_eight_processes_start_at_once_on_an_empty_cache(tmp_path):
+    # Each waits until all have loaded what the patch needs, so that they reach the cache together.
+    script = f"""
+import os, time, pathlib
+from trl import GRPOTrainer
+gate = pathlib.Path({str(tmp_path)!r})
+(gate / f"{{os.getpid()}}.ready").touch()
+deadline = time.monotonic() + 600
+while len(list(gate.glob("*.ready"))) < 8 and time.monotonic() < deadline:
+    time.sleep(0.05)
+import fastmm
+{WHERE}
+"""
+    processes = [start_python("-c", script, FASTMM_CACHE_DIR=tmp_path / "cache") for _ in range(8)]
+    names = {output_of(process).strip() for process in processes}
+    (file,) = (tmp_path / "cache").iterdir()
+    assert names == {str(file)}
+    assert file.read_text().partition("\n")[2] == rewrite(SOURCE, "GRPOTrainer", EDITS)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[: len(text) // 2],
+        lambda text: text.replace(b"_fastmm.attach(self)", b"pass"),
+        lambda _: b"\xff",
+    ],
+    ids=["truncated", "edited", "binary"],
+)
+def test_a_damaged_cache_file_is_rebuilt(cache_folder, damage):
+    trainer.patch(grpo_trainer)
+    file = Path(patched_file())
+    whole = file.read_bytes()
+    file.write_bytes(damage(whole))
+    trainer.patch(grpo_trainer)
+    assert file.parent == cache_folder and file.read_bytes() == whole
+
+
+def test_a_whole_file_is_reused_and_a_stale_one_is_not(cache_folder):
+    old_name, old = cache.cached_source("x", ["old"], lambda: "a = 1\n")
+    assert cache.cached_source("x", ["old"], lambda: pytest.fail("rebuilt")) == (old_name, old)
+    new_name, new = cache.cached_source("x", ["new"], lambda: "a = 2\n")
+    shutil.copy(old_name, new_name)
+    assert cache.cached_source("x", ["new"], lambda: "a = 2\n")[1] == new != old
+
+
+def test_a_cache_that_cannot_be_written_falls_back_to_memory(cache_folder, checkpoint, said):
+    cache_folder.write_text("A file in the folder's place stops root too, which a read-only mode would not.")
+    trainer.patch(grpo_trainer)
+    assert patched_file().startswith("<fastmm>") and "FASTMM_CACHE_DIR" in said[0]
+    one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
+
+
+def test_the_default_cache_is_the_users_not_the_working_directory(cache_folder, monkeypatch, tmp_path):
+    monkeypatch.delenv("FASTMM_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert Path(cache.cached_source("x", [], lambda: "")[0]).parent == tmp_path / "fastmm"
+
+
+def test_a_traceback_shows_the_rewritten_line():
+    with pytest.raises(TypeError) as caught:
+        GRPOTrainer("unused", train_dataset=[1])
+    frame = next(frame for frame in traceback.extract_tb(caught.tb) if frame.filename == patched_file())
+    assert "_fastmm.as_dataset(train_dataset)" in frame.line
+
+
+def test_formatting_and_comments_do_not_change_the_rewrite():
+    reformatted = ast.unparse(ast.parse(SOURCE)).replace("    def ", "    # a comment\n\n    def ")
+    assert reformatted != SOURCE
+    assert rewrite(reformatted, "GRPOTrainer", EDITS) == rewrite(SOURCE, "GRPOTrainer", EDITS)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "edit"),
+    [
+        ("unwrapped_model.generate(", "unwrapped_model.produce(", "sample through the engine"),
+        ("def _tokenize_prompts(", "def _encode(", "process each prompt alone"),
+        ("prompt_ids_list", "ids_per_row", "reuse the sampled prompt"),
+        ("= permute_sequence_dict(", "= reorder(", "keep a group's rows together"),
+    ],
+)
+def test_a_missing_seam_is_named(old, new, edit):
+    with pytest.raises(NoMatch, match=edit):
+        rewrite(SOURCE.replace(old, new), "GRPOTrainer", EDITS)
+
+
+@pytest.mark.slow
+def test_an_unknown_trl_is_refused_and_left_whole(tmp_path):
+    shutil.copytree(Path(trl.__file__).parent, tmp_path / "trl")
+    (tmp_path / "trl/trainer/grpo_trainer.py").write_text(SOURCE.replace("= permute_sequence_dict(", "= reorder("))
+    script = """
+import inspect
+from trl import GRPOConfig, GRPOTrainer
+try:
+    import fastmm
+except RuntimeError as error:
+    print(type(error).__name__, error)
+methods = [inspect.unwrap(method) for method in vars(GRPOTrainer).values() if inspect.isfunction(method)]
+assert {method.__code__.co_filename for method in methods} == {inspect.getfile(GRPOTrainer)}
+assert not hasattr(GRPOConfig, "use_vision")
+"""
+    message = python("-c", script, cwd=tmp_path)
+    assert all(part in message for part in ("PatchError", "keep a group's rows", trl.__version__, "supports TRL"))
+
+
+@pytest.mark.slow
+def test_saved_arguments_open_without_fastmm(tmp_path):
+    torch.save(config(use_vision=True), tmp_path / "training_args.bin")
+    script = (
+        "import sys, torch; sys.modules['fastmm'] = None;"
+        "args = torch.load('training_args.bin', weights_only=False); print(type(args).__name__, args.use_vision)"
+    )
+    assert python("-c", script, cwd=tmp_path).split() == ["GRPOConfig", "True"]
+
+
+def test_importing_loads_nothing_heavy_and_needs_no_gpu_triton_or_network():
+    script = (
+        "import sys; sys.modules['triton'] = sys.modules['socket'] = None; import fastmm;"
+        "print({'torch', 'transformers', 'trl', 'peft', 'numpy'} & set(sys.modules))"
+    )
+    assert python("-c", script, CUDA_VISIBLE_DEVICES="").strip() == "set()"
+
+
+def test_use_vision_is_an_ordinary_field(tmp_path):
+    assert config().use_vision is None
+    assert config(use_vision=False).to_dict()["use_vision"] is False
+    assert "use_vision" in inspect.signature(GRPOConfig).parameters
+    assert "use_vision" in {field.name for field in dataclasses.fields(GRPOConfig)}
+    assert not hasattr(trl.SFTConfig, "use_vision")
+    (parsed,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--use_vision", "true"])
+    assert parsed.use_vision is True
+    with pytest.raises(ValueError, match="None, True or False"):
+        config(use_vision="yes")
+
+
+@pytest.mark.parametrize(
+    ("native_bf16", "expected"), [(False, (False, True)), (True, (None, False))], ids=["T4", "A40"]
+)
+def test_the_default_precision_suits_the_gpu(monkeypatch, native_bf16, expected):
+    from fastmm.patches.config import _default_precision
+
+    args = config()
+    args.bf16 = None
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native_bf16)
+    _default_precision(args)
+    assert (args.bf16, args.fp16) == expected

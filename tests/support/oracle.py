@@ -1,0 +1,59 @@
+"""The plain transformers model, one row at a time, with full logits. Nothing here imports fastmm."""
+
+import peft
+import torch
+import transformers as tf
+
+
+def load_plain(folder, adapter=None, **options):
+    processor = tf.AutoProcessor.from_pretrained(folder)
+    auto = tf.AutoModelForImageTextToText if hasattr(processor, "tokenizer") else tf.AutoModelForCausalLM
+    model = auto.from_pretrained(folder, dtype=torch.float32, **options)
+    return model if adapter is None else peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
+
+
+def encode(processor, prompt, **options):
+    """`prompt` is a conversation, or else a function of the processor."""
+    if callable(prompt):
+        return dict(prompt(processor))
+    return dict(
+        processor.apply_chat_template(
+            prompt, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt", **options
+        )
+    )
+
+
+def row_logprobs(model, inputs, completion, temperature=1.0):
+    tail = torch.tensor([completion])
+    inputs = {name: value for name, value in inputs.items() if name != "labels"}
+    inputs["input_ids"] = torch.cat([inputs["input_ids"], tail], 1)
+    inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    for name in {"token_type_ids", "mm_token_type_ids"} & inputs.keys():
+        inputs[name] = torch.cat([inputs[name], torch.full_like(tail, model.config.model_type == "paligemma")], 1)
+    if (mask := inputs.get("cross_attention_mask")) is not None:
+        inputs["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * len(completion)], 1)
+    logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
+
+
+def gradient(policy, reference, samples, *, group, beta, temperature=1.0):
+    """The gradient of TRL's default loss for on-policy `samples`: (inputs, completion, reward), group by group."""
+    rewards = torch.tensor([reward for *_, reward in samples]).view(-1, group)
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
+    tokens = sum(len(completion) for _, completion, _ in samples)
+    for (inputs, completion, _), advantage in zip(samples, advantages, strict=True):
+        logprobs = row_logprobs(policy, inputs, completion, temperature)
+        cost = -advantage
+        if beta:
+            with torch.no_grad():
+                anchor = row_logprobs(reference, inputs, completion, temperature)
+            cost = cost + beta * ((anchor - logprobs).exp() - (anchor - logprobs) - 1)
+        (((logprobs - logprobs.detach()).exp() * cost).sum() / tokens).backward()
+    return {name: weight.grad for name, weight in policy.named_parameters() if weight.grad is not None}
+
+
+def relative_error(found, expected):
+    """Between two dicts of tensors. A name that `expected` lacks should be 0."""
+    assert expected.keys() <= found.keys()
+    difference = sum((found[name].double() - expected.get(name, 0)).square().sum() for name in found)
+    return float((difference / sum(value.double().square().sum() for value in expected.values())).sqrt())

@@ -1,0 +1,165 @@
+"""Training runs through the public API, and their comparison with the oracle."""
+
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+import transformers
+from trl import GRPOConfig, GRPOTrainer
+
+from fastmm import FastModel
+from support import oracle
+
+
+def load(folder, **lora):
+    model, processor = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
+    return FastModel.get_peft_model(model, r=4, lora_alpha=4, **lora), processor
+
+
+def config(**settings):
+    """One step of plain SGD at rate 1, so that the change in a weight is minus its gradient."""
+    defaults = {
+        "max_steps": 1,
+        "num_generations": 4,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_completion_length": 6,
+        "optim": "sgd",
+        "learning_rate": 1.0,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "shuffle_dataset": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "dataloader_pin_memory": False,
+    }
+    return GRPOConfig(settings.pop("output_dir", None) or tempfile.mkdtemp(), **defaults | settings)
+
+
+class Reward:
+    """Varies within each group, and remembers what it saw."""
+
+    __name__ = "reward"
+
+    def __init__(self):
+        self.seen = []  # (row number, completion ids, reward)
+        self.prompts = []
+
+    def __call__(self, prompts, completion_ids, number, **_):
+        rewards = [float(sum(ids) % 5 + row % 2 / 2) for row, ids in enumerate(completion_ids)]
+        self.seen += zip(number, completion_ids, rewards, strict=True)
+        self.prompts += prompts
+        return rewards
+
+
+def make_trainer(model, processor, rows, *, trainer_class=GRPOTrainer, extra=None, **settings):
+    options = {"reward_funcs": Reward(), "processing_class": processor, **(extra or {})}
+    trainer = trainer_class(model=model, args=config(**settings), train_dataset=rows, **options)
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def trainable(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+@torch.no_grad()
+def nudge(model, seed, size=0.05):
+    """Move the trainable weights, as earlier training would have. A fresh adapter's A matrices get no gradient."""
+    generator = torch.Generator().manual_seed(seed)
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += size * torch.randn(weight.shape, generator=generator)
+
+
+class Work:
+    """Counts what goes through a model's decoder and tower, with hooks of its own."""
+
+    def __init__(self, model):
+        self.lengths = Counter()  # sequence length -> rows
+        self.tower_calls = 0
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        base.get_decoder().register_forward_hook(lambda _, __, output: self._decoded(output[0]))
+        if (tower := base.get_encoder(modality="image")) is not base:
+            # Hooks on the tower itself would also fire when its result comes from memory.
+            first = next(module for module in tower.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
+            first.register_forward_hook(lambda *_: setattr(self, "tower_calls", self.tower_calls + 1))
+
+    def _decoded(self, hidden):
+        self.lengths[hidden.shape[1]] += hidden.shape[0]
+
+
+@dataclass
+class Step:
+    trainer: GRPOTrainer
+    error: float  # relative, between the step's change in the weights and the oracle's
+    change: dict
+    expected: dict
+    work: Work
+    prompt_lengths: list
+
+    @property
+    def samples(self):
+        return self.trainer.reward_funcs[0].seen
+
+    def assert_exact(self, path="shared"):
+        assert self.error < 1e-4
+        assert self.trainer.fastmm.policy.path == path
+        if path == "shared":
+            self.assert_no_whole_rows()
+
+    def assert_no_whole_rows(self):
+        """No prompt went through the decoder with its completion, except in a first-use check of 4 more tokens."""
+        allowed = {length + extra for length in self.prompt_lengths for extra in (0, 4)}
+        limit = self.trainer.args.max_completion_length
+        assert all(length <= limit or length in allowed for length in self.work.lengths)
+        checks = sum(
+            self.work.lengths[length + 4]
+            for length in set(self.prompt_lengths)
+            if length + 4 not in self.prompt_lengths
+        )
+        assert checks <= len(set(self.prompt_lengths))
+
+
+def one_step(folder, rows, meanings, *, model=None, processor=None, lora=None, plain=None, encoding=None, **settings):
+    """One optimizer step over all `rows`, beside the oracle's on `meanings` and the same completions."""
+    if model is None:
+        model, loaded = load(folder, **lora or {})
+        processor = processor or loaded
+        nudge(model, 1)
+    batch = settings.setdefault("per_device_train_batch_size", 2)
+    group = settings.setdefault("num_generations", 4)
+    settings.setdefault("gradient_accumulation_steps", len(meanings) * group // batch)
+    settings.setdefault("beta", 0.1)
+    # About one token in six ends a completion, so that lengths differ.
+    settings.setdefault("generation_kwargs", {"eos_token_id": list(range(40))})
+    trainer = make_trainer(model, processor, rows, **settings)
+
+    def snapshot():
+        if not hasattr(trainer.model, "peft_config"):
+            twin, plain_processor = oracle.load_plain(folder, **plain or {})
+            twin.load_state_dict(trainer.model.state_dict())
+            for name, weight in twin.named_parameters():
+                weight.requires_grad_(trainer.model.get_parameter(name).requires_grad)
+            return twin, plain_processor
+        with tempfile.TemporaryDirectory() as adapter:
+            trainer.model.save_pretrained(adapter, selected_adapters=["default"])
+            return oracle.load_plain(folder, adapter, **plain or {})
+
+    reference, _ = snapshot()
+    nudge(trainer.model, 2, size=0.02)  # away from the reference, so that the KL term has a gradient
+    policy, plain_processor = snapshot()
+    before, work = trainable(trainer.model), Work(trainer.model)
+    trainer.train()
+    change = {name: before[name] - weight for name, weight in trainable(trainer.model).items()}
+
+    inputs = [oracle.encode(plain_processor, meaning, **encoding or {}) for meaning in meanings]
+    samples = [(inputs[number], completion, reward) for number, completion, reward in trainer.reward_funcs[0].seen]
+    assert len(samples) == len(meanings) * group
+    args = trainer.args
+    expected = oracle.gradient(policy, reference, samples, group=group, beta=args.beta, temperature=args.temperature)
+    lengths = [row["input_ids"].shape[1] for row in inputs]
+    return Step(trainer, oracle.relative_error(change, expected), change, expected, work, lengths)
