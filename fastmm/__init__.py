@@ -11,19 +11,23 @@ from fastmm.patches.hook import install
 from fastmm.patches.rewrite import PatchError
 
 if TYPE_CHECKING:
+    from fastmm.health.preflight import check
+    from fastmm.prompts.loading import load_data
     from fastmm.models.hardware import is_bfloat16_supported
     from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
     from fastmm.prompts.messages import RowError
 
 __version__ = "0.1.0"
-__all__ = ["FastLanguageModel", "FastModel", "FastVisionModel", "PatchError", "RowError", "is_bfloat16_supported"]
+__all__ = ["FastLanguageModel", "FastModel", "FastVisionModel", "PatchError", "RowError", "check", "is_bfloat16_supported", "load_data"]
 
 _HOMES = {
     "FastLanguageModel": "models.loader",
     "FastModel": "models.loader",
     "FastVisionModel": "models.loader",
     "RowError": "prompts.messages",
+    "check": "health.preflight",
     "is_bfloat16_supported": "models.hardware",
+    "load_data": "prompts.loading",
 }
 
 

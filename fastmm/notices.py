@@ -1,6 +1,5 @@
 """How fastmm speaks to its user: through the `fastmm` logger, which prints to standard error."""
 
-import functools
 import logging
 import sys
 
@@ -18,8 +17,11 @@ if not logger.handlers:
     logger.setLevel(logging.INFO)
     logger.propagate = False
 
+_said: set[str] = set()
 
-@functools.cache
-def notice(message: str) -> None:
-    """Warn, once per process for each distinct message."""
-    logger.warning(message)
+
+def notice(message: str, topic: str | None = None) -> None:
+    """Warn, once per process. Messages whose numbers vary give a `topic`, and only the first is shown."""
+    if (topic or message) not in _said:
+        _said.add(topic or message)
+        logger.warning(message)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastmm.kernels import logit_tiles
 from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.triton_rounding import rounded
 
 BLOCK = 2048
 WARPS = 8
@@ -95,7 +96,7 @@ def differentiate_kernel(
     probability = tl.exp(logp)
     grad = tl.where(column == tl.load(targets + row), grad_logp, 0.0)
     grad -= probability * grad_logp + probability * (logp + entropy) * grad_entropy
-    tl.store(tile + column, (grad * slope).to(tile.dtype.element_ty), mask=inside)
+    tl.store(tile + column, rounded(grad * slope, tile.dtype.element_ty), mask=inside)
 
 
 def accumulate(tile: Tensor, targets: Tensor, running: Tensor, shaping: Shaping) -> None:

@@ -10,18 +10,20 @@ from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpointing import checkpointing_setting
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.notices import notice
-from fastmm.prompts.encoder import Encoder
+from fastmm.patches.intake import Intake
+from fastmm.patches.watch import Watch
 
 
 class Attachment(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._engines: dict[torch.nn.Module, Engine] = {}
-        self.encoder = Encoder(trainer.processing_class, Anatomy(trainer.model).placeholder_ids)
+        self.intake, self.watch = Intake(trainer), Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
         keep_weights_trainable(trainer.model)
-        if any(isinstance(module, torch.nn.Dropout) and module.p > 0 for module in trainer.model.modules()):
+        self.has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
+        if self.has_dropout:
             notice(
                 "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
                 "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."

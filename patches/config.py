@@ -1,5 +1,6 @@
-"""Adding `use_vision` to `GRPOConfig`. The class is changed in place, so its pickles open without fastmm."""
+"""Adding fastmm's settings to `GRPOConfig`. The class is changed in place, so its pickles open without fastmm."""
 
+import copy
 import dataclasses
 import inspect
 from functools import wraps
@@ -9,41 +10,53 @@ from typing import Any
 import torch
 
 from fastmm.models.hardware import is_bfloat16_supported
+from fastmm.prompts.media import MediaSettings
 
 
-@dataclasses.dataclass
-class _Additions:
-    use_vision: bool | None = dataclasses.field(
-        default=None,
-        kw_only=True,
-        metadata={"help": "None decides from the data, True requires a multimodal processor, False trains on text."},
-    )
+def _option(default: Any, text: str) -> Any:
+    return dataclasses.field(default=default, metadata={"help": text})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Additions(MediaSettings):
+    use_vision: bool | None = _option(None, "None follows the data, True needs a processor, False trains on text alone.")
+    max_prompt_length: int | None = _option(None, "Video shrinks to fit it, and any other longer prompt is refused.")
+    on_bad_row: str = _option("raise", "'raise' saves a checkpoint and stops; 'skip' takes the next row and counts it.")
+    diagnose: bool = _option(True, "Explain a run that does not learn.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.use_vision not in (None, True, False):
+            raise ValueError(f"use_vision={self.use_vision!r} is not known. Use None, True or False.")
+        if self.on_bad_row not in ("raise", "skip"):
+            raise ValueError(f"on_bad_row={self.on_bad_row!r} is not known. Use 'raise' or 'skip'.")
 
 
 def patch(module: ModuleType) -> None:
     config = module.GRPOConfig
     if "use_vision" in config.__dataclass_fields__:
         return
-    config.use_vision = None
-    config.__dataclass_fields__.update(_Additions.__dataclass_fields__)
-    config.__annotations__.update(_Additions.__annotations__)
+    added = {field.name: copy.copy(field) for field in dataclasses.fields(_Additions)}
+    for name, field in added.items():
+        field.kw_only = True
+        setattr(config, name, field.default)
+        config.__dataclass_fields__[name], config.__annotations__[name] = field, field.type
     original_init, original_post_init = config.__init__, config.__post_init__
 
     @wraps(original_init)
-    def __init__(self: Any, *args: Any, use_vision: bool | None = None, **kwargs: Any) -> None:
-        self.use_vision = use_vision
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        vars(self).update({name: kwargs.pop(name, field.default) for name, field in added.items()})
         original_init(self, *args, **kwargs)
 
     @wraps(original_post_init)
     def __post_init__(self: Any) -> None:
-        if self.use_vision not in (None, True, False):
-            raise ValueError(f"use_vision={self.use_vision!r} is not known. Use None, True or False.")
+        _Additions(**{name: getattr(self, name) for name in added})
         _default_precision(self)
         original_post_init(self)
 
     signature = inspect.signature(original_init)
-    added = inspect.signature(_Additions).parameters.values()
-    vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *added])
+    keywords = (own.replace(kind=own.KEYWORD_ONLY) for own in inspect.signature(_Additions).parameters.values())
+    vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *keywords])
     config.__init__, config.__post_init__ = __init__, __post_init__
 
 

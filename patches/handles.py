@@ -1,9 +1,8 @@
-"""Values that TRL treats as a plain list or string, and that carry what fastmm knows about them."""
+"""Token ids that TRL treats as a plain list, and that carry a handle to their `Prompt`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-from fastmm.prompts.messages import Part
 from fastmm.prompts.prompt import Prompt
 
 
@@ -19,9 +18,3 @@ class PromptIds(list[int]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)  # other processes and vLLM get the ids alone
-
-
-class RenderedPrompt(str):
-    """A prompt string, and the media from its row's columns."""
-
-    parts: Sequence[Part] = ()

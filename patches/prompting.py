@@ -1,115 +1,106 @@
-"""The seams between TRL's rows and fastmm's prompts."""
+"""The seams at which TRL would run the processor."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from fastmm.notices import notice
-from fastmm.patches.handles import PromptIds, RenderedPrompt
+from fastmm.modalities import MEDIA
+from fastmm.patches.handles import PromptIds
+from fastmm.patches.intake import Intake
 from fastmm.patches.order import PROMPTS
 from fastmm.prompts import messages
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.images import load_image
-from fastmm.prompts.messages import Conversation, Part, RowError
+from fastmm.prompts.messages import Part
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.sources import describe
 
 Images = Sequence[Sequence[Any] | None] | None  # as TRL holds them: a list for each row
 Result = TypeVar("Result")
 
 
-def place_media(trainer: Any, rows: Sequence[Mapping[str, Any]], prompts: Sequence[Any]) -> list[Any]:
-    """Each row's prompt with its media in place, as reward functions will see it."""
-    trainer.fastmm.refresh_towers()
-    columns = [messages.column_media(row) for row in rows]
-    if not any(columns) and not any(map(messages.media_parts, prompts)):
-        return list(prompts)
-    if trainer.args.use_vision is False:
-        notice("use_vision=False: the dataset holds media, and training uses its text alone.")
-        return [prompt if isinstance(prompt, str) else messages.text_only(prompt) for prompt in prompts]
-    if not hasattr(trainer.processing_class, "tokenizer"):
-        raise RowError(
-            f"The dataset holds media, but processing_class is a {type(trainer.processing_class).__name__}, which "
-            "reads only text. Pass the model's processor, or set use_vision=False to train on the text alone."
-        )
-    return [_placed(prompt, media) for prompt, media in zip(prompts, columns, strict=True)]
-
-
 def tokenize(trainer: Any, prompts: Sequence[Any]) -> tuple[list[PromptIds], Images, dict[str, Any]]:
-    """Process each distinct prompt once. The empty dict is where TRL would hold the batch's media tensors."""
-    encoder: Encoder = trainer.fastmm.encoder
+    """Each row's ids and images. The empty dict is where TRL would hold the batch's media tensors."""
+    intake: Intake = trainer.fastmm.intake
     if trainer.environment_factories is None:
         tools = [trainer.tools] * len(prompts)
     else:
         tools = [trainer._env_tools[name] for name in trainer._batch_environments]
+    taken = intake.taken if len(intake.taken) == len(prompts) else [None] * len(prompts)
 
-    def encode(prompt: Any, parts: Sequence[Part], tools: Any) -> Prompt:
-        if isinstance(prompt, str):
-            return encoder.encode_text(str(prompt), parts)
-        options = {"tools": tools or None, "chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
-        return encoder.encode(prompt, **options)
+    def encode(prompt: Any, parts: Sequence[Part], tools: Any, taken: Any) -> Prompt:
+        """The intake has already done this, unless an environment or a subclass has changed the prompt since."""
+        if taken and taken.prompt and messages.same(_comparable(prompt), _comparable(taken.row["prompt"])):
+            return taken.prompt
+        return intake.encode(prompt, tools)
 
-    parts = [_parts(prompt) for prompt in prompts]
-    encoded = _once_per_run(encode, zip(prompts, parts, tools, strict=True))
-    limit = getattr(trainer.model, "max_seq_length", None)
-    if limit and max(map(len, encoded)) + (trainer.max_completion_length or 0) > limit:
-        notice(f"A prompt and its completion can exceed max_seq_length={limit}. Nothing is cut; it takes more memory.")
-    return [PromptIds(prompt.ids.tolist(), prompt) for prompt in encoded], _images(parts), {}
+    encoded = _once_per_run(encode, zip(prompts, map(messages.media_parts, prompts), tools, taken, strict=True))
+    return [PromptIds(prompt.ids.tolist(), prompt) for prompt in encoded], _images(encoded), {}
 
 
 def prompts_for_sampling(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[Prompt]:
     """The handles on `ids`. After a tool call there are more tokens, and perhaps more images."""
 
-    def find(ids: list[int], handle: Prompt | None, parts: Sequence[Part]) -> Prompt:
-        if handle is None or len(parts) > handle.media_count:
-            return trainer.fastmm.encoder.adopt(ids, parts)
+    def find(ids: list[int], handle: Prompt | None, images: Sequence[Any] | None) -> Prompt:
+        added = _added_images(handle, images)
+        if handle is None or added:
+            return trainer.fastmm.intake.encoder.adopt(ids, [*(handle.parts if handle else ()), *added])
         return handle if len(ids) == len(handle) else handle.continued(ids[len(handle) :])
 
-    handles = [getattr(row, "prompt", None) for row in ids]
-    return _once_per_run(find, zip(ids, handles, _image_parts(images, len(ids)), strict=True))
+    return _once_per_run(find, zip(ids, _handles(ids), images or [None] * len(ids), strict=True))
 
 
 def for_scoring(
-    trainer: Any, prompts: Sequence[Any], ids: Sequence[list[int]], completions: Sequence[list[int]], images: Images
+    trainer: Any, prompts: Sequence[Any], ids: Sequence[list[int]], completions: Sequence[list[int]], logprobs: Any, images: Images
 ) -> tuple[dict[str, list[Prompt]], Images]:
     """The very prompts that were sampled from, in place of TRL's second pass of the processor; and images to log."""
-    encoder: Encoder = trainer.fastmm.encoder
-    parts = [_parts(prompt) for prompt in prompts]
+    encoder = trainer.fastmm.intake.encoder
 
     def find(ids: list[int], handle: Prompt | None, parts: Sequence[Part]) -> Prompt:
         return encoder.adopt(ids, parts) if handle is None else handle  # a rollout_func makes its own ids
 
-    found = _once_per_run(find, zip(ids, (getattr(row, "prompt", None) for row in ids), parts, strict=True))
-    for row, seen in enumerate(_image_parts(images, len(ids))):
-        if len(seen) > found[row].media_count:  # a tool returned images
-            whole = encoder.adopt([*ids[row], *completions[row]], seen)
+    found = _once_per_run(find, zip(ids, _handles(ids), map(messages.media_parts, prompts), strict=True))
+    for row, seen in enumerate(images or ()):
+        if added := _added_images(found[row], seen):
+            whole = encoder.adopt([*ids[row], *completions[row]], [*found[row].parts, *added])
             found[row] = replace(whole, ids=found[row].ids, media_in_completion=True)
-    return {PROMPTS: found}, images or _images(parts)
+    trainer.fastmm.watch.prompts = found
+    trainer.fastmm.watch.sampled(found, completions, logprobs)  # from vLLM or a rollout_func
+    return {PROMPTS: found}, images or _images(found)
 
 
-def _placed(prompt: Conversation | str, columns: Mapping[str, list[Any]]) -> Conversation | str:
-    if not isinstance(prompt, str):
-        return messages.place_media(prompt, columns)
-    rendered = RenderedPrompt(prompt)
-    rendered.parts = [{"type": kind, kind: source} for kind, sources in columns.items() for source in sources]
-    return rendered
+def for_logs(trainer: Any, redact: Callable[[Any], Any], entries: Any) -> Any:
+    """TRL's tables know only images, and cannot store a video or a sound. These are logged by name."""
+
+    def named(entry: Any) -> Any:
+        if isinstance(entry, list):
+            return [named(item) for item in entry]
+        if isinstance(entry, dict) and entry.get("type") in MEDIA[1:]:
+            return {"type": entry["type"], entry["type"]: describe(entry.get(entry["type"]))}
+        return {**entry, "content": named(entry["content"])} if isinstance(entry, dict) and "content" in entry else entry
+
+    return redact(named(entries))
 
 
-def _parts(prompt: Conversation | str) -> Sequence[Part]:
-    return prompt.parts if isinstance(prompt, RenderedPrompt) else messages.media_parts(prompt)
+def _comparable(prompt: Any) -> Any:
+    return prompt if isinstance(prompt, str) else messages.with_parts(prompt)
 
 
-def _images(parts: Sequence[Sequence[Part]]) -> Images:
-    """Each row's pictures, for TRL's logs and for vLLM."""
+def _handles(ids: Sequence[list[int]]) -> list[Prompt | None]:
+    return [getattr(row, "prompt", None) for row in ids]
 
-    def load(parts: Sequence[Part]) -> list[Any] | None:
-        return [load_image(part["image"]) for part in parts if part["type"] == "image"] or None
 
-    images = _once_per_run(load, zip(parts))
+def _pictures(prompt: Prompt | None) -> list[Any]:
+    return [part.medium for part in (prompt.parts if prompt else ()) if part["type"] == "image"]
+
+
+def _images(prompts: Sequence[Prompt]) -> Images:
+    """For TRL's logs and for vLLM."""
+    images = [_pictures(prompt) or None for prompt in prompts]
     return images if any(images) else None
 
 
-def _image_parts(images: Images, rows: int) -> list[list[Part]]:
-    return [[{"type": "image", "image": image} for image in row or ()] for row in images or [None] * rows]
+def _added_images(prompt: Prompt | None, images: Sequence[Any] | None) -> list[Part]:
+    """TRL appends the images that tools return to the prompt's own."""
+    return [{"type": "image", "image": image} for image in (images or ())[len(_pictures(prompt)) :]]
 
 
 def _once_per_run(function: Callable[..., Result], arguments: Iterable[tuple[Any, ...]]) -> list[Result]:

@@ -61,7 +61,12 @@ def score(
         )
 
     with trainer.accelerator.autocast():
-        return _as_forward_of(model, compute, input_ids)
+        logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
+        if torch.is_grad_enabled():
+            trainer.fastmm.watch.scored(rows, logprobs)
+            if not logprobs.requires_grad:  # no trainable weight was used: the backward has nothing to do
+                logprobs.requires_grad_()
+    return logprobs, entropy, aux_loss
 
 
 def _aux_loss(engine: Engine, scores: Scores) -> Tensor:

@@ -1,34 +1,27 @@
 """What the edited trainer calls, under the name `_fastmm`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from fastmm.engine.sampling import Sampling
+from fastmm.health.rewards import as_rewards
 from fastmm.models.anatomy import Anatomy
+from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.notices import notice
 from fastmm.patches.attachment import Attachment
+from fastmm.patches.feed import loader
 from fastmm.patches.order import PROMPTS, grouped_order, order_matters
-from fastmm.patches.prompting import Images, for_scoring, place_media, prompts_for_sampling, tokenize
-from fastmm.patches.rows import as_dataset
+from fastmm.patches.prompting import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
 from fastmm.patches.scoring import engine_takes, holds_prompts, score
+from fastmm.patches.watch import saving_on_error
+from fastmm.prompts.rows import as_dataset
 
-__all__ = [
-    "as_dataset",
-    "attach",
-    "engine_takes",
-    "for_scoring",
-    "place_media",
-    "placeholder_tokens",
-    "regroup",
-    "sample",
-    "score",
-    "skip_context",
-    "tokenize",
-    "unless_whole",
-]
+__all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "tokenize"]  # from other files
 
 Batch = dict[str, Any]
 
@@ -36,6 +29,54 @@ Batch = dict[str, Any]
 def attach(trainer: Any) -> None:
     trainer.fastmm = Attachment(trainer)
     trainer.add_callback(trainer.fastmm)
+    trainer.add_callback(trainer.fastmm.watch)
+
+
+def load_model(trainer: Any, load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """Of an Omni checkpoint, the thinker alone."""
+    access = {key: options[key] for key in ("revision", "token") if key in options}
+    checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
+    return load(name, architecture=_Thinker(checkpoint) if checkpoint.is_omni else None, **options)
+
+
+@dataclass(frozen=True)
+class _Thinker:
+    """Stands in for a model class."""
+
+    checkpoint: Checkpoint
+
+    def from_pretrained(self, name: str, **options: Any) -> Any:
+        own = ("trust_remote_code", *self.checkpoint.weights.access)
+        return self.checkpoint.load_model(**{key: value for key, value in options.items() if key not in own})
+
+
+def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
+    trainer.fastmm.refresh_towers()
+    return trainer.fastmm.intake.take(rows)
+
+
+def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
+    with saving_on_error(trainer):
+        return function(*args)
+
+
+def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) -> Any:
+    """Call a reward function, sync or async, and check what it returns."""
+    if isinstance(function, torch.nn.Module):
+        return function(**arguments)
+    name = next(name for name, known in zip(trainer.reward_func_names, trainer.reward_funcs, strict=True) if known is function)
+    result, rows = function(**arguments), len(arguments["prompts"])
+
+    async def checked() -> list[float]:
+        return as_rewards(name, await result, rows)
+
+    return checked() if inspect.isawaitable(result) else as_rewards(name, result, rows)
+
+
+def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
+    rewards = calculate(rows, prompts, texts, ids)
+    trainer.fastmm.watch.rewarded(ids, rewards)
+    return rewards
 
 
 def placeholder_tokens(model: Any) -> list[int]:
@@ -46,8 +87,12 @@ def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[
     settings = trainer.generation_config.to_diff_dict()
     settings.pop("transformers_version", None)
     sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=placeholder_tokens(trainer.model))
+    prompts = prompts_for_sampling(trainer, ids, images)
     with trainer.accelerator.autocast():
-        return trainer.fastmm.policy.sample(prompts_for_sampling(trainer, ids, images), sampling, trainer._tokenizer)
+        completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer)
+    tokens = [completion.tokens for completion in completions]
+    trainer.fastmm.watch.sampled(prompts, tokens, [completion.logprobs for completion in completions])
+    return tokens
 
 
 def skip_context(trainer: Any, context: Any, *args: Any) -> AbstractContextManager[None]:

@@ -40,7 +40,7 @@ def said():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    notices.notice.cache_clear()
+    notices._said.clear()
     notices.logger.addHandler(handler)
     yield lines
     notices.logger.removeHandler(handler)

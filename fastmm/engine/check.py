@@ -7,15 +7,16 @@ from torch import Tensor
 
 from fastmm.engine.continuation import continue_prefixes
 from fastmm.engine.decoding import Decoding
+from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.forward import Runner
-from fastmm.engine.head import compute_dtype
+from fastmm.engine.head import precision
 from fastmm.engine.prefix import read_prefix
 from fastmm.engine.routing import NotShareable, Router
 from fastmm.prompts.prompt import Prompt
 
 TOKENS = 4
 # The relative difference in hidden states that rounding alone stays under.
-NOISE = {torch.float64: 1e-4, torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
+NOISE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
 INT8_NOISE = 0.2  # its activations are quantised too, and which of them count as outliers depends on the batch
 
 
@@ -28,6 +29,8 @@ def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
         prompt = replace(prompt, encoded={})  # what a tower in training makes now must not be kept
     with runner.towers.as_if_frozen():
         expected = runner.read(prompt, tokens).hidden[0, -TOKENS - 1 :].float()  # an error here is not the path's
+        if not expected.isfinite().all():
+            raise bad_logits_error(runner, prompt, tokens)
         try:
             router.require_shareable()
             results = _shared(runner, router, prompt, tokens)
@@ -38,7 +41,7 @@ def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             return f"it fails on the shared path ({type(error).__name__}: {error})"
 
-    allowed = _noise(runner)
+    allowed = INT8_NOISE if getattr(runner.anatomy.base, "is_loaded_in_8bit", False) else NOISE[precision(runner)]
     for task, found in results.items():
         difference = float((found.float() - expected).norm() / expected.norm())
         if not difference <= allowed:
@@ -52,14 +55,3 @@ def _shared(runner: Runner, router: Router, prompt: Prompt, tokens: Tensor) -> d
     decoding = Decoding(runner, router, [(prefix, 1)])
     decoded = [decoding.step(token[None]).hidden[0] for token in tokens]
     return {"scoring": torch.cat([prefix.hidden, scored]), "sampling": torch.cat([prefix.hidden, *decoded])}
-
-
-def _noise(runner: Runner) -> float:
-    base = runner.anatomy.base
-    if getattr(base, "is_loaded_in_8bit", False):
-        return INT8_NOISE
-    dtypes = {base.dtype, compute_dtype(base.get_input_embeddings().weight)}
-    dtypes |= {module.compute_dtype for module in base.modules() if vars(module).get("compute_dtype")}  # 4-bit layers
-    if runner.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        dtypes.add(torch.float16)  # TF32 has the same precision
-    return max(NOISE[dtype] for dtype in dtypes)

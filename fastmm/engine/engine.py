@@ -18,13 +18,15 @@ from torch.nn.utils.rnn import pad_sequence
 from fastmm.engine.check import obstacle
 from fastmm.engine.continuation import continue_prefixes
 from fastmm.engine.deferred import OpenPrefix
+from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.forward import Runner
 from fastmm.engine.head import Head, logprobs_from_logits
 from fastmm.engine.plain import generate
 from fastmm.engine.prefix import Prefix, read_prefix
 from fastmm.engine.rollout import roll_out
 from fastmm.engine.routing import Router
-from fastmm.engine.sampling import Sampling
+from fastmm.engine.sampling import Completion, Sampling
+from fastmm.models.anatomy import context_length
 from fastmm.notices import logger, notice
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import evaluating
@@ -66,20 +68,20 @@ class Engine:
         self._checked: set[frozenset[str]] = set()
         self._open: dict[Prompt, OpenPrefix] = {}
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None) -> list[list[int]]:
+    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None) -> list[Completion]:
         """One completion for each entry of `prompts`, in which the rows of a group stand together."""
         if not prompts:
             return []
         self._admit(prompts)
-        if sampling.max_new_tokens is None:
-            room = self.runner.anatomy.text_config.max_position_embeddings - max(map(len, prompts))
-            sampling = replace(sampling, max_new_tokens=max(1, room))
+        if context := context_length(self.runner.anatomy.base.config):
+            room = max(1, context - max(map(len, prompts)))
+            sampling = replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens or room))
         with torch.no_grad(), evaluating(self.runner.anatomy.model):
             if self.path == "shared" and not sampling.other:
-                return roll_out(self.runner, self._router, prompts, sampling)
+                return roll_out(self.runner, self._router, prompts, sampling, self._temperature)
             if self.path == "shared":
                 notice(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
-            return generate(self.runner, prompts, sampling, tokenizer)
+            return generate(self.runner, prompts, sampling, self._temperature, tokenizer)
 
     def score(self, rows: Rows, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
         """Log-probs and entropies.
@@ -105,6 +107,9 @@ class Engine:
         blank = torch.zeros(real.shape, dtype=values[0].dtype, device=rows.tokens.device)
         logprobs, entropy = (blank.index_put(where, value.to(blank.device)) for value in values)
 
+        if not logprobs.isfinite().all():
+            row = int(logprobs.isfinite().all(1).int().argmin())
+            raise bad_logits_error(self.runner, rows.prompts[row], rows.tokens[row, : rows.lengths[row]])
         for prompt in [prompt for prompt in self._open if prompt not in keep]:  # kept earlier, and not used here
             logprobs = logprobs + 0 * self._open.pop(prompt).settle().hidden[0, 0].to(logprobs.device)
         gates = tuple(torch.cat([piece.to(device) for piece in layer]) for layer in zip(*states.routers, strict=True))

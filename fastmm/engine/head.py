@@ -72,3 +72,16 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a matrix product with `tensor` runs here."""
     device = tensor.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
+def precision(runner: Runner) -> torch.dtype:
+    """The coarsest floating-point type that the model computes in, here. int8 counts as bf16, and TF32 as fp16."""
+    base = runner.anatomy.base
+    dtypes = {base.dtype, compute_dtype(base.get_input_embeddings().weight), torch.float32}
+    if getattr(base, "is_loaded_in_4bit", False):
+        dtypes.add(base.config.quantization_config.bnb_4bit_compute_dtype)
+    if getattr(base, "is_loaded_in_8bit", False):
+        dtypes.add(torch.bfloat16)
+    if runner.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        dtypes.add(torch.float16)
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)

@@ -54,6 +54,18 @@ class Sampling:
         return tokens[: end + 1]
 
 
+@dataclass(frozen=True)
+class Completion:
+    tokens: list[int]  # with the end token, if it came
+    logprobs: list[float] | None  # the policy's, as `Engine.score` should find them again
+
+
+def policy_logprobs(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    """`(rows,)`, before any penalty or filter."""
+    logits = logits.float() / temperature
+    return logits.gather(1, tokens[:, None])[:, 0] - logits.logsumexp(1)
+
+
 class Sampler:
     """Draws one token for each row at each step, in the order of operations that transformers uses."""
 
@@ -76,7 +88,7 @@ class Sampler:
     def draw(self, logits: Tensor, step: int) -> Tensor:
         """`(rows, vocabulary)` to `(rows,)`."""
         sampling = self._sampling
-        logits = logits.float()
+        logits = logits.float().nan_to_num(0.0, 0.0, -torch.inf)  # the caller finds NaN; a GPU would abort on it here
         if self._seen is not None:
             penalty = sampling.repetition_penalty
             logits = torch.where(self._seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)

@@ -54,6 +54,25 @@ class Anatomy:
 
     @cached_property
     def placeholder_ids(self) -> dict[str, int]:
-        """The token that stands for each medium's features."""
-        ids = {kind: getattr(self.base.config, f"{kind}_token_id", None) for kind in MEDIA}
-        return {kind: token for kind, token in ids.items() if token is not None}
+        return placeholder_ids(self.base.config)
+
+    @cached_property
+    def never_sampled(self) -> list[int]:
+        """The placeholders, and the tokens after which Qwen's position code expects one."""
+        openers = (getattr(self.base.config, f"{kind}_start_token_id", None) for kind in ("vision", "audio"))
+        return [*self.placeholder_ids.values(), *(token for token in openers if token is not None)]
+
+
+def placeholder_ids(config: Any) -> dict[str, int]:
+    """The token that stands for each medium's features."""
+    ids = {kind: getattr(config, f"{kind}_token_id", None) for kind in MEDIA}
+    return {kind: token for kind, token in ids.items() if token is not None}
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model takes. Scaled position encodings reach beyond the trained length."""
+    text = config.get_text_config()
+    length, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("yarn", "dynamic", "linear") and rope.get("factor"):
+        return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
+    return length

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 import transformers
 from accelerate import init_empty_weights
@@ -41,7 +42,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> Any:
-        config = self._load(transformers.AutoConfig, self.weights)
+        """An Omni checkpoint holds a thinker, a talker and a vocoder. This is the thinker's, which alone is loaded."""
+        config = self._stored_config.thinker_config if self.is_omni else self._stored_config
+        if hasattr(self._stored_config, "quantization_config"):
+            config.quantization_config = self._stored_config.quantization_config
         if config.is_encoder_decoder:
             raise ValueError(
                 f"{self.weights.name} is an encoder-decoder model ({config.model_type}). "
@@ -69,7 +73,20 @@ class Checkpoint:
             return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
 
     def load_model(self, **options: Any) -> Any:
-        return self._load(self.model_class, self.weights, **options)
+        if not self.is_omni:
+            return self._load(self.model_class, self.weights, **options)
+        thinker = self.model_class._model_mapping[type(self.config)]
+        expected = [r"^(talker|token2wav|code2wav)\.", *(thinker._keys_to_ignore_on_load_unexpected or ())]
+        with mock.patch.object(thinker, "_keys_to_ignore_on_load_unexpected", expected):
+            return self._load(thinker, self.weights, config=self.config, **options)
+
+    @property
+    def is_omni(self) -> bool:
+        return hasattr(self._stored_config, "thinker_config")
+
+    @cached_property
+    def _stored_config(self) -> Any:
+        return self._load(transformers.AutoConfig, self.weights)
 
     def load_processor(self) -> Any:
         """The adapter's own processor if it has one, since it may hold another chat template or image size."""

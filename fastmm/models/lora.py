@@ -12,7 +12,8 @@ from fastmm.notices import notice
 
 _ATTENTION = re.compile(r"attn|attention|mixer")
 _AUDIO = re.compile(r"audio|speech")
-_ROUTER = re.compile(r"(^|\.)(gate|router|shared_expert_gate)$")
+# Routers, and Gemma 3n's mixing coefficients, which it reads without calling when it trains.
+_LEFT_ALONE = re.compile(r"\.(gate|router|shared_expert_gate|altup\.\w+)$")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def choose_targets(anatomy: Anatomy, parts: Parts, patterns: Sequence[str] | str
     layers = dict(_linear_layers(anatomy, parts))
     whole: list[str] = []
     if patterns is None or patterns == "all-linear":
-        named = [name for name in layers if not _ROUTER.search(name)]
+        named = [name for name in layers if not _LEFT_ALONE.search(name)]
     elif isinstance(patterns, str):
         named = [name for name in layers if re.fullmatch(patterns, name) or _ends_with(name, patterns)]
     else:

@@ -3,11 +3,15 @@
 A conversation is a list of messages, and a medium is a part such as `{"type": "image", "image": source}`.
 """
 
-from collections.abc import Iterator, Mapping
+import numbers
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from fastmm.modalities import MEDIA
 
@@ -15,20 +19,48 @@ Part = dict[str, Any]
 Conversation = list[dict[str, Any]]
 
 
+_STILL = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)$", re.IGNORECASE)
+
+
 class RowError(ValueError):
     """A dataset row cannot be used as it is."""
 
 
+class RenderedPrompt(str):
+    """A prompt string, and the media from its row's columns."""
+
+    parts: Sequence[Part] = ()
+
+
 def column_media(row: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The sources in the row's media columns, by kind. Either spelling may hold one source or a list."""
+    """The sources for each kind that the row has a column of. Either spelling may hold one source or a list."""
     found = {}
     for kind in MEDIA:
-        plural, singular = (_as_list(row.get(column)) for column in (f"{kind}s", kind))
+        plural, singular = (_sources(kind, row.get(column)) for column in (f"{kind}s", kind))
         if plural and singular and not same(plural, singular):
             raise RowError(f"The `{kind}` and `{kind}s` columns hold different media. Put them all in one column.")
-        if plural or singular:
+        if kind in row or f"{kind}s" in row:
             found[kind] = plural or singular
     return found
+
+
+def prompt_with_media(row: Mapping[str, Any]) -> Conversation | str:
+    """The row's prompt, with the media of its columns in place."""
+    prompt, columns = row.get("prompt"), column_media(row)
+    if isinstance(prompt, str):
+        rendered = RenderedPrompt(prompt)
+        rendered.parts = [{"type": kind, kind: source} for kind, sources in columns.items() for source in sources]
+        return rendered if rendered.parts else prompt
+    if (
+        not prompt
+        or not isinstance(prompt, (list, tuple))
+        or not all(isinstance(m, Mapping) and "role" in m for m in prompt)
+    ):
+        raise RowError(
+            f"`prompt` must be a string or a list of messages with a `role`, but is {prompt!r:.80}. The row's columns "
+            f"are {list(row)}. fastmm.load_data converts other layouts."
+        )
+    return place_media(list(prompt), columns)
 
 
 def with_parts(conversation: Conversation) -> Conversation:
@@ -37,14 +69,16 @@ def with_parts(conversation: Conversation) -> Conversation:
     for message in conversation:
         message = {key: value for key, value in message.items() if value is not None}
         content = message.get("content", "")
-        parts = [content] if isinstance(content, (str, dict)) else content
+        parts = content if isinstance(content, (list, tuple)) else [content]
         messages.append({**message, "content": [_tidy(part) for part in parts]})
     return messages
 
 
 def place_media(conversation: Conversation, columns: Mapping[str, list[Any]]) -> Conversation:
-    """Put each column's media at the placeholders of their kind, or else before the text of the first user turn."""
+    """Put each column's media at the tags or placeholders of their kind, or else before the first user turn's text."""
     messages = with_parts(conversation)
+    for message in messages if columns else ():
+        message["content"] = [piece for part in message["content"] for piece in _split_at_tags(part, list(columns))]
     leading: list[Part] = []
     for kind in MEDIA:
         sources = columns.get(kind, [])
@@ -53,8 +87,8 @@ def place_media(conversation: Conversation, columns: Mapping[str, list[Any]]) ->
             leading += [{"type": kind, kind: source} for source in sources]
         elif len(empty) != len(sources):
             raise RowError(
-                f"The prompt has {len(empty)} {kind} placeholder(s), but the row has {len(sources)} {kind}(s). "
-                f"Give one {kind} for each placeholder, or leave the placeholders out."
+                f"The prompt has {len(empty)} {kind} placeholder(s) or <{kind}> tag(s), but the row has "
+                f"{len(sources)} {kind}(s). Give one {kind} for each, or leave them all out."
             )
         else:
             for part, source in zip(empty, sources, strict=True):
@@ -67,9 +101,17 @@ def place_media(conversation: Conversation, columns: Mapping[str, list[Any]]) ->
     return messages
 
 
-def media_parts(prompt: Conversation | str) -> list[Part]:
-    """The media in a conversation, in order."""
-    return [] if isinstance(prompt, str) else [part for part in _parts(with_parts(prompt)) if part["type"] in MEDIA]
+def media_parts(prompt: Conversation | str) -> list[Any]:
+    """The media in a prompt, in order."""
+    if isinstance(prompt, str):
+        return list(getattr(prompt, "parts", ()))
+    return [part for part in _parts(with_parts(prompt)) if part["type"] in MEDIA]
+
+
+def idle_tags(prompt: Conversation | str) -> list[str]:
+    """The kinds whose tags are still in the text, because the row has no column of that kind."""
+    texts = [] if isinstance(prompt, str) else [part.get("text", "") for part in _parts(with_parts(prompt))]
+    return [kind for kind in MEDIA if any(f"<{kind}>" in text for text in texts)]
 
 
 def text_only(conversation: Conversation) -> Conversation:
@@ -95,8 +137,35 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
-def _as_list(cell: Any) -> list[Any]:
-    return [item for item in (cell if isinstance(cell, (list, tuple)) else [cell]) if item is not None]
+def _sources(kind: str, cell: Any) -> list[Any]:
+    listed = isinstance(cell, (list, tuple)) and not _is_one_medium(kind, cell)
+    return [
+        item for item in (cell if listed else [cell]) if item is not None and not (isinstance(item, str) and not item)
+    ]
+
+
+def _is_one_medium(kind: str, items: Sequence[Any]) -> bool:
+    """Whether a list is one medium, as its numbers or its frames, and not a list of media."""
+    depth, first = 0, items
+    while isinstance(first, (list, tuple)) and first:
+        depth, first = depth + 1, first[0]
+    if kind == "audio":  # samples, or an array and its rate. Stereo lists must be wrapped in one more list.
+        return any(isinstance(item, numbers.Number) for item in items[:2])
+    if isinstance(first, numbers.Number):
+        return depth <= (3 if kind == "image" else 4)
+    is_still = isinstance(first, (str, os.PathLike)) and _STILL.search(os.fspath(first))
+    return (
+        kind == "video"
+        and depth == 1
+        and bool(is_still or isinstance(first, Image.Image) or getattr(first, "ndim", 0) == 3)
+    )
+
+
+def _split_at_tags(part: Part, kinds: Sequence[str]) -> list[Part]:
+    pieces = re.split(f"<({'|'.join(kinds)})>", part.get("text", "")) if part["type"] == "text" else []
+    if len(pieces) < 2:
+        return [part]
+    return [{"type": piece} if at % 2 else {"type": "text", "text": piece} for at, piece in enumerate(pieces) if piece]
 
 
 def _parts(messages: Conversation) -> Iterator[Part]:
@@ -106,6 +175,10 @@ def _parts(messages: Conversation) -> Iterator[Part]:
 def _tidy(part: Part | str) -> Part:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if not isinstance(part, Mapping):
+        raise RowError(f"A message's content holds {part!r:.80}. Use a string, or a list of parts with a `type`.")
+    if hasattr(part, "medium"):  # already tidied and decoded
+        return part
     part = {key: value for key, value in part.items() if value is not None}  # Arrow gives every part every field
     kind = part.get("type") or next((key for key in (*MEDIA, "text") if key in part), None)
     if kind is None:

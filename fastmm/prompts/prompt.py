@@ -20,12 +20,19 @@ class Prompt:
     media: Mapping[str, Any] = field(default_factory=dict)  # pixel_values, image_grid_thw, ...
     marks: Mapping[str, Tensor] = field(default_factory=dict)  # (tokens, ...) inputs such as token_type_ids
     completion_marks: Mapping[str, Tensor] = field(default_factory=dict)  # each mark's value for a sampled token
-    media_count: int = 0
+    parts: tuple[Any, ...] = ()  # the decoded media that it was made from
+    tokens: Mapping[str, int] = field(default_factory=dict)  # by medium, and "text"
+    wanted_tokens: Mapping[str, int] | None = None  # the same before its video was lowered to fit, if it was
+    notes: Mapping[str, str] = field(default_factory=dict)  # what its user should be told, by topic
     media_in_completion: bool = False  # a tool returned an image: `media` and `marks` then cover the whole row
     encoded: dict[Any, Any] = field(default_factory=dict, repr=False)  # a frozen tower's output, kept by the engine
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def summary(self) -> str:
+        return f"{len(self)} tokens ({', '.join(f'{count} {kind}' for kind, count in self.tokens.items())})"
 
     def continued(self, ids: Sequence[int]) -> "Prompt":
         """The same media, with more text after them."""

@@ -114,7 +114,7 @@ class Step:
     def assert_no_whole_rows(self):
         """No prompt went through the decoder with its completion, except in a first-use check of 4 more tokens."""
         allowed = {length + extra for length in self.prompt_lengths for extra in (0, 4)}
-        limit = self.trainer.args.max_completion_length
+        limit = max(4, self.trainer.args.max_completion_length)
         assert all(length <= limit or length in allowed for length in self.work.lengths)
         checks = sum(
             self.work.lengths[length + 4]

@@ -1,0 +1,1 @@
+"""Checking data before a run, and explaining a run that does not learn."""

@@ -1,0 +1,99 @@
+"""`check`: read every row as training would, before any weight is loaded."""
+
+import os
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from fastmm.health import preview as previews
+from fastmm.health.report import Report
+from fastmm.health.trial import Example, try_reward
+from fastmm.models.anatomy import context_length, placeholder_ids
+from fastmm.models.checkpoint import Checkpoint, Location
+from fastmm.models.loader import FastModel
+from fastmm.prompts.budget import Budget, OverBudget
+from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.loading import load_data
+from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.messages import RowError, prompt_with_media
+from fastmm.prompts.rows import READ_ERRORS, unreadable
+
+PREVIEW_ROWS, TRIAL_GROUPS = 4, 4
+
+
+def check(
+    data: Any,
+    model: str | os.PathLike[str],
+    *,
+    reward: Callable[..., Any] | None = None,
+    preview: str | os.PathLike[str] | None = None,
+    max_seq_length: int = 2048,
+    max_completion_length: int = 512,
+    max_prompt_length: int | None = None,
+    num_generations: int = 8,
+    load_in_4bit: bool = True,
+    trust_remote_code: bool = False,
+    processor: Any = None,
+    **media_settings: Any,
+) -> Report:
+    """Report unreadable files, placeholders that do not match, and tokens by medium against the budget.
+
+    `data` is anything that `load_data` takes. `preview` names a PNG to draw. Only `reward` loads the weights, to
+    sample a few groups. `processor` replaces the checkpoint's own. The other settings are named as in the loader and
+    in `GRPOConfig`: `media_settings` are `video_fps`, `video_max_frames`, `video_max_pixels` and `use_audio_in_video`.
+    """
+    checkpoint = Checkpoint.find(Location(os.fspath(model), {}), trust_remote_code)
+    processor = processor or checkpoint.load_processor()
+    budget = Budget(context_length(checkpoint.config), max_completion_length, max_prompt_length, max_seq_length)
+    encoder = Encoder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
+    report = Report(budget)
+    try:
+        rows = load_data(data, verify=False)
+    except RowError as error:
+        report.add_fault(str(error))
+        return report
+
+    drawn: list[Example] = []
+    tried: list[Example] = []
+    chance = random.Random(0)
+    for count, example in enumerate(_examples(rows, encoder, report)):
+        if preview is not None and example.prompt.parts and len(drawn) < PREVIEW_ROWS:
+            drawn.append(example)
+        if reward is not None:  # a uniform sample, since files are often sorted by difficulty
+            place = count if count < TRIAL_GROUPS else chance.randint(0, count)
+            tried[place : place + 1] = [example] if place < TRIAL_GROUPS else []
+    if preview is not None:
+        previews.draw([(example.number, example.prompt) for example in drawn], processor, Path(preview))
+        report.remarks.append(f"{preview} shows {len(drawn)} row(s) with media as the model gets them.")
+    if reward is not None and tried:
+        policy, _ = FastModel.from_pretrained(model, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
+        try_reward(reward, policy, processor, tried, num_generations, report)
+    return report
+
+
+def _examples(rows: Any, encoder: Encoder, report: Report) -> Iterator[Example]:
+    """The rows that can be trained on. All rows enter the report."""
+    indexable = isinstance(rows, Sequence) or hasattr(rows, "num_rows")
+    for number, item in enumerate(tqdm(range(len(rows)) if indexable else rows, desc="Checking", unit="row")):
+        report.rows += 1
+        try:
+            row = _fetched(rows, number) if indexable else item
+            row = {**row, "prompt": prompt_with_media(row)}
+            prompt = encoder.encode(row["prompt"])
+        except RowError as error:
+            report.add_fault(f"Row {number}: {error}")
+            if isinstance(error, OverBudget):
+                report.add_prompt(number, error.prompt)
+        else:
+            report.add_prompt(number, prompt)
+            yield Example(number, row, prompt)
+
+
+def _fetched(rows: Any, number: int) -> Mapping[str, Any]:
+    try:
+        return rows[number]
+    except READ_ERRORS as error:
+        raise unreadable(rows, number, error) from error

@@ -1,0 +1,99 @@
+"""Any way of pointing at a file, to an open, seekable file."""
+
+import base64
+import io
+import os
+import re
+import tempfile
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPException
+from typing import IO, Any
+
+import av
+import fsspec
+from PIL import Image
+
+from fastmm.prompts.messages import RowError
+
+MAX_DOWNLOAD_BYTES = 8 << 30
+TIMEOUT_SECONDS = 60
+_BASE64 = re.compile(r"[A-Za-z0-9+/\s]{256,}=*\s*")
+
+
+def is_file(source: Any) -> bool:
+    """Whether `source` holds or names an encoded file, as opposed to pixels or samples."""
+    return isinstance(source, (str, os.PathLike, bytes, bytearray)) or (
+        isinstance(source, Mapping) and "array" not in source and _inner(source) is not None
+    )
+
+
+def is_path(source: str) -> bool:
+    return "://" not in source and not source.startswith("data:") and not _BASE64.fullmatch(source)
+
+
+def describe(source: Any) -> str:
+    if isinstance(source, Mapping):
+        source = source.get("path") or _inner(source) or source
+    if isinstance(source, (str, os.PathLike)):
+        text = os.fspath(source)
+        return text if is_path(text) or "://" in text else f"{text[:40]}..."
+    return getattr(source, "filename", None) or f"({type(source).__name__} in memory)"
+
+
+@contextmanager
+def reading(kind: str, source: Any) -> Iterator[None]:
+    """Name the file, and the remedy, in any failure to fetch or decode it."""
+    try:
+        yield
+    except RowError:
+        raise
+    except FileNotFoundError:
+        raise RowError(
+            f"The {kind} {describe(source)} does not exist. Correct the path. A relative one starts at the data "
+            "file if the rows come from fastmm.load_data, and otherwise at the working directory."
+        ) from None
+    except Image.DecompressionBombError as error:
+        raise RowError(
+            f"The {kind} {describe(source)} is too large: {error} Scale it down, or raise PIL.Image.MAX_IMAGE_PIXELS."
+        ) from None
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError, HTTPException, av.FFmpegError) as error:
+        raise RowError(
+            f"The {kind} {describe(source)} cannot be read ({error}). Replace it with a whole {kind} file."
+        ) from error
+
+
+@contextmanager
+def opened(source: Any) -> Iterator[IO[bytes]]:
+    source = _inner(source) if isinstance(source, Mapping) else source
+    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+    with ExitStack() as stack:
+        if not isinstance(source, str):
+            yield io.BytesIO(source)
+        elif source.startswith(("http://", "https://")):
+            yield _download(source, stack.enter_context(tempfile.TemporaryFile()))
+        elif "://" in source:  # file://, hf://, s3://, zip://...
+            yield stack.enter_context(fsspec.open(source, "rb"))
+        elif is_path(source) or os.path.exists(source):
+            yield stack.enter_context(open(os.path.expanduser(source), "rb"))
+        else:
+            yield io.BytesIO(base64.b64decode(source.rpartition(",")[2]))
+
+
+def _inner(source: Mapping[str, Any]) -> Any:
+    keys = ("bytes", "path", "url", "image", "video", "audio")
+    return next((source[key] for key in keys if isinstance(source.get(key), (str, bytes, os.PathLike))), None)
+
+
+def _download(url: str, file: IO[bytes]) -> IO[bytes]:
+    request = urllib.request.Request(url, headers={"User-Agent": "fastmm"})
+    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
+        while chunk := reply.read(1 << 20):
+            file.write(chunk)
+            if file.tell() > MAX_DOWNLOAD_BYTES:
+                raise RowError(
+                    f"{url} is over the download limit of {MAX_DOWNLOAD_BYTES >> 30} GiB. Give a local path."
+                )
+    file.seek(0)
+    return file

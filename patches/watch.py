@@ -1,0 +1,116 @@
+"""Showing the diagnosis what happens in a run, and saving a checkpoint before an error ends it."""
+
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from fastmm.engine.engine import Rows
+from fastmm.engine.finite import bad_weights_error, damaged_weights
+from fastmm.engine.head import precision
+from fastmm.health.diagnosis import Diagnosis, Generation, Run
+from fastmm.models.anatomy import Anatomy
+from fastmm.notices import logger
+from fastmm.prompts.messages import RowError
+from fastmm.prompts.prompt import Prompt
+
+
+class Watch(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._diagnosis: Diagnosis | None = None
+        self.prompts: Sequence[Prompt] = ()  # of the latest generation
+        self._sampled: dict[tuple[Prompt, tuple[int, ...]], Sequence[float | None]] = {}
+        self._gradient_expected = False
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        if not trainer.args.diagnose:
+            return
+        if names := damaged_weights(Anatomy(trainer.model).base):
+            raise bad_weights_error(names)
+        least = (trainer.args.generation_kwargs or {}).get("min_new_tokens")
+        run = Run(
+            trainer.reward_func_names,
+            trainer.fastmm.intake.encoder.budget,
+            masks_truncated=trainer.mask_truncated_completions,
+            forces_length=least is not None and least == trainer.max_completion_length and not trainer.mask_truncated_completions,
+            groups_per_epoch=len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None,
+        )
+        self._diagnosis = Diagnosis(run)
+
+    def sampled(self, prompts: Sequence[Prompt], ids: Sequence[Sequence[int]], logprobs: Sequence[Any] | None) -> None:
+        trainer = self._trainer
+        if logprobs is not None and trainer.model.training and not trainer.tools and not trainer.fastmm.has_dropout:
+            rows = zip(prompts, ids, logprobs, strict=False)
+            self._sampled = {(prompt, tuple(row)): values for prompt, row, values in rows if len(values or ()) == len(row)}
+
+    def rewarded(self, ids: Sequence[list[int]], rewards: Tensor) -> None:
+        trainer = self._trainer
+        if self._diagnosis is None or not trainer.model.training:
+            return
+        rewards = rewards.cpu().view(-1, trainer.num_generations, rewards.shape[1])
+        totals = (rewards * trainer.reward_weights).nansum(2).masked_fill(rewards.isnan().all(2), torch.nan)
+        texts = trainer._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        limit = trainer.max_completion_length
+        cut = [len(row) == limit and row[-1] not in trainer.eos_token_ids for row in ids]
+        self._diagnosis.generated(Generation(trainer.state.global_step + 1, self.prompts, texts, cut, rewards, totals))
+
+    def scored(self, rows: Rows, logprobs: Tensor) -> None:
+        """A policy pass. The sampled log-probs are dropped at each optimizer step, so both are of the same weights."""
+        if self._diagnosis is None:
+            return
+        trainer = self._trainer
+        batch = (trainer._buffered_inputs or [{}])[trainer._step % trainer.args.steps_per_generation]
+        if "advantages" in batch and len(batch["advantages"]) == len(rows.lengths) and not self._gradient_expected:
+            moved = batch["advantages"].view(len(rows.lengths), -1).any(1).tolist()
+            self._gradient_expected = any(move and length for move, length in zip(moved, rows.lengths, strict=True))
+        pairs = []
+        for prompt, tokens, length, scored in zip(rows.prompts, rows.tokens.tolist(), rows.lengths, logprobs.tolist(), strict=True):
+            sampled = self._sampled.get((prompt, tuple(tokens[:length])), ())
+            pairs += [(ours, theirs) for ours, theirs in zip(sampled, scored, strict=False) if ours is not None]
+        self._diagnosis.compared(*torch.tensor(pairs).view(-1, 2).T, precision(trainer.fastmm.policy.runner))
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        trainer, expected = self._trainer, self._gradient_expected
+        self._sampled, self._gradient_expected = {}, False
+        if self._diagnosis is not None:
+            gradients = {name: weight.grad for name, weight in trainer.model.named_parameters() if weight.requires_grad}
+            with saving_on_error(trainer):
+                self._diagnosis.differentiated(gradients, expected, scaled=trainer.accelerator.scaler is not None)
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._diagnosis is not None:
+            self._diagnosis.stepped(self._trainer.state.global_step)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._diagnosis is not None:
+            self._diagnosis.conclude()
+
+
+@contextmanager
+def saving_on_error(trainer: Any) -> Iterator[None]:
+    """No finished step is lost. Among several processes, only a bad row is raised by all, so only that can be saved."""
+    try:
+        yield
+    except Exception as error:
+        alone = trainer.accelerator.num_processes == 1
+        if trainer.is_in_train and trainer.state.global_step and (alone or isinstance(error, RowError)):
+            _save(trainer)
+        raise
+
+
+def _save(trainer: Any) -> None:
+    try:
+        if damaged_weights(trainer.model):
+            return  # saving would rotate a good checkpoint out
+        trainer._save_checkpoint(trainer.model, None)
+    except (OSError, RuntimeError) as error:
+        logger.warning(f"A checkpoint could not be saved before stopping: {error}")
+    else:
+        folder = f"{trainer.args.output_dir}/checkpoint-{trainer.state.global_step}"
+        logger.warning(f"Saved {folder} before stopping. Go on from it with trainer.train(resume_from_checkpoint=True).")
+    trainer.accelerator.wait_for_everyone()

@@ -1,0 +1,104 @@
+import base64
+import functools
+import http.server
+import io
+import struct
+import threading
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fastmm import RowError
+from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.images import load_image
+from support import oracle
+from support.data import picture, user
+
+ORIGINAL = picture(0, (40, 24))
+PIXELS = np.asarray(ORIGINAL)
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The address of a web server for `tmp_path`, on this machine."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_every_form_gives_the_same_pixels(tmp_path, served):
+    data, path = encoded(ORIGINAL), tmp_path / "a.png"
+    path.write_bytes(data)
+    text = base64.b64encode(data).decode()
+    forms = [ORIGINAL, path, str(path), path.as_uri(), f"{served}/a.png", f"data:image/png;base64,{text}", data]
+    forms += [{"bytes": data, "path": "gone.png"}, {"bytes": None, "path": str(path)}]
+    forms += [PIXELS, PIXELS / 255, PIXELS.astype(np.float32), PIXELS.tolist(), torch.tensor(PIXELS).permute(2, 0, 1)]
+    for form in forms:
+        assert np.array_equal(load_image(form), PIXELS), type(form)
+
+
+def test_exif_rotation_is_undone():
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned a quarter clockwise
+    assert np.array_equal(load_image(encoded(ORIGINAL.transpose(Image.Transpose.ROTATE_90), exif=exif)), PIXELS)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparency_becomes_white(mode):
+    data = encoded(Image.new(mode, (9, 9), 0), **({"transparency": 0} if mode == "P" else {}))
+    assert (np.asarray(load_image(data)) == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("image", "colour"),
+    [
+        (Image.new("L", (9, 9), 100), (100, 100, 100)),
+        (Image.new("1", (9, 9), 1), (255, 255, 255)),
+        (Image.new("RGB", (9, 9), (51, 102, 204)).convert("P"), (51, 102, 204)),
+        (Image.new("CMYK", (9, 9), (255, 0, 0, 0)), (0, 255, 255)),
+        (Image.fromarray(np.full((9, 9), 100 * 257, np.uint16)), (100, 100, 100)),
+        (Image.new("F", (9, 9), 0.2), (51, 51, 51)),
+    ],
+    ids=["grey", "1-bit", "palette", "CMYK", "16-bit", "float"],
+)
+def test_other_modes_become_the_same_colour_in_rgb(image, colour):
+    assert load_image(encoded(image, "TIFF")).getpixel((4, 4)) == colour
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava", "smolvlm", "gemma3"])
+@pytest.mark.parametrize("size", [(1, 300), (300, 1), (1, 1)])
+def test_a_sliver_is_kept_whole_and_can_be_processed(checkpoint, family, size):
+    sliver = Image.new("RGB", size, "red")
+    assert (np.asarray(load_image(sliver)) == (255, 0, 0)).all(2).sum() == size[0] * size[1]
+    assert Encoder(oracle.load_plain(checkpoint(family))[1]).encode([user(sliver, "?")]).media["pixel_values"].numel()
+
+
+def test_a_huge_image_is_refused_from_its_header():
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    header = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", 30_000, 30_000, 8, 2, 0, 0, 0))
+    with pytest.raises(RowError, match=r"too large.*900000000 pixels.*limit of 178956970"):
+        load_image(header + chunk(b"IDAT", b""))
+
+
+def test_an_unreadable_image_is_named(tmp_path, served):
+    (tmp_path / "half.png").write_bytes(encoded(ORIGINAL)[:80])
+    (tmp_path / "page.png").write_text("<html>")
+    for source in (tmp_path / "gone.png", tmp_path / "half.png", tmp_path / "page.png", f"{served}/gone.png"):
+        with pytest.raises(RowError, match=str(source)):
+            load_image(source)
+    for source in (3, np.zeros((2, 2, 2, 2)), {"colour": "red"}):
+        with pytest.raises(RowError, match="cannot be read"):
+            load_image(source)

@@ -1,0 +1,152 @@
+import csv
+import io
+import json
+
+import datasets
+import pandas as pd
+import pytest
+
+from fastmm import RowError, load_data
+from support.data import picture, user
+from support.runs import one_step
+
+QUESTION = "<image>Café, or tea?"
+ASKED = [{"role": "user", "content": QUESTION}]
+LAYOUTS = {
+    "TRL": {"prompt": ASKED, "answer": "7"},
+    "ms-swift": {"messages": ASKED, "solution": "7"},
+    "ms-swift with a final turn": {"messages": [*ASKED, {"role": "assistant", "content": "7"}]},
+    "EasyR1": {"problem": QUESTION, "answer": "7"},
+    "verl": {"prompt": ASKED, "reward_model": {"style": "rule", "ground_truth": "7"}},
+    "sharegpt": {"conversations": [{"from": "human", "value": QUESTION}, {"from": "gpt", "value": "7"}]},
+    "alpaca": {"instruction": QUESTION, "input": "", "output": "7"},
+    "bare string": {"prompt": QUESTION, "answer": "7"},
+}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+
+
+def as_csv(records, **dialect):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(records[0]), **dialect)
+    writer.writeheader()
+    writer.writerows(
+        {key: cell if isinstance(cell, str) else json.dumps(cell) for key, cell in row.items()} for row in records
+    )
+    return text.getvalue()
+
+
+def as_jsonl(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def shouting(value):
+    if isinstance(value, dict):
+        return {key.upper(): shouting(item) for key, item in value.items()}
+    return [shouting(item) for item in value] if isinstance(value, list) else value
+
+
+FORMS = {
+    "a.jsonl": lambda records: as_jsonl(records).encode(),
+    "bom crlf blank.jsonl": lambda records: as_jsonl(records).replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "utf16.jsonl": lambda records: as_jsonl(records).encode("utf-16"),
+    "KEYS.JSONL": lambda records: as_jsonl(shouting(records)).encode(),
+    "a.json": lambda records: json.dumps(records, indent=2).encode("utf-8-sig"),
+    "lines.json": lambda records: as_jsonl(records).encode(),
+    "wrapped.json": lambda records: json.dumps({"version": 1, "data": records}).encode(),
+    "a.csv": lambda records: as_csv(records).encode(),
+    "excel.csv": lambda records: ("Title\r\n\r\n" + as_csv(shouting(records), delimiter=";") + ";\r\n").encode(
+        "cp1252"
+    ),
+    "pandas.csv": lambda records: pd.DataFrame(records).to_csv().encode(),
+    "a.parquet": lambda records: pd.DataFrame(records).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_layout_in_every_format_gives_the_same_rows(tmp_path, form):
+    for number, (name, record) in enumerate(LAYOUTS.items()):
+        path = tmp_path / f"{number} {form}"
+        path.write_bytes(
+            FORMS[form]([{**record, "images": [f"pictures/{row}.png"], "level": "easy"} for row in range(2)])
+        )
+        found = [[row[key] for key in ("prompt", "images", "answer", "solution", "level")] for row in load_data(path)]
+        assert found == [[ASKED, [str(tmp_path / f"pictures/{row}.png")], "7", "7", "easy"] for row in range(2)], name
+
+
+@pytest.mark.parametrize(
+    "wrap", [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()]
+)
+def test_datasets_and_lists_keep_their_pictures(wrap):
+    (row,) = load_data(wrap([{**LAYOUTS["EasyR1"], "images": [picture(0)]}]))
+    assert row["prompt"] == ASKED and row["images"][0].tobytes() == picture(0).tobytes()
+
+
+def test_system_history_and_input_become_turns():
+    record = {"system": "Be brief.", "history": [["Hi", "Hello"]], "instruction": "Add", "input": "1 2", "output": "3"}
+    (row,) = load_data([record])
+    assert [(turn["role"], turn["content"]) for turn in row["prompt"]] == [
+        ("system", "Be brief."),
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+        ("user", "Add\n1 2"),
+    ]
+
+
+def test_values_of_mixed_types_and_missing_fields_are_kept_as_they_are(tmp_path):
+    answers = [7, "7", [1, "a"], 0.5, "007", 2**62, False]
+    records = [{"problem": "?", "answer": answer} for answer in answers]
+    records[-1] |= {"video": "https://example.com/a.mp4", "late": 1}
+    (tmp_path / "a.jsonl").write_text(as_jsonl(records))
+    rows = load_data(tmp_path / "a.jsonl")
+    assert [(row["answer"], type(row["answer"])) for row in rows] == [(answer, type(answer)) for answer in answers]
+    assert [row["late"] for row in rows] == [None] * 6 + [1] and rows[6]["video"] == "https://example.com/a.mp4"
+
+
+def test_an_edited_file_is_read_again(tmp_path):
+    for answer in "12":
+        (tmp_path / "a.jsonl").write_text(as_jsonl([{"problem": "?", "answer": answer}]))
+        assert load_data(tmp_path / "a.jsonl")[0]["answer"] == answer
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"problem": "a"}\n\n{"problem": "b",}\n', r"a\.jsonl, line 3, column \d+ is not valid JSON"),
+        ("a.jsonl", '{"problem": "a"}\n{"text": "b"}\n', r"Row 1 of .*a\.jsonl \(line 2\): It has no prompt"),
+        ("a.jsonl", '{"problem": "a"}\n{"problem": "<image><image>", "images": ["x"]}', r"Row 1 .*2 image placeholder"),
+        ("a.json", '[{"messages": [{"role": "narrator", "content": "a"}]}]', "role 'narrator'"),
+        ("a.csv", "problem,answer\na,b\nc,d,e\n", "line 3 has more cells"),
+        ("a.csv", "problem,answer\na,b\nc\n", "line 3 has fewer cells"),
+        ("a.csv", "a,b\n1,2\n", "no header with a column for the prompt"),
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.xlsx", "", "no known format"),
+    ],
+)
+def test_a_bad_file_is_an_error_with_its_place(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(RowError, match=message):
+        load_data(tmp_path / name)
+
+
+def test_a_file_with_relative_paths_trains_exactly_from_another_folder(checkpoint, tmp_path):
+    (tmp_path / "pictures").mkdir()
+    for number in range(3):
+        picture(number).save(tmp_path / f"pictures/{number}.png")
+    inline = [
+        {"role": "user", "content": [{"type": "image", "image": "pictures/2.png"}, {"type": "text", "text": "So?"}]}
+    ]
+    records = [
+        {
+            "messages": [{"role": "user", "content": "<image> or <image>?"}],
+            "images": ["pictures/0.png", "pictures\\1.png"],
+            "number": 0,
+        },
+        {"messages": inline, "number": 1},
+    ]
+    (tmp_path / "a.jsonl").write_text(as_jsonl(records))
+    meanings = [[user(picture(0), " or ", picture(1), "?")], [user(picture(2), "So?")]]
+    one_step(checkpoint("qwen2_5_vl"), load_data(tmp_path / "a.jsonl"), meanings).assert_exact()

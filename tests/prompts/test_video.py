@@ -1,0 +1,120 @@
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastmm import RowError
+from fastmm.prompts import video
+from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.messages import column_media
+from fastmm.prompts.video import FrameSampling, load_video
+from support import oracle
+from support.data import picture, user
+from support.media import all_frames, frames, write_video
+
+DEFAULT = FrameSampling(fps=2, max_frames=64, max_pixels=10**6)
+CONTAINERS = {
+    "a.mp4": {},
+    "a.mkv": {},
+    "a.ts": {},
+    "a.webm": {"codec": "libvpx-vp9"},
+    "unfinalised.webm": {"codec": "libvpx-vp9", "live": "1"},
+}
+
+
+@pytest.fixture(scope="module")
+def films(tmp_path_factory):
+    """30 seconds at 4 frames a second, and every frame of each."""
+    folder = tmp_path_factory.mktemp("films")
+    paths = {name: write_video(folder / name, frames(120), **options) for name, options in CONTAINERS.items()}
+    return {name: (path, all_frames(path)) for name, path in paths.items()}
+
+
+@given(name=st.sampled_from(list(CONTAINERS)), pairs=st.integers(1, 20), start=st.integers(0, 20))
+def test_seeking_finds_the_frames_that_decoding_everything_does(films, name, pairs, start):
+    path, whole = films[name]
+    clip = load_video(path, FrameSampling(2, 64, 10**6, num_frames=2 * pairs, start=start))
+    wanted = [4 * start + index * 4 * (30 - start) // (2 * pairs) for index in range(2 * pairs)]
+    assert clip.times == pytest.approx([index / 4 - start for index in wanted])
+    assert np.array_equal(clip.frames, whole[wanted])
+
+
+def test_a_variable_frame_rate_keeps_each_frames_own_time(tmp_path):
+    times = [0, 0.1, 0.2, 0.3, 1.4, 1.45, 2.9, 3.0]
+    path = write_video(tmp_path / "a.mkv", frames(8), times=times)
+    clip = load_video(path, FrameSampling(2, 64, 10**6, num_frames=4, end=3.0))
+    assert clip.times == pytest.approx([0, 0.3, 1.45, 1.45])
+
+
+def test_ten_hours_cost_a_bounded_number_of_decoded_frames(tmp_path, monkeypatch):
+    path = write_video(tmp_path / "long.mp4", np.zeros((3600, 16, 16, 3), np.uint8), times=range(0, 36_000, 10))
+    decoded, real_open = [], av.open
+
+    class Counting:
+        def __init__(self, *args):
+            self.container = real_open(*args)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.container.close()
+
+        def __getattr__(self, name):
+            return getattr(self.container, name)
+
+        def decode(self, stream):
+            return (decoded.append(1) or frame for frame in self.container.decode(stream))
+
+    monkeypatch.setattr(video.av, "open", Counting)
+    clip = load_video(path, FrameSampling(2, 16, 10**6))
+    assert len(clip.frames) == 16 and clip.times[-1] > 33_000
+    assert len(decoded) < 16 * 16  # a key frame every 12
+
+
+def test_a_phones_rotation_is_undone_and_large_frames_shrink(tmp_path):
+    upright = frames(8, size=(48, 96))
+    path = write_video(tmp_path / "a.mp4", np.ascontiguousarray(np.rot90(upright, -1, (1, 2))), rotation=90)
+    assert np.abs(load_video(path, DEFAULT).frames.astype(int) - upright[::2]).mean() < 10
+    assert load_video(path, FrameSampling(2, 64, 24 * 48)).frames.shape == (4, 48, 24, 3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "smolvlm", "qwen2_5_vl", "qwen2_5_omni", "qwen3_omni_moe"])
+def test_the_model_gets_the_true_times(checkpoint, films, family):
+    processor = oracle.load_plain(checkpoint(family))[1]
+    part = {"type": "video", "video": films["a.mp4"][0]}
+    prompt = Encoder(processor).encode(
+        [user({**part, "nframes": 4}, {**part, "nframes": 2}, "?")]
+        if "omni" in family
+        else [user({**part, "nframes": 4}, "?")]
+    )
+    text = processor.decode(prompt.ids)  # the frames are at 0, 7.5, 15 and 22.5 s
+    if family == "qwen3_vl":
+        assert "<3.8 seconds>" in text and "<18.8 seconds>" in text
+    elif family == "smolvlm":
+        assert all(time in text for time in ("0:00:30", "00:07", "00:15", "00:22"))
+    elif family == "qwen2_5_vl":
+        assert prompt.media["second_per_grid_ts"].tolist() == [15.0]
+    else:
+        assert prompt.media["video_second_per_grid"].tolist() == [15.0, 30.0]
+
+
+def test_a_list_of_stills_is_one_video(tmp_path):
+    paths = [str(tmp_path / f"{index}.png") for index in range(3)]
+    for index, path in enumerate(paths):
+        picture(index, (64, 48)).save(path)
+    (source,) = column_media({"video": paths})["video"]
+    clip = load_video(source, DEFAULT)
+    assert np.array_equal(clip.frames, frames(3)) and clip.times == (0, 0.5, 1)
+    assert column_media({"videos": ["a.mp4", "b.mp4"]})["video"] == ["a.mp4", "b.mp4"]
+
+
+def test_a_broken_video_is_named(films, tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", frames(120), movflags="faststart")
+    data = (tmp_path / "whole.mp4").read_bytes()
+    assert len(load_video(whole, DEFAULT).frames) == 60
+    for name, content in {"half.mp4": data[: len(data) // 2], "empty.mp4": b"", "text.mp4": b"hello"}.items():
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(RowError, match=name):
+            load_video(tmp_path / name, DEFAULT)
