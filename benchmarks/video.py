@@ -32,7 +32,12 @@ def build_model(folder: Path) -> None:
 
     tiny, processor = tiny_models.FAMILIES["qwen2_5_vl"]()
     settings = tiny.to_dict()
-    settings["text_config"] |= {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "layer_types": None}
+    settings["text_config"] |= {
+        "hidden_size": 512,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 8,
+        "layer_types": None,
+    }
     settings["text_config"] |= {"num_attention_heads": 8, "vocab_size": 32_000}
     settings["text_config"]["rope_parameters"]["mrope_section"] = [8, 12, 12]
     settings["vision_config"] |= {"hidden_size": 256, "intermediate_size": 768, "depth": 8, "num_heads": 4}
@@ -70,7 +75,9 @@ def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, i
     )
     rows = [{"prompt": [{"role": "user", "content": "What happens?"}], "video": film} for film in films]
     watch = Stopwatch()
-    trainer = (OncePerRow if per_row else GRPOTrainer)(model, reward, args, rows, processing_class=processor, callbacks=[watch])
+    trainer = (OncePerRow if per_row else GRPOTrainer)(
+        model, reward, args, rows, processing_class=processor, callbacks=[watch]
+    )
     trainer.train()
     prompt = trainer.fastmm.watch.prompts[0]
     assert trainer.fastmm.policy.path == "shared" and len(prompt.parts[0].medium.frames) == 16
@@ -80,7 +87,10 @@ def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, i
 def step(folder: Path) -> str:
     films = [media.write_video(folder / f"{seed}.mp4", media.frames(32, seed, (640, 360))) for seed in range(1 + STEPS)]
     (slow, tokens), (fast, _) = (in_own_process(train, folder / "model", films, per_row) for per_row in (True, False))
-    lines = [("once per row", tokens, f"{slow:.1f} s", "1.0x"), ("once", tokens, f"{fast:.1f} s", f"{slow / fast:.1f}x")]
+    lines = [
+        ("once per row", tokens, f"{slow:.1f} s", "1.0x"),
+        ("once", tokens, f"{fast:.1f} s", f"{slow / fast:.1f}x"),
+    ]
     return table(("The prompt is read", "Prompt tokens", "Step", "Speed"), lines)
 
 

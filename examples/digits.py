@@ -18,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 from fastmm import FastVisionModel
 
 OUTPUT = Path("outputs/digits")
-STEPS, HELD_OUT = 90, 30
+STEPS, HELD_OUT = 60, 30
 
 digits = load_digits()
 

@@ -12,13 +12,22 @@ from fastmm.patches.rewrite import PatchError
 
 if TYPE_CHECKING:
     from fastmm.health.preflight import check
-    from fastmm.prompts.loading import load_data
     from fastmm.models.hardware import is_bfloat16_supported
     from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
+    from fastmm.prompts.loading import load_data
     from fastmm.prompts.messages import RowError
 
 __version__ = "0.1.0"
-__all__ = ["FastLanguageModel", "FastModel", "FastVisionModel", "PatchError", "RowError", "check", "is_bfloat16_supported", "load_data"]
+__all__ = [
+    "FastLanguageModel",
+    "FastModel",
+    "FastVisionModel",
+    "PatchError",
+    "RowError",
+    "check",
+    "is_bfloat16_supported",
+    "load_data",
+]
 
 _HOMES = {
     "FastLanguageModel": "models.loader",

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import runpy
 import sys
@@ -15,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_check(commands)
     options = vars(parser.parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a report quotes rows, which a terminal may not encode
     try:
         return options.pop("run")(**options)
     except (OSError, ValueError) as error:
@@ -27,10 +30,19 @@ def _add_check(commands: Any) -> None:
     check.set_defaults(run=_check)
     check.add_argument("data", metavar="DATA", help="a JSONL, JSON, Parquet or CSV file")
     check.add_argument("--model", required=True, metavar="NAME", help="a hub name or a folder")
-    check.add_argument("--reward", type=_function, metavar="MODULE:FUNCTION", help="load the weights and try this reward")
+    check.add_argument(
+        "--reward", type=_function, metavar="MODULE:FUNCTION", help="load the weights and try this reward"
+    )
     check.add_argument("--preview", metavar="FILE.png", help="draw the first rows as the model gets them")
     same = check.add_argument_group("settings, as in from_pretrained and GRPOConfig")
-    for name in ("max-seq-length", "max-completion-length", "max-prompt-length", "num-generations", "video-max-frames", "video-max-pixels"):
+    for name in (
+        "max-seq-length",
+        "max-completion-length",
+        "max-prompt-length",
+        "num-generations",
+        "video-max-frames",
+        "video-max-pixels",
+    ):
         same.add_argument(f"--{name}", type=int, metavar="N")
     same.add_argument("--video-fps", type=float, metavar="RATE")
     for name in ("use-audio-in-video", "load-in-4bit", "trust-remote-code"):

@@ -28,9 +28,7 @@ def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) ->
     try:
         _write_atomically(path, text)
     except OSError as error:
-        notice(
-            f"{folder} cannot be written ({error.strerror}), so the cache is in memory. FASTMM_CACHE_DIR moves it."
-        )
+        notice(f"{folder} cannot be written ({error.strerror}), so the cache is in memory. FASTMM_CACHE_DIR moves it.")
         name = f"<fastmm>/{path.name}"
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
         return name, text

@@ -19,7 +19,9 @@ def _option(default: Any, text: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Additions(MediaSettings):
-    use_vision: bool | None = _option(None, "None follows the data, True needs a processor, False trains on text alone.")
+    use_vision: bool | None = _option(
+        None, "None follows the data, True needs a processor, False trains on text alone."
+    )
     max_prompt_length: int | None = _option(None, "Video shrinks to fit it, and any other longer prompt is refused.")
     on_bad_row: str = _option("raise", "'raise' saves a checkpoint and stops; 'skip' takes the next row and counts it.")
     diagnose: bool = _option(True, "Explain a run that does not learn.")

@@ -35,7 +35,9 @@ class Intake:
             if self.template_options.pop(spelling, False):
                 settings = replace(settings, use_audio_in_video=True)
         wish = getattr(anatomy.base, "max_seq_length", None)
-        budget = Budget(context_length(anatomy.base.config), args.max_completion_length or 1, args.max_prompt_length, wish)
+        budget = Budget(
+            context_length(anatomy.base.config), args.max_completion_length or 1, args.max_prompt_length, wish
+        )
         self.encoder = Encoder(trainer.processing_class, anatomy.placeholder_ids, settings, _leaving_room(budget))
         self.taken: list[Taken] = []  # the batch that is being generated for
         self.skipped = 0
@@ -76,7 +78,9 @@ class Intake:
         self.taken, fault = [], None
         try:
             for at, row in enumerate(rows):
-                repeated = at > 0 and (row[TICKET] is rows[at - 1][TICKET] if TICKET in row else messages.same(row, rows[at - 1]))
+                repeated = at > 0 and (
+                    row[TICKET] is rows[at - 1][TICKET] if TICKET in row else messages.same(row, rows[at - 1])
+                )
                 self.taken.append(self.taken[-1] if repeated else self._take_or_skip(row))
         except RowError as error:
             fault = error

@@ -49,7 +49,12 @@ def prompts_for_sampling(trainer: Any, ids: Sequence[list[int]], images: Images)
 
 
 def for_scoring(
-    trainer: Any, prompts: Sequence[Any], ids: Sequence[list[int]], completions: Sequence[list[int]], logprobs: Any, images: Images
+    trainer: Any,
+    prompts: Sequence[Any],
+    ids: Sequence[list[int]],
+    completions: Sequence[list[int]],
+    logprobs: Any,
+    images: Images,
 ) -> tuple[dict[str, list[Prompt]], Images]:
     """The very prompts that were sampled from, in place of TRL's second pass of the processor; and images to log."""
     encoder = trainer.fastmm.intake.encoder
@@ -75,7 +80,9 @@ def for_logs(trainer: Any, redact: Callable[[Any], Any], entries: Any) -> Any:
             return [named(item) for item in entry]
         if isinstance(entry, dict) and entry.get("type") in MEDIA[1:]:
             return {"type": entry["type"], entry["type"]: describe(entry.get(entry["type"]))}
-        return {**entry, "content": named(entry["content"])} if isinstance(entry, dict) and "content" in entry else entry
+        return (
+            {**entry, "content": named(entry["content"])} if isinstance(entry, dict) and "content" in entry else entry
+        )
 
     return redact(named(entries))
 

@@ -34,7 +34,7 @@ def attach(trainer: Any) -> None:
 
 def load_model(trainer: Any, load: Callable[..., Any], name: str, **options: Any) -> Any:
     """Of an Omni checkpoint, the thinker alone."""
-    access = {key: options[key] for key in ("revision", "token") if key in options}
+    access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
     checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
     return load(name, architecture=_Thinker(checkpoint) if checkpoint.is_omni else None, **options)
 
@@ -64,7 +64,9 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
     """Call a reward function, sync or async, and check what it returns."""
     if isinstance(function, torch.nn.Module):
         return function(**arguments)
-    name = next(name for name, known in zip(trainer.reward_func_names, trainer.reward_funcs, strict=True) if known is function)
+    name = next(
+        name for name, known in zip(trainer.reward_func_names, trainer.reward_funcs, strict=True) if known is function
+    )
     result, rows = function(**arguments), len(arguments["prompts"])
 
     async def checked() -> list[float]:
@@ -80,7 +82,7 @@ def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompt
 
 
 def placeholder_tokens(model: Any) -> list[int]:
-    return list(Anatomy(model).placeholder_ids.values())
+    return Anatomy(model).never_sampled
 
 
 def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[int]]:

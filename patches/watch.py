@@ -24,7 +24,6 @@ class Watch(TrainerCallback):
         self._diagnosis: Diagnosis | None = None
         self.prompts: Sequence[Prompt] = ()  # of the latest generation
         self._sampled: dict[tuple[Prompt, tuple[int, ...]], Sequence[float | None]] = {}
-        self._gradient_expected = False
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -37,7 +36,9 @@ class Watch(TrainerCallback):
             trainer.reward_func_names,
             trainer.fastmm.intake.encoder.budget,
             masks_truncated=trainer.mask_truncated_completions,
-            forces_length=least is not None and least == trainer.max_completion_length and not trainer.mask_truncated_completions,
+            forces_length=least is not None
+            and least == trainer.max_completion_length
+            and not trainer.mask_truncated_completions,
             groups_per_epoch=len(trainer.train_dataset) if isinstance(trainer.train_dataset, Sized) else None,
         )
         self._diagnosis = Diagnosis(run)
@@ -46,7 +47,9 @@ class Watch(TrainerCallback):
         trainer = self._trainer
         if logprobs is not None and trainer.model.training and not trainer.tools and not trainer.fastmm.has_dropout:
             rows = zip(prompts, ids, logprobs, strict=False)
-            self._sampled = {(prompt, tuple(row)): values for prompt, row, values in rows if len(values or ()) == len(row)}
+            self._sampled = {
+                (prompt, tuple(row)): values for prompt, row, values in rows if len(values or ()) == len(row)
+            }
 
     def rewarded(self, ids: Sequence[list[int]], rewards: Tensor) -> None:
         trainer = self._trainer
@@ -64,23 +67,20 @@ class Watch(TrainerCallback):
         if self._diagnosis is None:
             return
         trainer = self._trainer
-        batch = (trainer._buffered_inputs or [{}])[trainer._step % trainer.args.steps_per_generation]
-        if "advantages" in batch and len(batch["advantages"]) == len(rows.lengths) and not self._gradient_expected:
-            moved = batch["advantages"].view(len(rows.lengths), -1).any(1).tolist()
-            self._gradient_expected = any(move and length for move, length in zip(moved, rows.lengths, strict=True))
         pairs = []
-        for prompt, tokens, length, scored in zip(rows.prompts, rows.tokens.tolist(), rows.lengths, logprobs.tolist(), strict=True):
+        for prompt, tokens, length, scored in zip(
+            rows.prompts, rows.tokens.tolist(), rows.lengths, logprobs.tolist(), strict=True
+        ):
             sampled = self._sampled.get((prompt, tuple(tokens[:length])), ())
             pairs += [(ours, theirs) for ours, theirs in zip(sampled, scored, strict=False) if ours is not None]
-        self._diagnosis.compared(*torch.tensor(pairs).view(-1, 2).T, precision(trainer.fastmm.policy.runner))
+        self._diagnosis.compared(pairs, precision(trainer.fastmm.policy.runner))
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        trainer, expected = self._trainer, self._gradient_expected
-        self._sampled, self._gradient_expected = {}, False
+        trainer, self._sampled = self._trainer, {}
         if self._diagnosis is not None:
             gradients = {name: weight.grad for name, weight in trainer.model.named_parameters() if weight.requires_grad}
             with saving_on_error(trainer):
-                self._diagnosis.differentiated(gradients, expected, scaled=trainer.accelerator.scaler is not None)
+                self._diagnosis.differentiated(gradients, scaled=trainer.accelerator.scaler is not None)
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         if self._diagnosis is not None:
@@ -112,5 +112,7 @@ def _save(trainer: Any) -> None:
         logger.warning(f"A checkpoint could not be saved before stopping: {error}")
     else:
         folder = f"{trainer.args.output_dir}/checkpoint-{trainer.state.global_step}"
-        logger.warning(f"Saved {folder} before stopping. Go on from it with trainer.train(resume_from_checkpoint=True).")
+        logger.warning(
+            f"Saved {folder} before stopping. Go on from it with trainer.train(resume_from_checkpoint=True)."
+        )
     trainer.accelerator.wait_for_everyone()

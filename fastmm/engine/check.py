@@ -1,7 +1,5 @@
 """The first-use check: does the shared path compute what the model's own forward does, here, in this dtype?"""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -22,12 +20,10 @@ INT8_NOISE = 0.2  # its activations are quantised too, and which of them count a
 
 def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
     """Why this model cannot take the shared path with a prompt like this one, or None if it can."""
-    placeholders = prompt.ids.new_tensor([*runner.anatomy.placeholder_ids.values()])
+    placeholders = prompt.ids.new_tensor(runner.anatomy.never_sampled)
     text = prompt.ids[~torch.isin(prompt.ids, placeholders)]
     tokens = text.repeat(TOKENS)[-TOKENS:].to(runner.device)
-    if not runner.towers.cover_everything:
-        prompt = replace(prompt, encoded={})  # what a tower in training makes now must not be kept
-    with runner.towers.as_if_frozen():
+    with runner.towers.as_if_frozen(prompt) as prompt:
         expected = runner.read(prompt, tokens).hidden[0, -TOKENS - 1 :].float()  # an error here is not the path's
         if not expected.isfinite().all():
             raise bad_logits_error(runner, prompt, tokens)

@@ -1,6 +1,7 @@
 """Finding where NaN or infinity comes from."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ from torch import Tensor, nn
 from fastmm.engine.forward import Runner
 from fastmm.engine.head import compute_dtype
 from fastmm.prompts.prompt import Prompt
-from dataclasses import replace
 
 
 class NotFinite(FloatingPointError):
@@ -23,7 +23,9 @@ def damaged_weights(model: nn.Module) -> list[str]:
 
 def not_finite(tensors: dict[str, Tensor]) -> list[str]:
     """The names of those that hold NaN or infinity. Only the two extremes of each are looked at."""
-    floats = {name: tensor.detach() for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
+    floats = {
+        name: tensor.detach() for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()
+    }
     sound = [torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values()]
     flags = torch.stack([flag.to(sound[0].device) for flag in sound]).tolist() if sound else []
     return [name for name, flag in zip(floats, flags, strict=True) if not flag]
@@ -60,4 +62,6 @@ def bad_logits_error(runner: Runner, prompt: Prompt, completion: Tensor | None =
         )
     else:
         remedy = "Check the checkpoint, and if the run had begun well, resume it with a lower learning_rate."
-    return NotFinite(f"The logits are NaN or infinite, beginning in {where}, for a prompt of {prompt.summary}. {remedy}")
+    return NotFinite(
+        f"The logits are NaN or infinite, beginning in {where}, for a prompt of {prompt.summary}. {remedy}"
+    )

@@ -15,7 +15,9 @@ from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import shadowed
 
 
-def generate(runner: Runner, prompts: Sequence[Prompt], sampling: Sampling, temperature: float, tokenizer: Any) -> list[Completion]:
+def generate(
+    runner: Runner, prompts: Sequence[Prompt], sampling: Sampling, temperature: float, tokenizer: Any
+) -> list[Completion]:
     """One completion for each entry of `prompts`."""
     model, base = runner.anatomy.model, runner.anatomy.base
     # Such a model encodes the media once and repeats the result. Any other is given a copy for each row.

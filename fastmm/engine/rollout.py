@@ -15,7 +15,9 @@ from fastmm.engine.sampling import Completion, Sampler, Sampling, policy_logprob
 from fastmm.prompts.prompt import Prompt, runs
 
 
-def roll_out(runner: Runner, router: Router, prompts: Sequence[Prompt], sampling: Sampling, temperature: float) -> list[Completion]:
+def roll_out(
+    runner: Runner, router: Router, prompts: Sequence[Prompt], sampling: Sampling, temperature: float
+) -> list[Completion]:
     """One completion for each entry of `prompts`. A finished row leaves the batch."""
     groups = [(read_prefix(runner, router, prompt), rows) for prompt, rows in runs(prompts)]
     logits = torch.cat([prefix.logits.expand(rows, -1) for prefix, rows in groups])

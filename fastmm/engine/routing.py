@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -48,13 +49,6 @@ class Phase(Protocol):
 
     def states(self, layer: nn.Module) -> StateCache:
         """What a recurrent layer starts from, and where it leaves its state."""
-
-
-@dataclass(frozen=True)
-class _Window:
-    """Stands in for a mask when the phase does its own masking."""
-
-    size: int | None
 
 
 class Router:
@@ -124,7 +118,7 @@ def _attention(
             raise NotShareable(f"its attention takes `{name}`")
     mixing = Mixing(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
-        window=attention_mask.size if isinstance(attention_mask, _Window) else None,
+        window=None if route.own_masks or attention_mask is None else attention_mask.shape[3] or None,
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),
         dropout=options.get("dropout", 0.0),
@@ -140,8 +134,8 @@ def _attention(
 
 def _mask(config: Any, **options: Any) -> Any:
     route = config._fastmm_route
-    if not route.own_masks:
-        return _Window(options.get("local_size"))
+    if not route.own_masks:  # the phase does its own masking: this empty mask only tells it the layer's window
+        return torch.empty(0, 1, 1, options.get("local_size") or 0, dtype=torch.bool)
     own = AttentionMaskInterface().get(route.implementation)
     return None if own is None else own(config=config, **options)
 

@@ -46,7 +46,10 @@ class Sampling:
     def for_generate(self) -> dict[str, Any]:
         unused = ("other",) if self.do_sample else ("other", "temperature", "top_k", "top_p", "min_p")
         own = {name: value for name, value in vars(self).items() if name not in unused and value != ()}
-        return {**self.other, **{name: list(value) if isinstance(value, tuple) else value for name, value in own.items()}}
+        return {
+            **self.other,
+            **{name: list(value) if isinstance(value, tuple) else value for name, value in own.items()},
+        }
 
     def until_stop(self, tokens: list[int]) -> list[int]:
         """`tokens` up to the first end token, which is included."""

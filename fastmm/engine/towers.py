@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -27,17 +28,13 @@ class Towers:
         self._anatomy = anatomy
         self._owner: object = self  # models with the same towers have the same owner, and share results
         self._seams: list[Seam] = []
-        self.cover_everything = False  # no weight between the media and their features trains
         self.refresh()
 
     def refresh(self) -> None:
         """Look again at what is frozen: a callback may have changed that."""
         base = self._anatomy.base
         # Some models embed image codes with the text embeddings.
-        self.cover_everything = all(
-            map(_is_frozen, (*self._anatomy.media_modules.values(), base.get_input_embeddings()))
-        )
-        if self.cover_everything:
+        if all(map(_is_frozen, (*self._anatomy.media_modules.values(), base.get_input_embeddings()))):
             self._seams = self._feature_methods()
         else:
             towers = {base.get_encoder(modality=kind) for kind in MEDIA} - {base}
@@ -45,13 +42,13 @@ class Towers:
 
     def share_with(self, policy: "Towers") -> None:
         """Let a separate reference model use the policy's results, if its towers have the same weights."""
-        self._owner, self._seams, self.cover_everything = self, [], False
+        self._owner, self._seams = self, []
         mine, theirs = (dict(towers._anatomy.base.named_modules()) for towers in (self, policy))
         names = {module: name for name, module in theirs.items()}
         media = policy._anatomy.media_modules
         frozen = [name for name, module in media.items() if _is_frozen(module)]
         if all(name in mine and _same_weights(mine[name], media[name]) for name in frozen):
-            self._owner, self.cover_everything = policy._owner, policy.cover_everything
+            self._owner = policy._owner
             self._seams = [(mine[names[module]], method) for module, method in policy._seams]
 
     @contextmanager
@@ -86,10 +83,13 @@ class Towers:
             yield
 
     @contextmanager
-    def as_if_frozen(self) -> Iterator[None]:
-        """Remember the media of a prompt even if the tower trains: for passes between which no weight changes."""
-        with shadowed(self, "_seams", self._feature_methods()):
-            yield
+    def as_if_frozen(self, prompt: Prompt) -> Iterator[Prompt]:
+        """For passes between which no weight changes. What a tower in training makes is kept on a copy of `prompt`."""
+        if self._seams:
+            yield prompt
+        else:
+            with shadowed(self, "_seams", self._feature_methods()):
+                yield replace(prompt, encoded={})
 
     def _feature_methods(self) -> list[Seam]:
         owners = dict.fromkeys((self._anatomy.base, self._anatomy.base.base_model))

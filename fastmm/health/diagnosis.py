@@ -15,6 +15,7 @@ from fastmm.prompts.prompt import Prompt
 
 PATIENCE_STEPS, PATIENCE_GROUPS = 5, 32  # at the start, a sign must last for either
 STALLED_STEPS, STALLED_GROUPS = 30, 100  # once rewards have varied, flat ones must last for both
+IDLE_STEPS = 3  # steps that should have had a gradient, before a first one that is all zeros is a sign
 EMPTY, CUT = 0.9, 0.5  # the shares of completions above which it is a sign
 CROWDED = 0.9  # a prompt this close to its limit is the likely reason for empty completions
 MISMATCH = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.3}  # nats per token, on average
@@ -55,7 +56,8 @@ class Diagnosis:
         self._groups = self._rows = 0
         self._scored = torch.zeros(len(run.reward_names), dtype=torch.bool)
         self._flat: list[Tensor] = []  # the rewards since they last varied
-        self._ever_varied = False
+        self._ever_varied = self._ever_moved = False
+        self._idle_steps = 0
         self._recent: list[tuple[int, int, int]] = []  # completions, empty ones and cut ones, for each generation
 
     def generated(self, generation: Generation) -> None:
@@ -95,28 +97,34 @@ class Diagnosis:
             self._say("flat", self._flat_rewards(self._latest))
         for name, scored in zip(self._run.reward_names, self._scored, strict=True):
             if not scored:
-                self._say(f"void {name}", f"The reward function '{name}' has returned None or NaN for all {self._rows} completions so far, so it has no effect. Check that it applies to these rows.")
+                self._say(
+                    f"void {name}",
+                    f"The reward function '{name}' has returned None or NaN for all {self._rows} completions so far, "
+                    "so it has no effect. Check that it applies to these rows.",
+                )
 
-    def differentiated(self, gradients: Mapping[str, Tensor | None], expected: bool, scaled: bool) -> None:
-        """Before an optimizer step. `expected`: some advantage was not 0. `scaled`: the fp16 scaler skips overflows."""
+    def differentiated(self, gradients: Mapping[str, Tensor | None], scaled: bool) -> None:
+        """Before an optimizer step. `scaled`: the fp16 gradient scaler will skip an overflow by itself."""
         present = {name: grad for name, grad in gradients.items() if grad is not None}
         if not scaled and (names := not_finite(present)):
             raise NotFinite(
                 f"The gradient of {names[0]} is NaN or infinite ({len(names)} of {len(present)} are), so this step was "
                 "not applied. Lower learning_rate, and in float16 set fp16=True or load with dtype=torch.bfloat16."
             )
-        if expected and not any(grad.any() for grad in present.values()):
+        self._ever_moved = self._ever_moved or any(grad.any() for grad in present.values())
+        self._idle_steps += self._should_move()
+        if not self._ever_moved and (not present or self._idle_steps >= IDLE_STEPS):
             modules = Counter(".".join(name.removeprefix("base_model.model.").split(".")[:2]) for name in gradients)
             listed = ", ".join(f"{module} ({count} tensors)" for module, count in modules.items()) or "nowhere"
             self._say(
                 "no gradient",
-                f"Rewards differ, but no trainable weight got a gradient. The trainable weights are in: {listed}. "
+                f"In this step no trainable weight got a gradient. The trainable weights are in: {listed}. "
                 "If the rows do not use those modules, set finetune_language_layers=True or change target_modules.",
             )
 
-    def compared(self, sampled: Tensor, scored: Tensor, dtype: torch.dtype) -> None:
+    def compared(self, pairs: Sequence[tuple[float, float]], dtype: torch.dtype) -> None:
         """The log-probs of the same tokens under the same weights, from sampling and from the policy pass."""
-        gap = (sampled - scored).abs().nan_to_num(0.0)
+        gap = torch.tensor([sampled - scored for sampled, scored in pairs]).abs().nan_to_num(0.0)
         if gap.numel() and gap.mean() > MISMATCH[dtype]:
             self._say(
                 "mismatch",
@@ -125,13 +133,22 @@ class Diagnosis:
                 "rollout_func or vLLM has the same prompt, media, temperature and weights; or try dtype=torch.float32.",
             )
 
+    def _should_move(self) -> bool:
+        """A gradient of 0 is right for equal rewards, equal completions, or completions that are all masked."""
+        latest = self._latest
+        if latest is None or (self._run.masks_truncated and any(latest.cut)):
+            return False
+        return bool(varies(latest.totals).any()) and len(set(latest.texts)) > len(set(latest.prompts))
+
     def _empty(self, generation: Generation, empty: int, rows: int) -> str:
         budget, prompt = self._run.budget, max(generation.prompts, key=len)
         found = f"{empty} of the last {rows} completions are empty, so there is nothing to learn from."
         if budget.context and len(prompt) >= CROWDED * (budget.context - budget.completion):
             largest = max(prompt.tokens, key=prompt.tokens.__getitem__)
             remedy = "Lower video_max_frames or video_max_pixels" if largest == "video" else f"Use less {largest}"
-            return f"{found} A prompt has {prompt.summary}, which all but fills the context of {budget.context}. {remedy}."
+            return (
+                f"{found} A prompt has {prompt.summary}, which all but fills the context of {budget.context}. {remedy}."
+            )
         return (
             f"{found} The prompts are not too long: the longest has {prompt.summary}, in a context of "
             f"{budget.context}. The model ends at once, so the checkpoint or its chat template is likely broken. Try "
@@ -142,7 +159,7 @@ class Diagnosis:
         found = f"{cut} of the last {rows} completions were cut at max_completion_length={self._run.budget.completion}."
         if self._run.masks_truncated:
             left = f"only {rows - cut}" if cut < rows else "nothing"
-            return f"{found} mask_truncated_completions=True leaves {left} to learn from. Raise the limit, or switch that off."
+            return f"{found} mask_truncated_completions=True leaves {left} to learn from. Raise the limit."
         return f"{found} The rewards are judging unfinished answers. Raise the limit, or ask for shorter ones."
 
     def _flat_rewards(self, generation: Generation) -> str:
@@ -152,7 +169,10 @@ class Diagnosis:
             if len(values) == 1:
                 findings.append(f"'{name}' always returns {float(values):g}")
             elif len(values):
-                findings.append(f"'{name}' " + ("is cancelled by its weight" if varies(column).any() else "is constant within each group"))
+                findings.append(
+                    f"'{name}' "
+                    + ("is cancelled by its weight" if varies(column).any() else "is constant within each group")
+                )
         return (
             f"In each of the last {len(rewards)} groups every completion got the same reward, so the advantages, the "
             f"loss and the gradient are 0: {'; '.join(findings) or 'no function applies'}. One completion was "

@@ -51,7 +51,9 @@ def model_pictures(prompt: Prompt, processor: Any) -> Iterator[tuple[str, Image.
         elif values.ndim >= 4 and values.shape[-3] == 3:
             planes = [plane for plane in values.flatten(0, -4) if plane.any()]  # all zero is padding
         else:
-            raise ValueError(f"--preview cannot draw this model's {name}, of shape {tuple(values.shape)}. Leave it out.")
+            raise ValueError(
+                f"--preview cannot draw this model's {name}, of shape {tuple(values.shape)}. Leave it out."
+            )
         for index, plane in enumerate(planes):
             size = f"{plane.shape[2]}x{plane.shape[1]}"
             yield f"{times[index]:.1f} s, {size}" if is_video else size, _picture(plane, maker)

@@ -17,11 +17,15 @@ def as_rewards(name: str, result: Any, rows: int) -> list[float]:
     if not isinstance(result, Sized) or isinstance(result, (str, dict)) or getattr(result, "ndim", 1) == 0:
         raise RewardError(f"The reward function '{name}' returned {result!r:.60}. {advice}")
     if len(result) != rows:
-        raise RewardError(f"The reward function '{name}' returned {len(result)} rewards for {rows} completions. {advice}")
+        raise RewardError(
+            f"The reward function '{name}' returned {len(result)} rewards for {rows} completions. {advice}"
+        )
     try:
         rewards = [math.nan if reward is None else float(reward) for reward in result]  # type: ignore[attr-defined]
     except (TypeError, ValueError) as error:
-        raise RewardError(f"The reward function '{name}' returned something other than a number ({error}). {advice}") from None
+        raise RewardError(
+            f"The reward function '{name}' returned something other than a number ({error}). {advice}"
+        ) from None
     if any(map(math.isinf, rewards)):
         raise RewardError(f"The reward function '{name}' returned infinity, which spoils its whole group. Bound it.")
     return rewards

@@ -33,7 +33,7 @@ def try_reward(
     tokenizer, engine = getattr(processor, "tokenizer", processor), Engine(model)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     settings["eos_token_id"] = model.generation_config.eos_token_id
-    sampling = Sampling.from_settings(settings, [tokenizer.eos_token_id], [*engine.runner.anatomy.placeholder_ids.values()])
+    sampling = Sampling.from_settings(settings, [tokenizer.eos_token_id], engine.runner.anatomy.never_sampled)
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
         ids = [completion.tokens for completion in engine.sample([example.prompt] * group, sampling, tokenizer)]
@@ -50,7 +50,9 @@ def try_reward(
     varied, known = int(varies(rewards).sum()), rewards[~rewards.isnan()]
     found = f"'{name}' ran from {known.min():g} to {known.max():g}, with a mean of {known.mean():.3g}. {sample}"
     if not varied:
-        return report.add_fault(f"Rewards vary in none of {len(groups)} groups of {group}, so nothing would be learned. {found}")
+        return report.add_fault(
+            f"Rewards vary in none of {len(groups)} groups of {group}, so nothing would be learned. {found}"
+        )
     return report.remarks.append(f"Rewards vary in {varied} of {len(groups)} groups of {group}. {found}")
 
 
@@ -60,7 +62,9 @@ def _call(reward: Callable[..., Any], row: Mapping[str, Any], ids: list[list[int
     prompts = columns.pop("prompt")
     completions = texts if isinstance(prompts[0], str) else [[{"role": "assistant", "content": text}] for text in texts]
     logs = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
-    result = reward(prompts=prompts, completions=completions, completion_ids=ids, trainer_state=TrainerState(), **logs, **columns)
+    result = reward(
+        prompts=prompts, completions=completions, completion_ids=ids, trainer_state=TrainerState(), **logs, **columns
+    )
     if not inspect.iscoroutine(result):
         return result
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop

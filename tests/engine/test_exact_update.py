@@ -169,7 +169,7 @@ def test_a_frozen_tower_under_a_trained_projector(checkpoint):
     step = one_step(checkpoint("llava"), *image_rows(2, 1), lora={"target_modules": r".*(language_model|projector).*"})
     step.assert_exact()
     assert any("projector" in name for name in step.expected)
-    assert step.work.tower_calls == 2 + 1  # and one for the first-use check
+    assert step.work.tower_calls == 2
 
 
 def test_logits_that_the_kernel_cannot_reproduce_are_taken_from_the_model(checkpoint, said, monkeypatch):
@@ -198,7 +198,9 @@ def test_a_shared_path_that_disagrees_is_caught_on_first_use(checkpoint, said, m
 
 
 def test_one_line_says_which_path_runs(checkpoint, said):
-    make_trainer(*load(checkpoint("llava")), image_rows(0, 2)[0], max_steps=2, learning_rate=0.01).train()
+    make_trainer(
+        *load(checkpoint("llava")), image_rows(0, 2)[0], max_steps=2, learning_rate=0.01, diagnose=False
+    ).train()
     assert len(said) == 1 and "shared path" in said[0]
 
 

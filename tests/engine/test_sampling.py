@@ -46,7 +46,7 @@ def test_greedy_rollouts_equal_generate_token_for_token(checkpoint, family):
     sampling = Sampling(70, ends, pad_token_id=256, do_sample=False, repetition_penalty=1.5, suppress_tokens=never)
     prompts = [Encoder(processor).encode(meaning) for meaning in meanings]
     which = [0, 0, 1, 2, 2, 2]
-    found = engine.sample([prompts[index] for index in which], sampling)
+    found = [completion.tokens for completion in engine.sample([prompts[index] for index in which], sampling)]
 
     expected = []
     for meaning in meanings:

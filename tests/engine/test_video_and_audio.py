@@ -43,7 +43,10 @@ def watching(video, *before, sound=None):
             return oracle.encode(processor, conversation, processor_kwargs=timed)
         text = processor.apply_chat_template(conversation, add_generation_prompt=True)
         heard = {"audio": [sound], "audio_from_video_indices": [0], "load_audio_from_video": True}
-        return {**processor(text=text, videos=[video], **heard, **timed, return_tensors="pt"), "use_audio_in_video": True}
+        return {
+            **processor(text=text, videos=[video], **heard, **timed, return_tensors="pt"),
+            "use_audio_in_video": True,
+        }
 
     return encode
 
@@ -61,13 +64,21 @@ def test_video_files_and_arrays_beside_image_and_text_rows(checkpoint, film, fam
     array = frames(4, seed=1)
     inline = [user({"type": "video", "video": array}, "What happens?")]
     rows = numbered({"video": film}, {"prompt": inline}, {"images": [picture(0)]}, {})
-    meanings = [watching(all_frames(film)[::2]), watching(array), [user(picture(0), "What happens?")], [user("What happens?")]]
+    meanings = [
+        watching(all_frames(film)[::2]),
+        watching(array),
+        [user(picture(0), "What happens?")],
+        [user("What happens?")],
+    ]
     one_step(checkpoint(family), rows, meanings, num_generations=3, **NO_AUX).assert_exact()
 
 
 @pytest.mark.parametrize("family", HEARING)
 def test_audio_files_and_arrays_beside_image_and_text_rows(checkpoint, tmp_path, family):
-    wav, mp3, flac = (write_audio(tmp_path / f"a.{ending}", tone(1 + at / 4, 300 * (at + 1))) for at, ending in enumerate(("wav", "mp3", "flac")))
+    wav, mp3, flac = (
+        write_audio(tmp_path / f"a.{ending}", tone(1 + at / 4, 300 * (at + 1)))
+        for at, ending in enumerate(("wav", "mp3", "flac"))
+    )
     array = tone(0.7, 900)
     rows = numbered(
         {"audio": wav},
@@ -77,7 +88,9 @@ def test_audio_files_and_arrays_beside_image_and_text_rows(checkpoint, tmp_path,
     )
     both = [user(picture(0), {"type": "audio", "audio": array}, "What happens?")]
     meanings = [hearing(all_samples(wav)), hearing(all_samples(mp3), all_samples(flac)), both, [user("What happens?")]]
-    step = one_step(checkpoint(family), rows, meanings, lora={"finetune_audio_layers": True}, num_generations=3, **NO_AUX)
+    step = one_step(
+        checkpoint(family), rows, meanings, lora={"finetune_audio_layers": True}, num_generations=3, **NO_AUX
+    )
     step.assert_exact()
     assert any("audio_tower" in name for name in step.expected)
 
@@ -97,7 +110,9 @@ def test_a_video_with_its_own_sound_beside_every_other_kind_of_row(checkpoint, f
 def logprobs(folder, part, **settings):
     model, processor = oracle.load_plain(folder)
     engine = Engine(model)
-    prompt = Encoder(processor, engine.runner.anatomy.placeholder_ids, MediaSettings(**settings)).encode([user(part, "?")])
+    prompt = Encoder(processor, engine.runner.anatomy.placeholder_ids, MediaSettings(**settings)).encode(
+        [user(part, "?")]
+    )
     with torch.no_grad():
         return engine.score(Rows([prompt], torch.tensor([[5, 6, 7]]), [3])).logprobs
 
@@ -106,14 +121,19 @@ def logprobs(folder, part, **settings):
 def test_changing_one_frame_changes_the_log_probs(checkpoint, family):
     original, changed = frames(4), frames(4)
     changed[2] = 255 - changed[2]
-    a, b, again = (logprobs(checkpoint(family), {"type": "video", "video": video}) for video in (original, changed, original))
+    a, b, again = (
+        logprobs(checkpoint(family), {"type": "video", "video": video}) for video in (original, changed, original)
+    )
     assert torch.equal(a, again) and (a - b).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("family", HEARING)
 def test_changing_only_the_sound_changes_the_log_probs(checkpoint, tmp_path, family):
     if family in OMNI:
-        parts = [{"type": "video", "video": write_video(tmp_path / f"{hz}.mp4", frames(8), sound=tone(2, hz))} for hz in (300, 2000)]
+        parts = [
+            {"type": "video", "video": write_video(tmp_path / f"{hz}.mp4", frames(8), sound=tone(2, hz))}
+            for hz in (300, 2000)
+        ]
         assert torch.equal(*(logprobs(checkpoint(family), part) for part in parts))
     else:
         parts = [{"type": "audio", "audio": tone(2, hertz)} for hertz in (300, 2000)]
@@ -165,7 +185,10 @@ def test_of_a_whole_omni_checkpoint_the_thinker_alone_trains(checkpoint, tmp_pat
     whole = transformers.AutoConfig.for_model(family, thinker_config=thinker.config.to_dict())
     whole.architectures = [type(thinker).__name__.replace("Thinker", "")]
     whole.save_pretrained(tmp_path)
-    weights = {f"thinker.{name.removeprefix('thinker.')}": value for name, value in load_file(tmp_path / "model.safetensors").items()}
+    weights = {
+        f"thinker.{name.removeprefix('thinker.')}": value
+        for name, value in load_file(tmp_path / "model.safetensors").items()
+    }
     others = {f"{part}.weight": torch.ones(2) for part in ("talker.model.norm", "token2wav.norm", "code2wav.norm")}
     save_file(weights | others, tmp_path / "model.safetensors", {"format": "pt"})
 

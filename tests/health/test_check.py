@@ -19,7 +19,9 @@ from support.media import frames, tone, write_audio, write_video
 
 @pytest.fixture
 def weightless(checkpoint, tmp_path):
-    return shutil.copytree(checkpoint("qwen2_5_omni"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    return shutil.copytree(
+        checkpoint("qwen2_5_omni"), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
 
 
 @pytest.fixture
@@ -29,17 +31,26 @@ def data(tmp_path, monkeypatch):
     picture(1, (112, 112)).save(tmp_path / "large.png")
     write_video(tmp_path / "a.mp4", frames(32, size=(448, 336)))
     write_audio(tmp_path / "a.wav", tone(2))
-    media = [{"image": "small.png"}, {"image": "large.png"}, {"image": "small.png"}, {"video": "a.mp4"}, {"audio": "a.wav"}, {}]
+    media = [
+        {"image": "small.png"},
+        {"image": "large.png"},
+        {"image": "small.png"},
+        {"video": "a.mp4"},
+        {"audio": "a.wav"},
+        {},
+    ]
 
     def write(*more):
-        (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"problem": "What?", "answer": 1, **row}) for row in (*media, *more)))
+        (tmp_path / "rows.jsonl").write_text(
+            "\n".join(json.dumps({"problem": "What?", "answer": 1, **row}) for row in (*media, *more))
+        )
         return str(tmp_path / "rows.jsonl")
 
     return write
 
 
 def test_tokens_by_medium_without_weights(data, weightless):
-    report = fastmm.check(data(), weightless)
+    report = fastmm.check(data(), weightless, max_seq_length=4096)
     assert report.ok and report.rows == 6 and report.over_budget == 0
     # 28 x 28 pixels make a token; 16 frames make 8 pairs of 16 x 12; a second of sound makes 25.
     assert [report.tokens[kind] for kind in ("image", "video", "audio")] == [(4, 16), (1536, 1536), (50, 50)]
@@ -47,13 +58,20 @@ def test_tokens_by_medium_without_weights(data, weightless):
 
 def test_every_fault_is_listed_and_the_command_exits_non_zero(data, weightless, tmp_path, capsys):
     (tmp_path / "bad.mp4").write_text("no film")
-    faults = [{"image": "gone.png"}, {"video": "bad.mp4"}, {"problem": "<image><image>", "image": "small.png"}, {"problem": "x" * 5000}]
+    faults = [
+        {"image": "gone.png"},
+        {"video": "bad.mp4"},
+        {"problem": "<image><image>", "image": "small.png"},
+        {"problem": "x" * 5000},
+    ]
     assert main(["check", data(), "--model", str(weightless)]) == 0
     assert main(["check", data(*faults), "--model", str(weightless)]) == 1
     output, progress = capsys.readouterr()
     lines = [line for line in output.splitlines() if line.startswith("FAULT")]
     expected = ["gone.png does not exist", "bad.mp4 cannot be read", "2 image placeholder", "context of 4096"]
-    assert all(f"Row {6 + at}" in line and words in line for at, (line, words) in enumerate(zip(lines, expected, strict=True)))
+    assert all(
+        f"Row {6 + at}" in line and words in line for at, (line, words) in enumerate(zip(lines, expected, strict=True))
+    )
     assert "10/10" in progress and "10 row(s) checked, 4 fault(s)" in output
 
 
@@ -80,7 +98,10 @@ def test_the_preview_shows_the_sampled_frames_at_the_models_size(checkpoint, fam
     assert np.array_equal(np.stack(pictures), film[::2])
 
 
-@pytest.mark.parametrize(("name", "code", "words"), [("length", 0, "Rewards vary in 4 of 4"), ("never", 1, "Rewards vary in none"), ("none", 1, "None or NaN")])
+@pytest.mark.parametrize(
+    ("name", "code", "words"),
+    [("length", 0, "Rewards vary in 4 of 4"), ("never", 1, "Rewards vary in none"), ("none", 1, "None or NaN")],
+)
 def test_a_reward_is_tried_on_sampled_groups(data, checkpoint, tmp_path, capsys, name, code, words):
     (tmp_path / "rewards.py").write_text(
         "def length(completions, **_): return [sum(map(ord, c[0]['content'])) for c in completions]\n"
@@ -95,6 +116,14 @@ def test_a_reward_is_tried_on_sampled_groups(data, checkpoint, tmp_path, capsys,
 @pytest.mark.slow
 def test_the_installed_command_finds_a_reward_module_and_names_a_missing_file(weightless, tmp_path):
     (tmp_path / "mine.py").write_text("def reward(**_): pass")
-    command = [Path(sys.executable).with_name("fastmm"), "check", "gone.jsonl", "--model", weightless, "--reward", "mine:reward"]
+    command = [
+        Path(sys.executable).with_name("fastmm"),
+        "check",
+        "gone.jsonl",
+        "--model",
+        weightless,
+        "--reward",
+        "mine:reward",
+    ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and "gone.jsonl is not a file" in done.stderr and "Traceback" not in done.stderr

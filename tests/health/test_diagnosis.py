@@ -43,7 +43,14 @@ def run(model, processor, rows, said, *, ends=4.5, steps=8, **settings):
         def on_log(self, args, state, *_, **__):
             by_step.setdefault(state.global_step, list(said))
 
-    settings = {"max_steps": steps, "learning_rate": 1e-3, "max_completion_length": 24, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 1, **settings}
+    settings = {
+        "max_steps": steps,
+        "learning_rate": 1e-3,
+        "max_completion_length": 24,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 1,
+        **settings,
+    }
     trainer = make_trainer(model, processor, rows, **settings)
     trainer.add_callback(Listen)
     trainer.train()
@@ -71,20 +78,20 @@ def test_too_many_video_tokens(omni, film_rows, said):
     omni[0].config.text_config.max_position_embeddings = 500
     text = run(*omni, film_rows, said, use_audio_in_video=True)
     assert signs(said) == ["lowered"]
-    assert re.search(r"\(512 video, 200 audio, \d+ text\).*context of 500 leaves 476.*video_max_frames", text)
+    assert re.search(r"\(1152 video, 200 audio, \d+ text\).*context of 500 leaves 476.*video_max_frames", text)
 
 
 def test_a_checkpoint_that_ends_at_once(omni, film_rows, said):
     text = run(*omni, film_rows, said, ends=50.0, use_audio_in_video=True)
     assert signs(said) == ["empty"]
-    assert "512 video" in text and "checkpoint or its chat template" in text
+    assert "1152 video" in text and "checkpoint or its chat template" in text
 
 
 def test_empty_completions_after_a_prompt_that_fills_the_context(omni, film_rows, said):
-    omni[0].config.text_config.max_position_embeddings = 790
+    omni[0].config.text_config.max_position_embeddings = 1450
     text = run(*omni, film_rows, said, ends=50.0, use_audio_in_video=True)
     assert signs(said) == ["empty"]
-    assert "all but fills the context of 790. Lower video_max_frames" in text and "chat template" not in text
+    assert "all but fills the context of 1450. Lower video_max_frames" in text and "chat template" not in text
 
 
 def never(completions, **_):
@@ -104,7 +111,14 @@ def test_one_constant_reward_beside_one_that_varies_is_healthy(checkpoint, said)
 
 @pytest.mark.parametrize("masked", [False, True])
 def test_completions_cut_at_the_limit(checkpoint, said, masked):
-    text = run(*load(checkpoint("llama")), text_rows(3)[0], said, ends=-50.0, max_completion_length=5, mask_truncated_completions=masked)
+    text = run(
+        *load(checkpoint("llama")),
+        text_rows(3)[0],
+        said,
+        ends=-50.0,
+        max_completion_length=5,
+        mask_truncated_completions=masked,
+    )
     assert signs(said) == ["cut"]
     assert "20 of the last 20 completions were cut at max_completion_length=5" in text
     assert ("mask_truncated_completions=True leaves nothing" in text) == masked
@@ -125,7 +139,15 @@ async def forgetful(**_):
 
 @pytest.mark.parametrize(
     "reward",
-    [nothing, forgetful, lambda **_: None, lambda **_: [float("nan")] * 4, lambda **_: [1.0], lambda **_: ["good"] * 4, lambda **_: [float("inf")] * 4],
+    [
+        nothing,
+        forgetful,
+        lambda **_: None,
+        lambda **_: [float("nan")] * 4,
+        lambda **_: [1.0],
+        lambda **_: ["good"] * 4,
+        lambda **_: [float("inf")] * 4,
+    ],
 )
 def test_an_unusable_reward_is_an_error_that_names_the_function(checkpoint, reward):
     with pytest.raises(ValueError, match=f"reward function '{reward.__name__}'"):
@@ -150,7 +172,9 @@ def test_an_overflow_in_fp16_names_the_module_and_the_dtype(checkpoint, moment):
     model, tokenizer = FastModel.from_pretrained(checkpoint("llama"), dtype=torch.float16, load_in_4bit=False)
     layer = model.model.layers[1].mlp.down_proj
     extra = {"generation_kwargs": {"no_repeat_ngram_size": 3}} if moment == "generate" else {}
-    trainer = make_trainer(FastModel.get_peft_model(model, target_modules=["q_proj"]), tokenizer, text_rows(1)[0], **extra)
+    trainer = make_trainer(
+        FastModel.get_peft_model(model, target_modules=["q_proj"]), tokenizer, text_rows(1)[0], **extra
+    )
     if moment != "first use":
         trainer.train()
     layer.weight.data.fill_(60_000)
@@ -170,7 +194,9 @@ def test_a_gradient_that_is_not_finite_is_never_applied(checkpoint):
 
 @pytest.mark.parametrize("checkpointing", [True, False])
 def test_lora_on_a_tower_that_no_row_uses(checkpoint, said, checkpointing):
-    model, processor = load(checkpoint("llava"), finetune_language_layers=False, use_gradient_checkpointing=checkpointing)
+    model, processor = load(
+        checkpoint("llava"), finetune_language_layers=False, use_gradient_checkpointing=checkpointing
+    )
     text = run(model, processor, text_rows(2)[0], said)
     assert signs(said) == ["no gradient"] and "model.vision_tower (24 tensors)" in text
 
@@ -187,7 +213,13 @@ def test_sampled_and_scored_log_probs_that_disagree(checkpoint, said, monkeypatc
     assert signs(said) == ["mismatch"] and re.search(r"by \d\.\d\d nats on average", text)
 
 
-@pytest.mark.parametrize("settings", [{"num_iterations": 2, "learning_rate": 0.5}, {"temperature": 0.7, "top_k": 40, "generation_kwargs": {"no_repeat_ngram_size": 2}}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_iterations": 2, "learning_rate": 0.5},
+        {"temperature": 0.7, "top_k": 40, "generation_kwargs": {"no_repeat_ngram_size": 2}},
+    ],
+)
 def test_off_policy_steps_and_filters_are_no_disagreement(checkpoint, said, settings):
     run(*load(checkpoint("llama")), text_rows(3)[0], said, **settings)
     assert "mismatch" not in signs(said)

@@ -28,9 +28,13 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_corrupt_file_stops_the_run_after_a_checkpoint_that_resumes_to_the_same_weights(checkpoint, rows, tmp_path, kind):
+def test_a_corrupt_file_stops_the_run_after_a_checkpoint_that_resumes_to_the_same_weights(
+    checkpoint, rows, tmp_path, kind
+):
     def trainer(folder):
-        return make_trainer(*load(checkpoint("llava")), KINDS[kind](rows), max_steps=4, learning_rate=0.1, output_dir=tmp_path / folder)
+        return make_trainer(
+            *load(checkpoint("llava")), KINDS[kind](rows), max_steps=4, learning_rate=0.1, output_dir=tmp_path / folder
+        )
 
     unbroken = trainer("unbroken")
     unbroken.train()
@@ -45,7 +49,9 @@ def test_a_corrupt_file_stops_the_run_after_a_checkpoint_that_resumes_to_the_sam
     torch.testing.assert_close(trainable(resumed.model), trainable(unbroken.model), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("kind", "used"), [("paths", [0, 2, 2, 3]), ("image column", [0, 2, 2, 3]), ("stream", [0, 0, 2, 3])])
+@pytest.mark.parametrize(
+    ("kind", "used"), [("paths", [0, 2, 2, 3]), ("image column", [0, 2, 2, 3]), ("stream", [0, 0, 2, 3])]
+)
 def test_a_missing_file_is_skipped_and_counted_if_asked(checkpoint, rows, tmp_path, said, kind, used):
     data = KINDS[kind](rows)
     (tmp_path / "1.png").unlink()
@@ -66,7 +72,9 @@ def test_a_reward_function_that_raises_loses_no_step(checkpoint, rows, tmp_path)
         return Reward()(**kwargs) if trainer_state.global_step < 2 else 1 / 0
 
     with pytest.raises(ZeroDivisionError):
-        make_trainer(*load(checkpoint("llava")), rows, max_steps=4, output_dir=tmp_path, extra={"reward_funcs": reward}).train()
+        make_trainer(
+            *load(checkpoint("llava")), rows, max_steps=4, output_dir=tmp_path, extra={"reward_funcs": reward}
+        ).train()
     assert (tmp_path / "checkpoint-2/optimizer.pt").exists()
 
 
@@ -86,5 +94,13 @@ def test_each_medium_is_decoded_once_and_ahead_of_its_step(checkpoint, rows, mon
 
     monkeypatch.setattr(media, "load_image", counting)
     extra = {"callbacks": [NextIsUnderWay]}
-    make_trainer(*load(checkpoint("llava")), rows, max_steps=4, beta=0.1, learning_rate=0.1, dataloader_num_workers=workers, extra=extra).train()
+    make_trainer(
+        *load(checkpoint("llava")),
+        rows,
+        max_steps=4,
+        beta=0.1,
+        learning_rate=0.1,
+        dataloader_num_workers=workers,
+        extra=extra,
+    ).train()
     assert sorted(decoded) == [(row["image"], False) for row in rows]

@@ -139,7 +139,7 @@ def test_a_traceback_shows_the_rewritten_line():
 
 
 def test_formatting_and_comments_do_not_change_the_rewrite():
-    reformatted = ast.unparse(ast.parse(SOURCE)).replace("    def ", "    # a comment\n\n    def ")
+    reformatted = ast.unparse(ast.parse(SOURCE)).replace("\n    def ", "\n    # a comment\n\n    def ")
     assert reformatted != SOURCE
     assert rewrite(reformatted, "GRPOTrainer", EDITS) == rewrite(SOURCE, "GRPOTrainer", EDITS)
 

@@ -11,6 +11,7 @@ from trl.chat_template_utils import qwen3_vl_chat_template
 
 from fastmm import FastLanguageModel, RowError
 from fastmm.engine.engine import Engine
+from fastmm.engine.sampling import Completion
 from support import oracle
 from support.data import image_rows, picture, user
 from support.runs import Reward, Work, load, make_trainer, nudge, one_step, trainable
@@ -67,8 +68,10 @@ def test_a_tool_call_continues_and_trains_with_the_rows_images(checkpoint, monke
 
     def call_the_tool_first(self, prompts, *args):
         turns.append(prompts)
-        sampled = [ids[:5] for ids in sample(self, prompts, *args)]
-        return [list(call), list(call), *sampled[2:]] if len(turns) == 1 else sampled
+        sampled = [Completion(done.tokens[:5], None) for done in sample(self, prompts, *args)]
+        return (
+            [Completion(list(call), None), Completion(list(call), None), *sampled[2:]] if len(turns) == 1 else sampled
+        )
 
     monkeypatch.setattr(Engine, "sample", call_the_tool_first)
     nudge(model, 1)
