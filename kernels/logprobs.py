@@ -14,9 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from fastmm.kernels import logit_tiles
+from fastmm.kernels import first_use, logit_tiles
 from fastmm.kernels.logit_tiles import FLOOR, Shaping
-from fastmm.notices import notice
 
 TILE_ROWS = 2048
 TILE_ELEMENTS = {"cpu": 1 << 21, "accelerator": 1 << 25}  # a CPU wants its tile in cache; a GPU wants few launches
@@ -84,7 +83,13 @@ def candidate_logprobs(
 
 @functools.cache
 def checked_backend(device: torch.device, dtype: torch.dtype, shaping: Shaping) -> Backend:
-    """Triton, if it builds here and agrees with PyTorch on a small input, forward and backward."""
+    if problem := self_check(device, dtype, shaping):
+        first_use.announce("log-prob", problem, device, dtype)
+    return TORCH if problem else triton_backend()
+
+
+def self_check(device: torch.device, dtype: torch.dtype, shaping: Shaping) -> str | None:
+    """The Triton kernel's problem on this device, forward or backward, or None."""
 
     def run(backend: Backend) -> list[Tensor]:
         tile = torch.randn(5, 3001, generator=torch.Generator().manual_seed(0)).to(device, dtype)
@@ -95,19 +100,7 @@ def checked_backend(device: torch.device, dtype: torch.dtype, shaping: Shaping) 
         backend.differentiate(tile, targets, totals, shaping)
         return [*running.T, tile.float()]
 
-    expected = run(TORCH)
-    try:
-        backend = triton_backend()
-        found = run(backend)
-    except Exception as error:  # noqa: BLE001 - Triton's import, C compiler, ptxas and driver share no error type
-        problem = f"could not be built ({type(error).__name__}: {error})"
-    else:
-        tolerance = max(1e-4, 2 * torch.finfo(dtype).eps)
-        if all((a - b).norm() <= tolerance * b.norm() for a, b in zip(found, expected, strict=True)):
-            return backend
-        problem = "disagrees with PyTorch"
-    notice(f"The Triton log-prob kernel {problem} on {device} in {dtype}. Its slower PyTorch twin runs instead.")
-    return TORCH
+    return first_use.problem_with(triton_backend, TORCH, run, first_use.rounding_tolerance(dtype))
 
 
 class _TokenLogprobs(torch.autograd.Function):

@@ -1,7 +1,9 @@
 """What a name holds: its architecture, its processor, and any adapter on top."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -18,7 +20,7 @@ class Location:
     """A hub name or a folder, and how to fetch from it."""
 
     name: str
-    access: dict[str, Any]  # token, revision, cache_dir, local_files_only
+    access: dict[str, Any] = field(repr=False)  # token, revision, cache_dir, local_files_only
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """An Omni checkpoint holds a thinker, a talker and a vocoder. This is the thinker's, which alone is loaded."""
-        config = self._stored_config.thinker_config if self.is_omni else self._stored_config
-        if hasattr(self._stored_config, "quantization_config"):
-            config.quantization_config = self._stored_config.quantization_config
+        config = self.stored_config.thinker_config if self.is_omni else self.stored_config
+        if hasattr(self.stored_config, "quantization_config"):
+            config.quantization_config = self.stored_config.quantization_config
         if config.is_encoder_decoder:
             raise ValueError(
                 f"{self.weights.name} is an encoder-decoder model ({config.model_type}). "
@@ -67,6 +69,14 @@ class Checkpoint:
                 return auto
         return transformers.AutoModelForCausalLM
 
+    def file(self, name: str) -> Path | None:
+        return _file(self.weights, name)
+
+    def weight_files(self) -> list[Path]:
+        index = self.file("model.safetensors.index.json")
+        names = set(json.loads(index.read_text())["weight_map"].values()) if index else {"model.safetensors"}
+        return [path for path in map(self.file, sorted(names)) if path]
+
     def skeleton(self) -> Any:
         """The model without its weights."""
         with init_empty_weights():
@@ -82,17 +92,17 @@ class Checkpoint:
 
     @property
     def is_omni(self) -> bool:
-        return hasattr(self._stored_config, "thinker_config")
+        return hasattr(self.stored_config, "thinker_config")
 
     @cached_property
-    def _stored_config(self) -> Any:
+    def stored_config(self) -> Any:
         return self._load(transformers.AutoConfig, self.weights)
 
     def load_processor(self) -> Any:
         """The adapter's own processor if it has one, since it may hold another chat template or image size."""
         auto = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
         files = ["processor_config.json", "preprocessor_config.json"] if self.multimodal else ["tokenizer_config.json"]
-        if self.adapter is not None and any(_holds(self.adapter, file) for file in files):
+        if self.adapter is not None and any(_file(self.adapter, file) for file in files):
             return self._load(auto, self.adapter)
         return self._load(auto, self.weights)
 
@@ -101,8 +111,8 @@ class Checkpoint:
         return loader.from_pretrained(location.name, trust_remote_code=self.trust_remote_code, **access, **options)
 
 
-def _holds(location: Location, file: str) -> bool:
+def _file(location: Location, file: str) -> Path | None:
     found = transformers.utils.cached_file(
         location.name, file, _raise_exceptions_for_missing_entries=False, **location.access
     )
-    return found is not None
+    return None if found is None else Path(found)

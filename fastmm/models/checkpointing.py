@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from transformers.modeling_layers import GradientCheckpointingLayer
+
 from fastmm.models.anatomy import Anatomy
+from fastmm.models.offload import Offloading
 from fastmm.notices import notice
 
 
@@ -14,6 +17,13 @@ def set_checkpointing(model: Any, setting: bool | str) -> None:
         notice(f"{type(base).__name__} does not support gradient checkpointing, so it trains without.")
         setting = False
     base.fastmm_checkpointing = setting
+    if setting == "unsloth" and not hasattr(base, "fastmm_offloading"):
+        base.fastmm_offloading = Offloading()
+        for layer in (module for module in base.modules() if isinstance(module, GradientCheckpointingLayer)):
+            layer.register_forward_pre_hook(base.fastmm_offloading.before)
+            layer.register_forward_hook(base.fastmm_offloading.after, always_call=True)
+    if hasattr(base, "fastmm_offloading"):
+        base.fastmm_offloading.enabled = setting == "unsloth"
     if setting:
         base.activation_checkpointing_enable({"use_reentrant": False})
     else:

@@ -1,7 +1,11 @@
 """Choices that depend on the machine: dtype, device and attention back end."""
 
+import functools
+from typing import Any
+
 import torch
 from transformers import utils
+from transformers.integrations import sdpa_attention
 
 from fastmm.notices import notice
 
@@ -27,6 +31,28 @@ def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
         notice("This GPU has no bfloat16, so the model is loaded in float16.")
         return torch.float16
     return dtype
+
+
+def overflows_in_fp16(config: Any) -> bool:
+    """Gemma 3 was trained in bf16, and its activations pass fp16's limit of 65,504."""
+    return config.model_type.startswith("gemma3")
+
+
+def avoid_quadratic_attention() -> None:
+    """Where flash attention cannot run, as on a T4, have transformers repeat grouped keys itself.
+
+    Given grouped keys, SDPA may otherwise choose its math kernel, whose memory grows with the square of the length.
+    """
+    own = sdpa_attention.use_gqa_in_sdpa
+    if hasattr(own, "__wrapped__"):
+        return
+
+    @functools.wraps(own)
+    def use_gqa_in_sdpa(attention_mask: Any, key: torch.Tensor, *args: Any) -> bool:
+        no_flash = key.is_cuda and (key.dtype == torch.float32 or torch.cuda.get_device_capability(key.device)[0] < 8)
+        return not no_flash and own(attention_mask, key, *args)
+
+    sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
 
 
 def default_device_map() -> dict[str, torch.device]:

@@ -12,8 +12,10 @@ from fastmm.models import hardware
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.checkpointing import checkpointing_setting, set_checkpointing
+from fastmm.models.fused import install_kernels
 from fastmm.models.lora import Parts, choose_targets
 from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable, sparing_media_and_head
+from fastmm.models.saving import add_methods
 from fastmm.notices import notice
 
 _FOR_VLLM = ("gpu_memory_utilization", "max_lora_rank", "float8_kv_cache", "disable_log_stats", "unsloth_vllm_standby")
@@ -59,6 +61,9 @@ class FastModel:
         access |= {key: kwargs.pop(key) for key in ("cache_dir", "local_files_only") if key in kwargs}
         checkpoint = Checkpoint.find(Location(os.fspath(model_name), access), trust_remote_code)
         dtype = hardware.choose_dtype(kwargs.pop("torch_dtype", dtype))
+        if dtype == torch.float16 and hardware.overflows_in_fp16(checkpoint.config):
+            notice(f"{checkpoint.config.model_type} overflows in float16, so it computes in float32, which is slower.")
+            dtype = torch.float32
         bits = 8 if load_in_8bit else 4 if load_in_4bit and not (load_in_16bit or full_finetuning) else None
         quantization = _quantization(checkpoint, kwargs.pop("quantization_config", None), bits, dtype)
         if quantization is not None:
@@ -81,11 +86,14 @@ class FastModel:
         )
         model.max_seq_length = max_seq_length
         model.fastmm_full_finetuning = full_finetuning
+        model.fastmm_source = checkpoint
+        hardware.avoid_quadratic_attention()
         keep_weights_trainable(model)
         set_checkpointing(model, use_gradient_checkpointing)
         if adapter := checkpoint.adapter:
             model = peft.PeftModel.from_pretrained(model, adapter.name, is_trainable=True, **adapter.access)
-        return model, processor
+            _finish(model)
+        return add_methods(model), processor
 
     @staticmethod
     def get_peft_model(
@@ -153,10 +161,8 @@ class FastModel:
         with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
             torch.manual_seed(random_state)
             model = peft.get_peft_model(model, config)
-        for weight in model.parameters():
-            if weight.requires_grad and weight.dtype == torch.float16:  # the gradient scaler refuses fp16 weights
-                weight.data = weight.data.float()
-        return model
+        _finish(model)
+        return add_methods(model)
 
     @staticmethod
     def for_training(model: Any, use_gradient_checkpointing: bool | str | None = None) -> Any:
@@ -190,6 +196,13 @@ class FastLanguageModel(FastModel):
         tokenizer = getattr(processor, "tokenizer", processor)
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
         return tokenizer
+
+
+def _finish(model: Any) -> None:
+    for weight in model.parameters():
+        if weight.requires_grad and weight.dtype == torch.float16:  # the gradient scaler refuses fp16 weights
+            weight.data = weight.data.float()
+    install_kernels(model)
 
 
 def _quantization(checkpoint: Checkpoint, given: Any, bits: int | None, dtype: torch.dtype) -> Any:

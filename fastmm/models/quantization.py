@@ -1,12 +1,15 @@
 """4-bit and 8-bit loading through bitsandbytes."""
 
 import copy
+import functools
 from typing import Any
 
+import bitsandbytes as bnb
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
+from fastmm.kernels.layer_ops import CodedScales, EightBit, FourBit, Weight
 from fastmm.models.anatomy import Anatomy
 
 
@@ -21,7 +24,8 @@ def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
 def sparing_media_and_head(quantization: BitsAndBytesConfig, skeleton: Any) -> BitsAndBytesConfig:
     """A copy that also skips the towers, the projector and the head: they are small, and they suffer most."""
     anatomy = Anatomy(skeleton)
-    head = [name for name, module in skeleton.named_modules() if module is anatomy.head]
+    # Gemma 3n reads the weights of its `altup` layers directly.
+    head = [name for name, module in skeleton.named_modules() if module is anatomy.head or name.endswith(".altup")]
     spared = copy.deepcopy(quantization)
     spared.llm_int8_skip_modules = [*anatomy.media_modules, *head, *(quantization.llm_int8_skip_modules or [])]
     return spared
@@ -32,3 +36,28 @@ def keep_weights_trainable(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
+
+
+def quantized_weight(layer: Any) -> Weight:
+    """A bitsandbytes layer's own tensors, as the kernels take them. Nothing is copied."""
+    shape = layer.out_features, layer.in_features
+    if isinstance(layer, bnb.nn.Linear8bitLt):
+        return EightBit(shape, layer.weight.data, layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB)
+    state = layer.weight.quant_state
+    if getattr(state, "packing_format_for_cpu", False):
+        raise RuntimeError(
+            "bitsandbytes has repacked these 4-bit weights for inference on this CPU, and they can no longer be "
+            "trained or merged. Load the model with FastModel.from_pretrained, which prevents that."
+        )
+    inner = state.state2
+    coded = CodedScales(inner.code, inner.absmax, inner.blocksize, state.offset) if state.nested else None
+    packed = layer.weight.data.view(torch.uint8).view(-1)
+    return FourBit(shape, packed, _code(state.quant_type, packed.device), state.absmax, state.blocksize, coded)
+
+
+@functools.cache
+def _code(kind: str, device: torch.device) -> torch.Tensor:
+    """The value that bitsandbytes' own kernel gives each nibble. The table that it stores lacks FP4's minus zero."""
+    nibbles = torch.tensor([0x01 + 0x22 * pair for pair in range(8)] * 4, dtype=torch.uint8, device=device)
+    scale = torch.ones(1, device=device)
+    return torch.ops.bitsandbytes.dequantize_4bit(nibbles[:, None], scale, 64, kind, (1, 64), torch.float32)[0, :16]

@@ -1,0 +1,235 @@
+import errno
+import os
+import signal
+import subprocess
+import sys
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fastmm import FastLanguageModel, FastModel
+from fastmm.models import export
+from support import oracle
+from support.data import image_rows, text_rows
+from support.processes import python
+from support.runs import load, make_trainer, nudge, trainable
+from support.tiny_models import whole_omni
+
+BITS = {4: {}, 8: {"load_in_8bit": True}, 32: {"load_in_4bit": False}}
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def trained(folder, bits=4, **settings):
+    model, processor = FastModel.from_pretrained(folder, dtype=torch.float32, **BITS[bits])
+    model = FastModel.get_peft_model(model, r=4, lora_alpha=6, **settings)
+    nudge(model, 0, size=0.03)
+    return model.eval(), processor
+
+
+@torch.no_grad()
+def assert_merged(model, processor, folder):
+    merged, own_processor = oracle.load_plain(folder)
+    prompt = (image_rows(2) if hasattr(own_processor, "tokenizer") else text_rows(9))[1][-1]
+    inputs = oracle.encode(own_processor, prompt)
+    torch.testing.assert_close(inputs, oracle.encode(processor, prompt))
+    with model.disable_adapter():
+        untrained = model(**inputs).logits
+    logits = model(**inputs).logits
+    assert (merged(**inputs).logits - logits).norm() < 0.05 * (logits - untrained).norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "bits", "settings"),
+    [
+        *((family, 4, {}) for family in ("qwen2_5_vl", "qwen3_5", "llava", "gemma3", "smolvlm", "experts")),
+        ("qwen3_vl", 8, {}),
+        ("llava", 32, {}),
+        ("llava", 4, {"target_modules": ["q_proj"]}),
+        ("llama", 4, {"use_dora": True}),
+        ("llama", 4, {"use_rslora": True}),
+        ("tied", 4, {"modules_to_save": ["lm_head"]}),
+        ("biased", 32, {"bias": "all"}),
+    ],
+)
+def test_the_merged_folder_loads_plainly_with_the_trained_logits(checkpoint, tmp_path, family, bits, settings):
+    model, processor = trained(checkpoint(family), bits, **settings)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    model.save_pretrained_merged(tmp_path / "merged", processor, save_method="merged_16bit", max_shard_size="60KB")
+    assert len(list((tmp_path / "merged").glob("model-*.safetensors"))) > 1
+    assert_merged(model, processor, tmp_path / "merged")
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_checkpoint_that_was_stored_quantised_merges_too(checkpoint, tmp_path):
+    for part in FastModel.from_pretrained(checkpoint("llava"), dtype=torch.float32):
+        part.save_pretrained(tmp_path / "4bit")
+    model, processor = trained(tmp_path / "4bit")
+    model.save_pretrained_merged(tmp_path / "merged", processor)
+    assert_merged(model, processor, tmp_path / "merged")
+
+
+def test_given_a_tokenizer_the_folder_still_gets_the_whole_processor(checkpoint, tmp_path):
+    model, processor = trained(checkpoint("gemma3"))
+    _, tokenizer = FastLanguageModel.from_pretrained(checkpoint("gemma3"))
+    model.save_pretrained_merged(tmp_path / "merged", tokenizer)
+    assert_merged(model, processor, tmp_path / "merged")
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, family):
+    source = whole_omni(family, checkpoint(family), tmp_path / "whole")
+    model, processor = trained(source)
+    model.save_pretrained_merged(tmp_path / "merged", processor)
+    original, merged = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "merged"))
+    assert merged.keys() == original.keys()
+    assert all(torch.equal(merged[name], original[name]) for name in original if not name.startswith("thinker."))
+    again, _ = FastModel.from_pretrained(tmp_path / "merged", dtype=torch.float32, load_in_4bit=False)
+    assert again.fastmm_source.is_omni
+    ids = torch.arange(30)[None]
+    errors = (again(ids).logits - model(ids).logits).norm(dim=2) / model(ids).logits.norm(dim=2)
+    assert errors.median() < 0.01  # rounding can send a token to another expert
+
+
+def test_merging_holds_about_one_shard(checkpoint, tmp_path, monkeypatch):
+    made, held, rounded = [], [], export._Tally.rounded
+
+    def watching(self, merged, dtype):
+        name, value = rounded(self, merged, dtype)
+        made.append(weakref.ref(value))
+        held.append(sum(tensor.nbytes for tensor in (ref() for ref in made) if tensor is not None))
+        return name, value
+
+    monkeypatch.setattr(export._Tally, "rounded", watching)
+    model, processor = trained(checkpoint("gemma3n"))
+    model.save_pretrained_merged(tmp_path / "merged", processor, max_shard_size="100KB")
+    sizes = [path.stat().st_size for path in (tmp_path / "merged").glob("*.safetensors")]
+    assert max(held) <= 2 * max(sizes) + 100_000 < sum(sizes)
+
+
+def test_a_merge_that_would_change_nothing_is_an_error(checkpoint, tmp_path):
+    model, processor = FastModel.from_pretrained(checkpoint("llava"))
+    with pytest.raises(ValueError, match="would change no weight"):
+        FastModel.get_peft_model(model).save_pretrained_merged(tmp_path / "merged", processor)
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_is_not_offered_names_the_way(checkpoint, tmp_path):
+    model, processor = trained(checkpoint("llama"))
+    model.save_lora(tmp_path / "adapter")
+    for call, remedy in (
+        (lambda: model.save_pretrained_merged(tmp_path / "a", processor, save_method="merged_4bit"), "merged_16bit"),
+        (lambda: model.save_pretrained_merged(tmp_path / "adapter", processor), "another folder"),
+        (lambda: model.save_pretrained_merged(checkpoint("llama"), processor), "another folder"),
+        (lambda: model.save_pretrained_gguf("a", processor), "convert_hf_to_gguf"),
+        (lambda: model.fast_generate("a"), r"model\.generate"),
+    ):
+        with pytest.raises((ValueError, NotImplementedError), match=remedy):
+            call()
+
+
+def test_a_full_disk_leaves_the_earlier_folder_and_success_keeps_other_files(checkpoint, tmp_path):
+    model, processor = trained(checkpoint("llama"))
+    folder = tmp_path / "merged"
+    model.save_pretrained_merged(folder, processor, max_shard_size="60KB")
+    (folder / "notes").mkdir()
+    (folder / "notes/mine.txt").write_text("keep")
+    earlier = contents(folder)
+    nudge(model, 1)
+    full = [None, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+    with mock.patch.object(export, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
+        model.save_pretrained_merged(folder, processor, max_shard_size="60KB")
+    assert contents(folder) == earlier and list(tmp_path.iterdir()) == [folder]
+
+    model.save_pretrained_merged(folder, processor)
+    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+    assert (folder / "notes/mine.txt").read_text() == "keep"
+    assert_merged(model, processor, folder)
+
+
+def test_a_kill_while_saving_leaves_the_earlier_folder(tmp_path):
+    (tmp_path / "merged").mkdir()
+    (tmp_path / "merged/model.safetensors").write_text("earlier")
+    script = f"""
+import os, pathlib
+from fastmm.models.folders import replacing
+with replacing(pathlib.Path({str(tmp_path / "merged")!r})) as draft:
+    (draft / "model.safetensors").write_text("half")
+    os.kill(os.getpid(), 9)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert contents(tmp_path / "merged") == {"model.safetensors": b"earlier"}
+
+
+def test_pushing_uploads_the_merged_folder(checkpoint):
+    model, processor = trained(checkpoint("llava"))
+    with mock.patch("fastmm.models.saving.HfApi", autospec=True) as hub:
+        hub.return_value.upload_folder.side_effect = lambda folder_path, **_: assert_merged(
+            model, processor, folder_path
+        )
+        model.push_to_hub_merged("someone/model", processor, token="placeholder", private=True)
+    hub.assert_called_once_with(token="placeholder")
+    hub.return_value.create_repo.assert_called_once_with("someone/model", private=True, exist_ok=True)
+    hub.return_value.upload_folder.assert_called_once()
+
+
+def test_save_lora_and_load_lora(checkpoint, tmp_path):
+    model, _ = load(checkpoint("qwen3_vl"), modules_to_save=["lm_head"])
+    nudge(model, 0)
+    model.save_lora(tmp_path / "adapter")
+    fresh, _ = load(checkpoint("qwen3_vl"), modules_to_save=["lm_head"])
+    fresh.load_lora(tmp_path / "adapter")
+    torch.testing.assert_close(trainable(fresh), trainable(model), rtol=0, atol=0)
+    for other in ({"use_rslora": True, "modules_to_save": ["lm_head"]}, {"finetune_vision_layers": False}):
+        with pytest.raises(ValueError, match="nothing was loaded"):
+            load(checkpoint("qwen3_vl"), **other)[0].load_lora(tmp_path / "adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bits", "allowed"), [(4, 0.05), (8, 0.15)])
+def test_real_smolvlm_trains_evaluates_trains_merges_and_reloads_without_fastmm(tmp_path, bits, allowed):
+    model, processor = FastModel.from_pretrained(
+        "HuggingFaceTB/SmolVLM-256M-Instruct", dtype=torch.float32, **BITS[bits]
+    )
+    processor.image_processor.do_image_splitting = False
+    model = FastModel.get_peft_model(model, finetune_vision_layers=False)
+    rows, meanings = image_rows(1)
+    inputs = oracle.encode(processor, meanings[0])
+
+    @torch.no_grad()
+    def logits():
+        return FastModel.for_inference(model)(**inputs).logits
+
+    untrained = logits()
+    settings = {
+        "optim": "adamw_8bit",
+        "learning_rate": 3e-4,
+        "per_device_eval_batch_size": 4,
+        "max_completion_length": 3,
+    }
+    trainer = make_trainer(model, processor, rows, extra={"eval_dataset": rows}, **settings)
+    trainer.train()
+    trainer.evaluate()
+    halfway = trainable(model)
+    trainer.train()
+    assert trainer.fastmm.policy.path == "shared" and oracle.relative_error(trainable(model), halfway) > 0
+    model.save_pretrained_merged(tmp_path / "merged", processor)
+
+    script = """
+import sys, torch
+sys.modules["fastmm"] = None
+from support import data, oracle
+model, processor = oracle.load_plain("merged")
+with torch.no_grad():
+    torch.save(model(**oracle.encode(processor, data.image_rows(1)[1][0])).logits, "logits.pt")
+"""
+    python("-c", script, cwd=tmp_path)
+    final = logits()
+    share = (torch.load(tmp_path / "logits.pt") - final).norm() / (final - untrained).norm()
+    print(f"{bits}-bit: the merged logits are off by {share:.2%} of the change")
+    assert share < allowed
