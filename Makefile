@@ -1,4 +1,4 @@
-# Every target installs what it needs into $(VENV).
+# Every target but gpu-check installs what it needs into $(VENV).
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/.installed
 # Two workers with one thread each: the test models are too small to use more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo test quick lint benchmark
+.PHONY: install demo test quick lint benchmark gpu-check
 
 install: $(INSTALLED)
 
@@ -34,3 +34,9 @@ lint: $(INSTALLED)
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/logprobs.py
+	$(BIN)/python benchmarks/video.py
+	$(BIN)/python benchmarks/layer.py
+
+# Installs nothing and needs no network: it uses $(VENV) if that is there, and otherwise the Python that you have.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)

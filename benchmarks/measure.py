@@ -4,7 +4,9 @@ import multiprocessing
 import os
 import platform
 import re
+import statistics
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -31,6 +33,18 @@ def _quietly(function: Callable[..., Result], *args: Any) -> Result:
 def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def seconds(function: Callable[[], object], repeats: int) -> float:
+    """The median of `repeats` calls, after one to warm up."""
+    times = []
+    for _ in range(1 + repeats):
+        synchronize()
+        start = time.perf_counter()
+        function()
+        synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
 
 
 def peak_bytes() -> int:

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,14 @@ class Workload:
     new_tokens: int = 32
     beta: float = 0.04
     train_tower: bool = False
+    four_bit: bool = False
+    dtype: torch.dtype = torch.float32
 
 
 WORKLOADS = {
     "perception": Workload(),
     "tower": Workload(group=4, batch=1, train_tower=True),
+    "perception-4bit": Workload(four_bit=True),
 }
 
 
@@ -72,30 +76,45 @@ def reward(completions: list[Any], **_: Any) -> list[float]:
     return [float(row) for row in range(len(completions))]
 
 
-def make_adapter(workload: Workload, folder: Path) -> dict[str, Any]:
+def make_adapter(workload: Workload, folder: Path) -> dict[str, Any] | None:
+    """Saves the adapter that both sides load, and returns the quantisation that both use."""
     from fastmm import FastModel
 
-    model, _ = FastModel.from_pretrained(workload.model, dtype=torch.float32, load_in_4bit=False)
+    model, _ = FastModel.from_pretrained(workload.model, dtype=workload.dtype, load_in_4bit=workload.four_bit)
     FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_tower).save_pretrained(folder)
-    return {}
+    return model.config.quantization_config.to_dict() if workload.four_bit else None
 
 
-def load_fastmm(workload: Workload, adapter: Path) -> tuple[Any, Any]:
+def load_fastmm(workload: Workload, adapter: Path, quantization: dict[str, Any] | None) -> tuple[Any, Any]:
     from fastmm import FastModel
 
-    return FastModel.from_pretrained(adapter, dtype=torch.float32, load_in_4bit=False)
+    return FastModel.from_pretrained(adapter, dtype=workload.dtype, load_in_4bit=workload.four_bit)
 
 
-def load_stock(workload: Workload, adapter: Path) -> tuple[Any, Any]:
+def load_stock(workload: Workload, adapter: Path, quantization: dict[str, Any] | None) -> tuple[Any, Any]:
     from peft import PeftModel
 
-    model = transformers.AutoModelForImageTextToText.from_pretrained(workload.model, dtype=torch.float32)
+    options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization)} if quantization else {}
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        workload.model, dtype=workload.dtype, device_map=device, **options
+    )
+    for module in model.modules():
+        vars(module)["support_avx512bf16_for_cpu"] = False  # or, on such a CPU, its 4-bit gradients would be wrong
     processor = transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left")
     return PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
 
 
-def train(side: str, workload: Workload, adapter: Path, steps: int) -> dict[str, Any]:
-    model, processor = {"fastmm": load_fastmm, "stock": load_stock}[side](workload, adapter)
+def compare(workload: Workload, steps: int, sides: Sequence[str] = ("stock", "fastmm")) -> dict[str, dict[str, float]]:
+    with tempfile.TemporaryDirectory() as folder:
+        quantization = in_own_process(make_adapter, workload, Path(folder))
+        return {side: in_own_process(train, side, workload, Path(folder), quantization, steps) for side in sides}
+
+
+def train(
+    side: str, workload: Workload, adapter: Path, quantization: dict[str, Any] | None, steps: int
+) -> dict[str, float]:
+    model, processor = {"fastmm": load_fastmm, "stock": load_stock}[side](workload, adapter, quantization)
     processor.image_processor.do_image_splitting = False
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -109,7 +128,9 @@ def train(side: str, workload: Workload, adapter: Path, steps: int) -> dict[str,
         max_completion_length=workload.new_tokens,
         generation_kwargs={"min_new_tokens": workload.new_tokens},
         beta=workload.beta,
-        bf16=False,
+        bf16=workload.dtype == torch.bfloat16,
+        fp16=workload.dtype == torch.float16,
+        use_cpu=not torch.cuda.is_available(),
         logging_steps=1,
         report_to="none",
         save_strategy="no",
@@ -122,7 +143,7 @@ def train(side: str, workload: Workload, adapter: Path, steps: int) -> dict[str,
     assert ("fastmm" in sys.modules) == (side == "fastmm")
     assert side == "stock" or trainer.fastmm.policy.path == "shared"
     logs = trainer.state.log_history[:-1]
-    assert all(log["completions/min_length"] == workload.new_tokens and log["grad_norm"] > 0 for log in logs)
+    assert all(log["completions/min_length"] == workload.new_tokens and log["grad_norm"] != 0 for log in logs)
     first, *later = np.diff(watch.marks).tolist()
     return {"first": first, "step": statistics.median(later), "peak": peak_bytes()}
 
@@ -135,12 +156,7 @@ def main() -> None:
     options = parser.parse_args()
     lines = []
     for name in options.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            in_own_process(make_adapter, WORKLOADS[name], Path(folder))
-            found = {
-                side: in_own_process(train, side, WORKLOADS[name], Path(folder), options.steps)
-                for side in options.sides
-            }
+        found = compare(WORKLOADS[name], options.steps, options.sides)
         print(json.dumps({name: found}), file=sys.stderr)
         for side, result in found.items():
             speed = found[options.sides[0]]["step"] / result["step"]

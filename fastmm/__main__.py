@@ -15,6 +15,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastmm")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_check(commands)
+    commands.add_parser("doctor", help="Print versions, patches and kernel checks, for a bug report.").set_defaults(
+        run=_doctor
+    )
     options = vars(parser.parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a report quotes rows, which a terminal may not encode
@@ -55,6 +58,14 @@ def _check(**options: Any) -> int:
     report = check(**options)
     print(report)
     return 0 if report.ok else 1
+
+
+def _doctor() -> int:
+    from fastmm.patches.doctor import examine
+
+    report, healthy = examine()
+    print(report)
+    return 0 if healthy else 1
 
 
 def _function(name: str) -> Callable[..., Any]:

@@ -6,8 +6,11 @@ import torch
 from transformers import TrainerCallback
 
 from fastmm.engine.engine import Engine
+from fastmm.engine.memory import phase
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpointing import checkpointing_setting
+from fastmm.models.fused import install_kernels
+from fastmm.models.hardware import avoid_quadratic_attention
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.notices import notice
 from fastmm.patches.intake import Intake
@@ -18,10 +21,13 @@ class Attachment(TrainerCallback):
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._engines: dict[torch.nn.Module, Engine] = {}
+        self._optimizer: Any = None
         self.intake, self.watch = Intake(trainer), Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
         keep_weights_trainable(trainer.model)
+        install_kernels(trainer.model)
+        avoid_quadratic_attention()
         self.has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
         if self.has_dropout:
             notice(
@@ -53,6 +59,12 @@ class Attachment(TrainerCallback):
                 engine.runner.towers.share_with(policy)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.on_pre_optimizer_step()  # an interrupted run may have left prompts read
+        optimizer = self._trainer.optimizer
+        if optimizer is not self._optimizer:
+            self._optimizer, optimizer.step = optimizer, phase("the optimizer step")(optimizer.step)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         for engine in self._engines.values():
             engine.forget()
 

@@ -9,6 +9,7 @@ import ast
 
 from fastmm.patches.rewrite import (
     Append,
+    Before,
     Edit,
     Intercept,
     Prepend,
@@ -37,6 +38,11 @@ EDITS = (
             statement(ast.Assign, mentions("suppress_tokens"), mentions("image_token_id")),
             "generation_kwargs['suppress_tokens'] = _fastmm.placeholder_tokens(model)",
         ),
+    ),
+    Edit(
+        "keep Gemma 3 out of fp16",
+        "__init__",
+        Before(statement(ast.Expr, calls("__init__")), "_fastmm.choose_precision(args, model)"),
     ),
     Edit("attach the engine", "__init__", Append("_fastmm.attach(self)")),
     Edit("load an Omni model's thinker", "__init__", Intercept("create_model_from_path", "load_model")),

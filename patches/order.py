@@ -19,11 +19,22 @@ def order_matters(trainer: Any) -> str | None:
     return next((name for name, on in settings.items() if on), None)
 
 
+def trains_next(trainer: Any) -> bool:
+    """Whether sampling may keep one prompt's graph for the policy pass.
+
+    That is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
+    """
+    suits = trainer.args.activation_checkpointing and trainer.accelerator.num_processes == 1 and not trainer.tools
+    return bool(suits and trainer.model.training and not trainer.fastmm.has_dropout and not order_matters(trainer))
+
+
 def grouped_order(trainer: Any, prompts: Sequence[Prompt]) -> list[int]:
     """A permutation that brings each prompt's rows together, and leaves every row in its optimizer step."""
     args = trainer.args
     start = trainer._step - trainer._step % (args.steps_per_generation * trainer.num_iterations)
-    first_seen = {prompt: rank for rank, prompt in enumerate(dict.fromkeys(prompts))}
+    first_seen = {
+        prompt: rank for rank, prompt in enumerate(dict.fromkeys([*trainer.fastmm.policy.read_ahead, *prompts]))
+    }
 
     def place(row: int) -> tuple[list[int], int]:
         micro_step = start + row // (len(prompts) // args.steps_per_generation)

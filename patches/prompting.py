@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from accelerate.utils import gather_object
+
 from fastmm.modalities import MEDIA
 from fastmm.patches.handles import PromptIds
 from fastmm.patches.intake import Intake
@@ -69,7 +71,9 @@ def for_scoring(
             found[row] = replace(whole, ids=found[row].ids, media_in_completion=True)
     trainer.fastmm.watch.prompts = found
     trainer.fastmm.watch.sampled(found, completions, logprobs)  # from vLLM or a rollout_func
-    return {PROMPTS: found}, images or _images(found)
+    # TRL gathers the images only if there are some, so every process must agree on that, or they hang.
+    images = images or _images(found) or [None] * len(found)
+    return {PROMPTS: found}, images if any(gather_object([any(images)])) else None
 
 
 def for_logs(trainer: Any, redact: Callable[[Any], Any], entries: Any) -> Any:

@@ -73,11 +73,18 @@ class Replace:
     whole_block: bool = False
 
     def apply(self, method: ast.FunctionDef) -> None:
-        found = list(_outermost(method, self.test))
-        if len(found) != 1:
-            raise NoMatch(f"{len(found)} statements match, where one should")
-        block, index = found[0]
+        block, index = _only(method, self.test)
         block[slice(None) if self.whole_block else slice(index, index + 1)] = _parse(self.code, method)
+
+
+@dataclass(frozen=True)
+class Before:
+    test: Test
+    code: str
+
+    def apply(self, method: ast.FunctionDef) -> None:
+        block, index = _only(method, self.test)
+        block[index:index] = _parse(self.code, method)
 
 
 @dataclass(frozen=True)
@@ -100,7 +107,7 @@ class Intercept:
 class Edit:
     name: str
     method: str
-    action: Prepend | Append | ReplaceBody | Replace | Intercept
+    action: Prepend | Append | ReplaceBody | Replace | Before | Intercept
 
 
 def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
@@ -134,6 +141,13 @@ def _parse(code: str, method: ast.FunctionDef) -> list[ast.stmt]:
     if missing := _names(tree) - known:
         raise NoMatch(f"it has no variable {', '.join(sorted(missing))}")
     return tree.body
+
+
+def _only(method: ast.FunctionDef, test: Test) -> tuple[list[ast.stmt], int]:
+    found = list(_outermost(method, test))
+    if len(found) != 1:
+        raise NoMatch(f"{len(found)} statements match, where one should")
+    return found[0]
 
 
 def _outermost(node: ast.AST, test: Test) -> Iterator[tuple[list[ast.stmt], int]]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.engine import Engine, Rows, Scores
+from fastmm.engine.memory import phase
 from fastmm.notices import notice
 from fastmm.patches.order import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
@@ -60,7 +61,8 @@ def score(
             torch.stack([_aux_loss(engine, chunk) for chunk in chunks]).mean() if with_aux_loss else None,
         )
 
-    with trainer.accelerator.autocast():
+    is_reference = trainer.model.training and not torch.is_grad_enabled() and trainer.beta
+    with phase("the reference pass" if is_reference else "the policy pass"), trainer.accelerator.autocast():
         logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
         if torch.is_grad_enabled():
             trainer.fastmm.watch.scored(rows, logprobs)

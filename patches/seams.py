@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
+from fastmm.engine.memory import phase
 from fastmm.engine.sampling import Sampling
 from fastmm.health.rewards import as_rewards
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
+from fastmm.models.hardware import overflows_in_fp16
 from fastmm.notices import notice
 from fastmm.patches.attachment import Attachment
 from fastmm.patches.feed import loader
-from fastmm.patches.order import PROMPTS, grouped_order, order_matters
+from fastmm.patches.order import PROMPTS, grouped_order, order_matters, trains_next
 from fastmm.patches.prompting import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
 from fastmm.patches.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.watch import saving_on_error
@@ -50,13 +52,19 @@ class _Thinker:
         return self.checkpoint.load_model(**{key: value for key, value in options.items() if key not in own})
 
 
+def choose_precision(args: Any, model: Any) -> None:
+    if args.fp16 and overflows_in_fp16(model.config):
+        notice(f"{model.config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
+        args.fp16, args.mixed_precision = False, "no"
+
+
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
     trainer.fastmm.refresh_towers()
     return trainer.fastmm.intake.take(rows)
 
 
 def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
-    with saving_on_error(trainer):
+    with saving_on_error(trainer), phase("the backward pass"):  # every other phase names itself
         return function(*args)
 
 
@@ -76,7 +84,8 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
 
 
 def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
-    rewards = calculate(rows, prompts, texts, ids)
+    with phase("the reward functions"):
+        rewards = calculate(rows, prompts, texts, ids)
     trainer.fastmm.watch.rewarded(ids, rewards)
     return rewards
 
@@ -90,8 +99,8 @@ def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[
     settings.pop("transformers_version", None)
     sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=placeholder_tokens(trainer.model))
     prompts = prompts_for_sampling(trainer, ids, images)
-    with trainer.accelerator.autocast():
-        completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer)
+    with phase("sampling"), trainer.accelerator.autocast():
+        completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer, trains_next(trainer))
     tokens = [completion.tokens for completion in completions]
     trainer.fastmm.watch.sampled(prompts, tokens, [completion.logprobs for completion in completions])
     return tokens

@@ -8,11 +8,12 @@ from fastmm.engine.decoding import Decoding
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.forward import Runner
 from fastmm.engine.head import precision
-from fastmm.engine.prefix import read_prefix
+from fastmm.engine.prefix import read_prefix, read_whole
 from fastmm.engine.routing import NotShareable, Router
 from fastmm.prompts.prompt import Prompt
 
 TOKENS = 4
+LONG = 8192  # beyond this, a mask that the model built for itself could be too large
 # The relative difference in hidden states that rounding alone stays under.
 NOISE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
 INT8_NOISE = 0.2  # its activations are quantised too, and which of them count as outliers depends on the batch
@@ -24,11 +25,11 @@ def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
     text = prompt.ids[~torch.isin(prompt.ids, placeholders)]
     tokens = text.repeat(TOKENS)[-TOKENS:].to(runner.device)
     with runner.towers.as_if_frozen(prompt) as prompt:
-        expected = runner.read(prompt, tokens).hidden[0, -TOKENS - 1 :].float()  # an error here is not the path's
-        if not expected.isfinite().all():
-            raise bad_logits_error(runner, prompt, tokens)
+        # An error in the model's own forward is not the shared path's, and is raised as it is.
+        whole = runner.read(prompt, tokens).hidden if len(prompt) <= LONG else None
         try:
             router.require_shareable()
+            whole = read_whole(runner, router, prompt, tokens) if whole is None else whole
             results = _shared(runner, router, prompt, tokens)
         except NotShareable as reason:
             return str(reason)
@@ -37,6 +38,9 @@ def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             return f"it fails on the shared path ({type(error).__name__}: {error})"
 
+    expected = whole[0, -TOKENS - 1 :].float()
+    if not expected.isfinite().all():
+        raise bad_logits_error(runner, prompt, tokens)
     allowed = INT8_NOISE if getattr(runner.anatomy.base, "is_loaded_in_8bit", False) else NOISE[precision(runner)]
     for task, found in results.items():
         difference = float((found.float() - expected).norm() / expected.norm())

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
+from fastmm.engine.attention import causal_attention
 from fastmm.engine.forward import Output, Runner
 from fastmm.engine.prefix import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
 from fastmm.engine.routing import Mixing, Router
-
-QUERY_BLOCK = 1024  # where a mask has to be built, this keeps it from growing with the square of the length
 
 
 def continue_prefixes(
@@ -47,44 +45,3 @@ def _join(prompt: Tensor, own: Tensor, mixing: Mixing) -> Tensor:
     if mixing.window is not None:
         prompt = prompt[:, :, -mixing.window :]
     return torch.cat([prompt.expand(len(own), -1, -1, -1), own.to(prompt.dtype)], 2)
-
-
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
-    """Attention of the last tokens of a sequence to all of it. Tensors are `(rows, heads, tokens, width)`."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    end = key.shape[2] - query.shape[2]
-    outputs = []
-    for block in query.split(QUERY_BLOCK, 2):
-        start = 0 if mixing.window is None else max(0, end + 1 - mixing.window)
-        end += block.shape[2]
-        outputs.append(_attend_block(block, key[:, :, start:end], value[:, :, start:end], mixing))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
-
-
-def attention_weights(scores: Tensor, hidden: Tensor | None, mixing: Mixing) -> Tensor:
-    """Softmax in fp32 over `(rows, heads, queries, keys)` scaled scores. Keys marked in `hidden` get no weight."""
-    scores = scores.float()
-    if mixing.softcap is not None:
-        scores = torch.tanh(scores / mixing.softcap) * mixing.softcap
-    if hidden is not None:
-        scores = scores.masked_fill(hidden, -torch.inf)
-    if mixing.sinks is None:
-        return scores.softmax(-1)
-    sinks = mixing.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
-    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
-
-
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
-    queries, keys = query.shape[2], key.shape[2]
-    fusable = mixing.softcap is None and mixing.sinks is None
-    visible: Tensor
-    if fusable and query.is_cuda and (mixing.window is None or keys <= mixing.window):
-        visible = causal_lower_right(queries, keys)
-    else:
-        visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
-        if mixing.window is not None:
-            visible = visible.triu(keys - queries + 1 - mixing.window)
-    if fusable:
-        return scaled_dot_product_attention(query, key, value, visible, mixing.dropout, scale=mixing.scale)
-    weights = attention_weights((query * mixing.scale) @ key.mT, ~visible, mixing)
-    return torch.dropout(weights, mixing.dropout, train=True).to(value.dtype) @ value

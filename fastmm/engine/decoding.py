@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm.engine.continuation import attention_weights
+from fastmm.engine.attention import attention_weights
 from fastmm.engine.forward import Output, Runner
 from fastmm.engine.prefix import Prefix, Record, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache

@@ -63,22 +63,33 @@ class Engine:
     def __init__(self, model: Any, temperature: float = 1.0, head_in_fp32: bool = False, role: str = "policy") -> None:
         self.runner = Runner(model)
         self.path: str | None = None  # "shared" or "plain", from first use on
+        self.read_ahead: dict[Prompt, Prefix] = {}  # from sampling, for the policy pass
         self._router = Router(self.runner)
         self._temperature, self._head_in_fp32, self._role = temperature, head_in_fp32, role
         self._checked: set[frozenset[str]] = set()
         self._open: dict[Prompt, OpenPrefix] = {}
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None) -> list[Completion]:
-        """One completion for each entry of `prompts`, in which the rows of a group stand together."""
+    def sample(
+        self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None, train_next: bool = False
+    ) -> list[Completion]:
+        """One completion for each entry of `prompts`, in which the rows of a group stand together.
+
+        With `train_next`, the first prompt is read with its graph, and the next policy pass over it does not read it
+        again. Call `forget` before any weight changes.
+        """
         if not prompts:
             return []
         self._admit(prompts)
         if context := context_length(self.runner.anatomy.base.config):
             room = max(1, context - max(map(len, prompts)))
             sampling = replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens or room))
+        self.read_ahead = {}
+        if train_next and self.path == "shared" and not sampling.other:
+            with torch.enable_grad():
+                self.read_ahead = {prompts[0]: read_prefix(self.runner, self._router, prompts[0])}
         with torch.no_grad(), evaluating(self.runner.anatomy.model):
             if self.path == "shared" and not sampling.other:
-                return roll_out(self.runner, self._router, prompts, sampling, self._temperature)
+                return roll_out(self.runner, self._router, prompts, sampling, self._temperature, self.read_ahead)
             if self.path == "shared":
                 notice(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
             return generate(self.runner, prompts, sampling, self._temperature, tokenizer)
@@ -120,8 +131,9 @@ class Engine:
         return self._open.keys()
 
     def forget(self) -> None:
-        """Drop the prompts still kept, as after an interrupted step."""
+        """Drop every prompt that is still read."""
         self._open.clear()
+        self.read_ahead = {}
 
     def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
         prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in dict.fromkeys(rows.prompts)}
@@ -137,6 +149,8 @@ class Engine:
         return _States(torch.cat([first, output.hidden], 1), pieces)
 
     def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
+        if torch.is_grad_enabled() and prompt in self.read_ahead:
+            self._open[prompt] = OpenPrefix(self.read_ahead.pop(prompt))
         if prompt not in self._open:
             self._open[prompt] = OpenPrefix(read_prefix(self.runner, self._router, prompt, routers=routers))
         return self._open[prompt].borrow() if keep else self._open.pop(prompt).settle()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from fastmm.engine.attention import causal_attention
 from fastmm.engine.forward import Runner
 from fastmm.engine.head import compute_dtype
 from fastmm.engine.recurrent import StateCache
@@ -49,6 +50,12 @@ def read_prefix(runner: Runner, router: Router, prompt: Prompt, *, routers: bool
     return Prefix(dict(layers), hidden, output.logits[:, -1].detach(), last.to(runner.device), output.routers)
 
 
+def read_whole(runner: Runner, router: Router, prompt: Prompt, completion: Tensor) -> Tensor:
+    """A row's hidden states, with the model's own masks, but built in blocks."""
+    with router.routed(_Recorder(), own_masks=True):
+        return runner.read(prompt, completion).hidden
+
+
 def next_positions(groups: Sequence[tuple[Prefix, int]]) -> Tensor:
     """The position of each row's first completion token: `(rows, 1)`, or `(axes, rows, 1)` if any prompt has axes."""
     positions = torch.broadcast_tensors(*(prefix.position for prefix, _ in groups))
@@ -69,10 +76,12 @@ class _Recorder:
         # None once the forward is over, so that the recomputation of a checkpointed layer keeps nothing.
         self.layers: defaultdict[nn.Module, Record] | None = defaultdict(dict)
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> None:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor | None:
+        dtype = compute_dtype(value)
+        key, value = key.to(dtype), value.to(dtype)
         if self.layers is not None:
-            dtype = compute_dtype(value)
-            self.layers[layer] = {"keys": key.to(dtype), "values": value.to(dtype)}
+            self.layers[layer] = {"keys": key, "values": value}
+        return causal_attention(query.to(dtype), key, value, mixing) if mixing.causal or mixing.visible else None
 
     def states(self, layer: nn.Module) -> StateCache:
         return StateCache({}, {} if self.layers is None else self.layers[layer])

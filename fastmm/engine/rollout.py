@@ -1,7 +1,8 @@
 """Sampling on the shared path."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -9,17 +10,25 @@ import torch
 from fastmm.engine.decoding import Decoding
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.forward import Runner
-from fastmm.engine.prefix import read_prefix
+from fastmm.engine.prefix import Prefix, read_prefix
 from fastmm.engine.routing import Router
 from fastmm.engine.sampling import Completion, Sampler, Sampling, policy_logprobs
 from fastmm.prompts.prompt import Prompt, runs
 
 
 def roll_out(
-    runner: Runner, router: Router, prompts: Sequence[Prompt], sampling: Sampling, temperature: float
+    runner: Runner,
+    router: Router,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    temperature: float,
+    already_read: Mapping[Prompt, Prefix],
 ) -> list[Completion]:
     """One completion for each entry of `prompts`. A finished row leaves the batch."""
-    groups = [(read_prefix(runner, router, prompt), rows) for prompt, rows in runs(prompts)]
+    groups = []
+    for prompt, rows in runs(prompts):
+        prefix = already_read.get(prompt) or read_prefix(runner, router, prompt)
+        groups.append((replace(prefix, layers=dict(prefix.layers)), rows))  # `Decoding` empties the copy
     logits = torch.cat([prefix.logits.expand(rows, -1) for prefix, rows in groups])
     decoding, sampler = Decoding(runner, router, groups), Sampler(sampling, prompts, logits)
 

@@ -17,12 +17,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from fastmm.engine.forward import Runner
 from fastmm.engine.recurrent import StateCache
 from fastmm.scoped import shadowed
 
 NAME = "fastmm"
+QUERY_BLOCK = 1024  # masks are built for this many queries at a time, so none grows with the square of the length
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp", "hybrid"}
 _HARMLESS = ("position_ids", "cache_position")
 _lock = threading.RLock()  # a model split over GPUs is recomputed by one thread for each
@@ -41,6 +43,9 @@ class Mixing:
     softcap: float | None = None
     sinks: Tensor | None = None  # (heads,) logits that take weight and give no value
     dropout: float = 0.0
+    # In a long prompt whose mask is more than causal: the `(queries, all keys)` mask for a range of queries.
+    visible: Callable[[int, int], Tensor] | None = None
+    causal: bool = False  # in a long prompt whose mask is just causal
 
 
 class Phase(Protocol):
@@ -74,25 +79,26 @@ class Router:
         """Route the forwards inside the block. `own_masks` lets the model build its masks, for its own attention."""
 
         def again(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self._route(phase, own_masks):
+            with self._route(phase, masks):
                 return layer(*args, **kwargs)
 
         def checkpoint(original: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return original(partial(again, layer), *args, **kwargs)
 
+        masks: list[Any] | None = [] if own_masks else None
         with ExitStack() as stack:
-            stack.enter_context(self._route(phase, own_masks))
+            stack.enter_context(self._route(phase, masks))
             for module in self._modules.intersection(self._runner.checkpointed()):
                 routed = partial(checkpoint, module._gradient_checkpointing_func)
                 stack.enter_context(shadowed(module, "_gradient_checkpointing_func", routed))
             yield
 
     @contextmanager
-    def _route(self, phase: Phase, own_masks: bool) -> Iterator[None]:
+    def _route(self, phase: Phase, masks: list[Any] | None) -> Iterator[None]:
         with _lock, ExitStack() as stack:
             if not any(config._attn_implementation == NAME for config in self._configs):
                 for config in self._configs:
-                    route = _Route(phase, config._attn_implementation, own_masks)
+                    route = _Route(phase, config._attn_implementation, masks)
                     stack.enter_context(shadowed(config, "_fastmm_route", route))
                     stack.enter_context(shadowed(config, "_attn_implementation_internal", NAME))
                 for layer in self._recurrent:
@@ -104,7 +110,7 @@ class Router:
 class _Route:
     phase: Phase
     implementation: str  # the model's own
-    own_masks: bool
+    masks: list[Any] | None  # the long masks that the model has asked for, unbuilt; None if the phase does its own
 
 
 def _attention(
@@ -118,7 +124,7 @@ def _attention(
             raise NotShareable(f"its attention takes `{name}`")
     mixing = Mixing(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
-        window=None if route.own_masks or attention_mask is None else attention_mask.shape[3] or None,
+        **(_from_token(attention_mask, route, query.device) if _is_token(attention_mask) else {}),
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),
         dropout=options.get("dropout", 0.0),
@@ -133,11 +139,36 @@ def _attention(
 
 
 def _mask(config: Any, **options: Any) -> Any:
+    """A real mask only for a short prompt. Otherwise an empty token, whose shape is `(0, 1, number, window)`.
+
+    The model hands each layer the mask that is meant for it, so the token tells attention which one that is.
+    """
     route = config._fastmm_route
-    if not route.own_masks:  # the phase does its own masking: this empty mask only tells it the layer's window
-        return torch.empty(0, 1, 1, options.get("local_size") or 0, dtype=torch.bool)
+    if route.masks is None:
+        return torch.empty(0, 1, 0, options.get("local_size") or 0, dtype=torch.bool)
+    if options["q_length"] > QUERY_BLOCK and route.implementation in ("sdpa", "eager"):
+        route.masks.append(options)
+        return torch.empty(0, 1, len(route.masks), 0, dtype=torch.bool)
     own = AttentionMaskInterface().get(route.implementation)
     return None if own is None else own(config=config, **options)
+
+
+def _is_token(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 4 and len(mask) == 0
+
+
+def _from_token(token: Tensor, route: _Route, device: torch.device) -> dict[str, Any]:
+    if route.masks is None:
+        return {"window": token.shape[3] or None}
+    options = route.masks[token.shape[2] - 1]
+    if options["mask_function"] is causal_mask_function:
+        return {"causal": True}
+
+    def visible(start: int, end: int) -> Tensor:
+        block = {"q_offset": start, "q_length": end - start, "allow_is_causal_skip": False}
+        return sdpa_mask(**{**options, **block, "allow_is_bidirectional_skip": False})[0, 0].to(device)
+
+    return {"visible": visible}
 
 
 def _is_recurrent(module: nn.Module) -> bool:

@@ -18,7 +18,9 @@ def test_two_images_at_batch_size_one_with_a_kl_term(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(2), lora=FROZEN, per_device_train_batch_size=1)
     step.assert_exact()
     assert step.work.tower_calls == 1
-    assert step.work.lengths[step.prompt_lengths[0]] == 4  # the first-use check, sampling, the reference, the policy
+    assert (
+        step.work.lengths[step.prompt_lengths[0]] == 3
+    )  # the first-use check, the policy with its sampling, the reference
 
 
 @pytest.mark.parametrize("family", [*NAMED, "gemma3n", "qwen2_5_omni", "llava_next", "internvl"])

@@ -1,13 +1,9 @@
 """The exact update with video and audio. The oracle decodes whole files itself, and calls the processor itself."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
-import transformers
 from datasets import Audio, Dataset
-from safetensors.torch import load_file, save_file
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, Rows
@@ -17,6 +13,7 @@ from support import oracle
 from support.data import picture, user
 from support.media import all_frames, all_samples, frames, tone, write_audio, write_video
 from support.runs import load, make_trainer, one_step
+from support.tiny_models import whole_omni
 
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
 WATCHING = [*OMNI, "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"]
@@ -181,17 +178,7 @@ def test_a_datasets_audio_column_needs_no_torchcodec(checkpoint, tmp_path):
 @pytest.mark.parametrize("family", OMNI)
 def test_of_a_whole_omni_checkpoint_the_thinker_alone_trains(checkpoint, tmp_path, family):
     thinker, processor = oracle.load_plain(checkpoint(family))
-    shutil.copytree(checkpoint(family), tmp_path, dirs_exist_ok=True)
-    whole = transformers.AutoConfig.for_model(family, thinker_config=thinker.config.to_dict())
-    whole.architectures = [type(thinker).__name__.replace("Thinker", "")]
-    whole.save_pretrained(tmp_path)
-    weights = {
-        f"thinker.{name.removeprefix('thinker.')}": value
-        for name, value in load_file(tmp_path / "model.safetensors").items()
-    }
-    others = {f"{part}.weight": torch.ones(2) for part in ("talker.model.norm", "token2wav.norm", "code2wav.norm")}
-    save_file(weights | others, tmp_path / "model.safetensors", {"format": "pt"})
-
+    whole_omni(family, checkpoint(family), tmp_path)
     loaded, _ = FastModel.from_pretrained(tmp_path, load_in_4bit=False, dtype=torch.float32)
     assert type(loaded) is type(thinker)
     torch.testing.assert_close(loaded.state_dict(), thinker.state_dict(), rtol=0, atol=0)

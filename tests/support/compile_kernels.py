@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from fastmm.kernels import layer_ops_triton as layer
 from fastmm.kernels import logit_tiles_triton as tiles
 
 
@@ -34,6 +35,18 @@ def variants():
     ):
         types = [f"*{dtype}", "*i64", "*fp32", "i32", "fp32", "fp32"]
         yield kernel, types, {"CAPPED": capped, "BLOCK": tiles.BLOCK}, tiles.WARPS
+    for dtype in ("*fp16", "*bf16", "*fp32"):
+        block = {"BLOCK": layer.BLOCK}
+        for scales, outer in (("*fp32", 0), ("*u8", 256)):
+            types = ["*u8", "*fp32", scales, "*fp32", "*fp32", "*fp32", dtype, "i64"]
+            yield layer.four_bit_kernel, types, {"SIZE": 64, "OUTER_SIZE": outer, **block}, layer.WARPS
+        yield layer.eight_bit_kernel, ["*i8", "*fp32", dtype, "i32"], block, layer.WARPS
+        for gelu in (False, True):
+            yield layer.gate_kernel, [dtype] * 2 + ["i32"], {"GELU": gelu, **block}, layer.WARPS
+            yield layer.gate_backward_kernel, [dtype] * 4 + ["i32"], {"GELU": gelu, **block}, layer.WARPS
+        for width in (128, 2048, 8192):
+            types = [dtype] * 4 + ["i32", "fp32", "fp32"]
+            yield layer.rms_norm_backward_kernel, types, {"BLOCK": width}, layer.warps_for(width)
 
 
 if __name__ == "__main__":

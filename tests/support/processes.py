@@ -16,9 +16,9 @@ def start_python(*args, cwd=None, executable=sys.executable, **variables):
 
 def output_of(process):
     try:
-        output, errors = process.communicate(timeout=900)
+        output, errors = process.communicate(timeout=600)
     finally:
-        process.kill()
+        process.terminate()  # which a launcher passes on to its workers
     assert process.returncode == 0, output[-2000:] + errors[-6000:]
     return output
 

@@ -1,0 +1,66 @@
+"""Attention in blocks of queries, in memory that grows with the length and not with its square."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from fastmm.engine import routing
+from fastmm.engine.routing import Mixing
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
+    """Attention of the last tokens of a sequence to all of it. Tensors are `(rows, heads, tokens, width)`."""
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    plain = mixing.softcap is None and mixing.sinks is None and mixing.window is None and mixing.visible is None
+    if plain and query.shape[2] == key.shape[2]:
+        return scaled_dot_product_attention(query, key, value, None, mixing.dropout, True, scale=mixing.scale)
+    blocks, end = query.split(routing.QUERY_BLOCK, 2), key.shape[2] - query.shape[2]
+    # A block's mask or weights would be kept for the backward, and all the blocks' together are square again.
+    recompute = len(blocks) > 1 and torch.is_grad_enabled() and not (plain and query.is_cuda)
+    attend = partial(checkpoint, _attend_block, use_reentrant=False) if recompute else _attend_block
+    outputs = []
+    for block in blocks:
+        end += block.shape[2]
+        outputs.append(attend(block, key, value, mixing, end))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)
+
+
+def attention_weights(scores: Tensor, hidden: Tensor | None, mixing: Mixing) -> Tensor:
+    """Softmax in fp32 over `(rows, heads, queries, keys)` scaled scores. Keys marked in `hidden` get no weight."""
+    scores = scores.float()
+    if mixing.softcap is not None:
+        scores = torch.tanh(scores / mixing.softcap) * mixing.softcap
+    if hidden is not None:
+        scores = scores.masked_fill(hidden, -torch.inf)
+    if mixing.sinks is None:
+        return scores.softmax(-1)
+    sinks = mixing.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing, end: int) -> Tensor:
+    """The queries stand just before position `end`."""
+    queries, fusable = query.shape[2], mixing.softcap is None and mixing.sinks is None
+    visible: Tensor
+    if mixing.visible is not None:
+        visible = mixing.visible(end - queries, end)
+        first, last = visible.any(0).nonzero()[[0, -1], 0].tolist()
+        seen = slice(first, last + 1)
+        visible = visible[:, seen]
+    else:
+        seen = slice(0 if mixing.window is None else max(0, end - queries + 1 - mixing.window), end)
+        keys = end - seen.start
+        if fusable and query.is_cuda and (mixing.window is None or keys <= mixing.window):
+            visible = causal_lower_right(queries, keys)
+        else:
+            visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+            visible = visible if mixing.window is None else visible.triu(keys - queries + 1 - mixing.window)
+    key, value = key[:, :, seen], value[:, :, seen]
+    if fusable:
+        return scaled_dot_product_attention(query, key, value, visible, mixing.dropout, scale=mixing.scale)
+    weights = attention_weights((query * mixing.scale) @ key.mT, ~visible, mixing)
+    return torch.dropout(weights, mixing.dropout, train=True).to(value.dtype) @ value

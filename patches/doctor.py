@@ -1,0 +1,75 @@
+"""`fastmm doctor`: what a bug report needs."""
+
+import inspect
+import os
+import platform
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, version
+
+import torch
+
+import fastmm
+from fastmm.kernels import logprobs, lora
+from fastmm.kernels.logit_tiles import Shaping
+from fastmm.models.hardware import choose_dtype
+from fastmm.patches.edits import EDITS
+from fastmm.patches.rewrite import PatchError
+
+_PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
+_OPTIONAL = ("flash-attn", "flash-linear-attention", "xformers", "vllm", "liger-kernel", "unsloth", "unsloth_zoo")
+
+
+def examine() -> tuple[str, bool]:
+    """The report, and whether all is well."""
+    installed = {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)}
+    lines = [f"fastmm {fastmm.__version__}, Python {platform.python_version()}, {platform.platform()}"]
+    lines.append(
+        ", ".join(f"{name} {found or 'MISSING'}" for name, found in installed.items() if found or name in _PACKAGES)
+    )
+    dtype = choose_dtype(None)
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    lines += ["", *map(_describe, devices), f"Default dtype: {dtype}"]
+    patches, patched = _patches()
+    kernels, passed = _kernels(devices[0], dtype)
+    return "\n".join([*lines, "", *patches, "", *kernels]), patched and passed
+
+
+def _version(name: str) -> str | None:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return None
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"Device: CPU, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}. No GPU is visible."
+    card = torch.cuda.get_device_properties(device)
+    size = f"{card.total_memory / 2**30:.0f} GiB"
+    return f"Device {device}: {card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
+
+
+def _patches() -> tuple[list[str], bool]:
+    try:
+        module = import_module("trl.trainer.grpo_trainer")
+    except (PatchError, ImportError) as error:
+        return [f"Patches: NOT APPLIED. {error}"], False
+    files = {edit: inspect.unwrap(vars(module.GRPOTrainer)[edit.method]).__code__.co_filename for edit in EDITS}
+    applied = {f"{edit.name} ({edit.method})": file != module.__file__ for edit, file in files.items()}
+    applied["fastmm's settings (GRPOConfig)"] = hasattr(module.GRPOConfig, "use_vision")
+    lines = [f"  {'applied' if done else 'NOT APPLIED'}: {name}" for name, done in applied.items()]
+    return [f"Patches, with their source in {files[EDITS[0]]}", *lines], all(applied.values())
+
+
+def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]:
+    where = f"on {device}"
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"
+        where = "under Triton's interpreter, since on a CPU their PyTorch twins do the work"
+        if _version("triton") is None:
+            return ["Kernels: Triton is not installed, and on a CPU it is not needed."], True
+    problems = {"log-probs": logprobs.self_check(device, dtype, Shaping()), **lora.self_check(device, dtype)}
+    lines = [
+        f"  {name}: {'FAILED, ' + problem if problem else 'matches PyTorch'}" for name, problem in problems.items()
+    ]
+    return [f"Kernels, checked in {dtype} {where}", *lines], not any(problems.values())
