@@ -110,7 +110,7 @@ def layer_kernels(size: Size) -> list[Line]:
         pair = [model.get_base_model().model.layers[0] for model in models.values()]
         ops = ops_for(x)
         assert DEVICE == "cpu" or ops.__name__.endswith("triton"), "the Triton kernels failed their first-use check"
-        parts = {
+        parts: dict[str, list[Any]] = {
             "decoder layer": [forward_of(model, size.tokens, dtype) for model in models.values()],
             "one projection": [partial(layer.mlp.up_proj, x) for layer in pair],
             "gated MLP": [partial(layer.mlp, x) for layer in pair],

@@ -61,6 +61,10 @@ def _check(**options: Any) -> int:
 
 
 def _doctor() -> int:
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
     from fastmm.patches.doctor import examine
 
     report, healthy = examine()

@@ -64,7 +64,6 @@ def _patches() -> tuple[list[str], bool]:
 def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]:
     where = f"on {device}"
     if device.type == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"
         where = "under Triton's interpreter, since on a CPU their PyTorch twins do the work"
         if _version("triton") is None:
             return ["Kernels: Triton is not installed, and on a CPU it is not needed."], True

@@ -14,7 +14,7 @@ import torch
 
 from fastmm.notices import notice
 from fastmm.prompts.messages import RowError, same
-from fastmm.prompts.rows import NUMBER, READ_ERRORS, unreadable
+from fastmm.prompts.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
 from fastmm.scoped import shadowed
 
 TICKET = "fastmm_ticket"
@@ -35,7 +35,7 @@ class Feed(torch.utils.data.Dataset[dict[str, Any]]):
         self._rows, self._prepare = rows, prepare
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="fastmm-media")
         self._fetched: dict[int, dict[str, Any]] = {}
-        self._issued: dict[Any, tuple[dict[str, Any], Ticket]] = {}
+        self._issued: dict[Any, tuple[dict[str, Any], dict[str, Any]]] = {}  # as fetched, and with its ticket
 
     @property
     def indexable(self) -> bool:
@@ -60,29 +60,30 @@ class Feed(torch.utils.data.Dataset[dict[str, Any]]):
         for row in rows:
             known = issued.get(row.get(NUMBER))
             if known is None or not same(known[0], row):
-                known = issued[row.get(NUMBER)] = row, self._issue(row)
-            batch.append(_with_ticket(row, known[1]))
+                known = issued[row.get(NUMBER)] = row, self._with_ticket(row)
+            batch.append(dict(known[1]))
         self._issued = {row.get(NUMBER): issued[row.get(NUMBER)] for row in rows}
         return batch
 
     def row_after(self, number: int, distance: int) -> dict[str, Any]:
         """Another row, with its ticket, in place of one that is skipped."""
-        row = self[(number + distance) % len(self)]
-        return _with_ticket(row, self._issue(row))
+        return self._with_ticket(self[(number + distance) % len(self)])
 
-    def _issue(self, row: dict[str, Any]) -> Ticket:
-        ticket = Ticket(row.get(NUMBER), self._pool.submit(self._prepared, row), self)
+    def _with_ticket(self, row: dict[str, Any]) -> dict[str, Any]:
+        number = row.get(NUMBER)
+        try:
+            row = with_pictures(row)
+        except RowError as error:
+            row = {_FAULT: error}
+        row = {name: value for name, value in row.items() if name != NUMBER}
+        ticket = Ticket(number, self._pool.submit(self._prepared, row), self)
         weakref.finalize(ticket, ticket.prompt.cancel)  # resuming reads past many rows without using them
-        return ticket
+        return {**row, TICKET: ticket}
 
     def _prepared(self, row: dict[str, Any]) -> Any:
-        if isinstance(row.get(_FAULT), RowError):
+        if _FAULT in row:
             raise row[_FAULT]
         return self._prepare(row)
-
-
-def _with_ticket(row: Mapping[str, Any], ticket: Ticket) -> dict[str, Any]:
-    return {**{name: value for name, value in row.items() if name not in (NUMBER, _FAULT)}, TICKET: ticket}
 
 
 def loader(trainer: Any, build: Callable[..., Any], *, dataset: Any, **options: Any) -> Any:

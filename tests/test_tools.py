@@ -7,9 +7,9 @@ from fastmm.patches.edits import EDITS
 from support.processes import ROOT, python
 
 
-def test_the_doctor_reports_versions_patches_and_kernels(capsys):
-    assert main(["doctor"]) == 0
-    report = capsys.readouterr().out
+@pytest.mark.slow
+def test_the_doctor_reports_versions_patches_and_kernels():
+    report = python("-m", "fastmm", "doctor", TRITON_INTERPRET=None)
     assert f"trl {trl.__version__}" in report and "Default dtype" in report and "grpo_trainer_" in report
     assert all(f"  applied: {edit.name}" in report for edit in EDITS) and report.count("matches PyTorch") == 4
 

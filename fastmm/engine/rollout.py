@@ -47,9 +47,9 @@ def roll_out(
         if not going or step + 1 == sampling.max_new_tokens:
             break
         if len(going) < len(unfinished):
-            rows = tokens.new_tensor(going)
-            decoding.keep(rows)
-            sampler.keep(rows)
-            tokens, unfinished = tokens[rows], [unfinished[at] for at in going]
+            kept = tokens.new_tensor(going)
+            decoding.keep(kept)
+            sampler.keep(kept)
+            tokens, unfinished = tokens[kept], [unfinished[at] for at in going]
         logits = decoding.step(tokens).logits[:, -1]
     return list(map(Completion, tokens_of, logprobs_of))

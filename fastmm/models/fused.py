@@ -83,13 +83,14 @@ class _Siblings:
 
 class _GatedMLP:
     def __init__(self, module: nn.Module, activation: str) -> None:
-        self.layers, self.fallback, self.activation = _children(module, _GATED), module.forward, activation
+        self.module, self.fallback, self.activation = module, module.forward, activation
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        usable = not args and not kwargs and _pays(self.layers, x)
-        if not usable or (projections := _projections(self.layers)) is None:
+        layers = _children(self.module, _GATED)  # PEFT replaces them when an adapter is added or unloaded
+        usable = layers and not args and not kwargs and _pays(layers, x)
+        if not usable or (projections := _projections(layers)) is None:
             return self.fallback(x, *args, **kwargs)
-        both = project(x.to(_compute_dtype(self.layers[0], x)), projections[:2])
+        both = project(x.to(_compute_dtype(layers[0], x)), projections[:2])
         return project(both, projections[2:], self.activation).to(x.dtype)
 
 

@@ -8,11 +8,13 @@ from datasets import Dataset
 from datasets.table import InMemoryTable
 from PIL import Image
 
+from fastmm.prompts.images import load_image
 from fastmm.prompts.loading import without_decoding
 from fastmm.prompts.messages import RowError, column_media
 from fastmm.prompts.sources import describe
 
 NUMBER = "fastmm_row"  # the entry that tells a row's place in its dataset
+_PICTURES = "fastmm_pictures"  # in a stream's row: the image columns, which are still to be decoded
 READ_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # from an image column, which decodes as it is read
 
 
@@ -43,10 +45,23 @@ def as_dataset(rows: Any) -> Any:
     if isinstance(rows, dict):
         return {name: as_dataset(split) for name, split in rows.items()}
     if isinstance(rows, datasets.IterableDataset):
-        return without_decoding(rows).map(lambda _, number: {NUMBER: number}, with_indices=True)
+        # A picture that failed inside a stream would end it, so pictures are left to `with_pictures`.
+        rows = without_decoding(rows)
+        raw = without_decoding(rows, (datasets.Image,))
+        columns = [name for name, kind in (rows.features or {}).items() if kind != raw.features[name]]
+        return raw.map(lambda _, number: {NUMBER: number, _PICTURES: columns}, with_indices=True)
     if isinstance(rows, Dataset) and rows.format["type"] != "custom":  # a transform expects what it was written for
         return without_decoding(rows)
     return ListDataset(rows) if isinstance(rows, (list, tuple)) else rows
+
+
+def with_pictures(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A stream's row, with its image columns as pictures."""
+    row = dict(row)
+    for name in row.pop(_PICTURES, ()):
+        cell = row[name]
+        row[name] = [load_image(item) for item in cell] if isinstance(cell, list) else cell and load_image(cell)
+    return row
 
 
 def unreadable(rows: Any, number: int, error: Exception) -> RowError:

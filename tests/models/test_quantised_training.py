@@ -74,12 +74,27 @@ def test_what_the_kernels_do_not_cover_runs_through_peft_with_one_notice(checkpo
     assert torch.equal(found, model(ids).logits)
 
 
+@pytest.mark.parametrize("change", ["add", "unload"])
+def test_the_kernels_follow_when_peft_replaces_layers(checkpoint, change):
+    model, _ = load_4bit(checkpoint("llama"), target_modules=["q_proj", "up_proj"])
+    if change == "add":
+        model.add_adapter("wider", peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        model.set_adapter("wider")
+    else:
+        model = model.unload()
+    ids = torch.arange(40)[None]
+    found = model.eval()(ids).logits
+    for module in model.modules():
+        vars(module).pop("forward", None)
+    torch.testing.assert_close(found, model(ids).logits)
+
+
 def test_an_mlp_that_does_more_than_gating_is_not_fused(checkpoint):
-    mlps = [layer.mlp for layer in load_4bit(checkpoint("gemma3n"))[0].get_base_model().get_decoder().layers]
-    assert mlps[0].activation_sparsity == 0 or not isinstance(mlps[0].forward, fused._GatedMLP)
-    mlps[1].activation_sparsity = 0.95
-    del mlps[1].forward
-    assert fused._gating(mlps[1]) is None
+    mlp = load_4bit(checkpoint("gemma3n"))[0].get_base_model().get_decoder().layers[1].mlp
+    vars(mlp).pop("forward", None)
+    for sparsity, expected in ((0.0, "gelu_tanh"), (0.95, None)):
+        mlp.activation_sparsity = sparsity
+        assert fused._gating(mlp) == expected
 
 
 def test_evaluating_or_generating_changes_neither_gradients_nor_the_state_dict(checkpoint, monkeypatch):

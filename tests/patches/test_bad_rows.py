@@ -24,6 +24,7 @@ KINDS = {
     "paths": lambda rows: rows,
     "image column": lambda rows: datasets.Dataset.from_list(rows).cast_column("image", datasets.Image()),
     "stream": lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "stream with an image column": lambda rows: KINDS["image column"](rows).to_iterable_dataset(),
 }
 
 
