@@ -6,6 +6,7 @@ the kernels cover what PEFT would do, and otherwise lets PEFT do it.
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import bitsandbytes as bnb
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from fastmm.kernels.layer_ops import ACTIVATIONS
 from fastmm.kernels.lora import Adapter, Projection, project
 from fastmm.models.anatomy import Anatomy
-from fastmm.models.norms import slim_norm
+from fastmm.models.norms import SlimNorm, slim_norm
 from fastmm.models.quantization import quantized_weight
 from fastmm.notices import notice
 from fastmm.scoped import shadowed
@@ -46,6 +47,16 @@ def install_kernels(model: Any) -> None:
                     layer.forward.siblings = siblings
         if _children(module, _GATED) and (activation := _gating(module)):
             module.forward = _GatedMLP(module, activation)
+    for module in modules:
+        if ours := [child.forward for child in module.children() if isinstance(child.forward, (SlimNorm, _GatedMLP))]:
+            module.register_forward_pre_hook(partial(_restore, ours))
+
+
+def _restore(forwards: Sequence[Any], *_: Any) -> None:
+    """At each switch between training and evaluation, transformers resets the modules that Hub kernels could serve."""
+    for forward in forwards:
+        if "forward" not in vars(forward.module):
+            forward.fallback, forward.module.forward = forward.module.forward, forward
 
 
 class _Linear:

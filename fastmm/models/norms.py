@@ -30,18 +30,18 @@ def slim_norm(module: Any) -> None:
             return
         for offset in (0.0, 1.0):
             if torch.allclose(found, unit * (offset + weight.float()), 1e-4, 1e-6):
-                module.forward = _Norm(module, offset, epsilon)
+                module.forward = SlimNorm(module, offset, epsilon)
                 return
 
 
-class _Norm:
+class SlimNorm:
     def __init__(self, module: Any, offset: float, epsilon: float) -> None:
-        self.module, self.own_forward, self.offset, self.epsilon = module, module.forward, offset, epsilon
+        self.module, self.fallback, self.offset, self.epsilon = module, module.forward, offset, epsilon
 
     def __call__(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or self.module.weight.requires_grad or not (torch.is_grad_enabled() and x.requires_grad):
-            return self.own_forward(x, *args, **kwargs)
-        return _Recomputing.apply(x, self.own_forward, self.module.weight, self.offset, self.epsilon)
+            return self.fallback(x, *args, **kwargs)
+        return _Recomputing.apply(x, self.fallback, self.module.weight, self.offset, self.epsilon)
 
 
 class _Recomputing(torch.autograd.Function):

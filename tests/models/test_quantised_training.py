@@ -1,5 +1,6 @@
 import gc
 from collections import Counter
+from unittest import mock
 
 import peft
 import pytest
@@ -42,6 +43,15 @@ def test_a_4_bit_step_through_the_kernels_equals_bitsandbytes_and_peft(checkpoin
     assert projected[3, False, True] and projected[3, False, False]  # q, k and v at once, in training and in sampling
     assert family == "gemma3n" or (projected[2, False, True] and projected[1, True, True])
     assert type(model) is peft.PeftModelForCausalLM
+
+
+def test_the_kernels_outlast_a_switch_of_mode(checkpoint, projected, monkeypatch):
+    backward = mock.Mock(wraps=layer_ops.rms_norm_backward)
+    monkeypatch.setattr(layer_ops, "rms_norm_backward", backward)
+    model, _ = load_4bit(checkpoint("tied"), use_gradient_checkpointing=False)
+    model.train().eval().train()(torch.arange(9)[None]).logits.sum().backward()
+    assert projected[1, True, True] == 2
+    assert backward.call_count >= 2 * 4  # four norms a layer and a last one; the very first may need no gradient
 
 
 def test_a_step_through_the_triton_kernels(checkpoint, monkeypatch):
