@@ -6,6 +6,7 @@ Extra memory is the peak above the inputs: the hidden states and the frozen head
 gradient. On a CPU this takes about a quarter of an hour, nearly all of it at the larger size.
 """
 
+import sys
 import time
 
 import torch
@@ -37,6 +38,7 @@ def main() -> None:
     lines = []
     for method, tokens in (("full logits", TOKENS), ("chunked", TOKENS), ("chunked", 10 * TOKENS)):
         extra, seconds = in_own_process(run, method, tokens)
+        print(method, tokens, extra, seconds, file=sys.stderr)
         gradient = 4 * tokens * WIDTH
         lines.append(
             (method, tokens, f"{extra / 1e6:.0f} MB", f"{(extra - gradient) / 1e6:.0f} MB", f"{seconds:.1f} s")

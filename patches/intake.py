@@ -45,8 +45,10 @@ class Intake:
 
     def prepare(self, row: Mapping[str, Any]) -> Any:
         """The row's prompt with its media in place and decoded. This runs in a background thread."""
-        if "prompt" not in row and self._trainer.environment_factories is not None:
-            return None
+        if "prompt" not in row and self._trainer.environment_factories is not None:  # the environment writes it
+            if not any(messages.column_media(row).values()):
+                return None
+            row = {**row, "prompt": [{"role": "user", "content": ""}]}
         prompt, decoder = messages.prompt_with_media(row), self.encoder.decoder
         if not messages.media_parts(prompt):
             for kind in set(messages.idle_tags(prompt)) & set(decoder.kinds):

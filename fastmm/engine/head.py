@@ -82,6 +82,8 @@ def precision(runner: Runner) -> torch.dtype:
         dtypes.add(base.config.quantization_config.bnb_4bit_compute_dtype)
     if getattr(base, "is_loaded_in_8bit", False):
         dtypes.add(torch.bfloat16)
-    if runner.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    matmul = torch.backends.cuda.matmul
+    tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32  # torch < 2.9
+    if runner.device.type == "cuda" and tf32:
         dtypes.add(torch.float16)
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)

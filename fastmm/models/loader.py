@@ -99,11 +99,10 @@ class FastModel:
     def get_peft_model(
         model: Any,
         r: int = 16,
-        target_modules: Sequence[str] | str | None = None,
         lora_alpha: float = 16,
         lora_dropout: float = 0.0,
         bias: str = "none",
-        *,
+        target_modules: Sequence[str] | str | None = None,
         finetune_vision_layers: bool = True,
         finetune_language_layers: bool = True,
         finetune_attention_modules: bool = True,

@@ -106,6 +106,24 @@ def test_a_tool_call_continues_and_trains_with_the_rows_images(checkpoint, monke
     assert oracle.relative_error({name: before[name] - now for name, now in trainable(model).items()}, expected) < 1e-4
 
 
+def test_an_environment_adds_its_observation_to_the_rows_images(checkpoint):
+    class Room:
+        def reset(self, **_):
+            return [{"type": "image", "image": picture(9)}, {"type": "text", "text": "Look."}]
+
+        def wait(self) -> str:
+            """Do nothing."""
+            return "done"
+
+    model, processor = load(checkpoint("qwen3_vl"))
+    processor.chat_template = qwen3_vl_chat_template
+    trainer = make_trainer(model, processor, image_rows(2)[0], extra={"environment_factory": Room})
+    trainer.train()
+    (prompt,) = set(trainer.fastmm.watch.prompts)
+    assert len(prompt.media["image_grid_thw"]) == 3 and "Look." in processor.decode(prompt.ids)
+    assert trainer.fastmm.policy.path == "shared" and trainer.state.log_history[0]["grad_norm"] > 0
+
+
 def test_vllm_is_given_each_rows_ids_and_images(checkpoint):
     rows, meanings = image_rows(2)
     model, processor = load(checkpoint("llava"))
