@@ -4,9 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # Two workers with one thread each: the test models are too small to use more.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+PYTEST := -m pytest -n 2 --dist worksteal
 
-.PHONY: install demo test quick lint benchmark gpu-check
+# The older stacks: each has its own environment, which takes torch and the test tools from $(VENV).
+STACKS := $(patsubst tests/stacks/%.txt,$(VENV)-%,$(wildcard tests/stacks/trl-*.txt))
+PEERS := $(VENV)-peers
+
+.PHONY: install demo test test-latest test-stacks quick lint benchmark gpu-check
 
 install: $(INSTALLED)
 
@@ -18,11 +22,26 @@ $(INSTALLED): pyproject.toml setup.py
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
-test: $(INSTALLED)
-	$(PYTEST)
+$(VENV)-%/.installed: tests/stacks/%.txt $(INSTALLED)
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts $(PIP_OPTIONS) --requirement $<
+	touch $@
+
+# Other projects' packages, as second opinions. Their own pins would replace the stack that is under test.
+$(PEERS)/.installed: PIP_OPTIONS := --no-deps
+
+test: test-latest test-stacks
+
+test-latest: $(INSTALLED) $(PEERS)/.installed
+	OMP_NUM_THREADS=1 PEERS_PYTHON=$(abspath $(PEERS))/bin/python $(BIN)/python $(PYTEST)
+
+test-stacks: $(STACKS:=/.installed)
+	for stack in $(STACKS); do OMP_NUM_THREADS=1 $$stack/bin/python $(PYTEST) tests/stacks tests/warmup || exit; done
 
 quick: $(INSTALLED)
-	$(PYTEST) -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

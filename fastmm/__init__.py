@@ -11,11 +11,18 @@ from fastmm.patches.hook import install
 from fastmm.patches.rewrite import PatchError
 
 if TYPE_CHECKING:
+    from fastmm.chat_templates import (
+        get_chat_template,
+        standardize_data_formats,
+        standardize_sharegpt,
+        train_on_responses_only,
+    )
     from fastmm.health.preflight import check
     from fastmm.models.hardware import is_bfloat16_supported
     from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
     from fastmm.prompts.loading import load_data
     from fastmm.prompts.messages import RowError
+    from fastmm.trainer import UnslothVisionDataCollator, VisionDataCollator
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,9 +31,15 @@ __all__ = [
     "FastVisionModel",
     "PatchError",
     "RowError",
+    "UnslothVisionDataCollator",
+    "VisionDataCollator",
     "check",
+    "get_chat_template",
     "is_bfloat16_supported",
     "load_data",
+    "standardize_data_formats",
+    "standardize_sharegpt",
+    "train_on_responses_only",
 ]
 
 _HOMES = {
@@ -37,6 +50,12 @@ _HOMES = {
     "check": "health.preflight",
     "is_bfloat16_supported": "models.hardware",
     "load_data": "prompts.loading",
+    "UnslothVisionDataCollator": "trainer",
+    "VisionDataCollator": "trainer",
+    "get_chat_template": "chat_templates",
+    "standardize_data_formats": "chat_templates",
+    "standardize_sharegpt": "chat_templates",
+    "train_on_responses_only": "chat_templates",
 }
 
 

@@ -15,6 +15,7 @@ from fastmm.models.quantization import keep_weights_trainable
 from fastmm.notices import notice
 from fastmm.patches.intake import Intake
 from fastmm.patches.watch import Watch
+from fastmm.stack import checkpointing_field, switch_checkpointing
 
 
 class Attachment(TrainerCallback):
@@ -22,6 +23,9 @@ class Attachment(TrainerCallback):
         self._trainer = trainer
         self._engines: dict[torch.nn.Module, Engine] = {}
         self._optimizer: Any = None
+        self.before_trl_1 = False
+        self.starting_point: dict[torch.Tensor, torch.Tensor] = {}  # of the adapter, where TRL keeps no copy
+        self.completions: list[list[int]] = []  # the latest, where TRL keeps them only padded
         self.intake, self.watch = Intake(trainer), Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
@@ -47,7 +51,8 @@ class Attachment(TrainerCallback):
         )
         if model not in self._engines:
             role = "policy" if model is policy else "reference"
-            self._engines[model] = Engine(model, trainer.temperature, trainer.args.cast_lm_head_to_fp32, role)
+            head_in_fp32 = getattr(trainer.args, "cast_lm_head_to_fp32", False)
+            self._engines[model] = Engine(model, trainer.temperature, head_in_fp32, role)
             self.refresh_towers()
         return self._engines[model]
 
@@ -84,12 +89,15 @@ def _refuse_unsupported(trainer: Any) -> None:
 
 
 def _reconcile_checkpointing(trainer: Any) -> None:
-    """It is on by default in both the loader and `GRPOConfig`, so whichever says no was told to."""
+    """It is on by default in the loader, so whichever of that and `GRPOConfig` departs from its default decides."""
     args, setting = trainer.args, checkpointing_setting(trainer.model)
-    if setting is False and args.activation_checkpointing:
+    name = checkpointing_field(args)
+    if setting is False and getattr(args, name):
         notice("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
-        args.activation_checkpointing = args.gradient_checkpointing = False
-    if setting and not args.activation_checkpointing:
-        Anatomy(trainer.model).base.activation_checkpointing_disable()
-    if args.activation_checkpointing and (args.activation_checkpointing_kwargs or {}).get("use_reentrant"):
+        vars(args).update({name: False, "gradient_checkpointing": False})
+    if setting and not getattr(args, name) and type(args).gradient_checkpointing is False:  # as in TRL 0.20
+        setattr(args, name, True)
+    if setting and not getattr(args, name):
+        switch_checkpointing(Anatomy(trainer.model).base, False)
+    if getattr(args, name) and (getattr(args, f"{name}_kwargs") or {}).get("use_reentrant"):
         notice("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")

@@ -36,7 +36,7 @@ def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) ->
 
 
 def _sealed(key: str, body: str) -> str:
-    return f"# Rewritten by fastmm from the installed TRL. Edits are undone. Seal: {_digest(key, body)}\n{body}"
+    return f"# Rewritten by fastmm from the installed source. Edits are undone. Seal: {_digest(key, body)}\n{body}"
 
 
 def _digest(*texts: str) -> str:

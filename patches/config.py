@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fastmm.models.hardware import is_bfloat16_supported
+from fastmm.patches.arguments import translating, whole_groups
 from fastmm.prompts.media import MediaSettings
 
 
@@ -22,7 +23,7 @@ class _Additions(MediaSettings):
     use_vision: bool | None = _option(
         None, "None follows the data, True needs a processor, False trains on text alone."
     )
-    max_prompt_length: int | None = _option(None, "Video shrinks to fit it, and any other longer prompt is refused.")
+    max_prompt_length: int | None = _option(None, "Video shrinks to fit it, and text alone is cut. Images never are.")
     on_bad_row: str = _option("raise", "'raise' saves a checkpoint and stops; 'skip' takes the next row and counts it.")
     diagnose: bool = _option(True, "Explain a run that does not learn.")
 
@@ -38,6 +39,7 @@ def patch(module: ModuleType) -> None:
     config = module.GRPOConfig
     if "use_vision" in config.__dataclass_fields__:
         return
+    own = set(config.__dataclass_fields__)  # before TRL 1, max_prompt_length is among them, and is 512
     added = {field.name: copy.copy(field) for field in dataclasses.fields(_Additions)}
     for name, field in added.items():
         field.kw_only = True
@@ -48,7 +50,7 @@ def patch(module: ModuleType) -> None:
     @wraps(original_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         vars(self).update({name: kwargs.pop(name, field.default) for name, field in added.items()})
-        original_init(self, *args, **kwargs)
+        original_init(self, *args, **kwargs, **{name: getattr(self, name) for name in own & added.keys()})
 
     @wraps(original_post_init)
     def __post_init__(self: Any) -> None:
@@ -57,9 +59,11 @@ def patch(module: ModuleType) -> None:
         original_post_init(self)
 
     signature = inspect.signature(original_init)
-    keywords = (own.replace(kind=own.KEYWORD_ONLY) for own in inspect.signature(_Additions).parameters.values())
-    vars(__init__)["__signature__"] = signature.replace(parameters=[*signature.parameters.values(), *keywords])
+    kept = (parameter for name, parameter in signature.parameters.items() if name not in added)
+    keywords = (new.replace(kind=new.KEYWORD_ONLY) for new in inspect.signature(_Additions).parameters.values())
+    vars(__init__)["__signature__"] = signature.replace(parameters=[*kept, *keywords])
     config.__init__, config.__post_init__ = __init__, __post_init__
+    translating(config, whole_groups)
 
 
 def _default_precision(args: Any) -> None:

@@ -12,8 +12,8 @@ import fastmm
 from fastmm.kernels import logprobs, lora
 from fastmm.kernels.logit_tiles import Shaping
 from fastmm.models.hardware import choose_dtype
-from fastmm.patches.edits import EDITS
 from fastmm.patches.rewrite import PatchError
+from fastmm.patches.trainer import installed_edits
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
 _OPTIONAL = ("flash-attn", "flash-linear-attention", "xformers", "vllm", "liger-kernel", "unsloth", "unsloth_zoo")
@@ -54,11 +54,12 @@ def _patches() -> tuple[list[str], bool]:
         module = import_module("trl.trainer.grpo_trainer")
     except (PatchError, ImportError) as error:
         return [f"Patches: NOT APPLIED. {error}"], False
-    files = {edit: inspect.unwrap(vars(module.GRPOTrainer)[edit.method]).__code__.co_filename for edit in EDITS}
+    edits = installed_edits()
+    files = {edit: inspect.unwrap(vars(module.GRPOTrainer)[edit.method]).__code__.co_filename for edit in edits}
     applied = {f"{edit.name} ({edit.method})": file != module.__file__ for edit, file in files.items()}
     applied["fastmm's settings (GRPOConfig)"] = hasattr(module.GRPOConfig, "use_vision")
     lines = [f"  {'applied' if done else 'NOT APPLIED'}: {name}" for name, done in applied.items()]
-    return [f"Patches, with their source in {files[EDITS[0]]}", *lines], all(applied.values())
+    return [f"Patches, with their source in {files[edits[0]]}", *lines], all(applied.values())
 
 
 def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]:

@@ -8,23 +8,31 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Module -> the module of ours whose `patch` takes it. The trainer is first: if it is refused, nothing has changed.
+# Module -> our function that takes it. The trainer is first: if it is refused, nothing has changed.
 PATCHES = {
-    "trl.trainer.grpo_trainer": "fastmm.patches.trainer",
-    "trl.trainer.grpo_config": "fastmm.patches.config",
+    "trl.trainer.grpo_trainer": "trainer.patch",
+    "trl.trainer.grpo_config": "config.patch",
+    "trl.trainer.sft_trainer": "sft.patch",
+    "trl.trainer.sft_config": "arguments.patch_sft_config",
+    "transformers.training_args": "arguments.patch_training_arguments",
+    **{f"transformers.models.{name}.modeling_{name}": "masks.patch" for name in ("qwen2_vl", "qwen2_5_vl", "glm4v")},
+    "unsloth": "rival.imported_later",
 }
 
 
 def install() -> None:
     """Safe to call again: every patch is idempotent."""
+    if import_module("fastmm.patches.rival").has_patched_trl():
+        return
     for name in PATCHES:
-        if name in sys.modules:
+        if name in sys.modules and name != "unsloth":
             _patch(sys.modules[name])
     sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if type(finder).__module__ != __name__)]
 
 
 def _patch(module: ModuleType) -> None:
-    import_module(PATCHES[module.__name__]).patch(module)
+    file, function = PATCHES[module.__name__].split(".")
+    getattr(import_module(f"fastmm.patches.{file}"), function)(module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):

@@ -70,6 +70,8 @@ class Intake:
 
     def encode(self, prompt: Any, tools: Any) -> Prompt:
         options = {"tools": tools or None, "chat_template": self._trainer.chat_template, **self.template_options}
+        if self._trainer.fastmm.before_trl_1 and messages.ends_in_answer(prompt):  # as TRL before 1 does
+            options["continue_final_message"] = True
         encoded = self.encoder.encode(prompt, **options)
         for topic, note in encoded.notes.items():
             notice(note, topic)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from fastmm.prompts.prompt import Prompt
+from fastmm.stack import checkpointing_field
 
 PROMPTS = "pixel_values"  # the entry of TRL's batch that holds each row's Prompt
 
@@ -11,7 +12,7 @@ PROMPTS = "pixel_values"  # the entry of TRL's batch that holds each row's Promp
 def order_matters(trainer: Any) -> str | None:
     """The setting, if any, that makes the loss depend on which rows share a micro-batch."""
     settings = {
-        "loss_type='bnpo'": trainer.loss_type == "bnpo",
+        "loss_type='bnpo'": trainer.loss_type == "bnpo" and trainer.args.per_device_train_batch_size > 1,
         "top_entropy_quantile": trainer.top_entropy_quantile < 1.0,
         "the entropy bonus": trainer.entropy_coef != 0.0 or trainer.use_adaptive_entropy,
         "the mixture-of-experts auxiliary loss": trainer.aux_loss_enabled,
@@ -24,7 +25,8 @@ def trains_next(trainer: Any) -> bool:
 
     That is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
     """
-    suits = trainer.args.activation_checkpointing and trainer.accelerator.num_processes == 1 and not trainer.tools
+    checkpointing = getattr(trainer.args, checkpointing_field(trainer.args))
+    suits = checkpointing and trainer.accelerator.num_processes == 1 and not trainer.tools
     return bool(suits and trainer.model.training and not trainer.fastmm.has_dropout and not order_matters(trainer))
 
 
@@ -51,14 +53,11 @@ def prompts_to_keep(trainer: Any, prompts: Sequence[Prompt], kept: Collection[Pr
     prompts TRL itself would hold.
     """
     args, buffer = trainer.args, trainer._buffered_inputs
-    if (
-        trainer.accelerator.sync_gradients
-        or not buffer
-        or buffer[trainer._step % len(buffer)].get(PROMPTS) is not prompts
-    ):
+    step = trainer._step - trainer.fastmm.before_trl_1  # those versions count a micro-step before its loss
+    if trainer.accelerator.sync_gradients or not buffer or buffer[step % len(buffer)].get(PROMPTS) is not prompts:
         return []
     upcoming: list[Prompt] = []
-    step = trainer._step + 1
+    step += 1
     while step % (len(buffer) * trainer.num_iterations) and step % args.gradient_accumulation_steps:
         upcoming += buffer[step % len(buffer)][PROMPTS]
         step += 1

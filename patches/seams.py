@@ -21,7 +21,9 @@ from fastmm.patches.order import PROMPTS, grouped_order, order_matters, trains_n
 from fastmm.patches.prompting import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
 from fastmm.patches.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.watch import saving_on_error
+from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.rows import as_dataset
+from fastmm.stack import set_precision
 
 __all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "tokenize"]  # from other files
 
@@ -55,7 +57,7 @@ class _Thinker:
 def choose_precision(args: Any, model: Any) -> None:
     if args.fp16 and overflows_in_fp16(model.config):
         notice(f"{model.config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
-        args.fp16, args.mixed_precision = False, "no"
+        set_precision(args, "no")
 
 
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
@@ -95,10 +97,14 @@ def placeholder_tokens(model: Any) -> list[int]:
 
 
 def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[int]]:
-    settings = trainer.generation_config.to_diff_dict()
+    return sample_from(trainer, prompts_for_sampling(trainer, ids, images))
+
+
+def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
+    # transformers 4 leaves out a top_k of 50, which is its default.
+    settings = {**trainer.generation_config.to_diff_dict(), "top_k": trainer.generation_config.top_k}
     settings.pop("transformers_version", None)
     sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=placeholder_tokens(trainer.model))
-    prompts = prompts_for_sampling(trainer, ids, images)
     with phase("sampling"), trainer.accelerator.autocast():
         completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer, trains_next(trainer))
     tokens = [completion.tokens for completion in completions]
@@ -115,9 +121,9 @@ def unless_whole(trainer: Any, reshape_media: Callable[[Batch], Batch], batch: B
     return batch if holds_prompts(batch.get(PROMPTS)) else reshape_media(batch)
 
 
-def regroup(trainer: Any, permute: Callable[[Batch, Any], Batch], batch: Batch, order: torch.Tensor) -> Batch:
+def regroup(trainer: Any, reorder: Callable[..., Batch], batch: Batch, *args: Any) -> Batch:
     """After TRL has ordered the rows, bring each group together, unless that would change the loss."""
-    batch = permute(batch, order)
+    batch = reorder(batch, *args)
     if not holds_prompts(batch.get(PROMPTS)):
         return batch
     if setting := order_matters(trainer):
@@ -126,4 +132,11 @@ def regroup(trainer: Any, permute: Callable[[Batch, Any], Batch], batch: Batch, 
             "the update is TRL's, and a prompt may be read more than once."
         )
         return batch
-    return permute(batch, torch.tensor(grouped_order(trainer, batch[PROMPTS])))
+    order = grouped_order(trainer, batch[PROMPTS])
+    return {name: _picked(entry, order) for name, entry in batch.items()}
+
+
+def _picked(entry: Any, rows: list[int]) -> Any:
+    if isinstance(entry, torch.Tensor):
+        return entry[rows] if entry.ndim else entry
+    return entry and [entry[row] for row in rows]

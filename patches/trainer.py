@@ -1,43 +1,49 @@
-"""Putting the rewritten methods into `GRPOTrainer`: in place, and all or none.
+"""Choosing the edits for the installed TRL, and making them."""
 
-Only each function's code object changes. The class, its decorators and its closures stay, so earlier imports,
-subclasses, `super()` and pickles all keep working.
-"""
-
-import inspect
 import sys
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from types import CodeType, ModuleType
+from types import ModuleType
+from typing import Any
 
-from fastmm.patches import edits, rewrite
-from fastmm.patches.cache import cached_source
-from fastmm.patches.rewrite import OURS, NoMatch, PatchError
+from fastmm.patches import edits
+from fastmm.patches.rewrite import Edit, NoMatch, PatchError
+from fastmm.patches.swap import rewrite_in_place
 
 CLASS = "GRPOTrainer"
 
 
+def installed_edits() -> Sequence[Edit]:
+    """A newer TRL gets the newest edits, which say so if they do not fit."""
+    version = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2]))
+    if version >= (1, 20):
+        return edits.EDITS
+    if version not in edits.OLDER:
+        raise NoMatch("fastmm has no edits for this version")
+    return edits.OLDER[version]
+
+
 def patch(module: ModuleType) -> None:
-    source = inspect.getsource(module)
-    ingredients = [source, inspect.getsource(edits), inspect.getsource(rewrite)]
     try:
-        name, text = cached_source("grpo_trainer", ingredients, lambda: rewrite.rewrite(source, CLASS, edits.EDITS))
-        (body,) = _code_within(compile(text, name, "exec"))
-        methods = vars(getattr(module, CLASS))
-        swaps = [(inspect.unwrap(methods[code.co_name]), code) for code in _code_within(body)]
-        for function, code in swaps:
-            if function.__globals__ is not vars(module) or function.__code__.co_freevars != code.co_freevars:
-                raise NoMatch(f"{function.__module__} has already replaced {CLASS}.{code.co_name}")
+        chosen = installed_edits()
+        seams = "fastmm.patches.seams" if chosen is edits.EDITS else "fastmm.patches.older"
+        rewrite_in_place(module, CLASS, chosen, edits, seams)
     except NoMatch as reason:
         raise PatchError(
             f"fastmm cannot patch TRL {sys.modules['trl'].__version__}: {reason}. TRL was left as it is, and would "
-            f"train on media wrongly. fastmm supports TRL {edits.SUPPORTED}: pip install 'trl=={edits.SUPPORTED}.*'"
+            f"train on media wrongly. fastmm supports TRL {edits.SUPPORTED}: pip install 'trl==1.20.*'"
         ) from None
+    if chosen is not edits.EDITS:
+        older = import_module(seams)
+        import_module("fastmm.patches.kbit").leave_adapters_trainable()
+        for name, seam in edits.INHERITED.items():
+            _override(getattr(module, CLASS), name, getattr(older, seam))
 
-    setattr(module, OURS, import_module("fastmm.patches.seams"))
-    for function, code in swaps:
-        function.__code__ = code
 
+def _override(owner: type, name: str, seam: Callable[..., Any]) -> None:
+    """As `Intercept`, for a method that the class only inherits, and so has no source to edit."""
 
-def _code_within(code: CodeType) -> list[CodeType]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [found for found in inner if not found.co_name.startswith(("<", "__annotate"))]
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return seam(self, getattr(super(owner, self), name), *args, **kwargs)  # type: ignore[arg-type]
+
+    setattr(owner, name, method)

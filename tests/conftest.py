@@ -14,6 +14,18 @@ if not torch.cuda.is_available():
 
 from fastmm import notices
 
+ON_TRANSFORMERS_4 = {
+    "qwen2_5_vl",
+    "llava",
+    "gemma3",
+    "smolvlm",
+    "idefics3",
+    "llava_next",
+    "llama",
+    "tied",
+    "softcapped",
+}
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -27,6 +39,8 @@ def checkpoint(tmp_path_factory):
     tiny_models.FAMILIES.update(more_models.FAMILIES)
 
     def folder(family):
+        if not tiny_models.V5 and family not in ON_TRANSFORMERS_4:
+            pytest.skip(f"{family} is built only on transformers 5")
         if not (root / family).exists():
             tiny_models.build(family, root / family)
         return str(root / family)
@@ -44,6 +58,14 @@ def said():
     notices.logger.addHandler(handler)
     yield lines
     notices.logger.removeHandler(handler)
+
+
+@pytest.fixture
+def peers_python():
+    """An interpreter that also has other projects' packages."""
+    if "PEERS_PYTHON" not in os.environ:
+        pytest.skip("`make test` installs the peers")
+    return os.environ["PEERS_PYTHON"]
 
 
 @pytest.fixture(scope="session")

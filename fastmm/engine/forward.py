@@ -54,6 +54,8 @@ class Runner:
             seen["hidden"] = args[0]
             return (args[0][:, args[0].shape[1] - keep :], *args[1:])
 
+        # Without a mask, transformers would search the positions for packed sequences.
+        inputs = {"attention_mask": torch.ones_like(inputs["input_ids"]), **inputs}
         if routers or getattr(self.anatomy.text_config, "output_router_logits", False):
             inputs = {**inputs, "output_router_logits": routers}
         with (

@@ -13,6 +13,7 @@ from fastmm.engine.forward import Runner
 from fastmm.engine.sampling import Completion, Sampling, policy_logprobs
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import shadowed
+from fastmm.stack import encodes_media_once
 
 
 def generate(
@@ -21,7 +22,7 @@ def generate(
     """One completion for each entry of `prompts`."""
     model, base = runner.anatomy.model, runner.anatomy.base
     # Such a model encodes the media once and repeats the result. Any other is given a copy for each row.
-    repeats_itself = sampling.do_sample and "num_beams" not in sampling.other and base._supports_mm_encoder_outputs()
+    repeats_itself = sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base)
     completions = []
     for prompt, rows in runs(prompts):
         inputs = runner.inputs(prompt)

@@ -22,6 +22,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from fastmm.engine.forward import Runner
 from fastmm.engine.recurrent import StateCache
 from fastmm.scoped import shadowed
+from fastmm.stack import query_count, query_range, rope_settings
 
 NAME = "fastmm"
 QUERY_BLOCK = 1024  # masks are built for this many queries at a time, so none grows with the square of the length
@@ -60,7 +61,7 @@ class Router:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._modules = set(runner.anatomy.decoder.modules())
-        configs = (vars(module).get("config") for module in self._modules)
+        configs = [runner.anatomy.text_config, *(vars(module).get("config") for module in self._modules)]
         self._configs = list({id(config): config for config in configs if config is not None}.values())
         self._recurrent = [module for module in self._modules if _is_recurrent(module)]
 
@@ -69,7 +70,7 @@ class Router:
         config = self._runner.anatomy.text_config
         if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
             raise NotShareable(f"it has layers of type {', '.join(sorted(unknown))}")
-        rope = getattr(config, "rope_parameters", None) or {}
+        rope = rope_settings(config)
         for settings in (rope, *rope.values()):
             if isinstance(settings, Mapping) and settings.get("rope_type") in ("dynamic", "longrope"):
                 raise NotShareable(f"its {settings['rope_type']} position encoding changes with the row's length")
@@ -146,7 +147,7 @@ def _mask(config: Any, **options: Any) -> Any:
     route = config._fastmm_route
     if route.masks is None:
         return torch.empty(0, 1, 0, options.get("local_size") or 0, dtype=torch.bool)
-    if options["q_length"] > QUERY_BLOCK and route.implementation in ("sdpa", "eager"):
+    if query_count(options) > QUERY_BLOCK and route.implementation in ("sdpa", "eager", "xformers"):
         route.masks.append(options)
         return torch.empty(0, 1, len(route.masks), 0, dtype=torch.bool)
     own = AttentionMaskInterface().get(route.implementation)
@@ -165,7 +166,7 @@ def _from_token(token: Tensor, route: _Route, device: torch.device) -> dict[str,
         return {"causal": True}
 
     def visible(start: int, end: int) -> Tensor:
-        block = {"q_offset": start, "q_length": end - start, "allow_is_causal_skip": False}
+        block = {**query_range(options, start, end), "allow_is_causal_skip": False}
         return sdpa_mask(**{**options, **block, "allow_is_bidirectional_skip": False})[0, 0].to(device)
 
     return {"visible": visible}

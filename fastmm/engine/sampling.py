@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper
 
 from fastmm.prompts.prompt import Prompt
 
-_IMMATERIAL = ("bos_token_id", "use_cache", "disable_compile")
+_IMMATERIAL = ("bos_token_id", "use_cache", "disable_compile", "max_batch_tokens", "num_blocks", "block_size")
 
 
 @dataclass(frozen=True)

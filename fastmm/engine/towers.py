@@ -37,8 +37,7 @@ class Towers:
         if all(map(_is_frozen, (*self._anatomy.media_modules.values(), base.get_input_embeddings()))):
             self._seams = self._feature_methods()
         else:
-            towers = {base.get_encoder(modality=kind) for kind in MEDIA} - {base}
-            self._seams = [(tower, "forward") for tower in towers if _is_frozen(tower)]
+            self._seams = [(tower, "forward") for tower in self._anatomy.towers if _is_frozen(tower)]
 
     def share_with(self, policy: "Towers") -> None:
         """Let a separate reference model use the policy's results, if its towers have the same weights."""
@@ -92,7 +91,7 @@ class Towers:
                 yield replace(prompt, encoded={})
 
     def _feature_methods(self) -> list[Seam]:
-        owners = dict.fromkeys((self._anatomy.base, self._anatomy.base.base_model))
+        owners = (self._anatomy.base, *self._anatomy.base.children())
         names = [f"get_{kind}_features" for kind in MEDIA]
         return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
 

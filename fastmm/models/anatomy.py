@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from fastmm.modalities import MEDIA
+from fastmm.stack import rope_settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,9 +23,15 @@ class Anatomy:
 
     @cached_property
     def decoder(self) -> Any:
-        """The language model, without its head."""
-        decoder = self.base.get_decoder()
-        return self.base.base_model if decoder is self.base else decoder
+        """The language model, without its head: the innermost model that holds the token embeddings."""
+        table = self.base.get_input_embeddings()
+        models = (module for module in self.base.modules() if isinstance(module, PreTrainedModel))
+        return [model for model in models if table in model.modules()][-1]
+
+    @property
+    def towers(self) -> list[nn.Module]:
+        """The media modules that are models of their own, which a projector is not."""
+        return [module for module in self.media_modules.values() if isinstance(module, PreTrainedModel)]
 
     @property
     def head(self) -> Any:
@@ -48,7 +56,7 @@ class Anatomy:
             elif next(module.parameters(), None) is not None:
                 found[name] = module
 
-        if self.text_config is not self.base.config:
+        if self.text_config is not self.base.config or hasattr(self.base.config, "vision_config"):
             visit("", self.base)
         return found
 
@@ -72,7 +80,7 @@ def placeholder_ids(config: Any) -> dict[str, int]:
 def context_length(config: Any) -> int | None:
     """The most tokens that the model takes. Scaled position encodings reach beyond the trained length."""
     text = config.get_text_config()
-    length, rope = getattr(text, "max_position_embeddings", None), getattr(text, "rope_parameters", None) or {}
+    length, rope = getattr(text, "max_position_embeddings", None), rope_settings(text)
     if length and rope.get("rope_type") in ("yarn", "dynamic", "linear") and rope.get("factor"):
         return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
     return length

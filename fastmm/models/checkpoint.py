@@ -13,6 +13,7 @@ from peft import PeftConfig
 from transformers.utils import find_adapter_config_file
 
 from fastmm.modalities import MEDIA
+from fastmm.stack import V5, dtype_keyword
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """An Omni checkpoint holds a thinker, a talker and a vocoder. This is the thinker's, which alone is loaded."""
+        if self.is_omni and not V5:
+            raise ValueError(f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade.")
         config = self.stored_config.thinker_config if self.is_omni else self.stored_config
         if hasattr(self.stored_config, "quantization_config"):
             config.quantization_config = self.stored_config.quantization_config
@@ -64,8 +67,9 @@ class Checkpoint:
     @cached_property
     def model_class(self) -> Any:
         remote = getattr(self.config, "auto_map", None) or {}
-        for auto in (transformers.AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
-            if type(self.config) in auto._model_mapping or auto.__name__ in remote:
+        for name in ("AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
+            auto = getattr(transformers, name, None)
+            if auto and (type(self.config) in auto._model_mapping or name in remote):
                 return auto
         return transformers.AutoModelForCausalLM
 
@@ -83,6 +87,8 @@ class Checkpoint:
             return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
 
     def load_model(self, **options: Any) -> Any:
+        if "dtype" in options:
+            options[dtype_keyword()] = options.pop("dtype")
         if not self.is_omni:
             return self._load(self.model_class, self.weights, **options)
         thinker = self.model_class._model_mapping[type(self.config)]

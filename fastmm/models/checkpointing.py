@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from transformers.modeling_layers import GradientCheckpointingLayer
-
+from fastmm.models.activations import Activations
 from fastmm.models.anatomy import Anatomy
-from fastmm.models.offload import Offloading
 from fastmm.notices import notice
+from fastmm.stack import switch_checkpointing
 
 
 def set_checkpointing(model: Any, setting: bool | str) -> None:
@@ -17,17 +16,12 @@ def set_checkpointing(model: Any, setting: bool | str) -> None:
         notice(f"{type(base).__name__} does not support gradient checkpointing, so it trains without.")
         setting = False
     base.fastmm_checkpointing = setting
-    if setting == "unsloth" and not hasattr(base, "fastmm_offloading"):
-        base.fastmm_offloading = Offloading()
-        for layer in (module for module in base.modules() if isinstance(module, GradientCheckpointingLayer)):
-            layer.register_forward_pre_hook(base.fastmm_offloading.before)
-            layer.register_forward_hook(base.fastmm_offloading.after, always_call=True)
-    if hasattr(base, "fastmm_offloading"):
-        base.fastmm_offloading.enabled = setting == "unsloth"
-    if setting:
-        base.activation_checkpointing_enable({"use_reentrant": False})
-    else:
-        base.activation_checkpointing_disable()
+    if setting == "unsloth" and not hasattr(base, "fastmm_activations"):
+        base.fastmm_activations = Activations(base)
+    if hasattr(base, "fastmm_activations"):
+        base.fastmm_activations.enabled = setting == "unsloth"
+    if base.supports_gradient_checkpointing:
+        switch_checkpointing(base, bool(setting))
 
 
 def checkpointing_setting(model: Any) -> bool | str | None:

@@ -15,13 +15,12 @@ import transformers
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from fastmm import stack
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.merge import Merged, merged_tensors
 from fastmm.notices import notice
-from fastmm.scoped import shadowed
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
 LOST_SHARE = 0.25  # of the update: a larger rounding error is worth a word
@@ -48,7 +47,10 @@ def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> 
 
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
-    config.dtype, config.architectures = base.dtype, [type(base).__name__]
+    for part in (config, *(getattr(config, name, None) or config for name in config.sub_configs)):
+        vars(part).pop("_pre_quantization_dtype", None)
+    setattr(config, stack.dtype_keyword(), base.dtype)
+    config.architectures = [type(base).__name__]
     if tying.broken:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if source and source.is_omni:
@@ -57,7 +59,7 @@ def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> 
         config.thinker_config = thinker
     config.save_pretrained(folder)
     base.generation_config.to_json_file(folder / "generation_config.json")
-    if base.is_remote_code():
+    if stack.is_remote_code(base):
         transformers.dynamic_module_utils.custom_object_save(base, folder)
     processor.save_pretrained(folder)
     for path in filter(None, map(source.file, _BESIDE_WEIGHTS) if source else ()):
@@ -67,7 +69,7 @@ def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> 
 def source_of(base: Any) -> Checkpoint | None:
     if hasattr(base, "fastmm_source"):
         return base.fastmm_source
-    return Checkpoint(Location(base.name_or_path, {}), None, base.is_remote_code()) if base.name_or_path else None
+    return Checkpoint(Location(base.name_or_path, {}), None, stack.is_remote_code(base)) if base.name_or_path else None
 
 
 @dataclass
@@ -107,7 +109,7 @@ class _Tying:
 
     def __init__(self, anatomy: Anatomy) -> None:
         self.broken = False
-        self._repeats = anatomy.base.all_tied_weights_keys
+        self._repeats = stack.tied_weights(anatomy.base)
         self._base = anatomy.base
 
     def without_repeats(self, tensors: Iterable[Merged]) -> Iterator[Merged]:
@@ -129,9 +131,7 @@ def _as_stored(base: Any, tensors: Iterable[tuple[str, Tensor]], prefix: str) ->
         return numbered[0] if numbered else item[0]
 
     for _, layer in groupby(tensors, layer_of):
-        with shadowed(base, "_weight_conversions", None):  # those used in loading may be for quantised files
-            stored = revert_weight_conversion(base, dict(layer))
-        for name, value in stored.items():
+        for name, value in stack.as_published(base, dict(layer)).items():
             yield prefix + name, value.contiguous()
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import utils
 from transformers.integrations import sdpa_attention
 
+from fastmm.models import xformers
 from fastmm.notices import notice
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -43,8 +44,8 @@ def avoid_quadratic_attention() -> None:
 
     Given grouped keys, SDPA may otherwise choose its math kernel, whose memory grows with the square of the length.
     """
-    own = sdpa_attention.use_gqa_in_sdpa
-    if hasattr(own, "__wrapped__"):
+    own = getattr(sdpa_attention, "use_gqa_in_sdpa", None)  # without it, transformers always repeats them
+    if own is None or hasattr(own, "__wrapped__"):
         return
 
     @functools.wraps(own)
@@ -62,8 +63,11 @@ def default_device_map() -> dict[str, torch.device]:
     return {"": PartialState().device if torch.cuda.is_available() else torch.device("cpu")}
 
 
-def choose_attention(requested: str | None) -> str | None:
+def choose_attention(requested: str | None, dtype: torch.dtype) -> str | None:
     """`requested`, or SDPA if it cannot run here. None leaves the choice to transformers."""
+    if requested == xformers.NAME and (reason := xformers.obstacle(default_device_map()[""], dtype)):
+        notice(f"attn_implementation='xformers' does not run here ({reason}). SDPA runs instead.")
+        return "sdpa"
     if requested is None or not requested.startswith("flash_attention_"):
         return requested
     installed = getattr(utils, f"is_flash_attn_{requested.removeprefix('flash_attention_')}_available", None)

@@ -81,7 +81,7 @@ class FastModel:
             # The gradient scaler refuses fp16 weights, so full fine-tuning on a T4 keeps them in fp32.
             dtype=torch.float32 if full_finetuning and dtype == torch.float16 else dtype,
             device_map=hardware.default_device_map() if device_map is None else device_map,
-            attn_implementation=hardware.choose_attention(attn_implementation),
+            attn_implementation=hardware.choose_attention(attn_implementation, dtype),
             **kwargs,
         )
         model.max_seq_length = max_seq_length

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -79,3 +80,13 @@ def _ends_with(name: str, ending: str) -> bool:
 
 def _choices(layers: dict[str, bool]) -> str:
     return f"Its linear layers are called {sorted({name.rpartition('.')[2] for name in layers})}."
+
+
+def changes_nothing(model: Any, adapter: str | None = None) -> bool:
+    """Whether a PeftModel's adapter is plain LoRA that is still at zero, so that the model without it is the same."""
+    adapter = adapter or model.active_adapter
+    config = model.peft_config[adapter]
+    if getattr(config, "init_lora_weights", None) not in (True, "gaussian") or config.bias != "none":
+        return False
+    own = {name: weight for name, weight in model.named_parameters() if f".{adapter}." in f"{name}."}
+    return all(".lora_A." in name or (".lora_B." in name and not weight.any()) for name, weight in own.items())

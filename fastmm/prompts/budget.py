@@ -1,4 +1,4 @@
-"""Counting a prompt's tokens against the room that there is. Video is made smaller to fit; nothing is ever cut."""
+"""Counting a prompt's tokens against the room that there is. Video is made smaller to fit; no medium is ever cut."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -62,9 +62,14 @@ def fit(prompt: Prompt, budget: Budget, encode: Callable[[Sequence[Decoded]], Pr
                 "video_max_pixels, or give the prompt more room."
             )
             return replace(_noted(smaller, "video lowered", message), wanted_tokens=prompt.tokens)
+    if not prompt.parts and budget.limit == budget.max_prompt_length:  # which is what that setting has always meant
+        end = slice(-int(budget.limit), None)
+        marks = {name: mark[end] for name, mark in prompt.marks.items()}
+        cut = replace(prompt, ids=prompt.ids[end], marks=marks, tokens={"text": int(budget.limit)})
+        return _noted(cut, "text cut", f"{_excess(prompt, budget, budget.limit)}. Such text loses its beginning.")
     raise OverBudget(
-        f"{_excess(prompt, budget, budget.limit)}. A prompt is never cut. Use fewer or smaller media or less text, "
-        "or give it more room.",
+        f"{_excess(prompt, budget, budget.limit)}. It is not cut to fit. Use fewer or smaller media or less "
+        "text, or give it more room.",
         prompt,
     )
 

@@ -13,6 +13,7 @@ from fastmm.prompts.budget import Budget, fit
 from fastmm.prompts.media import Decoded, Decoder, MediaSettings
 from fastmm.prompts.messages import Conversation, Part, RowError, media_parts, text_only
 from fastmm.prompts.prompt import Prompt
+from fastmm.stack import V5, template_takes_options
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
@@ -80,7 +81,7 @@ class Encoder:
         if not isinstance(source, str):
             messages = _holding(source, parts)
             template = {"add_generation_prompt": not template.get("continue_final_message"), **template}
-            if not woven:
+            if not woven and (not self.decoder.kinds or template_takes_options(self.processor)):
                 if options:
                     template = {**template, "processor_kwargs": {**template.get("processor_kwargs", {}), **options}}
                 # Rendering to text and tokenizing that would give Gemma a second BOS, and shift its token_type_ids.
@@ -101,12 +102,14 @@ class Encoder:
         return self.processor(text=[str(source)], **direct)
 
     def _video_options(self, clips: Sequence[Any]) -> dict[str, Any]:
-        options = {"video_metadata": [clip.metadata() for clip in clips], "do_sample_frames": False}
+        times = {"video_metadata": [clip.metadata() for clip in clips]} if V5 else {"fps": [clip.fps for clip in clips]}
+        options: dict[str, Any] = {**times, "do_sample_frames": False}
         frames = self.processor.video_processor
         if hasattr(frames, "merge_size") and any(clip.shrunk for clip in clips):  # Qwen scales small frames up
             size = getattr(self.processor, "videos_kwargs", {}).get("size") or frames.size
             least = (frames.patch_size * frames.merge_size) ** 2
             options["size"] = {"shortest_edge": least, "longest_edge": size["longest_edge"]}
+            options |= {} if V5 else {"min_pixels": least}
         return options
 
     def _prompt(self, features: Mapping[str, Any], parts: Sequence[Decoded]) -> Prompt:

@@ -34,7 +34,7 @@ def to_row(record: Any, folder: Path | None, with_media: bool) -> dict[str, Any]
     source = row.pop(key)
     final = row.get("output" if key == "instruction" else "response")
     if isinstance(source, (list, tuple)):
-        prompt: Any = [_message(message) for message in source]
+        prompt: Any = [as_message(message) for message in source]
         if prompt and prompt[-1]["role"] == "assistant":
             final = _text(prompt.pop()["content"])
         if not prompt:
@@ -90,7 +90,7 @@ def _lowered(record: Mapping[Any, Any]) -> dict[str, Any]:
     return lowered
 
 
-def _message(message: Any) -> dict[str, Any]:
+def as_message(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         raise RowError(f"A turn is {message!r:.60}. Give each turn as a record with `role` and `content`.")
     fields = {key: value for key, value in _lowered(message).items() if value is not None}

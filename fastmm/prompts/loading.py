@@ -15,6 +15,7 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 from PIL import Image
 
+from fastmm.notices import notice
 from fastmm.prompts.files import Records, read_records
 from fastmm.prompts.layouts import MEDIA_KEYS, PROMPT_KEYS, normal_key, to_row
 from fastmm.prompts.messages import RowError, prompt_with_media
@@ -60,7 +61,7 @@ def without_decoding(dataset: Any, kinds: tuple[Any, ...] = (datasets.Audio, dat
     def undecoded(feature: Any) -> Any:
         if isinstance(feature, kinds):
             return replace(feature, decode=False)
-        if isinstance(feature, (datasets.List, datasets.LargeList)) and isinstance(feature.feature, kinds):
+        if isinstance(getattr(feature, "feature", None), kinds):  # a list of them
             return type(feature)(undecoded(feature.feature))
         return feature
 
@@ -70,7 +71,7 @@ def without_decoding(dataset: Any, kinds: tuple[Any, ...] = (datasets.Audio, dat
     return dataset
 
 
-def _from_dataset(dataset: datasets.Dataset, path: Path | None, verify: bool) -> datasets.Dataset:
+def _from_dataset(dataset: datasets.Dataset, path: Path | None, verify: bool) -> Any:
     """Columns other than the prompt keep their types, so an image column still gives pictures."""
     if dataset.format["type"] == "custom":
         raise TypeError("load_data cannot carry a set_transform over. Call it first, or pass list(dataset).")
@@ -78,13 +79,16 @@ def _from_dataset(dataset: datasets.Dataset, path: Path | None, verify: bool) ->
     types = {normal_key(name): kind for name, kind in dataset.features.items() if normal_key(name) not in rewritten}
     raw = without_decoding(dataset.with_format(None), _CODED)
     stored = _stored(lambda: ((None, record) for record in raw), path, verify, types, [dataset._fingerprint, str(path)])
-    return without_decoding(stored)
+    return stored if isinstance(stored, list) else without_decoding(stored)
 
 
 def _stored(
     read: Callable[[], Records], path: Path | None, verify: bool, types: dict[str, Any], identity: list[Any]
 ) -> Any:
     """Read the records once to learn each column's type, and again to write them."""
+    if not hasattr(datasets, "Json"):
+        notice("This version of `datasets` cannot store such rows unchanged, so load_data returns a list, in memory.")
+        return list(_rows(read, path, verify))
     seen: defaultdict[str, set[type]] = defaultdict(set)
     digest = datasets.fingerprint.Hasher()
     for row in _rows(read, path, verify):

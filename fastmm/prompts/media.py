@@ -12,6 +12,7 @@ from fastmm.prompts.images import load_image, shrunk_size
 from fastmm.prompts.messages import Conversation, Part, RowError, with_parts
 from fastmm.prompts.sources import describe, is_file
 from fastmm.prompts.video import MAX_FRAMES, MIN_FRAMES, Clip, FrameSampling, load_video
+from fastmm.stack import V5
 
 MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window of its own
 _PART_KEYS = {
@@ -92,6 +93,8 @@ class Decoder:
                 f"The row holds {kind}, but {type(self.processor).__name__} takes only "
                 f"{', '.join([*self.kinds, 'text'])}. Use a model that takes {kind}, or remove it from the row."
             )
+        if kind != "image" and not V5 and not type(self.processor).__name__.startswith("Qwen2_5_VL"):
+            raise RowError(f"On transformers 4, fastmm reads images, and Qwen2.5-VL's video. This {kind} needs 5.")
         if kind not in part:
             raise RowError(f"The prompt has a placeholder for {kind}, but nothing to fill it. Add a `{kind}s` column.")
         if unknown := sorted(part.keys() - {"type", kind} - _PART_KEYS[kind]):

@@ -108,6 +108,10 @@ def media_parts(prompt: Conversation | str) -> list[Any]:
     return [part for part in _parts(with_parts(prompt)) if part["type"] in MEDIA]
 
 
+def ends_in_answer(prompt: Conversation | str) -> bool:
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
 def idle_tags(prompt: Conversation | str) -> list[str]:
     """The kinds whose tags are still in the text, because the row has no column of that kind."""
     texts = [] if isinstance(prompt, str) else [part.get("text", "") for part in _parts(with_parts(prompt))]

@@ -10,7 +10,7 @@ from support.tiny_models import VIT, _ids, _square, _template, _text, _tokenizer
 def _decoder(config_class, **settings):
     tokenizer = _tokenizer()
     tokenizer.chat_template = _template()
-    return config_class(**_text(tokenizer, **settings)), tokenizer
+    return getattr(tf, config_class)(**_text(tokenizer, **settings)), tokenizer
 
 
 def _llava_next():
@@ -91,25 +91,25 @@ _WINDOWS = {"head_dim": 16, "sliding_window": 6}
 _EXPERTS = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
 
 FAMILIES = {
-    "llama": partial(_decoder, tf.LlamaConfig),
-    "tied": partial(_decoder, tf.Qwen3Config, head_dim=16, tie_word_embeddings=True),
+    "llama": partial(_decoder, "LlamaConfig"),
+    "tied": partial(_decoder, "Qwen3Config", head_dim=16, tie_word_embeddings=True),
     "softcapped": partial(
         _decoder,
-        tf.Gemma2Config,
+        "Gemma2Config",
         final_logit_softcapping=2.0,
         attn_logit_softcapping=1.0,
         query_pre_attn_scalar=16,
         **_WINDOWS,
     ),
-    "scaled": partial(_decoder, tf.GraniteConfig, logits_scaling=0.5),
-    "biased": partial(_decoder, tf.PhiConfig),
+    "scaled": partial(_decoder, "GraniteConfig", logits_scaling=0.5),
+    "biased": partial(_decoder, "PhiConfig"),
     "sinks": partial(
-        _decoder, tf.GptOssConfig, num_local_experts=4, **_EXPERTS | {"router_aux_loss_coef": 0.0}, **_WINDOWS
+        _decoder, "GptOssConfig", num_local_experts=4, **_EXPERTS | {"router_aux_loss_coef": 0.0}, **_WINDOWS
     ),
-    "experts": partial(_decoder, tf.Qwen3MoeConfig, num_experts=4, moe_intermediate_size=32, **_EXPERTS),
-    "convolutional": partial(_decoder, tf.Lfm2Config, layer_types=["conv", "full_attention"]),
+    "experts": partial(_decoder, "Qwen3MoeConfig", num_experts=4, moe_intermediate_size=32, **_EXPERTS),
+    "convolutional": partial(_decoder, "Lfm2Config", layer_types=["conv", "full_attention"]),
     "growing_rope": partial(
-        _decoder, tf.LlamaConfig, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+        _decoder, "LlamaConfig", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
     ),
     "llava_next": _llava_next,
     "internvl": _internvl,

@@ -4,11 +4,13 @@ import peft
 import torch
 import transformers as tf
 
+DTYPE = "torch_dtype" if tf.__version__.startswith("4.") else "dtype"
+
 
 def load_plain(folder, adapter=None, **options):
     processor = tf.AutoProcessor.from_pretrained(folder)
     auto = tf.AutoModelForImageTextToText if hasattr(processor, "tokenizer") else tf.AutoModelForCausalLM
-    model = auto.from_pretrained(folder, dtype=torch.float32, **options)
+    model = auto.from_pretrained(folder, **{DTYPE: torch.float32}, **options)
     return model if adapter is None else peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
 
 
@@ -36,19 +38,23 @@ def row_logprobs(model, inputs, completion, temperature=1.0):
     return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
-def gradient(policy, reference, samples, *, group, beta, temperature=1.0):
-    """The gradient of TRL's default loss for on-policy `samples`: (inputs, completion, reward), group by group."""
+def gradient(policy, reference, samples, *, group, beta, temperature=1.0, row_length=None, weighted_kl=True):
+    """The gradient of the DAPO loss, or with `row_length` of Dr. GRPO's.
+
+    `samples` are on-policy: (inputs, completion, reward), group by group.
+    """
     rewards = torch.tensor([reward for *_, reward in samples]).view(-1, group)
     advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten()
-    tokens = sum(len(completion) for _, completion, _ in samples)
+    tokens = sum(row_length or len(completion) for _, completion, _ in samples)
     for (inputs, completion, _), advantage in zip(samples, advantages, strict=True):
         logprobs = row_logprobs(policy, inputs, completion, temperature)
-        cost = -advantage
+        ratio = (logprobs - logprobs.detach()).exp()
+        cost = -advantage * ratio
         if beta:
             with torch.no_grad():
                 anchor = row_logprobs(reference, inputs, completion, temperature)
-            cost = cost + beta * ((anchor - logprobs).exp() - (anchor - logprobs) - 1)
-        (((logprobs - logprobs.detach()).exp() * cost).sum() / tokens).backward()
+            cost = cost + beta * ((anchor - logprobs).exp() - (anchor - logprobs) - 1) * (ratio if weighted_kl else 1)
+        (cost.sum() / tokens).backward()
     return {name: weight.grad for name, weight in policy.named_parameters() if weight.grad is not None}
 
 

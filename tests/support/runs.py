@@ -13,7 +13,9 @@ from support import oracle
 
 
 def load(folder, **lora):
+    """With every layer recomputed, which is the harder case, and which by default a tiny model would never need."""
     model, processor = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
+    lora.setdefault("use_gradient_checkpointing", True)
     return FastModel.get_peft_model(model, r=4, lora_alpha=4, **lora), processor
 
 
@@ -36,6 +38,8 @@ def config(**settings):
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
+    if GRPOConfig.loss_type != "dapo":  # TRL 0.20's default, bnpo, depends on the order of the rows
+        defaults["loss_type"] = "dr_grpo"
     return GRPOConfig(settings.pop("output_dir", None) or tempfile.mkdtemp(), **defaults | settings)
 
 
@@ -75,6 +79,10 @@ def nudge(model, seed, size=0.05):
             weight += size * torch.randn(weight.shape, generator=generator)
 
 
+def _named(model, *names):
+    return next((module for name, module in model.named_modules() if name.rpartition(".")[2] in names), None)
+
+
 class Work:
     """Counts what goes through a model's decoder and tower, with hooks of its own."""
 
@@ -82,8 +90,9 @@ class Work:
         self.lengths = Counter()  # sequence length -> rows
         self.tower_calls = 0
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        base.get_decoder().register_forward_hook(lambda _, __, output: self._decoded(output[0]))
-        if (tower := base.get_encoder(modality="image")) is not base:
+        decoder = _named(base, "language_model", "text_model") or base.base_model
+        decoder.register_forward_hook(lambda _, __, output: self._decoded(output[0]))
+        if (tower := _named(base, "visual", "vision_tower", "vision_model")) is not None:
             # Hooks on the tower itself would also fire when its result comes from memory.
             first = next(module for module in tower.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
             first.register_forward_hook(lambda *_: setattr(self, "tower_calls", self.tower_calls + 1))
@@ -160,6 +169,8 @@ def one_step(folder, rows, meanings, *, model=None, processor=None, lora=None, p
     samples = [(inputs[number], completion, reward) for number, completion, reward in trainer.reward_funcs[0].seen]
     assert len(samples) == len(meanings) * group
     args = trainer.args
-    expected = oracle.gradient(policy, reference, samples, group=group, beta=args.beta, temperature=args.temperature)
+    loss = {"row_length": args.max_completion_length if args.loss_type == "dr_grpo" else None, "beta": args.beta}
+    loss["weighted_kl"] = getattr(args, "use_bias_correction_kl", False)
+    expected = oracle.gradient(policy, reference, samples, group=group, temperature=args.temperature, **loss)
     lengths = [row["input_ids"].shape[1] for row in inputs]
     return Step(trainer, oracle.relative_error(change, expected), change, expected, work, lengths)

@@ -1,4 +1,4 @@
-"""Three steps on fixed completions, in one process or under torchrun. With two, the second holds only text rows.
+"""Three steps on fixed completions, in one process or under torchrun.
 
 python -m support.two_processes CHECKPOINT OUTPUT
 """
@@ -8,32 +8,34 @@ import sys
 
 import torch
 
-from support import oracle
+from fastmm.engine.sampling import Completion
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, trainable
 
-
-def rollout(prompts, trainer):
-    ids = [oracle.encode(trainer.processing_class, prompt)["input_ids"][0].tolist() for prompt in prompts]
-    completions = [[len(row) % 200, 3 + at % 4, 9][: 1 + at % 4] for at, row in enumerate(ids)]
-    return {"prompt_ids": ids, "completion_ids": completions, "logprobs": None}
+# With two processes. In the first case the second process holds only text rows.
+CASES = {"one holds only text": {"num_generations": 4}, "a group is split": {"num_generations": 8}}
 
 
-def run(folder, processes):
+def run(folder, processes, **case):
     model, processor = load(folder)
     nudge(model, 0)
+    settings = {"max_steps": 3, "learning_rate": 0.1, "beta": 0.1, "use_cpu": True, **case}
     rows = image_rows(2, 0, 1, 0, 3, 0)[0]
-    for row in rows[1::2]:
-        row["prompt"][0]["content"] = [{"type": "text", "text": row["prompt"][0]["content"]}]
-    settings = {"max_steps": 3, "learning_rate": 0.1, "beta": 0.1, "use_cpu": True}
-    trainer = make_trainer(
-        model, processor, rows, gradient_accumulation_steps=4 // processes, extra={"rollout_func": rollout}, **settings
-    )
+    trainer = make_trainer(model, processor, rows, gradient_accumulation_steps=4 // processes, **settings)
+    engine, own = trainer.fastmm.policy, trainer.fastmm.policy.sample
+
+    def scripted(prompts, *args):
+        own(prompts, *args)
+        rows = enumerate(prompts, trainer.accelerator.process_index * len(prompts))
+        return [Completion([len(prompt) % 200, 3 + at, 9][: 1 + at % 3], None) for at, prompt in rows]
+
+    engine.sample = scripted
     before = trainable(model)
     trainer.train()
-    assert trainer.fastmm.policy.path == "shared" and trainer.accelerator.num_processes == processes
+    assert engine.path == "shared" and trainer.accelerator.num_processes == processes
     return {name: weight - before[name] for name, weight in trainable(model).items()}
 
 
 if __name__ == "__main__":
-    torch.save(run(sys.argv[1], 2), f"{sys.argv[2]}/{os.environ['RANK']}.pt")
+    results = {name: run(sys.argv[1], 2, **case) for name, case in CASES.items()}
+    torch.save(results, f"{sys.argv[2]}/{os.environ['RANK']}.pt")

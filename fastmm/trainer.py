@@ -1,0 +1,7 @@
+"""The collator, under the module name that notebooks import it from."""
+
+from fastmm.warmup.collator import VisionDataCollator
+
+__all__ = ["UnslothVisionDataCollator", "VisionDataCollator"]
+
+UnslothVisionDataCollator = VisionDataCollator

@@ -1,0 +1,1 @@
+"""Supervised fine-tuning before GRPO: helpers for TRL's `SFTTrainer`."""

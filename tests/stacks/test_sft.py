@@ -1,0 +1,94 @@
+"""Text-only `SFTTrainer` scripts, on whichever stack is installed."""
+
+import ast
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import TrainingArguments
+from trl import GRPOConfig, SFTConfig, SFTTrainer
+
+from fastmm import FastLanguageModel, FastModel, is_bfloat16_supported
+from support.processes import python
+from support.runs import load
+
+ROWS = [{"words": "Count" + " on" * number, "text": "Count" + " on" * number} for number in range(4, 28)]
+
+
+def longest(trainer):
+    return max(map(len, trainer.train_dataset["input_ids"]))
+
+
+@pytest.mark.parametrize(("family", "bits"), [("llama", 4), ("llama", 8), ("qwen2_5_vl", 4)])
+def test_the_script_that_an_earlier_attempt_broke(checkpoint, tmp_path, family, bits):
+    model, tokenizer = FastLanguageModel.from_pretrained(checkpoint(family), max_seq_length=64, load_in_8bit=bits == 8)
+    model = FastLanguageModel.get_peft_model(model, r=16, use_gradient_checkpointing="unsloth", random_state=3407)
+    trainer = SFTTrainer(
+        model=model,
+        tokenizer=tokenizer,
+        train_dataset=Dataset.from_list(ROWS),
+        dataset_text_field="text",
+        max_seq_length=32,
+        dataset_num_proc=6 if family == "llama" and bits == 4 else None,
+        packing=False,
+        args=TrainingArguments(
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            warmup_ratio=0.1,
+            max_steps=20,
+            learning_rate=0.01,
+            optim="adamw_8bit",
+            fp16=not is_bfloat16_supported(),
+            bf16=is_bfloat16_supported(),
+            logging_steps=1,
+            output_dir=str(tmp_path),
+            report_to="none",
+        ),
+    )
+    trainer.train()
+    logs = trainer.state.log_history[:-1]
+    assert [log["learning_rate"] for log in logs[:3]] == pytest.approx([0, 0.005, 0.01])
+    assert logs[-1]["loss"] < 0.9 * logs[0]["loss"] and longest(trainer) == 32
+
+
+@pytest.mark.slow
+def test_with_todays_spellings_the_losses_are_the_same_with_and_without_fastmm(checkpoint):
+    stock, ours = (
+        ast.literal_eval(python("-m", "support.sft_script", checkpoint("llama"), *extra).splitlines()[-1].strip())
+        for extra in ([], ["fastmm"])
+    )
+    assert stock == ours and len(set(stock)) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({"max_seq_length": 20}, 20), ({"max_length": 1024}, 87), ({}, 40)], ids=str
+)
+def test_the_length_comes_from_either_spelling_or_else_from_the_loader(checkpoint, tmp_path, settings, expected):
+    model, tokenizer = FastModel.from_pretrained(checkpoint("llama"), 40, torch.float32, full_finetuning=True)
+    args = SFTConfig(str(tmp_path), report_to="none", **settings)
+    rows = [{"words": row["words"] + tokenizer.eos_token} for row in ROWS]
+    assert longest(SFTTrainer(model, args, None, rows, tokenizer=tokenizer, dataset_text_field="words")) == expected
+    assert args.dataset_text_field == "text"
+
+
+def test_text_rows_with_a_vision_models_processor(checkpoint, tmp_path):
+    model, processor = load(checkpoint("gemma3"))
+    args = SFTConfig(str(tmp_path), max_steps=1, report_to="none")
+    assert SFTTrainer(model, args, train_dataset=ROWS, tokenizer=processor).train().training_loss > 0
+
+
+@pytest.mark.parametrize("config", [TrainingArguments, SFTConfig, GRPOConfig])
+def test_warmup_ratio_is_that_share_of_the_steps(config):
+    def steps(**settings):
+        return config("unused", report_to="none", **settings).get_warmup_steps(50)
+
+    assert [steps(warmup_ratio=0.1), steps(warmup_ratio=1.0), steps(warmup_ratio=0.1, warmup_steps=7)] == [5, 50, 7]
+    with pytest.raises(ValueError, match="warmup_ratio"):
+        steps(warmup_ratio=5)
+
+
+def test_two_spellings_of_one_setting_are_refused():
+    with pytest.raises(ValueError, match="one setting"):
+        SFTConfig("unused", max_seq_length=10, max_length=20)
+    with pytest.raises(TypeError, match="older name"):
+        SFTTrainer("unused", tokenizer=object(), processing_class=object())

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+from fastmm import FastModel, RowError, UnslothVisionDataCollator, VisionDataCollator, train_on_responses_only
+from support import oracle
+from support.data import image_rows, picture, user
+from support.media import frames
+from support.runs import load, one_step, trainable
+
+FAMILIES = ["qwen2_5_vl", "llava", "gemma3", "smolvlm", "llava_next", "qwen3_vl", "qwen3_5", "qwen2_5_omni"]
+
+
+def answered(*counts):
+    rows, meanings = image_rows(*counts)
+    return [{**row, "answer": "cat" * (1 + row["number"])} for row in rows], meanings
+
+
+def trained_text(processor, batch):
+    return [processor.tokenizer.decode(labels[labels != -100]) for labels in batch["labels"]]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_batch_of_any_number_of_images_has_the_loss_of_its_rows_run_alone(checkpoint, family):
+    model, processor = oracle.load_plain(checkpoint(family))
+    rows, meanings = answered(2, 0, 3)
+    expected = []
+    for row, meaning in zip(rows, meanings, strict=True):
+        answer = processor.tokenizer(row["answer"] + "<|im_end|>", add_special_tokens=False)["input_ids"]
+        expected.append(oracle.row_logprobs(model, oracle.encode(processor, meaning), answer))
+    batch = VisionDataCollator(model, processor)(rows)
+    assert float(model(**batch).loss) == pytest.approx(-float(torch.cat(expected).mean()), rel=1e-5)
+
+
+def test_video_and_sound_are_read_as_in_grpo(checkpoint):
+    model, processor = oracle.load_plain(checkpoint("qwen2_5_omni"))
+    media = [{"video": frames(4, size=(56, 56))}, {"audio": torch.arange(8000).sin().numpy()}, {"image": picture(0)}]
+    rows = [{"prompt": [user("What?")], "answer": "This.", **medium} for medium in media]
+    collator = VisionDataCollator(model, processor)
+    alone = [float(model(**collator([row])).loss) for row in rows]
+    assert float(model(**collator(rows)).loss) == pytest.approx(sum(alone) / 3, rel=1e-5) and len(set(alone)) == 3
+
+
+def test_a_conversation_trains_all_its_text_or_only_its_responses(checkpoint):
+    model, processor = oracle.load_plain(checkpoint("llava"))
+    turns = [user(picture(0), "A?"), {"role": "assistant", "content": "a"}, user("B?"), {"from": "gpt", "value": "b"}]
+    everything = trained_text(processor, UnslothVisionDataCollator(model, processor)([{"messages": turns}]))[0]
+    assert "A?" in everything and "<image>" not in everything
+    collator = VisionDataCollator(model, processor, train_on_responses_only=True)
+    assert trained_text(processor, collator([{"messages": turns}])) == ["a<|im_end|>b<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"prompt": "Hello"}, "needs `messages`"), ({"messages": [user("Hello")]}, "no token to train on")],
+)
+def test_a_row_with_nothing_to_learn_is_refused(checkpoint, row, message):
+    with pytest.raises(RowError, match=message):
+        VisionDataCollator(*oracle.load_plain(checkpoint("llava")), train_on_responses_only=True)([row])
+
+
+@pytest.mark.parametrize("container", [list, Dataset.from_list])
+@pytest.mark.parametrize("reloaded", [False, True], ids=["same model", "saved adapter"])
+def test_a_warm_up_on_grpo_rows_goes_straight_into_grpo_as_its_reference(checkpoint, tmp_path, container, reloaded):
+    folder, (rows, meanings) = checkpoint("qwen2_5_vl"), answered(2, 1, 3)
+    model, processor = load(folder)
+    args = SFTConfig(str(tmp_path), max_steps=6, learning_rate=0.01, logging_steps=1, report_to="none")
+    collator = VisionDataCollator(model, processor)
+    trainer = SFTTrainer(
+        model=model, tokenizer=processor, data_collator=collator, train_dataset=container(rows), args=args
+    )
+    train_on_responses_only(trainer).train()
+    losses = [log["loss"] for log in trainer.state.log_history[:-1]]
+    assert losses[-1] < 0.9 * losses[0]
+    if reloaded:
+        model.save_lora(tmp_path / "adapter")
+        warmed = trainable(model)
+        model, processor = FastModel.from_pretrained(tmp_path / "adapter", dtype=torch.float32, load_in_4bit=False)
+        torch.testing.assert_close(trainable(model), warmed)
+    one_step(folder, rows, meanings, model=model, processor=processor, beta=1.0).assert_exact()
