@@ -18,7 +18,21 @@ from support.data import image_rows, picture, user
 TEXT = "What is here?"
 
 
-def update_error(folder, rows, meanings):
+def flattening(processor):
+    """The workaround that gets several images per row into TRL 0.20, which wraps each cell in one more list."""
+
+    def flat(item):
+        return [leaf for inner in item for leaf in flat(inner)] if isinstance(item, list) else [item]
+
+    class Flattening(type(processor)):
+        def __call__(self, images=None, **options):
+            return super().__call__(images=images and flat(images), **options)
+
+    processor.__class__ = Flattening
+    return processor
+
+
+def update_error(folder, rows, meanings, adapt=lambda processor: processor):
     """One step of TRL's trainer on a plain model, against the oracle's gradient."""
     from trl import GRPOConfig, GRPOTrainer
 
@@ -33,7 +47,7 @@ def update_error(folder, rows, meanings):
     settings |= {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "max_steps": 1, "loss_type": "dr_grpo"}
     settings |= {"generation_kwargs": {"suppress_tokens": list(range(256, len(processor.tokenizer)))}, "bf16": False}
     args = GRPOConfig(tempfile.mkdtemp(), max_completion_length=4, beta=0.1, report_to="none", **settings)
-    GRPOTrainer(model, reward, args, Dataset.from_list(rows), processing_class=processor).train()
+    GRPOTrainer(model, reward, args, Dataset.from_list(rows), processing_class=adapt(processor)).train()
     change = {name: twin.get_parameter(name).detach() - weight.detach() for name, weight in model.named_parameters()}
     samples = [(oracle.encode(processor, meanings[number]), ids, value) for number, ids, value in seen]
     return oracle.relative_error(change, oracle.gradient(twin, None, samples, group=2, beta=0, row_length=4))
@@ -50,12 +64,13 @@ def alignment(qwen, llava):
     slots = [user({"type": "image"}, {"type": "image"}, TEXT)]
     column = "image" if import_module("trl").__version__ < "0.24" else "images"  # the only one that it reads
     rows = [{"prompt": slots, column: pair, "number": number} for number, pair in enumerate(pairs)]
-    return update_error(qwen, rows, [[user(*pair, TEXT)] for pair in pairs])
+    return update_error(qwen, rows, [[user(*pair, TEXT)] for pair in pairs], flattening)
 
 
 def mask(qwen, llava):
     """The share of tokens that a static cache changes, in a padded batch."""
-    model, processor = oracle.load_plain(qwen)
+    model, processor = oracle.load_plain(qwen, attn_implementation="sdpa")
+    model.config.text_config._attn_implementation = "sdpa"
     processor.tokenizer.padding_side = "left"
     inputs = oracle.encode(processor, image_rows(2, 1)[1], padding=True)
     usual = model.generate(**inputs, max_new_tokens=5, do_sample=False)
