@@ -51,7 +51,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/step.py --steps 1
+	$(BIN)/python benchmarks/step.py --steps 5 natural
+	$(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/logprobs.py
 	$(BIN)/python benchmarks/video.py
 	$(BIN)/python benchmarks/layer.py

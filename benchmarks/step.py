@@ -1,6 +1,6 @@
 """Whole GRPO steps, fastmm beside stock TRL.
 
-    python benchmarks/step.py [WORKLOAD ...] [--steps N]
+    python benchmarks/step.py [WORKLOAD ...] [--steps N] [--chart FILE.png]
 
 Each side runs in its own process, with the same weights, dtype, adapter, rows and forced completion length. Every
 prompt is new and rewards differ within each group. The first step is reported apart, since it holds one-off work.
@@ -21,9 +21,11 @@ import numpy as np
 import torch
 import transformers
 from measure import in_own_process, machine, peak_bytes, synchronize, table
+from phases import PHASES, draw, time_stock_phases
 from PIL import Image
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,17 @@ class Workload:
     train_tower: bool = False
     four_bit: bool = False
     dtype: torch.dtype = torch.float32
+    prompt_tokens: int = 0  # of text, for a workload without images
+    natural: bool = False  # rows stop by themselves, rewards may be equal, and each row comes twice
 
 
 WORKLOADS = {
     "perception": Workload(),
     "tower": Workload(group=4, batch=1, train_tower=True),
+    "reasoning": Workload(images=1, new_tokens=256, beta=0.0),
+    "text": Workload(SMOLLM, images=0, prompt_tokens=500, new_tokens=128, beta=0.0),
     "perception-4bit": Workload(four_bit=True),
+    "natural": Workload(images=1, beta=0.0, natural=True),
 }
 
 
@@ -59,8 +66,12 @@ class Stopwatch(transformers.TrainerCallback):
     on_train_begin = on_step_end = mark
 
 
-def rows(workload: Workload, count: int) -> list[dict[str, Any]]:
+def rows(workload: Workload, count: int, processor: Any) -> list[dict[str, Any]]:
     random = np.random.default_rng(0)
+    if workload.natural:
+        return [digit_row(number) for number in range((count + 1) // 2)]
+    if not workload.images:
+        return [{"prompt": text_prompt(workload.prompt_tokens, processor, random)} for _ in range(count)]
     return [
         {
             "prompt": [{"role": "user", "content": "Describe what differs between the pictures."}],
@@ -72,8 +83,28 @@ def rows(workload: Workload, count: int) -> list[dict[str, Any]]:
     ]
 
 
-def reward(completions: list[Any], **_: Any) -> list[float]:
-    return [float(row) for row in range(len(completions))]
+def text_prompt(tokens: int, tokenizer: Any, random: np.random.Generator) -> list[dict[str, str]]:
+    """Of exactly that many tokens, with the chat template. Each word is one."""
+    frame = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Go on:"}], add_generation_prompt=True, tokenize=False
+    )
+    words = random.choice([" the", " cat", " dog", " ran", " and", " sat"], tokens - len(tokenizer(frame)["input_ids"]))
+    return [{"role": "user", "content": "Go on:" + "".join(words)}]
+
+
+def digit_row(number: int) -> dict[str, Any]:
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    picture = Image.fromarray(np.uint8(255 - digits.images[number] * 255 / 16)).resize((64, 64)).convert("RGB")
+    question = [{"role": "user", "content": "Which digit is this?"}]
+    return {"prompt": question, "images": [picture], "answer": str(digits.target[number])}
+
+
+def reward(completions: list[Any], answer: list[str] | None = None, **_: Any) -> list[float]:
+    if answer is None:
+        return [float(row) for row in range(len(completions))]
+    return [float(right in reply[0]["content"]) for reply, right in zip(completions, answer, strict=True)]
 
 
 def make_adapter(workload: Workload, folder: Path) -> dict[str, Any] | None:
@@ -96,16 +127,15 @@ def load_stock(workload: Workload, adapter: Path, quantization: dict[str, Any] |
 
     options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization)} if quantization else {}
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        workload.model, dtype=workload.dtype, device_map=device, **options
-    )
+    auto = transformers.AutoModelForImageTextToText if workload.images else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(workload.model, dtype=workload.dtype, device_map=device, **options)
     for module in model.modules():
         vars(module)["support_avx512bf16_for_cpu"] = False  # or, on such a CPU, its 4-bit gradients would be wrong
     processor = transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left")
     return PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
 
 
-def compare(workload: Workload, steps: int, sides: Sequence[str] = ("stock", "fastmm")) -> dict[str, dict[str, float]]:
+def compare(workload: Workload, steps: int, sides: Sequence[str] = ("stock", "fastmm")) -> dict[str, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         quantization = in_own_process(make_adapter, workload, Path(folder))
         return {side: in_own_process(train, side, workload, Path(folder), quantization, steps) for side in sides}
@@ -113,9 +143,10 @@ def compare(workload: Workload, steps: int, sides: Sequence[str] = ("stock", "fa
 
 def train(
     side: str, workload: Workload, adapter: Path, quantization: dict[str, Any] | None, steps: int
-) -> dict[str, float]:
+) -> dict[str, Any]:
     model, processor = {"fastmm": load_fastmm, "stock": load_stock}[side](workload, adapter, quantization)
-    processor.image_processor.do_image_splitting = False
+    if workload.images:
+        processor.image_processor.do_image_splitting = False
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -126,7 +157,7 @@ def train(
         per_device_train_batch_size=workload.batch,
         gradient_accumulation_steps=workload.group // workload.batch,
         max_completion_length=workload.new_tokens,
-        generation_kwargs={"min_new_tokens": workload.new_tokens},
+        generation_kwargs={} if workload.natural else {"min_new_tokens": workload.new_tokens},
         beta=workload.beta,
         bf16=workload.dtype == torch.bfloat16,
         fp16=workload.dtype == torch.float16,
@@ -136,27 +167,38 @@ def train(
         save_strategy="no",
     )
     watch = Stopwatch()
-    data = Dataset.from_list(rows(workload, 1 + steps))
+    data = Dataset.from_list(rows(workload, 1 + steps, processor))
     trainer = GRPOTrainer(model, reward, args, data, processing_class=processor, callbacks=[watch])
+    if side == "stock":
+        time_stock_phases(trainer)
     trainer.train()
 
     assert ("fastmm" in sys.modules) == (side == "fastmm")
     assert side == "stock" or trainer.fastmm.policy.path == "shared"
     logs = trainer.state.log_history[:-1]
-    assert all(log["completions/min_length"] == workload.new_tokens and log["grad_norm"] != 0 for log in logs)
+    forced = (log["completions/min_length"] == workload.new_tokens and log["grad_norm"] != 0 for log in logs)
+    assert workload.natural or all(forced)
     first, *later = np.diff(watch.marks).tolist()
-    return {"first": first, "step": statistics.median(later), "peak": peak_bytes()}
+    return {
+        "first": first,
+        "step": statistics.mean(later) if workload.natural else statistics.median(later),
+        "peak": peak_bytes(),
+        "phases": {name: statistics.mean(log.get(f"seconds/{name}", 0) for log in logs[1:]) for name in PHASES},
+        "flat groups": statistics.mean(log["frac_reward_zero_std"] for log in logs[1:]),
+        "tokens": statistics.mean(log["completions/mean_length"] for log in logs[1:]),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:-1], help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=2, help="timed steps after the first")
     parser.add_argument("--sides", nargs="+", default=["stock", "fastmm"], choices=["stock", "fastmm"])
+    parser.add_argument("--chart", type=Path, help="draw the phases into this file")
     options = parser.parse_args()
-    lines = []
+    lines, results = [], {}
     for name in options.workloads:
-        found = compare(WORKLOADS[name], options.steps, options.sides)
+        found = results[name] = compare(WORKLOADS[name], options.steps, options.sides)
         print(json.dumps({name: found}), file=sys.stderr)
         for side, result in found.items():
             speed = found[options.sides[0]]["step"] / result["step"]
@@ -168,6 +210,8 @@ def main() -> None:
             )
             lines.append((name, side, *figures))
     print(machine(), table(("Workload", "Side", "Step", "Speed", "First step", "Peak memory"), lines), sep="\n\n")
+    if options.chart:
+        draw(results, machine(), options.chart)
 
 
 if __name__ == "__main__":

@@ -51,7 +51,10 @@ def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, i
     from trl import GRPOConfig, GRPOTrainer
 
     from fastmm import FastModel
+    from fastmm.engine import recall
     from fastmm.patches.handles import PromptIds
+
+    recall.LIMIT = 0  # or the rows would share the tower's output after all
 
     class OncePerRow(GRPOTrainer):
         def _tokenize_prompts(self, prompts: list[Any]) -> Any:

@@ -7,6 +7,7 @@ from transformers import TrainerCallback
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.memory import phase
+from fastmm.engine.sampling import Completion
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpointing import checkpointing_setting
 from fastmm.models.fused import install_kernels
@@ -25,7 +26,9 @@ class Attachment(TrainerCallback):
         self._optimizer: Any = None
         self.before_trl_1 = False
         self.starting_point: dict[torch.Tensor, torch.Tensor] = {}  # of the adapter, where TRL keeps no copy
-        self.completions: list[list[int]] = []  # the latest, where TRL keeps them only padded
+        self.completions: list[Completion] = []  # the latest
+        self.sampled_tokens = 0  # in this step
+        self.left_out: set[str] = set()  # the media, and "text", of this step's rows that were not computed
         self.intake, self.watch = Intake(trainer), Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
@@ -68,6 +71,19 @@ class Attachment(TrainerCallback):
         optimizer = self._trainer.optimizer
         if optimizer is not self._optimizer:
             self._optimizer, optimizer.step = optimizer, phase("the optimizer step")(optimizer.step)
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.policy.clock.read()  # an evaluation is no part of a step
+        self.sampled_tokens = 0
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        """This process's own figures, which TRL averages over the steps between two logs."""
+        seconds, metrics = self.policy.clock.read(), self._trainer._metrics["train"]
+        for name, value in seconds.items():
+            metrics[f"seconds/{name}"].append(value)
+        if self.sampled_tokens:
+            metrics["tokens_per_second/rollout"].append(self.sampled_tokens / seconds["rollout"])
+            metrics["tokens_per_second/step"].append(self.sampled_tokens / sum(seconds.values()))
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         for engine in self._engines.values():

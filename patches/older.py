@@ -119,16 +119,17 @@ def prompt_texts(trainer: Any) -> list[str]:
 
 def sample_padded(trainer: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """The completions, and the whole rows."""
-    trainer.fastmm.completions = seams.sample_from(trainer, batch[PROMPTS])
-    completions = _padded(trainer.fastmm.completions, trainer.pad_token_id, "right").to(batch["input_ids"].device)
+    completions = _padded(seams.sample_from(trainer, batch[PROMPTS]), trainer.pad_token_id, "right").to(
+        batch["input_ids"].device
+    )
     return completions, torch.cat([batch["input_ids"], completions], 1)
 
 
 def ends(trainer: Any, completions: Tensor) -> Tensor:
     """Where each row stopped. TRL knows one end token, and would train on the padding after any other."""
     found = torch.isin(completions, completions.new_tensor(trainer.eos_token_ids))
-    for row, tokens in enumerate(() if trainer.use_vllm else trainer.fastmm.completions):
-        found[row, len(tokens) - 1] |= len(tokens) < trainer.max_completion_length
+    for row, done in enumerate(() if trainer.use_vllm else trainer.fastmm.completions):
+        found[row, len(done.tokens) - 1] |= len(done.tokens) < trainer.max_completion_length
     return found
 
 

@@ -52,13 +52,23 @@ def prompts_to_keep(trainer: Any, prompts: Sequence[Prompt], kept: Collection[Pr
     With groups together that is one prompt at most. It is never more than a micro-batch has rows, which is how many
     prompts TRL itself would hold.
     """
-    args, buffer = trainer.args, trainer._buffered_inputs
-    step = trainer._step - trainer.fastmm.before_trl_1  # those versions count a micro-step before its loss
-    if trainer.accelerator.sync_gradients or not buffer or buffer[step % len(buffer)].get(PROMPTS) is not prompts:
+    if trainer.accelerator.sync_gradients or current_batch(trainer, prompts) is None:
         return []
+    args, buffer, step = trainer.args, trainer._buffered_inputs, _micro_step(trainer)
     upcoming: list[Prompt] = []
     step += 1
     while step % (len(buffer) * trainer.num_iterations) and step % args.gradient_accumulation_steps:
         upcoming += buffer[step % len(buffer)][PROMPTS]
         step += 1
     return [prompt for prompt in dict.fromkeys(upcoming) if prompt in prompts or prompt in kept][: len(prompts)]
+
+
+def current_batch(trainer: Any, prompts: Sequence[Prompt]) -> dict[str, Any] | None:
+    """The micro-batch that is being trained on, if these are its prompts."""
+    buffer = trainer._buffered_inputs
+    batch = buffer[_micro_step(trainer) % len(buffer)] if buffer else {}
+    return batch if batch.get(PROMPTS) is prompts else None
+
+
+def _micro_step(trainer: Any) -> int:
+    return trainer._step - trainer.fastmm.before_trl_1  # those versions count a micro-step before its loss

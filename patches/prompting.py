@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 
+from fastmm.engine.sampling import Completion
 from fastmm.modalities import MEDIA
 from fastmm.patches.handles import PromptIds
 from fastmm.patches.intake import Intake
@@ -70,7 +71,9 @@ def for_scoring(
             whole = encoder.adopt([*ids[row], *completions[row]], [*found[row].parts, *added])
             found[row] = replace(whole, ids=found[row].ids, media_in_completion=True)
     trainer.fastmm.watch.prompts = found
-    trainer.fastmm.watch.sampled(found, completions, logprobs)  # from vLLM or a rollout_func
+    trainer.fastmm.watch.sampled(
+        found, list(map(Completion, completions, logprobs or ()))
+    )  # vLLM's or a rollout_func's
     # TRL gathers the images only if there are some, so every process must agree on that, or they hang.
     images = images or _images(found) or [None] * len(found)
     return {PROMPTS: found}, images if any(gather_object([any(images)])) else None

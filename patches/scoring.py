@@ -9,6 +9,7 @@ from torch import Tensor
 from fastmm.engine.engine import Engine, Rows, Scores
 from fastmm.engine.memory import phase
 from fastmm.notices import notice
+from fastmm.patches import skipping
 from fastmm.patches.order import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
@@ -44,7 +45,10 @@ def score(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Log-probs, entropies and the mixture-of-experts loss of the last `columns` tokens of each row."""
     engine: Engine = trainer.fastmm.engine(model)
-    rows = Rows(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
+    whole = Rows(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
+    training = torch.is_grad_enabled() and engine is trainer.fastmm.policy
+    idle = skipping.idle_rows(trainer, whole) if training else []
+    rows = skipping.without(whole, idle)
     size = batch_size or len(prompts)
     if not torch.is_grad_enabled() and not with_aux_loss:
         size = max(size, NO_GRAD_TOKENS // input_ids.shape[1])
@@ -55,14 +59,18 @@ def score(
         for start in range(0, len(prompts), size):
             following = [] if torch.is_grad_enabled() else prompts[start + size : start + size + 1]
             chunks.append(engine.score(rows[start : start + size], [*needed_later, *following], with_aux_loss))
-        return (
-            torch.cat([chunk.logprobs for chunk in chunks]),
-            torch.cat([chunk.entropy for chunk in chunks]) if with_entropy else None,
-            torch.stack([_aux_loss(engine, chunk) for chunk in chunks]).mean() if with_aux_loss else None,
-        )
+        logprobs, entropy = torch.cat([c.logprobs for c in chunks]), torch.cat([c.entropy for c in chunks])
+        if idle:
+            known = skipping.for_the_metrics(trainer, engine, whole, idle)
+            logprobs, entropy = logprobs + known.logprobs, entropy + known.entropy
+        if training and (zero := skipping.zero_gradients(trainer, engine, rows)) is not None:
+            logprobs = logprobs + zero
+        aux_loss = torch.stack([_aux_loss(engine, chunk) for chunk in chunks]).mean() if with_aux_loss else None
+        return logprobs, entropy if with_entropy else None, aux_loss
 
     is_reference = trainer.model.training and not torch.is_grad_enabled() and trainer.beta
-    with phase("the reference pass" if is_reference else "the policy pass"), trainer.accelerator.autocast():
+    name = "reference" if is_reference else "policy"
+    with phase(f"the {name} pass"), trainer.fastmm.policy.clock.timing(name), trainer.accelerator.autocast():
         logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
         if torch.is_grad_enabled():
             trainer.fastmm.watch.scored(rows, logprobs)

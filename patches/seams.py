@@ -62,11 +62,13 @@ def choose_precision(args: Any, model: Any) -> None:
 
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
     trainer.fastmm.refresh_towers()
-    return trainer.fastmm.intake.take(rows)
+    with trainer.fastmm.policy.clock.timing("media"):
+        return trainer.fastmm.intake.take(rows)
 
 
 def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
-    with saving_on_error(trainer), phase("the backward pass"):  # every other phase names itself
+    # Every other phase names itself.
+    with saving_on_error(trainer), phase("the backward pass"), trainer.fastmm.policy.clock.timing("policy"):
         return function(*args)
 
 
@@ -86,7 +88,7 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
 
 
 def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
-    with phase("the reward functions"):
+    with phase("the reward functions"), trainer.fastmm.policy.clock.timing("reward"):
         rewards = calculate(rows, prompts, texts, ids)
     trainer.fastmm.watch.rewarded(ids, rewards)
     return rewards
@@ -105,11 +107,12 @@ def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
     settings = {**trainer.generation_config.to_diff_dict(), "top_k": trainer.generation_config.top_k}
     settings.pop("transformers_version", None)
     sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=placeholder_tokens(trainer.model))
-    with phase("sampling"), trainer.accelerator.autocast():
+    with phase("sampling"), trainer.fastmm.policy.clock.timing("rollout"), trainer.accelerator.autocast():
         completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer, trains_next(trainer))
-    tokens = [completion.tokens for completion in completions]
-    trainer.fastmm.watch.sampled(prompts, tokens, [completion.logprobs for completion in completions])
-    return tokens
+    trainer.fastmm.watch.sampled(prompts, completions)
+    trainer.fastmm.completions = completions
+    trainer.fastmm.sampled_tokens += sum(len(completion.tokens) for completion in completions)
+    return [completion.tokens for completion in completions]
 
 
 def skip_context(trainer: Any, context: Any, *args: Any) -> AbstractContextManager[None]:

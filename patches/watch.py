@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from fastmm.engine.engine import Rows
 from fastmm.engine.finite import bad_weights_error, damaged_weights
 from fastmm.engine.head import precision
+from fastmm.engine.sampling import Completion
 from fastmm.health.diagnosis import Diagnosis, Generation, Run
 from fastmm.models.anatomy import Anatomy
 from fastmm.notices import logger
@@ -23,7 +24,7 @@ class Watch(TrainerCallback):
         self._trainer = trainer
         self._diagnosis: Diagnosis | None = None
         self.prompts: Sequence[Prompt] = ()  # of the latest generation
-        self._sampled: dict[tuple[Prompt, tuple[int, ...]], Sequence[float | None]] = {}
+        self._sampled: dict[tuple[Prompt, str], Completion] = {}
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
@@ -43,13 +44,18 @@ class Watch(TrainerCallback):
         )
         self._diagnosis = Diagnosis(run)
 
-    def sampled(self, prompts: Sequence[Prompt], ids: Sequence[Sequence[int]], logprobs: Sequence[Any] | None) -> None:
+    def sampled(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> None:
         trainer = self._trainer
-        if logprobs is not None and trainer.model.training and not trainer.tools and not trainer.fastmm.has_dropout:
-            rows = zip(prompts, ids, logprobs, strict=False)
-            self._sampled = {
-                (prompt, tuple(row)): values for prompt, row, values in rows if len(values or ()) == len(row)
-            }
+        if trainer.model.training and not trainer.tools and not trainer.fastmm.has_dropout:
+            for prompt, done in zip(prompts, completions, strict=False):
+                if len(done.logprobs or ()) == len(done.tokens):
+                    self._sampled[prompt, str(done.frames or list(done.tokens))] = done
+
+    def as_sampled(self, rows: Rows) -> list[Completion | None]:
+        """What sampling found for each row. That is forgotten at each optimizer step, so it is of these weights."""
+        fed = (rows.tokens if rows.frames is None else rows.frames).tolist()
+        keys = zip(rows.prompts, fed, rows.lengths, strict=True)
+        return [self._sampled.get((prompt, str(tokens[:length]))) for prompt, tokens, length in keys]
 
     def rewarded(self, ids: Sequence[list[int]], rewards: Tensor) -> None:
         trainer = self._trainer
@@ -63,17 +69,14 @@ class Watch(TrainerCallback):
         self._diagnosis.generated(Generation(trainer.state.global_step + 1, self.prompts, texts, cut, rewards, totals))
 
     def scored(self, rows: Rows, logprobs: Tensor) -> None:
-        """A policy pass. The sampled log-probs are dropped at each optimizer step, so both are of the same weights."""
+        """A policy pass."""
         if self._diagnosis is None:
             return
-        trainer = self._trainer
         pairs = []
-        for prompt, tokens, length, scored in zip(
-            rows.prompts, rows.tokens.tolist(), rows.lengths, logprobs.tolist(), strict=True
-        ):
-            sampled = self._sampled.get((prompt, tuple(tokens[:length])), ())
+        for done, scored in zip(self.as_sampled(rows), logprobs.tolist(), strict=True):
+            sampled = (done and done.logprobs) or ()
             pairs += [(ours, theirs) for ours, theirs in zip(sampled, scored, strict=False) if ours is not None]
-        self._diagnosis.compared(pairs, precision(trainer.fastmm.policy.runner))
+        self._diagnosis.compared(pairs, precision(self._trainer.fastmm.policy.runner))
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         trainer, self._sampled = self._trainer, {}

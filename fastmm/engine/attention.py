@@ -14,9 +14,11 @@ from fastmm.engine.routing import Mixing
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
     """Attention of the last tokens of a sequence to all of it. Tensors are `(rows, heads, tokens, width)`."""
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     plain = mixing.softcap is None and mixing.sinks is None and mixing.window is None and mixing.visible is None
-    if plain and query.shape[2] == key.shape[2]:
+    square = plain and query.shape[2] == key.shape[2]
+    if square or query.is_cuda or mixing.softcap is not None or mixing.sinks is not None:
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    if square:
         return scaled_dot_product_attention(query, key, value, None, mixing.dropout, True, scale=mixing.scale)
     blocks, end = query.split(routing.QUERY_BLOCK, 2), key.shape[2] - query.shape[2]
     # A block's mask or weights would be kept for the backward, and all the blocks' together are square again.
@@ -60,6 +62,10 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing, end
             visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
             visible = visible if mixing.window is None else visible.triu(keys - queries + 1 - mixing.window)
     key, value = key[:, :, seen], value[:, :, seen]
+    if fusable and (group := query.shape[1] // key.shape[1]) > 1:  # heads that share keys count as more queries
+        stacked, visible = query.reshape(*key.shape[:2], -1, query.shape[3]), visible.repeat(group, 1)
+        output = scaled_dot_product_attention(stacked, key, value, visible, mixing.dropout, scale=mixing.scale)
+        return output.reshape(*query.shape[:3], -1)
     if fusable:
         return scaled_dot_product_attention(query, key, value, visible, mixing.dropout, scale=mixing.scale)
     weights = attention_weights((query * mixing.scale) @ key.mT, ~visible, mixing)

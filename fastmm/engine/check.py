@@ -51,7 +51,11 @@ def obstacle(runner: Runner, router: Router, prompt: Prompt) -> str | None:
 
 def _shared(runner: Runner, router: Router, prompt: Prompt, tokens: Tensor) -> dict[str, Tensor]:
     prefix = read_prefix(runner, router, prompt)
-    scored = continue_prefixes(runner, router, [(prefix, 1)], tokens[None]).hidden[0]
-    decoding = Decoding(runner, router, [(prefix, 1)])
-    decoded = [decoding.step(token[None]).hidden[0] for token in tokens]
+    # After another row, which it must not see.
+    scored = continue_prefixes(runner, router, [(prefix, tokens[1:]), (prefix, tokens)]).hidden[0, -TOKENS:]
+    decoding, decoded = Decoding(runner, [(prefix, 1)]), list[Tensor]()
+    decoding.make_room(TOKENS)
+    with router.routed(decoding), runner.anatomy.head.register_forward_pre_hook(lambda _, x: decoded.append(x[0][0])):
+        for token in tokens:
+            decoding.step(token[None])
     return {"scoring": torch.cat([prefix.hidden, scored]), "sampling": torch.cat([prefix.hidden, *decoded])}

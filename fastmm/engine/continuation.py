@@ -1,6 +1,11 @@
-"""Phase two: run whole completions, which attend to the recorded keys and values of their prompts."""
+"""Phase two: run whole completions, which attend to the recorded keys and values of their prompts.
+
+The completions stand end to end in one row, so nothing is computed on padding.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -10,35 +15,64 @@ from fastmm.engine.attention import causal_attention
 from fastmm.engine.forward import Output, Runner
 from fastmm.engine.prefix import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Router
+from fastmm.engine.routing import Mixing, Recur, Router
 
 
 def continue_prefixes(
-    runner: Runner, router: Router, groups: Sequence[tuple[Prefix, int]], tokens: Tensor, *, routers: bool = False
+    runner: Runner, router: Router, rows: Sequence[tuple[Prefix, Tensor]], *, routers: bool = False
 ) -> Output:
-    """Run `(rows, length)` tokens, padded on the right. `groups` gives each prefix and how many rows follow it."""
-    if tokens.shape[1] == 1:  # a recurrent layer takes a single token for decoding, whose kernel has no backward
-        tokens = pad(tokens, (0, 1))
-    positions = next_positions(groups) + torch.arange(tokens.shape[1], device=runner.device)
-    with router.routed(_Continuation(groups)):
-        return runner.run({"input_ids": tokens.to(runner.device), "position_ids": positions}, keep=0, routers=routers)
+    """Run each prefix's tokens, of which there is at least one. The output has one row, of them all."""
+    starts = next_positions([(prefix, 1) for prefix, _ in rows]).split(1, -2)
+    steps = (torch.arange(len(tokens), device=runner.device) for _, tokens in rows)
+    positions = torch.cat([start + step for start, step in zip(starts, steps, strict=True)], -1)
+    inputs = {"input_ids": torch.cat([tokens for _, tokens in rows])[None].to(runner.device), "position_ids": positions}
+    alike = (list(run) for _, run in groupby(rows, lambda row: (id(row[0]), len(row[1]))))
+    with router.routed(_Continuation([_Block(run[0][0], len(run), len(run[0][1])) for run in alike])):
+        return runner.run(inputs, keep=0, routers=routers)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Neighbouring rows of one prompt and one length, which can be mixed as a batch."""
+
+    prefix: Prefix
+    rows: int
+    length: int
 
 
 class _Continuation:
-    def __init__(self, groups: Sequence[tuple[Prefix, int]]) -> None:
-        self._groups = groups
+    def __init__(self, blocks: Sequence[_Block]) -> None:
+        self._blocks = blocks
+        self._sizes = [block.rows * block.length for block in blocks]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
-        sizes = [rows for _, rows in self._groups]
         outputs = []
-        for (prefix, _), *own in zip(self._groups, *(x.split(sizes) for x in (query, key, value)), strict=True):
-            record = prefix.layers[layer]
-            keys, values = _join(record["keys"], own[1], mixing), _join(record["values"], own[2], mixing)
-            outputs.append(causal_attention(own[0].to(keys.dtype), keys, values, mixing))
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        pieces = (self._batches(x.transpose(1, 2)) for x in (query, key, value))
+        for block, *own in zip(self._blocks, *pieces, strict=True):
+            queries, keys, values = (x.transpose(1, 2) for x in own)
+            record = block.prefix.layers[layer]
+            keys, values = _join(record["keys"], keys, mixing), _join(record["values"], values, mixing)
+            outputs.append(causal_attention(queries.to(keys.dtype), keys, values, mixing).transpose(1, 2))
+        return _end_to_end(outputs).transpose(1, 2)
 
-    def states(self, layer: nn.Module) -> StateCache:
-        return StateCache(states_per_row(self._groups, layer), {})
+    def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
+        outputs = []
+        for block, batch in zip(self._blocks, self._batches(hidden), strict=True):
+            # A single token would be taken for decoding, whose kernel has no backward.
+            batch = pad(batch, (0, 0, 0, 1)) if block.length == 1 else batch
+            states = StateCache(states_per_row([(block.prefix, block.rows)], layer), {})
+            outputs.append(run(batch, states)[:, : block.length])
+        return _end_to_end(outputs)
+
+    def _batches(self, x: Tensor) -> list[Tensor]:
+        """`(1, all tokens, ...)` to `(rows, length, ...)` for each block."""
+        pieces = zip(x.squeeze(0).split(self._sizes), self._blocks, strict=True)
+        return [piece.unflatten(0, (block.rows, block.length)) for piece, block in pieces]
+
+
+def _end_to_end(batches: Sequence[Tensor]) -> Tensor:
+    flat = [batch.flatten(0, 1) for batch in batches]
+    return (flat[0] if len(flat) == 1 else torch.cat(flat))[None]
 
 
 def _join(prompt: Tensor, own: Tensor, mixing: Mixing) -> Tensor:

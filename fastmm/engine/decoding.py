@@ -1,4 +1,8 @@
-"""Phase two, one token at a time: many rows decode together over one copy of each prompt's keys and values."""
+"""Phase two, one token at a time: many rows decode together over one copy of each prompt's keys and values.
+
+`step` never waits for the device, and changes tensors only in place, so a recording of it can be replayed. Shapes
+change only between steps, in `make_room` and `keep`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,31 +12,38 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.engine.attention import attention_weights
-from fastmm.engine.forward import Output, Runner
+from fastmm.engine.forward import Runner
 from fastmm.engine.prefix import Prefix, Record, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Router
+from fastmm.engine.routing import Mixing, Recur
 
-BLOCK = 64  # the completions' cache grows by this many positions
+BLOCK = 64  # the completions' cache grows by this many positions, or by an eighth once that is more
 
 
 @dataclass
 class _Layer:
     prompt_keys: Tensor  # (prompts, heads, longest prompt, width), padded on the left
     prompt_values: Tensor
-    keys: Tensor  # (rows, heads, allocated positions, width)
+    keys: Tensor  # (rows, heads, allocated positions, width): a ring, once that covers the layer's window
     values: Tensor
+    window: int | None = None
 
 
 class Decoding:
-    """The state of a batch of rows between tokens. It empties the prefixes that it is given, to hold each only once."""
+    """The state of a batch of rows between tokens, and the `Phase` to route each step through.
 
-    def __init__(self, runner: Runner, router: Router, groups: Sequence[tuple[Prefix, int]]) -> None:
-        self._runner, self._router = runner, router
+    It empties the prefixes that it is given, to hold each only once.
+    """
+
+    def __init__(self, runner: Runner, groups: Sequence[tuple[Prefix, int]]) -> None:
+        self._model, device = runner.anatomy.model, runner.device
+        self._options = runner.options()
         self._positions = next_positions(groups)
-        self._step = 0
+        self._fed = torch.zeros(1, dtype=torch.long, device=device)
+        self._capacity = 0
         self._attention: dict[nn.Module, _Layer] = {}
         self._recurrent: dict[nn.Module, Record] = {}
+        self._views: dict[tuple[object, ...], tuple[Tensor, Tensor]] = {}  # what layers of one kind share in a step
         lengths = [0] * len(groups)
         for layer, record in list(groups[0][0].layers.items()):
             if "keys" not in record:
@@ -44,64 +55,100 @@ class Decoding:
             rows = self._positions.shape[-2]
             own = (x.new_empty(rows, x.shape[1], 0, x.shape[3]) for x in (keys, values))
             self._attention[layer] = _Layer(keys, values, *own)
+        self._lengths = torch.tensor(lengths, device=device)
+        self._seat_rows([prompt for prompt, (_, rows) in enumerate(groups) for _ in range(rows)])
 
-        # Each row has a seat in a grid of prompts x seats, so that one product serves all the rows of a prompt.
-        self._seats = max(rows for _, rows in groups)
-        places = [(prompt, seat) for prompt, (_, rows) in enumerate(groups) for seat in range(rows)]
-        self._prompt, self._seat = torch.tensor(places, device=runner.device).T
-        padding = torch.arange(max(lengths), 0, -1) > torch.tensor(lengths)[:, None]
-        self._padding = padding.to(runner.device) if len(set(lengths)) > 1 else None
+    def step(self, tokens: Tensor) -> Tensor:
+        """Feed each row one token, and return its `(rows, vocabulary)` logits."""
+        self._views = {}
+        logits = self._model(
+            input_ids=tokens[:, None],
+            attention_mask=self._everything,
+            position_ids=self._positions + self._fed,
+            **self._options,
+        ).logits
+        self._fed += 1
+        return logits[:, -1]
 
-    def step(self, tokens: Tensor) -> Output:
-        """Feed each row one token."""
-        inputs = {"input_ids": tokens[:, None].to(self._runner.device), "position_ids": self._positions + self._step}
-        with self._router.routed(self):
-            output = self._runner.run(inputs)
-        self._step += 1
+    def state(self) -> list[Tensor]:
+        """What a step changes. Not the cache: a step that is run again writes the same place again."""
+        return [self._fed, *(state for record in self._recurrent.values() for state in record.values())]
+
+    def make_room(self, positions: int) -> bool:
+        """Let the cache hold this many for each row. Says whether any shape changed."""
+        if positions <= self._capacity:
+            return False
+        self._capacity = max(positions, self._capacity + max(BLOCK, self._capacity // 8))
+        for cache in self._attention.values():
+            if cache.window is None or cache.keys.shape[2] < cache.window:
+                more = (0, 0, 0, self._capacity - cache.keys.shape[2])
+                cache.keys, cache.values = pad(cache.keys, more), pad(cache.values, more)
+        return True
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drop every other row from the batch, and each prompt that then has none."""
+        prompts = sorted({self._prompt_of[row] for row in rows})
+        for cache in self._attention.values():
+            cache.keys, cache.values = cache.keys[rows], cache.values[rows]
+            if len(prompts) < len(self._lengths):
+                cache.prompt_keys, cache.prompt_values = cache.prompt_keys[prompts], cache.prompt_values[prompts]
+        for record in self._recurrent.values():
+            record.update({name: state[rows] for name, state in record.items()})
+        self._positions, self._lengths = self._positions[..., rows, :], self._lengths[prompts]
+        self._seat_rows([prompts.index(self._prompt_of[row]) for row in rows])
+
+    def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
+        record, after = self._recurrent[layer], dict[str, Tensor]()
+        output = run(hidden, StateCache(record, after))
+        for name, state in after.items():
+            record[name].copy_(state)
         return output
 
-    def keep(self, rows: Tensor) -> None:
-        """Drop every other row from the batch."""
-        for cache in self._attention.values():
-            cache.keys, cache.values = (x[rows.to(x.device)] for x in (cache.keys, cache.values))
-        for record in self._recurrent.values():
-            record.update({name: state[rows.to(state.device)] for name, state in record.items()})
-        rows = rows.to(self._runner.device)
-        self._positions, self._prompt, self._seat = self._positions[..., rows, :], self._prompt[rows], self._seat[rows]
-
-    def states(self, layer: nn.Module) -> StateCache:
-        return StateCache(dict(self._recurrent[layer]), self._recurrent[layer])
-
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
-        cache, step = self._attention[layer], self._step
-        if step == cache.keys.shape[2]:
-            cache.keys, cache.values = (pad(x, (0, 0, 0, BLOCK)) for x in (cache.keys, cache.values))
-        cache.keys[:, :, step], cache.values[:, :, step] = key[:, :, 0], value[:, :, 0]
+        cache = self._attention[layer]
+        cache.window = mixing.window
+        prompt_keys, prompt_values = cache.prompt_keys, cache.prompt_values
+        if mixing.window is not None:
+            prompt_keys, prompt_values = prompt_keys[:, :, -mixing.window :], prompt_values[:, :, -mixing.window :]
+        split, dtype = prompt_keys.shape[2], cache.keys.dtype
+        slot, hidden = self._view(split, cache.keys.shape[2], mixing.window, query.device)
+        cache.keys.index_copy_(2, slot, key.to(dtype))
+        cache.values.index_copy_(2, slot, value.to(dtype))
 
-        longest = cache.prompt_keys.shape[2]
-        first = 0 if mixing.window is None else max(0, longest + step + 1 - mixing.window)
-        of_prompt, of_own = slice(min(first, longest), longest), slice(max(0, first - longest), step + 1)
         rows, heads = query.shape[:2]
-        query = (query * mixing.scale).to(cache.keys.dtype).reshape(rows, key.shape[1], -1, query.shape[3])
+        query = (query * mixing.scale).to(dtype).reshape(rows, key.shape[1], -1, query.shape[3])
+        scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ cache.keys.mT], 3)
+        weights = attention_weights(scores.view(rows, heads, 1, -1), hidden, mixing).to(dtype).reshape(scores.shape)
+        output = weights[..., split:] @ cache.values + self._times_prompt(weights[..., :split], prompt_values)
+        return output.reshape(rows, heads, 1, -1)
 
-        on_prompt = self._times_prompt(query, cache.prompt_keys[:, :, of_prompt].mT)
-        scores = torch.cat([on_prompt, query @ cache.keys[:, :, of_own].mT], 3)
-        hidden = None
-        if self._padding is not None:
-            hidden = self._padding[self._prompt, of_prompt].to(query.device)
-            hidden = pad(hidden, (0, scores.shape[3] - hidden.shape[1]))[:, None, None]
-        weights = (
-            attention_weights(scores.view(rows, heads, 1, -1), hidden, mixing).to(query.dtype).reshape(scores.shape)
-        )
+    def _view(self, prompt: int, own: int, window: int | None, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Where the new token goes, and the `(rows, 1, 1, prompt + own)` keys that it must not see."""
+        kind = (prompt, own, window, device)
+        if kind not in self._views:
+            fed, places = self._fed.to(device), torch.arange(-prompt, own, device=device)
+            empty = (places > fed) | (places < -self._row_lengths.to(device)[:, None])
+            if window is not None:
+                empty = empty | (torch.where(places < 0, fed - places, (fed - places) % own) >= window)
+            self._views[kind] = fed % own, empty[:, None, None]
+        return self._views[kind]
 
-        split = on_prompt.shape[3]
-        output = self._times_prompt(weights[..., :split], cache.prompt_values[:, :, of_prompt])
-        return (output + weights[..., split:] @ cache.values[:, :, of_own]).reshape(rows, heads, 1, -1)
+    def _seat_rows(self, prompt_of: list[int]) -> None:
+        """Each row has a seat in a grid of prompts x seats, so that one product serves all the rows of a prompt."""
+        seats = [row - prompt_of.index(prompt) for row, prompt in enumerate(prompt_of)]
+        self._prompt_of, self._seats = prompt_of, 1 + max(seats)
+        self._prompt, self._seat = self._fed.new_tensor([prompt_of, seats])
+        self._row_lengths = self._lengths[self._prompt]
+        self._everything = torch.ones_like(self._prompt, dtype=torch.bool)[:, None]
 
     def _times_prompt(self, left: Tensor, right: Tensor) -> Tensor:
         """`(rows, heads, m, k)` times each row's own prompt in `(prompts, heads, k, n)`, without copying a prompt."""
+        (rows, heads, m, k), prompts = left.shape, right.shape[0]
+        if rows == prompts * self._seats:  # no seat is empty
+            grid = left.view(prompts, self._seats, heads, m, k).transpose(1, 2).reshape(prompts, heads, -1, k)
+            return (grid @ right).view(prompts, heads, self._seats, m, -1).transpose(1, 2).flatten(0, 1)
         prompt, seat = self._prompt.to(left.device), self._seat.to(left.device)
-        grid = left.new_zeros(len(right), left.shape[1], self._seats, *left.shape[2:])
+        grid = left.new_zeros(prompts, heads, self._seats, m, k)
         grid[prompt, :, seat] = left
         return (grid.flatten(2, 3) @ right).unflatten(2, grid.shape[2:4])[prompt, :, seat]
 

@@ -1,8 +1,8 @@
 """One interface over two paths.
 
 The **shared path** reads a prompt once (`prefix`), and then runs only the completions: token by token to sample them
-(`rollout`, `decoding`), or whole to score them (`continuation`, `deferred`). The **plain path** calls the model's own
-`generate` (`plain`) and `forward` on whole rows. It is slower, and right for any model. `check` chooses.
+(`rollout`, `wave`, `decoding`), or whole to score them (`continuation`, `deferred`). The **plain path** calls the
+model's own `generate` (`plain`) and `forward` on whole rows. It is slower, and right for any model. `check` chooses.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from fastmm.engine.check import obstacle
+from fastmm.engine.clock import Clock
 from fastmm.engine.continuation import continue_prefixes
 from fastmm.engine.deferred import OpenPrefix
 from fastmm.engine.finite import bad_logits_error
@@ -23,13 +23,14 @@ from fastmm.engine.forward import Runner
 from fastmm.engine.head import Head, logprobs_from_logits
 from fastmm.engine.plain import generate
 from fastmm.engine.prefix import Prefix, read_prefix
-from fastmm.engine.rollout import roll_out
+from fastmm.engine.replay import Replayer, recorder_for
+from fastmm.engine.rollout import Rollouts
 from fastmm.engine.routing import Router
 from fastmm.engine.sampling import Completion, Sampling
 from fastmm.models.anatomy import context_length
 from fastmm.notices import logger, notice
-from fastmm.prompts.prompt import Prompt, runs
-from fastmm.scoped import evaluating
+from fastmm.prompts.prompt import Prompt
+from fastmm.scoped import evaluating, shadowed
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,12 @@ class Rows:
 
     prompts: Sequence[Prompt]  # one for each row
     tokens: Tensor  # (rows, columns), padded on the right
-    lengths: Sequence[int]  # 0 for a row that is masked out
+    lengths: Sequence[int]  # 0 for a row that is masked out, which is then not computed
     candidates: Tensor | None = None  # (rows, columns, k): normalise over these ids alone, as vLLM did
+    frames: Tensor | None = None  # (rows, columns, codes): what is fed in place of `tokens`, to a model that has frames
 
     def __getitem__(self, span: slice) -> "Rows":
-        candidates = None if self.candidates is None else self.candidates[span]
-        return Rows(self.prompts[span], self.tokens[span], self.lengths[span], candidates)
+        return Rows(*(None if part is None else part[span] for part in vars(self).values()))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class _States:
-    predicting: Tensor  # (rows, at least the longest length, width): entry t predicts token t
+    predicting: list[Tensor]  # (tokens, width) in pieces, with an entry for each token of each row in turn
     routers: list[tuple[Tensor, ...]]  # pieces of `Scores.routers`
 
 
@@ -65,9 +66,12 @@ class Engine:
         self.path: str | None = None  # "shared" or "plain", from first use on
         self.read_ahead: dict[Prompt, Prefix] = {}  # from sampling, for the policy pass
         self._router = Router(self.runner)
+        self.clock = Clock()
+        self.rollouts = Rollouts(self.runner, self._router, Replayer(recorder_for(model)), self.clock, temperature)
         self._temperature, self._head_in_fp32, self._role = temperature, head_in_fp32, role
         self._checked: set[frozenset[str]] = set()
         self._open: dict[Prompt, OpenPrefix] = {}
+        self._peeked: dict[Prompt, OpenPrefix] = {}
 
     def sample(
         self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None, train_next: bool = False
@@ -79,17 +83,18 @@ class Engine:
         """
         if not prompts:
             return []
-        self._admit(prompts)
+        with self.clock.timing("encode"):
+            self._admit(prompts)
         if context := context_length(self.runner.anatomy.base.config):
             room = max(1, context - max(map(len, prompts)))
             sampling = replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens or room))
         self.read_ahead = {}
         if train_next and self.path == "shared" and not sampling.other:
-            with torch.enable_grad():
+            with torch.enable_grad(), self.clock.timing("encode"):
                 self.read_ahead = {prompts[0]: read_prefix(self.runner, self._router, prompts[0])}
         with torch.no_grad(), evaluating(self.runner.anatomy.model):
             if self.path == "shared" and not sampling.other:
-                return roll_out(self.runner, self._router, prompts, sampling, self._temperature, self.read_ahead)
+                return self.rollouts.sample(prompts, sampling, self.read_ahead)
             if self.path == "shared":
                 notice(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
             return generate(self.runner, prompts, sampling, self._temperature, tokenizer)
@@ -106,25 +111,27 @@ class Engine:
             notice("A tool returned an image, so rows in such a micro-batch are scored on the plain path.")
         states = self._shared(rows, keep, routers) if shareable else self._plain(rows, routers)
 
-        columns, device = rows.tokens.shape[1], states.predicting.device
-        real = torch.arange(columns) < torch.tensor(rows.lengths)[:, None]
+        real = torch.arange(rows.tokens.shape[1]) < torch.tensor(rows.lengths)[:, None]
         where = real.nonzero(as_tuple=True)
-        picked = (
-            states.predicting[where],
-            rows.tokens[where],
-            None if rows.candidates is None else rows.candidates[where],
-        )
-        values = self._head.logprobs(*picked) if self._head else logprobs_from_logits(*picked, self._temperature)
-        blank = torch.zeros(real.shape, dtype=values[0].dtype, device=rows.tokens.device)
-        logprobs, entropy = (blank.index_put(where, value.to(blank.device)) for value in values)
+        logprobs = entropy = torch.zeros(real.shape, device=rows.tokens.device)
+        if real.any():
+            values = self._values(torch.cat(states.predicting), rows, where)
+            logprobs, entropy = (logprobs.to(x.dtype).index_put(where, x.to(logprobs.device)) for x in values)
 
         if not logprobs.isfinite().all():
             row = int(logprobs.isfinite().all(1).int().argmin())
             raise bad_logits_error(self.runner, rows.prompts[row], rows.tokens[row, : rows.lengths[row]])
         for prompt in [prompt for prompt in self._open if prompt not in keep]:  # kept earlier, and not used here
             logprobs = logprobs + 0 * self._open.pop(prompt).settle().hidden[0, 0].to(logprobs.device)
-        gates = tuple(torch.cat([piece.to(device) for piece in layer]) for layer in zip(*states.routers, strict=True))
+        layers = zip(*states.routers, strict=True)
+        gates = tuple(torch.cat([piece.to(logprobs.device) for piece in layer]) for layer in layers)
         return Scores(logprobs, entropy, gates)
+
+    @torch.no_grad()
+    def peek(self, rows: Rows) -> Scores:
+        """`score` without a graph, in the middle of a policy pass, whose kept prompts it leaves alone."""
+        with shadowed(self, "_open", self._peeked):
+            return self.score(rows, keep=rows.prompts[-1:])
 
     @property
     def kept(self) -> Collection[Prompt]:
@@ -133,20 +140,42 @@ class Engine:
     def forget(self) -> None:
         """Drop every prompt that is still read."""
         self._open.clear()
+        self._peeked.clear()
         self.read_ahead = {}
 
+    def _values(self, states: Tensor, rows: Rows, where: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        targets, candidates = rows.tokens[where], None if rows.candidates is None else rows.candidates[where]
+        if self._head is None:
+            return logprobs_from_logits(states, targets, candidates, self._temperature)
+        values = self._head.logprobs(states, targets, candidates)
+        if frames := self.runner.anatomy.frames:
+            early = (where[1] < frames.early_steps).nonzero(as_tuple=True)
+            again = self._head.logprobs(states[early], targets[early], None, frames.early_bias)
+            return values[0].index_put(early, again[0]), values[1].index_put(early, again[1])
+        return values
+
     def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
-        prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in dict.fromkeys(rows.prompts)}
-        groups = [(prefixes[prompt], count) for prompt, count in runs(rows.prompts)]
+        fed = rows.tokens if rows.frames is None else rows.frames
+        live = [row for row in zip(rows.prompts, fed, rows.lengths, strict=True) if row[2] or routers]
+        used = dict.fromkeys(prompt for prompt, _, _ in live)
+        prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in used}
         # The last token predicts nothing, so only the routers need to see it.
-        fed = max(1, max(rows.lengths) - (not routers))
-        output = continue_prefixes(self.runner, self._router, groups, rows.tokens[:, :fed], routers=routers)
-        first = torch.stack([prefixes[prompt].hidden for prompt in rows.prompts])
-        pieces = []
-        for row, (prompt, length) in enumerate(zip(rows.prompts, rows.lengths, strict=True)):
-            pieces.append(tuple(gate[0] for gate in prefixes[prompt].routers))
-            pieces.append(tuple(gate[row, :length] for gate in output.routers))
-        return _States(torch.cat([first, output.hidden], 1), pieces)
+        inputs = [(prefixes[prompt], tokens[: length - (not routers)]) for prompt, tokens, length in live]
+        sizes = [len(tokens) for _, tokens in inputs]
+        outputs: list[Sequence[Tensor]] = []  # the hidden states and then each router's logits, row by row
+        if any(sizes):
+            output = continue_prefixes(
+                self.runner, self._router, [row for row in inputs if len(row[1])], routers=routers
+            )
+            outputs = [tensor[0].split(sizes) for tensor in (output.hidden, *output.routers)]
+        states = _States([], [])
+        for at, (prompt, _, length) in enumerate(live):
+            states.routers.append(tuple(gate[0] for gate in prefixes[prompt].routers))
+            states.predicting.append(prefixes[prompt].hidden[:length])
+            if sizes[at]:
+                states.predicting.append(outputs[0][at][: length - 1])
+                states.routers.append(tuple(gate[at] for gate in outputs[1:]))
+        return states
 
     def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
         if torch.is_grad_enabled() and prompt in self.read_ahead:
@@ -159,13 +188,15 @@ class Engine:
         """Without a measured head, the states are the model's own logits."""
         states, pieces = [], []
         for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
+            if not length and not routers:
+                continue
             if prompt.media_in_completion and not length:
                 prompt = Prompt(prompt.ids[-1:])  # masked out, so the tokens that its media need are gone
             kept = 1 if self._head else length + 1
             output = self.runner.read(prompt, tokens[:length], keep=kept, routers=routers)
-            states.append((output.hidden if self._head else output.logits)[0, -length - 1 :])
+            states.append((output.hidden if self._head else output.logits)[0, -length - 1 : -1])
             pieces.append(tuple(gate[0] for gate in output.routers))
-        return _States(pad_sequence(states, batch_first=True), pieces)
+        return _States(states, pieces)
 
     def _admit(self, prompts: Sequence[Prompt]) -> None:
         """Choose the path, checking each new combination of media once."""
@@ -177,6 +208,8 @@ class Engine:
             with self._probing():
                 reason = obstacle(self.runner, self._router, prompt) if self._head else _UNKNOWN_HEAD
             name = type(self.runner.anatomy.base).__name__
+            if reason is not None and self.runner.anatomy.frames:
+                raise RuntimeError(f"{name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
             if reason is not None:
                 logger.warning(f"The {self._role} ({name}) runs on the slower plain path, because {reason}.")
             elif self.path is None and self._role == "policy":

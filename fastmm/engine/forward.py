@@ -55,19 +55,21 @@ class Runner:
             return (args[0][:, args[0].shape[1] - keep :], *args[1:])
 
         # Without a mask, transformers would search the positions for packed sequences.
-        inputs = {"attention_mask": torch.ones_like(inputs["input_ids"]), **inputs}
-        if routers or getattr(self.anatomy.text_config, "output_router_logits", False):
-            inputs = {**inputs, "output_router_logits": routers}
+        everything = inputs["input_ids"].new_ones(inputs["input_ids"].shape[:2])
         with (
             self.anatomy.decoder.register_forward_pre_hook(before_decoder, with_kwargs=True),
             self.anatomy.head.register_forward_pre_hook(before_head),
             self._without_reentry(),
         ):
-            output = self.anatomy.model(**inputs, use_cache=False, return_dict=True)
+            output = self.anatomy.model(**{"attention_mask": everything, **inputs}, **self.options(routers))
         hidden = seen["hidden"]
         gates = (output.router_logits or ()) if routers else ()
         gates = tuple(gate.view(*hidden.shape[:2], -1) for gate in gates)
         return Output(hidden, output.logits, seen.get("positions"), gates)
+
+    def options(self, routers: bool = False) -> dict[str, Any]:
+        named = routers or getattr(self.anatomy.text_config, "output_router_logits", False)
+        return {"use_cache": False, "return_dict": True, **({"output_router_logits": routers} if named else {})}
 
     def checkpointed(self) -> list[Any]:
         """The modules whose `_gradient_checkpointing_func` will run them again during the backward."""

@@ -43,9 +43,13 @@ class Head:
             return None
         return cls(layer, replace(shaping, temperature=temperature), in_fp32)
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, candidates: Tensor | None) -> tuple[Tensor, Tensor]:
+    def logprobs(
+        self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, extra_bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """`(tokens,)` log-probs and entropies from `(tokens, width)`."""
         weight, bias = self.layer.weight, self.layer.bias  # read now: PEFT swaps them for the reference pass
+        if extra_bias is not None:
+            bias = extra_bias if bias is None else bias + extra_bias
         dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
         hidden, targets = hidden.to(weight.device, dtype), targets.to(weight.device)
         logprobs, entropy = token_logprobs(hidden, weight, bias, targets, self.shaping)

@@ -10,7 +10,7 @@ from transformers import GenerationConfig, StoppingCriteria
 
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.forward import Runner
-from fastmm.engine.sampling import Completion, Sampling, policy_logprobs
+from fastmm.engine.sampling import Completion, Sampling, policy_scores
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import shadowed
 from fastmm.stack import encodes_media_once
@@ -65,7 +65,7 @@ class _Recorder(StoppingCriteria):
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
         if len(self._logits) == len(input_ids):
             tokens = input_ids[:, -1].to(self._logits.device)
-            self.logprobs.append(policy_logprobs(self._logits, tokens, self._temperature))
+            self.logprobs.append(policy_scores(self._logits, tokens, self._temperature)[:, 0])
             if self.logprobs[-1].isnan().any():
                 row = int(self.logprobs[-1].isnan().int().argmax())
                 raise bad_logits_error(self._runner, self._prompt, input_ids[row, len(self._prompt) : -1])

@@ -11,7 +11,7 @@ from fastmm.engine.attention import causal_attention
 from fastmm.engine.forward import Runner
 from fastmm.engine.head import compute_dtype
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Router
+from fastmm.engine.routing import Mixing, Recur, Router
 from fastmm.prompts.prompt import Prompt
 
 Record = dict[str, Tensor]  # "keys" and "values", (1, heads, tokens, width), or a recurrent layer's states
@@ -83,5 +83,5 @@ class _Recorder:
             self.layers[layer] = {"keys": key, "values": value}
         return causal_attention(query.to(dtype), key, value, mixing) if mixing.causal or mixing.visible else None
 
-    def states(self, layer: nn.Module) -> StateCache:
-        return StateCache({}, {} if self.layers is None else self.layers[layer])
+    def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
+        return run(hidden, StateCache({}, {} if self.layers is None else self.layers[layer]))

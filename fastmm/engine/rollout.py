@@ -1,55 +1,76 @@
-"""Sampling on the shared path."""
+"""Sampling on the shared path: prompts are read, and then decode together in waves that fit in memory."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import count
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
-from fastmm.engine.decoding import Decoding
-from fastmm.engine.finite import bad_logits_error
+from fastmm.engine.clock import Clock
 from fastmm.engine.forward import Runner
+from fastmm.engine.head import compute_dtype
 from fastmm.engine.prefix import Prefix, read_prefix
+from fastmm.engine.replay import Replayer
 from fastmm.engine.routing import Router
-from fastmm.engine.sampling import Completion, Sampler, Sampling, policy_logprobs
+from fastmm.engine.sampling import Completion, Sampling
+from fastmm.engine.wave import Group, Wave
+from fastmm.models import room
+from fastmm.models.folding import Folded
 from fastmm.prompts.prompt import Prompt, runs
 
+FOLD_FROM = 16  # new tokens: fewer would not repay the copy
 
-def roll_out(
-    runner: Runner,
-    router: Router,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    temperature: float,
-    already_read: Mapping[Prompt, Prefix],
-) -> list[Completion]:
-    """One completion for each entry of `prompts`. A finished row leaves the batch."""
-    groups = []
-    for prompt, rows in runs(prompts):
-        prefix = already_read.get(prompt) or read_prefix(runner, router, prompt)
-        groups.append((replace(prefix, layers=dict(prefix.layers)), rows))  # `Decoding` empties the copy
-    logits = torch.cat([prefix.logits.expand(rows, -1) for prefix, rows in groups])
-    decoding, sampler = Decoding(runner, router, groups), Sampler(sampling, prompts, logits)
 
-    tokens_of: list[list[int]] = [[] for _ in prompts]
-    logprobs_of: list[list[float]] = [[] for _ in prompts]
-    unfinished = list(range(len(prompts)))
-    for step in count():
-        tokens = sampler.draw(logits, step)
-        logprobs = policy_logprobs(logits, tokens, temperature)
-        for row, token, logprob in zip(unfinished, tokens.tolist(), logprobs.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise bad_logits_error(runner, prompts[row], tokens.new_tensor(tokens_of[row]))
-            tokens_of[row].append(token)
-            logprobs_of[row].append(logprob)
-        going = [at for at, row in enumerate(unfinished) if tokens_of[row][-1] not in sampling.eos_token_id]
-        if not going or step + 1 == sampling.max_new_tokens:
-            break
-        if len(going) < len(unfinished):
-            kept = tokens.new_tensor(going)
-            decoding.keep(kept)
-            sampler.keep(kept)
-            tokens, unfinished = tokens[kept], [unfinished[at] for at in going]
-        logits = decoding.step(tokens).logits[:, -1]
-    return list(map(Completion, tokens_of, logprobs_of))
+@dataclass(frozen=True)
+class Rollouts:
+    runner: Runner
+    router: Router
+    replayer: Replayer
+    clock: Clock
+    temperature: float  # the policy's, for its log-probs
+
+    def sample(
+        self, prompts: Sequence[Prompt], sampling: Sampling, already_read: Mapping[Prompt, Prefix]
+    ) -> list[Completion]:
+        """One completion for each entry of `prompts`. Each row has random numbers of its own, whatever its wave."""
+        seed = int(torch.randint(1 << 62, ()))
+        chances = (np.random.default_rng([seed, row]) for row in range(len(prompts)))
+        folded, completions = None, []
+        for groups in self._waves(prompts, sampling, already_read):
+            wave = Wave(self.runner, groups, sampling, self.temperature, chances)
+            if folded is None and (sampling.max_new_tokens or FOLD_FROM) >= FOLD_FROM:
+                folded = Folded(self.runner.anatomy, compute_dtype(self.runner.anatomy.head.weight))
+            with folded.in_use() if folded else nullcontext(), self.router.routed(wave.decoding), wave.watching():
+                wave.run(self.replayer)
+            completions += wave.completions()
+            del wave  # before the next one's prompts are read
+        return completions
+
+    def _waves(
+        self, prompts: Sequence[Prompt], sampling: Sampling, already_read: Mapping[Prompt, Prefix]
+    ) -> Iterator[list[Group]]:
+        """As many groups as would fit if every row ran to the limit, and at least one."""
+        budget, per_token, per_row = room.free(self.runner.device), 0.0, 0.0
+        groups: list[Group] = []
+        for prompt, rows in runs(prompts):
+            longest = max(len(member) for member in (prompt, *(group.prompt for group in groups)))
+            total = rows + sum(group.rows for group in groups)
+            tokens = (1 + len(groups)) * longest + total * (sampling.max_new_tokens or longest)
+            if groups and tokens * per_token + total * per_row > budget:
+                yield groups
+                groups = []
+            with self.clock.timing("encode"):
+                prefix = already_read.get(prompt) or read_prefix(self.runner, self.router, prompt)
+            per_token, per_row = _costs(prefix)
+            groups.append(Group(prompt, replace(prefix, layers=dict(prefix.layers)), rows))  # the copy gets emptied
+            del prefix
+        yield groups
+
+
+def _costs(prefix: Prefix) -> tuple[float, float]:
+    """Bytes for each cached token, and for each row: its recurrent states, and a few copies of its logits."""
+    recorded = [(name, tensor) for record in prefix.layers.values() for name, tensor in record.items()]
+    per_token = sum(tensor.nbytes / tensor.shape[2] for name, tensor in recorded if name in ("keys", "values"))
+    states = sum(tensor.nbytes for name, tensor in recorded if name not in ("keys", "values"))
+    return per_token, states + 32 * prefix.logits.numel()

@@ -49,12 +49,15 @@ class Mixing:
     causal: bool = False  # in a long prompt whose mask is just causal
 
 
+Recur = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
+
+
 class Phase(Protocol):
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor | None:
         """`(rows, heads, tokens, width)` in and out. None asks for the model's own attention."""
 
-    def states(self, layer: nn.Module) -> StateCache:
-        """What a recurrent layer starts from, and where it leaves its state."""
+    def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
+        """`(rows, tokens, width)` in and out of a recurrent layer."""
 
 
 class Router:
@@ -178,7 +181,10 @@ def _is_recurrent(module: nn.Module) -> bool:
 
 
 def _recur(forward: Callable[..., Any], layer: nn.Module, phase: Phase, *args: Any, **kwargs: Any) -> Any:
-    return forward(*args, **{**kwargs, "cache": phase.states(layer)})
+    def run(hidden: Tensor, states: StateCache) -> Tensor:
+        return forward(hidden, *args[1:], **{**kwargs, "cache": states, "attention_mask": None})  # nothing is padded
+
+    return phase.recur(layer, run, args[0] if args else kwargs.pop("hidden_states"))
 
 
 AttentionInterface.register(NAME, _attention)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
+from fastmm.engine.recall import Recall, digest
 from fastmm.modalities import MEDIA
 from fastmm.models.anatomy import Anatomy
 from fastmm.prompts.prompt import Prompt
@@ -26,15 +27,21 @@ class Towers:
 
     def __init__(self, anatomy: Anatomy) -> None:
         self._anatomy = anatomy
-        self._owner: object = self  # models with the same towers have the same owner, and share results
+        self._owner = self  # models with the same towers have the same owner, and share results
+        self._recall, self._weights = Recall(), list[Any]()
         self._seams: list[Seam] = []
         self.refresh()
 
     def refresh(self) -> None:
         """Look again at what is frozen: a callback may have changed that."""
         base = self._anatomy.base
+        parts = (*self._anatomy.media_modules.values(), base.get_input_embeddings())
+        frozen = [weight for part in parts for weight in part.parameters() if not weight.requires_grad]
+        weights = [(weight.data_ptr(), weight._version) for weight in frozen]
+        if weights != self._weights:
+            self._recall, self._weights = Recall(), weights
         # Some models embed image codes with the text embeddings.
-        if all(map(_is_frozen, (*self._anatomy.media_modules.values(), base.get_input_embeddings()))):
+        if all(map(_is_frozen, parts)):
             self._seams = self._feature_methods()
         else:
             self._seams = [(tower, "forward") for tower in self._anatomy.towers if _is_frozen(tower)]
@@ -68,8 +75,7 @@ class Towers:
                 key = (*site, calls[site])
                 if key not in prompt.encoded:
                     busy = True
-                    with torch.no_grad():
-                        prompt.encoded[key] = method(*args, **kwargs)
+                    prompt.encoded[key] = self._owner._result(prompt, key, partial(method, *args, **kwargs))
                     busy = False
                 return copy.copy(prompt.encoded[key]) if isinstance(prompt.encoded[key], dict) else prompt.encoded[key]
 
@@ -87,8 +93,16 @@ class Towers:
         if self._seams:
             yield prompt
         else:
-            with shadowed(self, "_seams", self._feature_methods()):
+            with shadowed(self, "_seams", self._feature_methods()), shadowed(self._owner, "_recall", Recall()):
                 yield replace(prompt, encoded={})
+
+    @torch.no_grad()
+    def _result(self, prompt: Prompt, call: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
+        """From an earlier prompt with the same media, if it is still held."""
+        key = (digest(prompt.media), *call[1:], torch.is_autocast_enabled(self._anatomy.base.device.type))
+        if (result := self._recall.get(key)) is None:
+            self._recall.put(key, result := compute())
+        return result
 
     def _feature_methods(self) -> list[Seam]:
         owners = (self._anatomy.base, *self._anatomy.base.children())

@@ -1,14 +1,29 @@
 """Where the parts of a transformers model are, found by asking the model and not by knowing its family."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastmm.modalities import MEDIA
 from fastmm.stack import rope_settings
+
+
+class FrameModel(Protocol):
+    """A model whose tokens are frames of several codes, as in speech. The policy is each frame's first code.
+
+    Its `input_ids` may be `(rows, tokens, codes_per_frame)`.
+    """
+
+    codes_per_frame: int
+    early_steps: int
+    early_bias: Tensor  # (vocabulary,): added to the logits of a completion's first `early_steps` tokens
+
+    def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """`(rows, codes_per_frame - 1)`. `draw(n, logits)` samples code `n`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +51,10 @@ class Anatomy:
     @property
     def head(self) -> Any:
         return self.base.get_output_embeddings()
+
+    @property
+    def frames(self) -> FrameModel | None:
+        return self.base if hasattr(self.base, "codes_per_frame") else None
 
     @cached_property
     def text_config(self) -> Any:

@@ -24,21 +24,21 @@ from fastmm.scoped import shadowed
 
 FEW_ROWS = 16  # up to here, bitsandbytes multiplies by 4-bit weights without writing them out, which is faster
 _GATED = ("gate_proj", "up_proj", "down_proj")
-_SHARING = (("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
+SHARING = (("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
 
 
 def install_kernels(model: Any) -> None:
     """Safe to call again."""
     modules = list(Anatomy(model).decoder.modules())
-    if not any(map(_is_quantized, modules)) or any(isinstance(module.forward, _Linear) for module in modules):
+    if not any(map(is_quantized, modules)) or any(isinstance(module.forward, _Linear) for module in modules):
         return
     inner = {module.base_layer for module in modules if isinstance(module, LoraLayer)}
     for module in modules:
-        if _is_quantized(module) and module not in inner:
+        if is_quantized(module) and module not in inner:
             module.forward = _Linear(module)
         slim_norm(module)
     for module in modules:
-        for names in _SHARING:
+        for names in SHARING:
             layers = _children(module, names)
             if layers and len({layer.in_features for layer in layers}) == 1:
                 siblings = _Siblings(layers)
@@ -114,10 +114,9 @@ def _projections(layers: Sequence[Any]) -> list[Projection] | None:
     """None, with a notice, if the kernels do not cover one of them."""
     found = []
     for layer in layers:
-        base = _base(layer)
-        adapted = isinstance(layer, LoraLayer) and not layer.disable_adapters
-        names = [name for name in layer.active_adapters if name in layer.lora_A] if adapted else []
-        if reason := _uncovered(layer, names):
+        base = base_layer(layer)
+        names = active_adapters(layer)
+        if reason := uncovered(layer, names):
             notice(f"The 4-bit and 8-bit kernels do not cover {reason}, so those layers run through PEFT.")
             return None
         adapters = [
@@ -127,8 +126,13 @@ def _projections(layers: Sequence[Any]) -> list[Projection] | None:
     return found
 
 
-def _uncovered(layer: Any, adapters: Sequence[str]) -> str | None:
-    base = _base(layer)
+def active_adapters(layer: Any) -> list[str]:
+    adapted = isinstance(layer, LoraLayer) and not layer.disable_adapters
+    return [name for name in layer.active_adapters if name in layer.lora_A] if adapted else []
+
+
+def uncovered(layer: Any, adapters: Sequence[str]) -> str | None:
+    base = base_layer(layer)
     if len(adapters) > 1:
         return "several active adapters"
     if getattr(layer, "merged", False):
@@ -151,13 +155,13 @@ def _uncovered(layer: Any, adapters: Sequence[str]) -> str | None:
 def _pays(layers: Sequence[Any], x: Tensor) -> bool:
     """A decoding step of a 4-bit model is left to bitsandbytes. Under gradients, the kernels always run."""
     few = x.numel() <= FEW_ROWS * x.shape[-1] and not torch.is_grad_enabled()
-    return x.numel() > 0 and not (few and isinstance(_base(layers[0]), bnb.nn.Linear4bit))
+    return x.numel() > 0 and not (few and isinstance(base_layer(layers[0]), bnb.nn.Linear4bit))
 
 
 def _compute_dtype(layer: Any, x: Tensor) -> torch.dtype:
     if torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
-    return getattr(_base(layer), "compute_dtype", None) or x.dtype
+    return getattr(base_layer(layer), "compute_dtype", None) or x.dtype
 
 
 def _gating(module: Any) -> str | None:
@@ -192,12 +196,12 @@ def _children(module: nn.Module, names: Sequence[str]) -> list[Any]:
     return layers if all(layer is not None and isinstance(layer.forward, _Linear) for layer in layers) else []
 
 
-def _base(layer: Any) -> Any:
+def base_layer(layer: Any) -> Any:
     return layer.base_layer if isinstance(layer, LoraLayer) else layer
 
 
-def _is_quantized(layer: nn.Module) -> bool:
-    base = _base(layer)
+def is_quantized(layer: nn.Module) -> bool:
+    base = base_layer(layer)
     return isinstance(base, bnb.nn.Linear4bit) or (
         isinstance(base, bnb.nn.Linear8bitLt) and not base.state.has_fp16_weights
     )

@@ -12,7 +12,6 @@ from fastmm.models.anatomy import Anatomy
 from fastmm.notices import notice
 
 _ATTENTION = re.compile(r"attn|attention|mixer")
-_AUDIO = re.compile(r"audio|speech")
 # Routers, and Gemma 3n's mixing coefficients, which it reads without calling when it trains.
 _LEFT_ALONE = re.compile(r"\.(gate|router|shared_expert_gate|altup\.\w+)$")
 
@@ -70,8 +69,13 @@ def _linear_layers(anatomy: Anatomy, parts: Parts) -> Iterator[tuple[str, bool]]
     excluded.add(anatomy.head)
     for name, module in anatomy.base.named_modules():
         if isinstance(module, (nn.Linear, Conv1D)) and module not in excluded:
-            place = (parts.audio if _AUDIO.search(name) else parts.vision) if module in media else parts.language
+            place = (parts.audio if is_audio(name) else parts.vision) if module in media else parts.language
             yield name, place and (parts.attention if _ATTENTION.search(name) else parts.mlp)
+
+
+def is_audio(name: str) -> bool:
+    """Of a media module. The others are for images and video."""
+    return "audio" in name or "speech" in name
 
 
 def _ends_with(name: str, ending: str) -> bool:

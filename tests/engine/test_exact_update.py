@@ -164,7 +164,7 @@ def test_full_fine_tuning_shares_a_frozen_tower_with_the_reference_model(checkpo
     if frozen == "visual":
         reference = Work(step.trainer.ref_model)
         step.trainer.train()
-        assert (step.work.tower_calls, reference.tower_calls) == (2, 0)
+        assert (step.work.tower_calls, reference.tower_calls) == (1, 0)
 
 
 def test_a_frozen_tower_under_a_trained_projector(checkpoint):
@@ -190,7 +190,7 @@ def test_logits_that_the_kernel_cannot_reproduce_are_taken_from_the_model(checkp
 
 
 def test_a_shared_path_that_disagrees_is_caught_on_first_use(checkpoint, said, monkeypatch):
-    monkeypatch.setattr("fastmm.engine.continuation.next_positions", lambda groups: torch.zeros(1, 1, dtype=torch.long))
+    monkeypatch.setattr("fastmm.engine.continuation.next_positions", lambda rows: torch.ones(len(rows), 1).long())
     step = one_step(checkpoint("qwen2_5_vl"), *image_rows(2), lora=FROZEN)
     step.assert_exact("plain")
     assert any("differs from the model's own forward" in line for line in said)

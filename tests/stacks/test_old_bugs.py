@@ -13,7 +13,11 @@ from support.processes import python
 from support.runs import one_step
 
 KNOWN = {
-    "0.20.0": {"slicing": "", "alignment": "Image features and image tokens do not match", "mask": "torch.finfo() requires a floating point input type"},
+    "0.20.0": {
+        "slicing": "",
+        "alignment": "Image features and image tokens do not match",
+        "mask": "torch.finfo() requires a floating point input type",
+    },
     "0.24.0": {"slicing": "Image features and image tokens do not match"},
 }
 has_the_mask_bug = pytest.mark.skipif(not tf.__version__.startswith("4.53."), reason="only transformers 4.53 has it")

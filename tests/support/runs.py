@@ -87,18 +87,24 @@ class Work:
     """Counts what goes through a model's decoder and tower, with hooks of its own."""
 
     def __init__(self, model):
-        self.lengths = Counter()  # sequence length -> rows
+        self.lengths = Counter()  # of what starts at position 0 -> rows
+        self.trained_tokens = 0  # of completions, in passes with a graph
         self.tower_calls = 0
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         decoder = _named(base, "language_model", "text_model") or base.base_model
-        decoder.register_forward_hook(lambda _, __, output: self._decoded(output[0]))
+        decoder.register_forward_hook(lambda _, __, kwargs, output: self._decoded(kwargs, output[0]), with_kwargs=True)
         if (tower := _named(base, "visual", "vision_tower", "vision_model")) is not None:
             # Hooks on the tower itself would also fire when its result comes from memory.
             first = next(module for module in tower.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
             first.register_forward_hook(lambda *_: setattr(self, "tower_calls", self.tower_calls + 1))
 
-    def _decoded(self, hidden):
-        self.lengths[hidden.shape[1]] += hidden.shape[0]
+    def _decoded(self, kwargs, hidden):
+        """Completions stand end to end, and do not start at position 0."""
+        positions = kwargs.get("position_ids")
+        if positions is None or positions.flatten()[0] == 0:
+            self.lengths[hidden.shape[1]] += hidden.shape[0]
+        elif torch.is_grad_enabled():
+            self.trained_tokens += hidden.shape[0] * hidden.shape[1]
 
 
 @dataclass
@@ -123,8 +129,7 @@ class Step:
     def assert_no_whole_rows(self):
         """No prompt went through the decoder with its completion, except in a first-use check of 4 more tokens."""
         allowed = {length + extra for length in self.prompt_lengths for extra in (0, 4)}
-        limit = max(4, self.trainer.args.max_completion_length)
-        assert all(length <= limit or length in allowed for length in self.work.lengths)
+        assert all(length == 2 or length in allowed for length in self.work.lengths)  # 2: measuring the head
         checks = sum(
             self.work.lengths[length + 4]
             for length in set(self.prompt_lengths)
