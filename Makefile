@@ -9,8 +9,9 @@ PYTEST := -m pytest -n 2 --dist worksteal
 # The older stacks: each has its own environment, which takes torch and the test tools from $(VENV).
 STACKS := $(patsubst tests/stacks/%.txt,$(VENV)-%,$(wildcard tests/stacks/trl-*.txt))
 PEERS := $(VENV)-peers
+MAKERS := $(VENV)-makers
 
-.PHONY: install demo test test-latest test-stacks quick lint benchmark gpu-check
+.PHONY: install demo test test-latest test-stacks espeak quick lint benchmark gpu-check
 
 install: $(INSTALLED)
 
@@ -26,16 +27,23 @@ $(VENV)-%/.installed: tests/stacks/%.txt $(INSTALLED)
 	$(PYTHON) -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
-	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts $(PIP_OPTIONS) --requirement $<
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $<
+	$(if $(ALONE),$(@D)/bin/python -m pip install --quiet --no-deps $(ALONE))
 	touch $@
 
-# Other projects' packages, as second opinions. Their own pins would replace the stack that is under test.
-$(PEERS)/.installed: PIP_OPTIONS := --no-deps
+# Other projects' packages, as second opinions. Each is installed without its dependencies, which the tests do not need.
+$(PEERS)/.installed: ALONE := unsloth_zoo
+$(MAKERS)/.installed: ALONE := qwen-tts==0.1.1
 
 test: test-latest test-stacks
 
-test-latest: $(INSTALLED) $(PEERS)/.installed
-	OMP_NUM_THREADS=1 PEERS_PYTHON=$(abspath $(PEERS))/bin/python $(BIN)/python $(PYTEST)
+test-latest: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# It speaks for the tests of the Whisper reward, which are skipped where it cannot be installed.
+espeak:
+	@command -v espeak-ng > /dev/null || (apt-get update -qq && apt-get install -qq --yes espeak-ng) > /dev/null \
+		|| echo "espeak-ng could not be installed."
 
 test-stacks: $(STACKS:=/.installed)
 	for stack in $(STACKS); do OMP_NUM_THREADS=1 $$stack/bin/python $(PYTEST) tests/stacks tests/warmup || exit; done
@@ -50,13 +58,14 @@ lint: $(INSTALLED)
 	$(BIN)/mypy benchmarks examples setup.py
 	$(BIN)/lint-imports
 
-benchmark: $(INSTALLED)
+benchmark: $(INSTALLED) $(MAKERS)/.installed
 	$(BIN)/python benchmarks/step.py --steps 1
 	$(BIN)/python benchmarks/step.py --steps 5 natural
 	$(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/logprobs.py
 	$(BIN)/python benchmarks/video.py
 	$(BIN)/python benchmarks/layer.py
+	$(BIN)/python benchmarks/speech.py $(MAKERS)/bin/python
 
 # Installs nothing and needs no network: it uses $(VENV) if that is there, and otherwise the Python that you have.
 gpu-check:

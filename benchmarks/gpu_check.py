@@ -85,6 +85,9 @@ def kernel_tests(size: Size) -> list[Line]:
     chosen = "first_use" if size is SMALL else "not slow and not hypothesis"
     option = "-k" if size is SMALL else "-m"
     command = [sys.executable, "-m", "pytest", "-q", "tests/kernels", option, chosen]
+    command += (
+        [] if size is SMALL else ["tests/engine/test_rollout.py::test_cuda_graphs_sample_what_the_eager_loop_does"]
+    )
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     print(done.stdout, done.stderr, file=sys.stderr)
     summary = (done.stdout or done.stderr).strip().splitlines()[-1]

@@ -7,6 +7,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 
@@ -15,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastmm")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_check(commands)
+    _add_scorer(commands)
     commands.add_parser("doctor", help="Print versions, patches and kernel checks, for a bug report.").set_defaults(
         run=_doctor
     )
@@ -50,6 +52,27 @@ def _add_check(commands: Any) -> None:
     same.add_argument("--video-fps", type=float, metavar="RATE")
     for name in ("use-audio-in-video", "load-in-4bit", "trust-remote-code"):
         same.add_argument(f"--{name}", action=argparse.BooleanOptionalAction)
+
+
+def _add_scorer(commands: Any) -> None:
+    summary = "Serve Whisper's intelligibility reward to fastmm.speech.HttpScorer."
+    scorer = commands.add_parser("scorer", help=summary, description=summary, argument_default=argparse.SUPPRESS)
+    scorer.set_defaults(run=_scorer)
+    scorer.add_argument("--model", metavar="NAME", help="a Whisper checkpoint")
+    scorer.add_argument("--language", help="for requests that name none")
+    scorer.add_argument("--device", help="such as cpu or cuda:1")
+    scorer.add_argument("--host", default="127.0.0.1")
+    scorer.add_argument("--port", type=int, default=8000, help="0 takes any free one")
+
+
+def _scorer(host: str, port: int, **options: Any) -> int:
+    from fastmm.speech import Intelligibility
+    from fastmm.speech.server import make_server
+
+    with make_server(Intelligibility(**options), host, port) as server, suppress(KeyboardInterrupt):
+        print(f"Scoring at http://{host}:{server.server_port}/score", flush=True)
+        server.serve_forever()
+    return 0
 
 
 def _check(**options: Any) -> int:

@@ -15,6 +15,7 @@ from fastmm.models.hardware import avoid_quadratic_attention
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.notices import notice
 from fastmm.patches.intake import Intake
+from fastmm.patches.speech import SpeechIntake
 from fastmm.patches.watch import Watch
 from fastmm.stack import checkpointing_field, switch_checkpointing
 
@@ -29,7 +30,9 @@ class Attachment(TrainerCallback):
         self.completions: list[Completion] = []  # the latest
         self.sampled_tokens = 0  # in this step
         self.left_out: set[str] = set()  # the media, and "text", of this step's rows that were not computed
-        self.intake, self.watch = Intake(trainer), Watch(trainer)
+        self.heard: dict[str, Any] = {}  # while the rewards run: the sound of a speech model's completions
+        self.intake = SpeechIntake(trainer) if Anatomy(trainer.model).frames else Intake(trainer)
+        self.watch = Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
         keep_weights_trainable(trainer.model)

@@ -78,7 +78,8 @@ EDITS = (
         "_generate_single_turn",
         Replace(
             _SAMPLING,
-            "completion_ids, logprobs, sampling_mask = _fastmm.sample(self, prompt_ids, images), None, None",
+            "completion_ids, logprobs, sampling_mask = "
+            "_fastmm.sample(self, prompt_ids, images), None, _fastmm.frames(self)",
             whole_block=True,
         ),
     ),

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastmm.engine.engine import Engine, Rows, Scores
 from fastmm.engine.memory import phase
 from fastmm.notices import notice
-from fastmm.patches import skipping
+from fastmm.patches import skipping, speech
 from fastmm.patches.order import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
@@ -46,6 +46,8 @@ def score(
     """Log-probs, entropies and the mixture-of-experts loss of the last `columns` tokens of each row."""
     engine: Engine = trainer.fastmm.engine(model)
     whole = Rows(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
+    if engine.runner.anatomy.frames:
+        whole = speech.replaying(whole)
     training = torch.is_grad_enabled() and engine is trainer.fastmm.policy
     idle = skipping.idle_rows(trainer, whole) if training else []
     rows = skipping.without(whole, idle)

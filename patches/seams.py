@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.hardware import overflows_in_fp16
 from fastmm.notices import notice
+from fastmm.patches import speech
 from fastmm.patches.attachment import Attachment
 from fastmm.patches.feed import loader
 from fastmm.patches.order import PROMPTS, grouped_order, order_matters, trains_next
@@ -23,6 +25,8 @@ from fastmm.patches.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.watch import saving_on_error
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.rows import as_dataset
+from fastmm.scoped import shadowed
+from fastmm.speech.speaking import frame_sampling
 from fastmm.stack import set_precision
 
 __all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "tokenize"]  # from other files
@@ -37,14 +41,16 @@ def attach(trainer: Any) -> None:
 
 
 def load_model(trainer: Any, load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """Of an Omni checkpoint, the thinker alone."""
+    """Of an Omni checkpoint, the thinker alone. A speech model has no class that TRL could find."""
     access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
     checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
-    return load(name, architecture=_Thinker(checkpoint) if checkpoint.is_omni else None, **options)
+    if checkpoint.is_speech:
+        return _Architecture(checkpoint).from_pretrained(name, **{"dtype": torch.float32, **options})
+    return load(name, architecture=_Architecture(checkpoint) if checkpoint.is_omni else None, **options)
 
 
 @dataclass(frozen=True)
-class _Thinker:
+class _Architecture:
     """Stands in for a model class."""
 
     checkpoint: Checkpoint
@@ -79,7 +85,10 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
     name = next(
         name for name, known in zip(trainer.reward_func_names, trainer.reward_funcs, strict=True) if known is function
     )
-    result, rows = function(**arguments), len(arguments["prompts"])
+    heard, rows = trainer.fastmm.heard, len(arguments["prompts"])
+    if heard and not inspect.iscoroutinefunction(function):
+        function = partial(speech.failing_together, function)
+    result = function(**arguments | heard)
 
     async def checked() -> list[float]:
         return as_rewards(name, await result, rows)
@@ -89,8 +98,10 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
 
 def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
     with phase("the reward functions"), trainer.fastmm.policy.clock.timing("reward"):
-        rewards = calculate(rows, prompts, texts, ids)
-    trainer.fastmm.watch.rewarded(ids, rewards)
+        intake = trainer.fastmm.intake
+        with shadowed(trainer.fastmm, "heard", intake.listen(texts) if isinstance(intake, speech.SpeechIntake) else {}):
+            rewards = calculate(rows, prompts, texts, ids)
+    trainer.fastmm.watch.rewarded(ids, texts, rewards)
     return rewards
 
 
@@ -106,13 +117,22 @@ def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
     # transformers 4 leaves out a top_k of 50, which is its default.
     settings = {**trainer.generation_config.to_diff_dict(), "top_k": trainer.generation_config.top_k}
     settings.pop("transformers_version", None)
-    sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=placeholder_tokens(trainer.model))
+    anatomy = trainer.fastmm.policy.runner.anatomy
+    if anatomy.frames:
+        sampling = frame_sampling(anatomy.base, settings)
+    else:
+        sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=anatomy.never_sampled)
     with phase("sampling"), trainer.fastmm.policy.clock.timing("rollout"), trainer.accelerator.autocast():
         completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer, trains_next(trainer))
     trainer.fastmm.watch.sampled(prompts, completions)
     trainer.fastmm.completions = completions
     trainer.fastmm.sampled_tokens += sum(len(completion.tokens) for completion in completions)
     return [completion.tokens for completion in completions]
+
+
+def frames(trainer: Any) -> list[list[list[int]]] | None:
+    """Of the completions that were just sampled, if the model has frames."""
+    return [done.frames for done in trainer.fastmm.completions if done.frames] or None
 
 
 def skip_context(trainer: Any, context: Any, *args: Any) -> AbstractContextManager[None]:

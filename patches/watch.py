@@ -17,6 +17,7 @@ from fastmm.models.anatomy import Anatomy
 from fastmm.notices import logger
 from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
+from fastmm.speech.scorer import ScorerError
 
 
 class Watch(TrainerCallback):
@@ -57,13 +58,14 @@ class Watch(TrainerCallback):
         keys = zip(rows.prompts, fed, rows.lengths, strict=True)
         return [self._sampled.get((prompt, str(tokens[:length]))) for prompt, tokens, length in keys]
 
-    def rewarded(self, ids: Sequence[list[int]], rewards: Tensor) -> None:
+    def rewarded(self, ids: Sequence[list[int]], completions: Sequence[Any], rewards: Tensor) -> None:
         trainer = self._trainer
         if self._diagnosis is None or not trainer.model.training:
             return
         rewards = rewards.cpu().view(-1, trainer.num_generations, rewards.shape[1])
         totals = (rewards * trainer.reward_weights).nansum(2).masked_fill(rewards.isnan().all(2), torch.nan)
-        texts = trainer._tokenizer.batch_decode(ids, skip_special_tokens=True)
+        speaks = trainer.fastmm.policy.runner.anatomy.frames
+        texts = completions if speaks else trainer._tokenizer.batch_decode(ids, skip_special_tokens=True)
         limit = trainer.max_completion_length
         cut = [len(row) == limit and row[-1] not in trainer.eos_token_ids for row in ids]
         self._diagnosis.generated(Generation(trainer.state.global_step + 1, self.prompts, texts, cut, rewards, totals))
@@ -96,12 +98,12 @@ class Watch(TrainerCallback):
 
 @contextmanager
 def saving_on_error(trainer: Any) -> Iterator[None]:
-    """No finished step is lost. Among several processes, only a bad row is raised by all, so only that can be saved."""
+    """No finished step is lost. Among several processes, that takes an error that all of them raise."""
     try:
         yield
     except Exception as error:
         alone = trainer.accelerator.num_processes == 1
-        if trainer.is_in_train and trainer.state.global_step and (alone or isinstance(error, RowError)):
+        if trainer.is_in_train and trainer.state.global_step and (alone or isinstance(error, (RowError, ScorerError))):
             _save(trainer)
         raise
 

@@ -1,9 +1,12 @@
 import logging
 import os
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 os.environ["FASTMM_CACHE_DIR"] = os.environ.get("FASTMM_CACHE_DIR") or tempfile.mkdtemp(prefix="fastmm-tests-")
@@ -13,6 +16,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from fastmm import notices
+from support.processes import python
 
 ON_TRANSFORMERS_4 = {
     "qwen2_5_vl",
@@ -60,12 +64,31 @@ def said():
     notices.logger.removeHandler(handler)
 
 
+def _python_of(name):
+    path = Path(f"{sys.prefix}-{name}", "bin", "python")
+    return str(path) if path.exists() else pytest.skip(f"`make test` installs the {name}' packages")
+
+
 @pytest.fixture
 def peers_python():
-    """An interpreter that also has other projects' packages."""
-    if "PEERS_PYTHON" not in os.environ:
-        pytest.skip("`make test` installs the peers")
-    return os.environ["PEERS_PYTHON"]
+    """An interpreter that also has unsloth_zoo."""
+    return _python_of("peers")
+
+
+@pytest.fixture(scope="session")
+def makers_python():
+    """An interpreter that has qwen-tts."""
+    return _python_of("makers")
+
+
+@pytest.fixture(scope="session")
+def speech_checkpoints(makers_python, common_folder):
+    """Tiny Qwen3-TTS checkpoints that the makers' package has built, and what it computes with them."""
+    folder = common_folder / "speech"
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "expected.pt").exists():
+            python("-m", "support.makers", "build", folder, executable=makers_python)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,6 @@ class Decoding:
 
     def step(self, tokens: Tensor) -> Tensor:
         """Feed each row one token, and return its `(rows, vocabulary)` logits."""
-        self._views = {}
         logits = self._model(
             input_ids=tokens[:, None],
             attention_mask=self._everything,
@@ -68,6 +67,7 @@ class Decoding:
             **self._options,
         ).logits
         self._fed += 1
+        self._views = {}
         return logits[:, -1]
 
     def state(self) -> list[Tensor]:
@@ -98,7 +98,8 @@ class Decoding:
         self._seat_rows([prompts.index(self._prompt_of[row]) for row in rows])
 
     def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
-        record, after = self._recurrent[layer], dict[str, Tensor]()
+        record = self._recurrent[layer]
+        after: Record = {}
         output = run(hidden, StateCache(record, after))
         for name, state in after.items():
             record[name].copy_(state)

@@ -147,12 +147,13 @@ class Engine:
         targets, candidates = rows.tokens[where], None if rows.candidates is None else rows.candidates[where]
         if self._head is None:
             return logprobs_from_logits(states, targets, candidates, self._temperature)
-        values = self._head.logprobs(states, targets, candidates)
-        if frames := self.runner.anatomy.frames:
-            early = (where[1] < frames.early_steps).nonzero(as_tuple=True)
-            again = self._head.logprobs(states[early], targets[early], None, frames.early_bias)
-            return values[0].index_put(early, again[0]), values[1].index_put(early, again[1])
-        return values
+        frames = self.runner.anatomy.frames
+        if frames is None:
+            return self._head.logprobs(states, targets, candidates)
+        values = self._head.logprobs(states, targets, None, frames.logit_bias(early=False))
+        early = (where[1] < frames.early_steps).nonzero(as_tuple=True)
+        again = self._head.logprobs(states[early], targets[early], None, frames.logit_bias(early=True))
+        return values[0].index_put(early, again[0]), values[1].index_put(early, again[1])
 
     def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
         fed = rows.tokens if rows.frames is None else rows.frames

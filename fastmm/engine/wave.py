@@ -44,6 +44,7 @@ class Wave:
         self._prompts = [group.prompt for group in groups for _ in range(group.rows)]
         self._chances = list(islice(chances, len(self._prompts)))
         self._frames = runner.anatomy.frames
+        self._biases = [self._frames.logit_bias(early).to(runner.device) for early in (True, False) if self._frames]
         self._hidden = torch.cat([group.prefix.hidden.expand(group.rows, -1) for group in groups])
         self._first = torch.cat([group.prefix.logits.expand(group.rows, -1) for group in groups]).to(runner.device)
         self.decoding = Decoding(runner, [(group.prefix, group.rows) for group in groups])
@@ -112,7 +113,7 @@ class Wave:
         slot, logits = self._drawn % self._stretch, logits.to(self._drawn.device)
         uniform = self._uniform.index_select(0, slot)[0]
         if self._frames is not None:
-            logits = logits + self._frames.early_bias * (self._drawn < self._frames.early_steps)
+            logits = logits + torch.where(self._drawn < self._frames.early_steps, *self._biases)
         tokens = self._sampler.draw(logits, uniform[:, 0], self._drawn)
         self._scores.index_copy_(0, slot, policy_scores(logits, tokens, self._temperature)[None])
         self._latest[:, 0] = tokens

@@ -46,6 +46,8 @@ def check(
     in `GRPOConfig`: `media_settings` are `video_fps`, `video_max_frames`, `video_max_pixels` and `use_audio_in_video`.
     """
     checkpoint = Checkpoint.find(Location(os.fspath(model), {}), trust_remote_code)
+    if checkpoint.is_speech:
+        raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
     processor = processor or checkpoint.load_processor()
     budget = Budget(context_length(checkpoint.config), max_completion_length, max_prompt_length, max_seq_length)
     encoder = Encoder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)

@@ -20,7 +20,9 @@ class FrameModel(Protocol):
 
     codes_per_frame: int
     early_steps: int
-    early_bias: Tensor  # (vocabulary,): added to the logits of a completion's first `early_steps` tokens
+
+    def logit_bias(self, early: bool) -> Tensor:
+        """`(vocabulary,)`, for a completion's first `early_steps` tokens or for the others."""
 
     def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
         """`(rows, codes_per_frame - 1)`. `draw(n, logits)` samples code `n`."""
@@ -45,8 +47,9 @@ class Anatomy:
 
     @property
     def towers(self) -> list[nn.Module]:
-        """The media modules that are models of their own, which a projector is not."""
-        return [module for module in self.media_modules.values() if isinstance(module, PreTrainedModel)]
+        """The media modules that are encoders of their own, which a projector is not."""
+        modules = self.media_modules.items()
+        return [module for name, module in modules if isinstance(module, PreTrainedModel) or name.endswith("_encoder")]
 
     @property
     def head(self) -> Any:

@@ -1,14 +1,17 @@
 """What a name holds: its architecture, its processor, and any adapter on top."""
 
+import copy
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import transformers
 from accelerate import init_empty_weights
+from huggingface_hub import snapshot_download
 from peft import PeftConfig
 from transformers.utils import find_adapter_config_file
 
@@ -60,12 +63,16 @@ class Checkpoint:
 
     @property
     def multimodal(self) -> bool:
+        if self.is_speech:
+            return False  # it has a tokenizer, and no processor
         return self.model_class is not transformers.AutoModelForCausalLM or any(
             hasattr(self.config, f"{part}_config") for part in ("vision", *MEDIA)
         )
 
     @cached_property
     def model_class(self) -> Any:
+        if self.is_speech:
+            return import_module("fastmm.models.qwen3_tts").Qwen3TTSForConditionalGeneration
         remote = getattr(self.config, "auto_map", None) or {}
         for name in ("AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
             auto = getattr(transformers, name, None)
@@ -84,11 +91,20 @@ class Checkpoint:
     def skeleton(self) -> Any:
         """The model without its weights."""
         with init_empty_weights():
+            if self.is_speech:
+                return self.model_class(copy.deepcopy(self.config))
             return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
 
     def load_model(self, **options: Any) -> Any:
         if "dtype" in options:
             options[dtype_keyword()] = options.pop("dtype")
+        if self.is_speech:
+            model, report = self._load(self.model_class, self.weights, output_loading_info=True, **options)
+            if missing := sorted(report["missing_keys"]):
+                raise ValueError(f"{self.weights.name} lacks {missing[0]} ({len(missing)} weights). Fetch it again.")
+            model.fastmm_source = self
+            model.freeze_all_but_the_policy()
+            return model
         if not self.is_omni:
             return self._load(self.model_class, self.weights, **options)
         thinker = self.model_class._model_mapping[type(self.config)]
@@ -101,11 +117,28 @@ class Checkpoint:
         return hasattr(self.stored_config, "thinker_config")
 
     @cached_property
+    def is_speech(self) -> bool:
+        """Qwen3-TTS, which transformers does not have."""
+        access = {key: value for key, value in self.weights.access.items() if value is not None}
+        stored = transformers.PretrainedConfig.get_config_dict(self.weights.name, **access)[0]
+        if stored.get("model_type") == "qwen3_tts" and not V5:
+            raise ValueError(f"{self.weights.name} is a speech model, which fastmm trains on transformers 5. Upgrade.")
+        return stored.get("model_type") == "qwen3_tts"
+
+    @cached_property
     def stored_config(self) -> Any:
-        return self._load(transformers.AutoConfig, self.weights)
+        return self._load(self.model_class.config_class if self.is_speech else transformers.AutoConfig, self.weights)
+
+    def folder(self) -> Path:
+        """With every file in it."""
+        if Path(self.weights.name).is_dir():
+            return Path(self.weights.name)
+        return Path(snapshot_download(self.weights.name, **self.weights.access))
 
     def load_processor(self) -> Any:
         """The adapter's own processor if it has one, since it may hold another chat template or image size."""
+        if self.is_speech:
+            return self._load(transformers.Qwen2Tokenizer, self.weights)
         auto = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
         files = ["processor_config.json", "preprocessor_config.json"] if self.multimodal else ["tokenizer_config.json"]
         if self.adapter is not None and any(_file(self.adapter, file) for file in files):

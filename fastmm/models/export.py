@@ -45,6 +45,9 @@ def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> 
     if model is not base:
         tally.conclude(any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values()))
 
+    if anatomy.frames:
+        base.copy_published_files(folder)
+        return
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
     for part in (config, *(getattr(config, name, None) or config for name in config.sub_configs)):

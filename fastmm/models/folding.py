@@ -58,15 +58,14 @@ class _Product:
         self._bias = torch.cat(list(filled)).to(dtype) if any(bias is not None for bias in biases) else None
         self._packed = _packs(weight, dtype)
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, 8) if self._packed else weight
-        self._input: Tensor | None = None
-        self._shares: Sequence[Tensor] = ()
+        self._ready: dict[int, tuple[Tensor, Tensor]] = {}  # the input, and the share that is still to be taken
 
     def output(self, index: int, x: Tensor) -> Tensor:
         if len(self._sizes) == 1:
             return self._multiply(x)
-        if self._input is not x:
-            self._input, self._shares = x, self._multiply(x).split(self._sizes, -1)
-        return self._shares[index]
+        if index not in self._ready or self._ready[index][0] is not x:
+            self._ready = {at: (x, share) for at, share in enumerate(self._multiply(x).split(self._sizes, -1))}
+        return self._ready.pop(index)[1]
 
     def _multiply(self, x: Tensor) -> Tensor:
         if self._packed:
@@ -127,5 +126,5 @@ def rounded_fairly(exact: Tensor, dtype: torch.dtype) -> Tensor:
     nearest = exact.to(dtype)
     error = exact - nearest
     other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
-    chance = torch.rand(exact.shape, generator=torch.Generator(exact.device).manual_seed(0), device=exact.device)
+    chance = torch.rand(exact.shape, generator=torch.Generator(exact.device).manual_seed(0x5EED), device=exact.device)
     return torch.where(chance * (other.float() - nearest).abs() < error.abs(), other, nearest)

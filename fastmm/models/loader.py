@@ -77,9 +77,10 @@ class FastModel:
             )
 
         processor = cls._load_processor(checkpoint)
+        # The gradient scaler refuses fp16 weights, and speech trains at rates whose steps bf16 would round away.
+        master_weights = full_finetuning and (dtype == torch.float16 or checkpoint.is_speech)
         model = checkpoint.load_model(
-            # The gradient scaler refuses fp16 weights, so full fine-tuning on a T4 keeps them in fp32.
-            dtype=torch.float32 if full_finetuning and dtype == torch.float16 else dtype,
+            dtype=torch.float32 if master_weights else dtype,
             device_map=hardware.default_device_map() if device_map is None else device_map,
             attn_implementation=hardware.choose_attention(attn_implementation, dtype),
             **kwargs,
@@ -139,7 +140,7 @@ class FastModel:
             kwargs = {"init_lora_weights": "loftq", "loftq_config": loftq_config, **kwargs}
 
         parts = Parts(
-            vision=finetune_vision_layers,
+            vision=finetune_vision_layers and not anatomy.frames,
             language=finetune_language_layers,
             audio=finetune_audio_layers,
             attention=finetune_attention_modules,

@@ -1,0 +1,65 @@
+"""Speech rollouts beside the makers' batched generate, and memory as the frames grow.
+
+    python benchmarks/speech.py PYTHON_THAT_HAS_QWEN_TTS
+
+The checkpoint has random weights: a talker of 8 layers and a predictor of 2, both of width 512, with the published 16
+codebooks of 2,048 codes. Neither side decodes the codes to sound.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from measure import in_own_process, machine, peak_bytes, seconds, table
+
+ROWS, FRAMES = 8, 40
+
+
+def prepared(folder: str, frames: int) -> tuple[Any, list[Any], Any]:
+    from fastmm import FastModel
+    from fastmm.engine.engine import Engine
+    from fastmm.prompts.utterance import SpeechEncoder
+    from fastmm.speech.speaking import frame_sampling
+
+    base, tokenizer = FastModel.from_pretrained(
+        folder, dtype=torch.float32, load_in_4bit=False, use_gradient_checkpointing=True
+    )
+    prompt = SpeechEncoder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
+    settings = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}  # the makers' defaults
+    sampling = frame_sampling(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
+    return Engine(FastModel.get_peft_model(base).train()), [prompt] * ROWS, sampling
+
+
+def rollouts(folder: str) -> float:
+    engine, prompts, sampling = prepared(folder, FRAMES)
+    return seconds(lambda: engine.sample(prompts, sampling), 3)
+
+
+def memory(folder: str, count: int) -> int:
+    """Of sampling, and then the policy pass with its backward."""
+    from fastmm.engine.engine import Rows
+
+    engine, prompts, sampling = prepared(folder, count)
+    frames = torch.tensor([done.frames for done in engine.sample(prompts, sampling)], device=engine.runner.device)
+    engine.score(Rows(prompts, frames[:, :, 0], [count] * ROWS, None, frames)).logprobs.sum().backward()
+    return peak_bytes()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [os.path.abspath(sys.argv[1]), "-m", "support.makers", "time", folder, str(FRAMES)]
+        theirs = float(subprocess.check_output(command, cwd=Path(__file__).parents[1] / "tests").split()[-1])
+        ours = in_own_process(rollouts, folder)
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that the resident size follows what is allocated
+        peaks = {count: in_own_process(memory, folder, count) for count in (100, 200, 400)}
+    times = [("qwen-tts generate", f"{theirs:.1f} s", "1.0x"), ("fastmm", f"{ours:.1f} s", f"{theirs / ours:.1f}x")]
+    print(machine(), table((f"{ROWS} rollouts of {FRAMES} frames", "Time", "Speed"), times), sep="\n\n", end="\n\n")
+    print(table(("Frames", "Peak memory"), ((count, f"{peak / 1e6:.0f} MB") for count, peak in peaks.items())))
+
+
+if __name__ == "__main__":
+    main()

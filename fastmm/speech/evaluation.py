@@ -1,0 +1,117 @@
+"""Speaking fixed sentences during training, and comparing each with itself at step 0."""
+
+import hashlib
+import json
+import math
+import wave
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from transformers import TrainerCallback
+
+from fastmm.health.rewards import RewardError, as_rewards
+from fastmm.notices import logger
+from fastmm.speech.speaking import speak
+
+
+class SpeechEvaluation(TrainerCallback):
+    """For `GRPOTrainer(callbacks=[...])`. It runs at step 0, every `every` steps and at the end.
+
+    Each time, it writes the sounds and their scores to `output_dir/speech/step-N`, and adds to `results` and to the
+    trainer's log history. A sentence gets the same random numbers every time. `settings` go to `speak`.
+    """
+
+    def __init__(
+        self,
+        rows: Iterable[Mapping[str, Any]],
+        reward: Callable[..., Any],
+        every: int = 50,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        self._rows, self._reward, self._every, self._seed, self._settings = list(rows), reward, every, seed, settings
+        if len(self._rows) < 2 or every < 1:
+            raise ValueError(f"An interval needs at least 2 rows, not {len(self._rows)}, and {every=} must be above 0.")
+        self._texts = [row.get("prompt") or row.get("text") for row in self._rows]
+        self._identity = hashlib.sha256(repr([self._texts, seed, sorted(settings.items())]).encode()).hexdigest()
+        self._baseline: list[float] = []
+        self.results: list[dict[str, float]] = []
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if state.global_step == 0:
+            return self._evaluate(args, state, **given)
+        if not state.is_world_process_zero:
+            return None
+        path = _folder(args, 0) / "scores.json"
+        stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+        if stored.get("identity") != self._identity:
+            raise ValueError(
+                f"Training resumes, but {path} does not hold step 0 of these sentences and settings. Restore that "
+                "file, or train on without this callback."
+            )
+        self._baseline = stored["scores"]
+        return None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if state.global_step % self._every == 0 or state.global_step == state.max_steps:
+            self._evaluate(args, state, **given)
+
+    def _evaluate(self, args: Any, state: Any, model: Any, processing_class: Any, **_: Any) -> None:
+        if not state.is_world_process_zero:
+            return
+        step, folder = state.global_step, _folder(args, state.global_step)
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            torch.manual_seed(self._seed)
+            settings = {"max_new_tokens": args.max_completion_length, **self._settings}
+            waveforms, rate = speak(model, processing_class, self._rows, **settings)
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, waveform in enumerate(waveforms):
+            _write_wav(folder / f"{number:03}.wav", waveform, rate)
+        scores = self._score(waveforms, rate)
+        record = {"identity": self._identity, "texts": self._texts, "scores": scores}
+        (folder / "scores.json").write_text(json.dumps(record, ensure_ascii=False, indent=1), encoding="utf-8")
+
+        self._baseline = self._baseline if step else scores
+        gain, low, high = paired_gain(self._baseline, scores)
+        result = {"mean": float(np.mean(scores)), "gain": gain, "gain_low": low, "gain_high": high}
+        self.results.append({"step": step, **result})
+        state.log_history.append({"step": step, **{f"speech/{name}": value for name, value in result.items()}})
+        since = f", a paired gain of {gain:.3f} over step 0 (95% interval {low:.3f} to {high:.3f})" if step else ""
+        logger.info(f"Step {step}: {len(scores)} sentences score {result['mean']:.3f}{since}. Listen in {folder}")
+
+    def _score(self, waveforms: list[np.ndarray], rate: int) -> list[float]:
+        names = {name for row in self._rows for name in row} - {"prompt"}
+        columns = {name: [row.get(name) for row in self._rows] for name in names}
+        texts = [describe(waveform, rate) for waveform in waveforms]
+        name = getattr(self._reward, "__name__", "reward")
+        given = {**columns, "prompts": self._texts, "completions": texts, "waveforms": waveforms, "sample_rate": rate}
+        scores = as_rewards(name, self._reward(**given), len(waveforms))
+        if any(map(math.isnan, scores)):
+            raise RewardError(f"The reward function '{name}' returned None or NaN. An evaluation needs every score.")
+        return scores
+
+
+def paired_gain(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
+    """The mean difference, and the ends of its 95% interval by Student's t."""
+    differences = np.subtract(after, before)
+    mean, margin = float(differences.mean()), float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
+    return mean, mean - margin, mean + margin
+
+
+def describe(waveform: np.ndarray, rate: int) -> str:
+    """What stands for a completion's text."""
+    return f"({len(waveform) / rate:.2f} s of speech)"
+
+
+def _folder(args: Any, step: int) -> Path:
+    return Path(args.output_dir, "speech", f"step-{step}")
+
+
+def _write_wav(path: Path, waveform: np.ndarray, rate: int) -> None:
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.round(waveform * 32767).astype("<i2").tobytes())

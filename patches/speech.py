@@ -1,0 +1,69 @@
+"""What differs when the policy speaks. TRL sees code 0 as the completion's tokens.
+
+Each token's whole frame travels where TRL keeps vLLM's `sampling_mask`, so TRL pads, shuffles and cuts it with the row.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from fastmm.engine.engine import Rows
+from fastmm.models.anatomy import Anatomy
+from fastmm.notices import notice
+from fastmm.patches.intake import Intake
+from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.utterance import SpeechEncoder
+from fastmm.speech.evaluation import describe
+from fastmm.speech.scorer import ScorerError
+from fastmm.speech.speaking import waveform
+
+
+class SpeechIntake(Intake):
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        for name in ("use_vllm", "tools", "rollout_func", "environment_factories"):
+            if getattr(trainer, name):
+                raise ValueError(f"{name} cannot be used with a speech model, which fastmm samples from itself.")
+        self._base = Anatomy(trainer.model).base
+        self._speech = SpeechEncoder(trainer.processing_class, self._base.config, self.encoder.budget)
+        trainer.eos_token_ids = [self._base.end_code]
+
+    def prepare(self, row: Mapping[str, Any]) -> Any:
+        return self._speech.utterance(row)
+
+    def encode(self, prompt: Any, tools: Any) -> Prompt:
+        for topic, note in prompt.encoded.notes.items():
+            notice(note, topic)
+        return prompt.encoded
+
+    def listen(self, texts: list[Any]) -> dict[str, Any]:
+        """What the rewards are given. `texts`, which TRL has made of the codes as if they were words, are put right."""
+        waveforms = [waveform(self._base, completion) for completion in self._trainer.fastmm.completions]
+        texts[:] = [describe(sound, self._base.vocoder.sample_rate) for sound in waveforms]
+        return {"waveforms": waveforms, "sample_rate": self._base.vocoder.sample_rate}
+
+
+def replaying(rows: Rows) -> Rows:
+    frames = rows.candidates
+    for row, length in enumerate(rows.lengths):
+        if frames is None or not frames[row, :length, 0].equal(rows.tokens[row, :length]):
+            raise RuntimeError(
+                "The frames that are replayed do not begin with the codes that were sampled. A subclass must pass "
+                "sampling_mask=inputs['sampling_mask'] on, and must not change completion_ids."
+            )
+    return replace(rows, candidates=None, frames=frames)
+
+
+def failing_together(function: Callable[..., Any], **arguments: Any) -> Any:
+    """If one process's scorer fails, all raise, so that all can save."""
+    result, fault = None, None
+    try:
+        result = function(**arguments)
+    except ScorerError as error:
+        fault = error
+    for message in gather_object([fault and str(fault)]):
+        if message:
+            raise fault or ScorerError(message)
+    return result

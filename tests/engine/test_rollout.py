@@ -1,0 +1,213 @@
+"""The sampling loop: its cache, its batch, its recordings and its folded weights."""
+
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastmm import FastModel
+from fastmm.engine import decoding, wave
+from fastmm.engine.engine import Engine, Rows
+from fastmm.engine.sampling import Sampling
+from fastmm.models import folding, room
+from fastmm.prompts.encoder import Encoder
+from support import oracle
+from support.data import image_rows, text_rows
+from support.runs import load, nudge
+
+VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava", "gemma3", "smolvlm"]
+FILTERS = {"top_k": 50, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.2, "min_new_tokens": 2}
+
+
+def prepared(folder, family, model=None):
+    """An engine on a trained adapter, and three groups of rows."""
+    loaded, processor = load(folder)
+    nudge(model := model or loaded, 1)
+    meanings = (image_rows(2, 0, 1) if family in VISION else text_rows(3))[1]
+    prompts = [Encoder(processor).encode(meaning) for meaning in meanings]
+    return Engine(model), [prompt for prompt, rows in zip(prompts, (3, 2, 3), strict=True) for _ in range(rows)]
+
+
+def sample(engine, prompts, limit=20, ends=12, seed=0, **options):
+    torch.manual_seed(seed)
+    never = tuple(engine.runner.anatomy.never_sampled)
+    return engine.sample(prompts, Sampling(limit, tuple(range(ends)), 0, suppress_tokens=never, **options))
+
+
+def tokens(completions):
+    return [completion.tokens for completion in completions]
+
+
+def spy(monkeypatch, owner, name, see):
+    own = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (see(*args), own(*args))[1])
+
+
+@pytest.fixture(scope="module")
+def gemma(checkpoint):
+    return prepared(checkpoint("gemma3"), "gemma3")
+
+
+@settings(max_examples=10)
+@given(
+    stretch=st.integers(2, 9), block=st.integers(1, 40), budget=st.sampled_from([0, 2e5, 1e9]), seed=st.integers(0, 9)
+)
+def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch, block, budget, seed):
+    expected = sample(*gemma, limit=40, seed=seed, **FILTERS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(wave.STRETCH, "cpu", stretch)
+        patch.setattr(decoding, "BLOCK", block)
+        patch.setattr(room, "free", lambda device: budget)
+        assert tokens(sample(*gemma, limit=40, seed=seed, **FILTERS)) == tokens(expected)
+
+
+@pytest.mark.parametrize(("budget", "waves"), [(0, [3, 2, 3]), (1e9, [8])])
+def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
+    sizes = []
+    monkeypatch.setattr(room, "free", lambda device: budget)
+    spy(monkeypatch, wave.Wave, "run", lambda self, _: sizes.append(len(self._batch)))
+    sample(*gemma)
+    assert sizes == waves
+
+
+def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_rows(checkpoint, monkeypatch):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    sample(engine, prompts, limit=2)
+    shapes = []
+
+    def see(self, _):
+        layer = next(iter(self._attention.values()))
+        shapes.append((len(layer.prompt_keys), len(layer.keys), layer.keys.shape[2]))
+
+    spy(monkeypatch, decoding.Decoding, "step", see)
+    lengths = [len(row) for row in tokens(sample(engine, prompts, limit=20_000, ends=3, min_new_tokens=2))]
+    assert shapes[0] == (3, 8, 64) and shapes[-1][:2] == (1, 1) and 64 < shapes[-1][2] < max(lengths) + 65
+    assert sum(rows for _, rows, _ in shapes) == sum(lengths) - len(lengths)
+
+
+def test_the_host_looks_once_in_each_stretch(gemma, monkeypatch):
+    looks = []
+    monkeypatch.setitem(wave.STRETCH, "cpu", 8)
+    spy(monkeypatch, wave.Wave, "_look", lambda _, count: looks.append(count))
+    sample(*gemma, ends=0)
+    assert looks == [8, 8, 4]
+
+
+class Waits(TorchDispatchMode):
+    """Fails on each operation that would make the host wait for a GPU."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_index = function is torch.ops.aten.index.Tensor and all(
+            at is None or at.dtype == torch.long for at in args[1]
+        )
+        assert is_index or not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*function.tags}, (
+            function
+        )
+        return function(*args, **kwargs or {})
+
+
+def as_a_graph(step):
+    """What a CUDA graph does, on a CPU: the same operations on the same tensors, with no Python in between."""
+    with Waits():
+        step()
+    as_a_graph.recordings += 1
+    return make_fx(lambda: step())()
+
+
+@pytest.mark.parametrize("family", [*VISION, "softcapped", "convolutional"])
+def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, monkeypatch, said, family):
+    monkeypatch.setitem(wave.STRETCH, "cpu", 4)
+    monkeypatch.setattr(decoding, "BLOCK", 8)
+    monkeypatch.setattr(folding, "_packs", lambda *_: False)  # as on a GPU
+    engine, prompts = prepared(checkpoint(family), family)
+    expected = sample(engine, prompts, limit=16, **FILTERS)
+    engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
+    found = sample(engine, prompts, limit=16, **FILTERS)
+    assert engine.rollouts.replayer.enabled and 2 <= as_a_graph.recordings <= 4, said
+    assert tokens(found) == tokens(expected)
+    assert [row.logprobs for row in found] == [pytest.approx(row.logprobs, abs=1e-4) for row in expected]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "qwen3_5", "gemma3"])
+def test_a_step_traces_with_no_graph_break(checkpoint, monkeypatch, family):
+    monkeypatch.setattr(folding, "_packs", lambda *_: False)
+    engine, prompts = prepared(checkpoint(family), family)
+    expected, graphs = sample(engine, prompts, limit=16, ends=0, **FILTERS), []
+    torch.compiler.reset()
+    compiled = torch.compile(wave.Wave.step, fullgraph=True, backend=lambda graph, _: (graphs.append(graph), graph)[1])
+    monkeypatch.setattr(wave.Wave, "step", compiled)
+    assert tokens(sample(engine, prompts, limit=16, ends=0, **FILTERS)) == tokens(expected)
+    assert 1 <= len(graphs) <= 2  # the first step finds Python state that the later ones have filled
+
+
+def fails(step):
+    step()
+    raise RuntimeError("called a synchronizing CUDA operation")
+
+
+@pytest.mark.parametrize(("record", "reason"), [(fails, "synchronizing"), (lambda step: lambda: None, "differs")])
+def test_a_recording_that_fails_its_check_is_dropped_with_one_notice(checkpoint, said, record, reason):
+    engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
+    expected = sample(engine, prompts, **FILTERS)
+    engine.rollouts.replayer._record = record
+    assert tokens(sample(engine, prompts, **FILTERS)) == tokens(expected)
+    assert [reason in line for line in said if "CUDA graphs" in line] == [True]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["llama", "qwen3_vl", "qwen3_5"])
+def test_cuda_graphs_sample_what_the_eager_loop_does(checkpoint, said, family):
+    engine, prompts = prepared(checkpoint(family), family)
+    found = sample(engine, prompts, limit=80, ends=0, **FILTERS)
+    assert engine.rollouts.replayer.enabled, said
+    engine.rollouts.replayer._record = None
+    assert tokens(found) == tokens(sample(engine, prompts, limit=80, ends=0, **FILTERS))
+
+
+@pytest.mark.parametrize("bits", [None, 4, 8])
+@pytest.mark.parametrize("fits", [True, False])
+def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint, monkeypatch, bits, fits):
+    options = {"dtype": torch.float32, "load_in_4bit": bits == 4, "load_in_8bit": bits == 8}
+    model = FastModel.get_peft_model(FastModel.from_pretrained(checkpoint("qwen2_5_vl"), **options)[0])
+    engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
+    monkeypatch.setattr(room, "CPU_ALLOWANCE", 1 << 30 if fits else 1000)
+    before, calls = [weight.clone() for weight in model.parameters()], Counter()
+    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
+    done = sample(engine, prompts, ends=0)
+    assert (calls[3], calls[2]) == ((2 * 19, 2 * 19) if fits else (0, 0))  # two layers, and 19 steps
+    assert all(map(torch.equal, model.parameters(), before))
+    scores = engine.score(Rows(prompts, torch.tensor(tokens(done)), [20] * 8))
+    torch.testing.assert_close(scores.logprobs, torch.tensor([row.logprobs for row in done]), atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.entropy, torch.tensor([row.entropies for row in done]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_an_update_smaller_than_a_16_bit_step_survives_folding(dtype):
+    torch.manual_seed(0)
+    base, update = torch.randn(500, 500).to(dtype), torch.finfo(dtype).eps / 100
+    exact = base.float() + update * base.float().abs()
+    assert torch.equal(exact.to(dtype), base) and torch.equal(folding.rounded_fairly(base.float(), dtype), base)
+    kept = (folding.rounded_fairly(exact, dtype).double() - base).sum() / (exact.double() - base).sum()
+    assert float(kept) == pytest.approx(1, abs=0.1)
+
+
+def test_whole_rollouts_follow_the_models_distribution(checkpoint):
+    model, tokenizer = oracle.load_plain(checkpoint("llama"))
+    meaning, draws, allowed = text_rows(1)[1][0], 4000, [5, 6, 7]
+    never = tuple(token for token in range(model.config.vocab_size) if token not in allowed)
+    torch.manual_seed(0)
+    done = Engine(model).sample(
+        [Encoder(tokenizer).encode(meaning)] * draws, Sampling(2, (), 0, temperature=0.7, suppress_tokens=never)
+    )
+    counts, inputs = Counter(map(tuple, tokens(done))), oracle.encode(tokenizer, meaning)
+    with torch.no_grad():
+        logprobs = torch.stack(
+            [torch.stack([oracle.row_logprobs(model, inputs, [a, b], 0.7) for b in allowed]) for a in allowed]
+        )
+    expected = logprobs[:, :1, 0].softmax(0) * logprobs[:, :, 1].softmax(1)
+    share = torch.tensor([[counts[a, b] for b in allowed] for a in allowed]) / draws
+    assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
