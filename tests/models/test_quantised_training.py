@@ -127,7 +127,8 @@ def test_fp16_has_fp32_adapters_and_a_working_gradient_scaler(checkpoint):
     for scale in (2.0**40, 2.0**10, 1.0):
         model, processor = load_4bit(checkpoint("qwen2_5_vl"), torch.float16, modules_to_save=["lm_head"])
         assert {weight.dtype for weight in trainable(model).values()} == {torch.float32}
-        trainer, before = make_trainer(model, processor, image_rows(2)[0], fp16=True), trainable(model)
+        trainer = make_trainer(model, processor, image_rows(2)[0], fp16=True, use_cpu=model.device.type == "cpu")
+        before = trainable(model)
         if trainer.accelerator.scaler is None:  # accelerate makes one only on a GPU
             trainer.accelerator.native_amp = True
         trainer.accelerator.scaler = torch.amp.GradScaler(model.device.type, init_scale=scale)
