@@ -38,9 +38,9 @@ _EVERY_VERSION = (
         Prepend("train_dataset, eval_dataset = _fastmm.as_dataset(train_dataset), _fastmm.as_dataset(eval_dataset)"),
     ),
     Edit(
-        "keep Gemma 3 out of fp16",
+        "suit the arguments to the machine and the model",
         "__init__",
-        Before(statement(ast.Expr, calls("__init__")), "_fastmm.choose_precision(args, model)"),
+        Before(statement(ast.Expr, calls("__init__")), "_fastmm.suit_arguments(args, model.config)"),
     ),
     Edit("attach the engine", "__init__", Append("_fastmm.attach(self)")),
     Edit("save before an evaluation fails", "prediction_step", Intercept("_prepare_inputs", "guarded")),

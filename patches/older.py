@@ -17,7 +17,7 @@ from fastmm.prompts import messages
 from fastmm.prompts.messages import RowError
 
 # What later versions added, at the values that leave each feature off.
-_ADDED_LATER = {
+_ADDED_LATER: dict[str, Any] = {
     "tools": None,
     "rollout_func": None,
     "environment_factories": None,
@@ -91,7 +91,7 @@ def train_loader(trainer: Any) -> Any:
 
 
 def score(*args: Any) -> tuple[Tensor, Tensor | None]:
-    return seams.score(*args, False, None)[:2]
+    return seams.score(*args)[:2]
 
 
 def sample_lists(trainer: Any, prompts: Sequence[Any]) -> tuple[Any, ...]:

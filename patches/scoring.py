@@ -40,8 +40,8 @@ def score(
     columns: int,
     batch_size: int | None,
     with_entropy: bool,
-    with_aux_loss: bool,
-    candidates: Tensor | None,
+    with_aux_loss: bool = False,
+    candidates: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Log-probs, entropies and the mixture-of-experts loss of the last `columns` tokens of each row."""
     engine: Engine = trainer.fastmm.engine(model)

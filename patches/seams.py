@@ -14,7 +14,7 @@ from fastmm.engine.sampling import Sampling
 from fastmm.health.rewards import as_rewards
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
-from fastmm.models.hardware import overflows_in_fp16
+from fastmm.models.hardware import suit_arguments
 from fastmm.notices import notice
 from fastmm.patches import speech
 from fastmm.patches.attachment import Attachment
@@ -27,9 +27,9 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.rows import as_dataset
 from fastmm.scoped import shadowed
 from fastmm.speech.speaking import frame_sampling
-from fastmm.stack import set_precision
 
-__all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "tokenize"]  # from other files
+# From other files.
+__all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "suit_arguments", "tokenize"]
 
 Batch = dict[str, Any]
 
@@ -58,12 +58,6 @@ class _Architecture:
     def from_pretrained(self, name: str, **options: Any) -> Any:
         own = ("trust_remote_code", *self.checkpoint.weights.access)
         return self.checkpoint.load_model(**{key: value for key, value in options.items() if key not in own})
-
-
-def choose_precision(args: Any, model: Any) -> None:
-    if args.fp16 and overflows_in_fp16(model.config):
-        notice(f"{model.config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
-        set_precision(args, "no")
 
 
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:

@@ -12,7 +12,7 @@ import torch
 from datasets import Dataset
 
 from fastmm.models.anatomy import Anatomy
-from fastmm.models.hardware import is_bfloat16_supported, overflows_in_fp16
+from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.notices import notice
 from fastmm.patches.kbit import leave_adapters_trainable
 from fastmm.prompts.rows import as_dataset
@@ -60,7 +60,7 @@ def _translate(trl: ModuleType, given: dict[str, Any], settings: dict[str, Any])
     if settings:
         given["args"] = args = _config(trl.SFTConfig, args, settings)
     if ours and args is not None:
-        _suit_precision(args, base)
+        _suit(args, base)
 
     raw = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset", False)
     for name in {"train_dataset", "eval_dataset"} & given.keys():
@@ -94,13 +94,11 @@ def _config(config_class: Any, args: Any, settings: dict[str, Any]) -> Any:
     return args
 
 
-def _suit_precision(args: Any, base: Any) -> None:
+def _suit(args: Any, base: Any) -> None:
     if args.bf16 and torch.cuda.is_available() and not is_bfloat16_supported():
         notice("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
-    if args.fp16 and overflows_in_fp16(base.config):
-        notice(f"{base.config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
-        set_precision(args, "no")
+    suit_arguments(args, base.config)
 
 
 def _dataset(rows: Any, raw: bool, for_our_collator: bool) -> Any:

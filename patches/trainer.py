@@ -44,6 +44,6 @@ def _override(owner: type, name: str, seam: Callable[..., Any]) -> None:
     """As `Intercept`, for a method that the class only inherits, and so has no source to edit."""
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return seam(self, getattr(super(owner, self), name), *args, **kwargs)  # type: ignore[arg-type]
+        return seam(self, getattr(super(owner, self), name), *args, **kwargs)
 
     setattr(owner, name, method)

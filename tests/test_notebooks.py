@@ -11,7 +11,7 @@ from nbclient import NotebookClient
 
 from support import oracle
 from support.data import picture
-from support.media import frames, tone, write_video
+from support.media import frames, tone, write_audio, write_video
 from support.processes import ROOT
 
 pytestmark = pytest.mark.slow
@@ -65,3 +65,13 @@ def test_video_audio_grpo(run, checkpoint, tmp_path):
     data = {"ARCHIVE": f"{tmp_path.as_uri()}/{{}}.zip", "ACTORS": [1], "HELD_OUT_ACTOR": 2}
     text = run("video_audio_grpo", MODEL=checkpoint("qwen2_5_omni"), STEPS=2, **data)
     assert "audio" in text and len(list(tmp_path.glob("out/clips/*/*/*.mp4"))) == 4
+
+
+def test_speech_grpo(run, speech_checkpoints, tmp_path):
+    sentences = [{"normalized_text": f"This is sentence number {number}."} for number in range(6)]
+    Dataset.from_list(sentences).to_parquet(tmp_path / "data" / "train.parquet")
+    data = {"DATASET": str(tmp_path / "data"), "SUBSET": "default", "SPLIT": "train", "COLUMN": "normalized_text"}
+    sizes = {"ROWS": 4, "HELD_OUT": 2, "STEPS": 1, "GROUP": 2, "PROMPTS": 1, "FRAMES": 4, "FULL": True}
+    models = {"MODEL": str(speech_checkpoints / "base"), "JUDGE": "openai/whisper-tiny"}
+    text = run("speech_grpo", pictures=1, VOICE=write_audio(tmp_path / "voice.wav", tone(1)), **models, **data, **sizes)
+    assert "paired gain" in text and (tmp_path / "out/model/speech_tokenizer/model.safetensors").exists()

@@ -53,13 +53,14 @@ class Decoding:
             lengths = [record["keys"].shape[2] for record in records]
             keys, values = (_stack([record[name] for record in records]) for name in ("keys", "values"))
             rows = self._positions.shape[-2]
-            own = (x.new_empty(rows, x.shape[1], 0, x.shape[3]) for x in (keys, values))
-            self._attention[layer] = _Layer(keys, values, *own)
+            own_keys, own_values = (x.new_empty(rows, x.shape[1], 0, x.shape[3]) for x in (keys, values))
+            self._attention[layer] = _Layer(keys, values, own_keys, own_values)
         self._lengths = torch.tensor(lengths, device=device)
         self._seat_rows([prompt for prompt, (_, rows) in enumerate(groups) for _ in range(rows)])
 
     def step(self, tokens: Tensor) -> Tensor:
         """Feed each row one token, and return its `(rows, vocabulary)` logits."""
+        self._views = {}  # a step that failed may have left some
         logits = self._model(
             input_ids=tokens[:, None],
             attention_mask=self._everything,

@@ -21,6 +21,7 @@ from fastmm.prompts.prompt import Prompt
 
 STRETCH = {"cpu": 1}  # tokens between looks. A CPU has no queue of work that a look would drain.
 GPU_STRETCH = 8
+RECORD_FROM = 8  # tokens still to come: fewer would not repay a recording
 IDLE_SHARE = 0.25  # dropping finished rows costs a new recording, so it waits until they are this many
 
 
@@ -83,10 +84,10 @@ class Wave:
             for at in range(drawn, drawn + count):
                 if at == 0:
                     self._draw(self._first)
-                elif step is None:
+                elif step is None and limit - at >= RECORD_FROM:
                     step = replayer.step_and_record(self.step, self._state())
                 else:
-                    step()
+                    (step or self.step)()
             drawn += count
             self._look(count)
             going = [at for at, row in enumerate(self._batch) if row not in self._finished]
@@ -113,7 +114,7 @@ class Wave:
         slot, logits = self._drawn % self._stretch, logits.to(self._drawn.device)
         uniform = self._uniform.index_select(0, slot)[0]
         if self._frames is not None:
-            logits = logits + torch.where(self._drawn < self._frames.early_steps, *self._biases)
+            logits = logits + torch.where(self._drawn < self._frames.early_steps, self._biases[0], self._biases[1])
         tokens = self._sampler.draw(logits, uniform[:, 0], self._drawn)
         self._scores.index_copy_(0, slot, policy_scores(logits, tokens, self._temperature)[None])
         self._latest[:, 0] = tokens

@@ -75,12 +75,8 @@ class _Product:
 
 def _packs(weight: Tensor, dtype: torch.dtype) -> bool:
     """A CPU's BLAS lays the weights out afresh for each product, which at a few rows is most of its time."""
-    return (
-        weight.is_cpu
-        and dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-    )
+    onednn = torch.backends.mkldnn
+    return weight.is_cpu and dtype == torch.float32 and onednn.is_available() and bool(onednn.enabled)
 
 
 def _stacks(decoder: nn.Module) -> Iterator[list[Any]]:

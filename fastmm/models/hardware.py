@@ -9,6 +9,7 @@ from transformers.integrations import sdpa_attention
 
 from fastmm.models import xformers
 from fastmm.notices import notice
+from fastmm.stack import set_precision
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -54,6 +55,16 @@ def avoid_quadratic_attention() -> None:
         return not no_flash and own(attention_mask, key, *args)
 
     sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
+
+
+def suit_arguments(args: Any, config: Any) -> None:
+    """Change the `TrainingArguments` that this machine or this model cannot run with."""
+    if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
+        notice(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
+        args._n_gpu = 1
+    if args.fp16 and overflows_in_fp16(config):
+        notice(f"{config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
+        set_precision(args, "no")
 
 
 def default_device_map() -> dict[str, torch.device]:

@@ -48,12 +48,12 @@ class Qwen3TTSConfig(PreTrainedConfig):
         if "talker_config" not in vars(self):
             return self
         if "_talker" not in vars(self):
-            vars(self)["_talker"] = _decoder_config(self.talker_config)
+            self._talker = _decoder_config(self.talker_config)
         return self._talker
 
     def to_dict(self) -> dict[str, Any]:
         published = copy.copy(self)
-        vars(published).pop("_talker", None)
+        published.__dict__.pop("_talker", None)
         return PreTrainedConfig.to_dict(published)
 
 
@@ -171,7 +171,7 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
         cache = DynamicCache(config=predictor.model.config)
         inputs = torch.stack([hidden, self.talker.model.codec_embedding(first).to(hidden)], 1)
         for table, head in zip(predictor.model.codec_embedding, predictor.lm_head, strict=True):
-            inputs = predictor.small_to_mtp_projection(inputs.to(head.weight.dtype))
+            inputs = predictor.small_to_mtp_projection(inputs.to(self.dtype))
             state = predictor.model(inputs_embeds=inputs, cache=cache, use_cache=True).last_hidden_state[:, -1]
             codes.append(draw(1 + len(codes), head(state)))
             inputs = table(codes[-1])[:, None]
@@ -188,8 +188,8 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
     def vocoder(self) -> Vocoder:
         """Loaded on first use. It is no submodule, so it is never trained, quantised or saved with the weights."""
         if "_vocoder" not in vars(self):
-            vars(self)["_vocoder"] = Vocoder(self.fastmm_source.folder() / FOLDER, self.device)
-        return vars(self)["_vocoder"]
+            self._vocoder = Vocoder(self.fastmm_source.folder() / FOLDER, self.device)
+        return self._vocoder
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, *args, **kwargs)

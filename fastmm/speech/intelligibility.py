@@ -34,7 +34,7 @@ class Intelligibility:
     ) -> list[float]:
         named = columns.get("language") or [None] * len(prompts)
         languages = [self._language if str(name or "auto").lower() == "auto" else name.lower() for name in named]
-        heard = {}
+        heard: dict[int, str] = {}
         for language in dict.fromkeys(languages):
             rows = [row for row, own in enumerate(languages) if own == language]
             for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from datasets import Dataset
 from transformers import TrainingArguments
-from trl import GRPOConfig, SFTConfig, SFTTrainer
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from fastmm import FastLanguageModel, FastModel, is_bfloat16_supported
 from support.processes import python
@@ -92,3 +92,15 @@ def test_two_spellings_of_one_setting_are_refused():
         SFTConfig("unused", max_seq_length=10, max_length=20)
     with pytest.raises(TypeError, match="older name"):
         SFTTrainer("unused", tokenizer=object(), processing_class=object())
+
+
+def test_two_visible_gpus_in_one_process_train_on_one(checkpoint, tmp_path, said):
+    model, tokenizer = load(checkpoint("llama"))
+    sft, grpo = SFTConfig(str(tmp_path), report_to="none"), GRPOConfig(str(tmp_path), report_to="none")
+    sft._n_gpu = grpo._n_gpu = 2
+    trainers = [
+        SFTTrainer(model, sft, train_dataset=ROWS, tokenizer=tokenizer),
+        GRPOTrainer(model, len, grpo, [{"prompt": "Hi"}], processing_class=tokenizer),
+    ]
+    assert [trainer.args.train_batch_size for trainer in trainers] == [8, 8]
+    assert sum("accelerate launch" in line for line in said) == 1
