@@ -53,7 +53,8 @@ class Activations:
 
     def _run(self, checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        if first is not None and not kwargs and LAYER_INPUTS * first.nbytes <= room.spare(first.device, self.held):
+        fits = first is not None and LAYER_INPUTS * first.nbytes <= room.spare(first.device, "activations", self.held)
+        if fits and not kwargs:
             with saved_tensors_hooks(partial(_Kept, self), _Kept.tensor):
                 return layer(*args)
         with saved_tensors_hooks(_put_away, _bring_back):  # all that a checkpointed layer saves is its input

@@ -34,7 +34,7 @@ class Folded:
         for layer in (layer for stack in stacks for layer in stack):
             device = base_layer(layer).weight.device
             needed[device] = needed.get(device, 0) + layer.in_features * layer.out_features * dtype.itemsize
-        fits = all(size <= room.spare(device) for device, size in needed.items())
+        fits = all(size <= room.spare(device, "weights") for device, size in needed.items())
         self.products = [_Product(stack, dtype) for stack in stacks] if fits else []
 
     @contextmanager

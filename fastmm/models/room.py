@@ -5,7 +5,9 @@ import os
 import torch
 
 GPU_RESERVE = 0.5  # this share of a GPU is left to what a step cannot do without
-CPU_ALLOWANCE = 1 << 30  # host memory is everyone's, so each use gets a fixed amount
+# Host memory is everyone's, so each use gets a fixed amount. Activations get less: they come and go in small pieces,
+# which leave holes that the process keeps.
+CPU_ALLOWANCE = {"weights": 1 << 30, "activations": 1 << 28}
 
 
 def memory(device: torch.device) -> tuple[int, int] | None:
@@ -16,15 +18,15 @@ def memory(device: torch.device) -> tuple[int, int] | None:
     return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
 
 
-def spare(device: torch.device, held: int = 0) -> float:
+def spare(device: torch.device, use: str, held: int = 0) -> float:
     """The bytes that one such use may still take, if it has `held` already."""
     if (room := memory(device)) is not None:
         return room[0] - GPU_RESERVE * room[1]
-    return CPU_ALLOWANCE - held
+    return CPU_ALLOWANCE[use] - held
 
 
 def free(device: torch.device) -> float:
     """The bytes that necessary work may plan to take: most of what is free on a GPU, or a quarter of the host's."""
     if (room := memory(device)) is not None:
         return 0.7 * room[0]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4 if hasattr(os, "sysconf") else CPU_ALLOWANCE
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 4 if hasattr(os, "sysconf") else 1 << 30

@@ -111,7 +111,7 @@ def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch
 def test_layers_are_recomputed_only_as_far_as_memory_needs_it(checkpoint, monkeypatch, family):
     runs = []
     for allowance in (1 << 30, 900_000, 0):
-        monkeypatch.setattr(room, "CPU_ALLOWANCE", allowance)
+        monkeypatch.setitem(room.CPU_ALLOWANCE, "activations", allowance)
         model, processor = load(checkpoint(family), use_gradient_checkpointing="unsloth")
         nudge(model, 1)
         calls = []

@@ -174,7 +174,7 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
     options = {"dtype": torch.float32, "load_in_4bit": bits == 4, "load_in_8bit": bits == 8}
     model = FastModel.get_peft_model(FastModel.from_pretrained(checkpoint("qwen2_5_vl"), **options)[0])
     engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
-    monkeypatch.setattr(room, "CPU_ALLOWANCE", 1 << 30 if fits else 1000)
+    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 1 << 30 if fits else 1000)
     before, calls = [weight.clone() for weight in model.parameters()], Counter()
     spy(monkeypatch, folding._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
     done = sample(engine, prompts, ends=0)
