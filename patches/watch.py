@@ -50,7 +50,8 @@ class Watch(TrainerCallback):
         if trainer.model.training and not trainer.tools and not trainer.fastmm.has_dropout:
             for prompt, done in zip(prompts, completions, strict=False):
                 if len(done.logprobs or ()) == len(done.tokens):
-                    self._sampled[prompt, str(done.frames or [*done.tokens])] = done
+                    fed: Sequence[Any] = done.frames or done.tokens
+                    self._sampled[prompt, str(list(fed))] = done
 
     def as_sampled(self, rows: Rows) -> list[Completion | None]:
         """What sampling found for each row. That is forgotten at each optimizer step, so it is of these weights."""
