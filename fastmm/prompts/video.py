@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
@@ -106,9 +107,9 @@ def _from_file(container: av.container.InputContainer, sampling: FrameSampling) 
     for frame in _frames_at(container, stream, [origin + index * seconds / count for index in range(count)]):
         width = frame.width * float(stream.sample_aspect_ratio or 1)
         size = shrunk_size((round(width), frame.height), sampling.max_pixels)
-        picture = Image.fromarray(
-            frame.to_ndarray(width=size[0], height=size[1], format="rgb24", interpolation="BICUBIC")
-        )
+        # PyAV's own scaler outlives the call, with threads that a forked process would wait on for ever.
+        scaled = VideoReformatter().reformat(frame, *size, "rgb24", interpolation="BICUBIC", threads=1)
+        picture = Image.fromarray(scaled.to_ndarray())
         pictures.append(load_image(picture.rotate(frame.rotation, expand=True)))
         times.append(max(0.0, frame.time - origin))
     frames, shrunk = _stacked(pictures, sampling.max_pixels), stream.width * stream.height > sampling.max_pixels

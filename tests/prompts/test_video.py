@@ -12,6 +12,7 @@ from fastmm.prompts.video import FrameSampling, load_video
 from support import oracle
 from support.data import picture, user
 from support.media import all_frames, frames, write_video
+from support.processes import python
 
 DEFAULT = FrameSampling(fps=2, max_frames=64, max_pixels=10**6)
 CONTAINERS = {
@@ -118,3 +119,25 @@ def test_a_broken_video_is_named(films, tmp_path):
         (tmp_path / name).write_bytes(content)
         with pytest.raises(RowError, match=name):
             load_video(tmp_path / name, DEFAULT)
+
+
+@pytest.mark.slow
+def test_a_process_can_fork_after_a_thread_has_decoded_video(tmp_path):
+    """As `Dataset.map(num_proc=...)` and loader workers do. The child must not wait for threads that it lacks."""
+    film = write_video(tmp_path / "a.mp4", frames(8, size=(640, 360)))
+    script = f"""
+import gc, os, signal
+from concurrent.futures import ThreadPoolExecutor
+from fastmm.prompts.video import FrameSampling, load_video
+
+gc.disable()
+pool = ThreadPoolExecutor(1)
+pool.submit(load_video, {film!r}, FrameSampling(2, 4, 9000)).result()
+if (child := os.fork()) == 0:
+    gc.collect()
+    os._exit(0)
+signal.signal(signal.SIGALRM, lambda *_: os.kill(child, signal.SIGKILL))
+signal.alarm(30)
+print(os.waitpid(child, 0)[1])
+"""
+    assert python("-c", script).strip() == "0"

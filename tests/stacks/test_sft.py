@@ -1,6 +1,7 @@
 """Text-only `SFTTrainer` scripts, on whichever stack is installed."""
 
 import ast
+import gc
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def longest(trainer):
 def test_the_script_that_an_earlier_attempt_broke(checkpoint, tmp_path, family, bits):
     model, tokenizer = FastLanguageModel.from_pretrained(checkpoint(family), max_seq_length=64, load_in_8bit=bits == 8)
     model = FastLanguageModel.get_peft_model(model, r=16, use_gradient_checkpointing="unsloth", random_state=3407)
+    gc.collect()  # or a forked worker might be the one to free another test's video encoder, and its threads
     trainer = SFTTrainer(
         model=model,
         tokenizer=tokenizer,
