@@ -3,7 +3,7 @@
     python benchmarks/logprobs.py
 
 Extra memory is the peak above the inputs: the hidden states and the frozen head. It includes the hidden states'
-gradient. On a CPU this takes about a quarter of an hour, nearly all of it at the larger size.
+gradient. On a CPU this takes about 17 minutes, nearly all of it at the larger size.
 """
 
 import sys
