@@ -47,15 +47,14 @@ def patch(module: ModuleType) -> None:
 
 def _translate(trl: ModuleType, given: dict[str, Any], settings: dict[str, Any]) -> None:
     args, collator = given.get("args"), given.get("data_collator")
-    base = None if isinstance(given["model"], str) else Anatomy(given["model"]).base
+    base: Any = None if isinstance(given["model"], str) else Anatomy(given["model"]).base
     ours = hasattr(base, "fastmm_source")
     if ours and (not isinstance(args, trl.SFTConfig) or hasattr(args, "max_length_is_default")):
-        settings.setdefault("max_length", Anatomy(given["model"]).base.max_seq_length)
+        settings.setdefault("max_length", base.max_seq_length)
     if isinstance(collator, VisionDataCollator):  # it takes the rows as they are
         options = settings.get("dataset_kwargs") or getattr(args, "dataset_kwargs", None) or {}
         settings |= {"dataset_kwargs": {**options, "skip_prepare_dataset": True}, "remove_unused_columns": False}
-        given["processing_class"] = given.get("processing_class") or collator.processor
-        if not hasattr(given["processing_class"], "tokenizer"):  # TRL refuses an image column with a bare tokenizer
+        if not hasattr(given.get("processing_class"), "tokenizer"):  # TRL refuses images with a bare tokenizer
             given["processing_class"] = collator.processor
     if settings:
         given["args"] = args = _config(trl.SFTConfig, args, settings)
