@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 from fastmm.models.anatomy import Anatomy, context_length
 from fastmm.notices import logger, notice
 from fastmm.patches.feed import TICKET, Ticket
+from fastmm.patches.together import failing_together
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.encoder import Encoder
@@ -79,18 +80,13 @@ class Intake:
 
     def take(self, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
         """The rows as TRL should see them. If one process finds a bad row, all raise, so that all can save."""
-        self.taken, fault = [], None
-        try:
+        self.taken = []
+        with failing_together(RowError):
             for at, row in enumerate(rows):
                 repeated = at > 0 and (
                     row[TICKET] is rows[at - 1][TICKET] if TICKET in row else messages.same(row, rows[at - 1])
                 )
                 self.taken.append(self.taken[-1] if repeated else self._take_or_skip(row))
-        except RowError as error:
-            fault = error
-        for message in gather_object([fault and str(fault)]):
-            if message:
-                raise fault or RowError(message)
         if self._trainer.args.on_bad_row == "skip":
             mode = "train" if self._trainer.model.training else "eval"
             self._trainer._metrics[mode]["skipped_rows"] = [max(gather_object([self.skipped]))]

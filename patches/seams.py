@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +21,12 @@ from fastmm.patches.feed import loader
 from fastmm.patches.order import PROMPTS, grouped_order, order_matters, trains_next
 from fastmm.patches.prompting import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
 from fastmm.patches.scoring import engine_takes, holds_prompts, score
+from fastmm.patches.together import failing_together
 from fastmm.patches.watch import saving_on_error
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.rows import as_dataset
 from fastmm.scoped import shadowed
+from fastmm.speech.scorer import ScorerError
 from fastmm.speech.speaking import frame_sampling
 
 # From other files.
@@ -81,7 +82,7 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
     )
     heard, rows = trainer.fastmm.heard, len(arguments["prompts"])
     if heard and not inspect.iscoroutinefunction(function):
-        function = partial(speech.failing_together, function)
+        function = failing_together(ScorerError)(function)
     result = function(**arguments | heard)
 
     async def checked() -> list[float]:

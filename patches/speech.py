@@ -3,11 +3,9 @@
 Each token's whole frame travels where TRL keeps vLLM's `sampling_mask`, so TRL pads, shuffles and cuts it with the row.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-
-from accelerate.utils import gather_object
 
 from fastmm.engine.engine import Rows
 from fastmm.models.anatomy import Anatomy
@@ -16,7 +14,6 @@ from fastmm.patches.intake import Intake
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechEncoder
 from fastmm.speech.evaluation import describe
-from fastmm.speech.scorer import ScorerError
 from fastmm.speech.speaking import waveform
 
 
@@ -54,16 +51,3 @@ def replaying(rows: Rows) -> Rows:
                 "sampling_mask=inputs['sampling_mask'] on, and must not change completion_ids."
             )
     return replace(rows, candidates=None, frames=frames)
-
-
-def failing_together(function: Callable[..., Any], **arguments: Any) -> Any:
-    """If one process's scorer fails, all raise, so that all can save."""
-    result, fault = None, None
-    try:
-        result = function(**arguments)
-    except ScorerError as error:
-        fault = error
-    for message in gather_object([fault and str(fault)]):
-        if message:
-            raise fault or ScorerError(message)
-    return result
