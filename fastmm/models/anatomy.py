@@ -21,6 +21,10 @@ class FrameModel(Protocol):
     codes_per_frame: int
     early_steps: int
 
+    @property
+    def predictor(self) -> nn.Module:
+        """What `other_codes` runs."""
+
     def logit_bias(self, early: bool) -> Tensor:
         """`(vocabulary,)`, for a completion's first `early_steps` tokens or for the others."""
 

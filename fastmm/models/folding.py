@@ -27,7 +27,7 @@ class Folded:
     """Empty if the copies would not fit in spare memory."""
 
     def __init__(self, anatomy: Anatomy, dtype: torch.dtype) -> None:
-        stacks = list(_stacks(anatomy.decoder))
+        stacks = [*_stacks(anatomy.decoder), *(_stacks(anatomy.frames.predictor) if anatomy.frames else ())]
         if _is_foldable(anatomy.head) and _packs(anatomy.head.weight, dtype):
             stacks.append([anatomy.head])
         needed: dict[torch.device, int] = {}

@@ -165,8 +165,12 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
         bias[self.end_code] = MASK if early else 0
         return bias
 
+    @property
+    def predictor(self) -> Any:
+        return self.talker.code_predictor
+
     def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
-        predictor = self.talker.code_predictor
+        predictor = self.predictor
         codes: list[Tensor] = []
         cache = DynamicCache(config=predictor.model.config)
         inputs = torch.stack([hidden, self.talker.model.codec_embedding(first).to(hidden)], 1)
@@ -179,7 +183,7 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
 
     def freeze_all_but_the_policy(self) -> None:
         """What has no bearing on code 0's log-probs stays as it is, and so does the meaning of a voice."""
-        predictor = self.talker.code_predictor
+        predictor = self.predictor
         for part in (predictor, getattr(self, "speaker_encoder", predictor)):
             part.requires_grad_(False)
         predictor.model.codec_embedding.requires_grad_(True)

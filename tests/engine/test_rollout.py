@@ -17,7 +17,7 @@ from fastmm.models import folding, room
 from fastmm.prompts.encoder import Encoder
 from support import oracle
 from support.data import image_rows, text_rows
-from support.runs import load, nudge
+from support.runs import load, nudge, spy
 
 VISION = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava", "gemma3", "smolvlm"]
 FILTERS = {"top_k": 50, "top_p": 0.95, "min_p": 0.01, "repetition_penalty": 1.2, "min_new_tokens": 2}
@@ -40,11 +40,6 @@ def sample(engine, prompts, limit=20, ends=12, seed=0, **options):
 
 def tokens(completions):
     return [completion.tokens for completion in completions]
-
-
-def spy(monkeypatch, owner, name, see):
-    own = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: (see(*args), own(*args))[1])
 
 
 @pytest.fixture(scope="module")

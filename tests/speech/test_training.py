@@ -10,6 +10,7 @@ from trl import GRPOTrainer
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, Rows
+from fastmm.models import folding, room
 from fastmm.prompts.utterance import SpeechEncoder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
@@ -17,7 +18,7 @@ from fastmm.speech.speaking import frame_sampling
 from support import oracle
 from support.makers import VOICE
 from support.media import tone, write_audio
-from support.runs import load, make_trainer, nudge, trainable
+from support.runs import load, make_trainer, nudge, spy, trainable
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +88,22 @@ def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_c
         changed[0, 1, code] = (frames[0, 1, code] + 1) % 32
         difference = (replay(changed).logprobs - scores.logprobs)[0].abs()
         assert difference[:2].max() < 1e-6 and difference[2] > 1e-4
+
+
+def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_checkpoints, monkeypatch):
+    model, tokenizer = load(speech_checkpoints / "base")
+    base, used = model.get_base_model(), set()
+    prompts = [SpeechEncoder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
+    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: used.update(product.layers))
+
+    def frames():
+        torch.manual_seed(0)
+        return [row.frames for row in Engine(model).sample(prompts, frame_sampling(base, {"max_new_tokens": 16}))]
+
+    folded = frames()
+    assert {layer for layer in base.predictor.modules() if isinstance(layer, torch.nn.Linear)} <= used
+    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 0)
+    assert frames() == folded
 
 
 @pytest.mark.parametrize("kind", ["lora", "4-bit", "full"])

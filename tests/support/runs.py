@@ -19,6 +19,12 @@ def load(folder, **lora):
     return FastModel.get_peft_model(model, r=4, lora_alpha=4, **lora), processor
 
 
+def spy(monkeypatch, owner, name, see):
+    """Show `see` the arguments of each call."""
+    own = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: (see(*args), own(*args))[1])
+
+
 def config(**settings):
     """One step of plain SGD at rate 1, so that the change in a weight is minus its gradient."""
     defaults = {
