@@ -1,6 +1,7 @@
 """The signs of a run that does not learn. Each is explained once, and a healthy run shows none."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from fastmm.prompts.prompt import Prompt
 
 PATIENCE_STEPS, PATIENCE_GROUPS = 5, 32  # at the start, a sign must last for either
 STALLED_STEPS, STALLED_GROUPS = 30, 100  # once rewards have varied, flat ones must last for both
+COLLAPSE_STEPS, COLLAPSE_GROUPS = 10, 20  # a collapse must last for both
+ALIKE, LOW = 0.8, 0.5  # it has at least these shares of groups that are one completion repeated, and of low rewards
 IDLE_STEPS = 3  # steps that should have had a gradient, before a first one that is all zeros is a sign
 EMPTY, CUT = 0.9, 0.5  # the shares of completions above which it is a sign
 CROWDED = 0.9  # a prompt this close to its limit is the likely reason for empty completions
@@ -42,9 +45,21 @@ class Run:
     groups_per_epoch: int | None = None
 
 
+@dataclass(frozen=True)
+class _Groups:
+    """What is remembered of one generation, to tell a collapse."""
+
+    alike: list[bool]  # for each of this process's prompts, whether all its completions are the same
+    totals: Tensor
+
+
 def varies(rewards: Tensor) -> Tensor:
     """Whether the rewards along dimension 1 differ, leaving NaN aside."""
     return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
+
+
+def _long_enough(window: Sequence[_Groups]) -> bool:
+    return len(window) >= COLLAPSE_STEPS and sum(len(groups.totals) for groups in window) >= COLLAPSE_GROUPS
 
 
 class Diagnosis:
@@ -58,6 +73,8 @@ class Diagnosis:
         self._flat: list[Tensor] = []  # the rewards since they last varied
         self._ever_varied = self._ever_moved = False
         self._idle_steps = 0
+        self._window: list[_Groups] = []  # as few of the latest as would show a collapse
+        self._lowest, self._highest = math.inf, -math.inf  # of all total rewards
         self._recent: list[tuple[int, int, int]] = []  # completions, empty ones and cut ones, for each generation
 
     def generated(self, generation: Generation) -> None:
@@ -76,6 +93,7 @@ class Diagnosis:
             self._flat.append(generation.rewards)
         counts = len(generation.texts), sum(not text.strip() for text in generation.texts), sum(generation.cut)
         self._recent = [*self._recent, counts][-PATIENCE_STEPS:]
+        self._watch_for_collapse(generation)
         if self._groups >= PATIENCE_GROUPS:
             self.conclude()
 
@@ -131,6 +149,31 @@ class Diagnosis:
                 f"Sampling and training disagree about the same tokens by {gap.mean():.2f} nats on average, and by "
                 f"{gap.max():.2f} at most, so the update is for a policy other than the one sampled. Check that a "
                 "rollout_func or vLLM has the same prompt, media, temperature and weights; or try dtype=torch.float32.",
+            )
+
+    def _watch_for_collapse(self, generation: Generation) -> None:
+        """A policy that has solved its task also repeats itself, but not with low rewards."""
+        texts = defaultdict(list)
+        for prompt, text in zip(generation.prompts, generation.texts, strict=False):
+            texts[prompt].append(text)
+        alike = [len(group) > 1 and len(set(group)) == 1 and bool(group[0].strip()) for group in texts.values()]
+        self._window.append(_Groups(alike, generation.totals))
+        self._lowest = min(self._lowest, float(generation.totals.nan_to_num(torch.inf).min()))
+        self._highest = max(self._highest, float(generation.totals.nan_to_num(-torch.inf).max()))
+        while _long_enough(self._window[1:]):
+            del self._window[0]
+        if not self._ever_varied or not _long_enough(self._window):
+            return
+        alike = [same for groups in self._window for same in groups.alike]
+        totals = torch.cat([groups.totals for groups in self._window])
+        low = (totals < (self._lowest + self._highest) / 2).float().mean()
+        if alike and sum(alike) >= ALIKE * len(alike) and low >= LOW:
+            self._say(
+                "collapse",
+                f"The policy has stopped exploring: in {sum(alike)} of the last {len(alike)} groups all completions "
+                f"were the same, while the mean reward is {totals.nanmean():.2f} of a possible {self._highest:g} or "
+                "more. Such groups teach nothing. Start again with more prompts in each step "
+                "(gradient_accumulation_steps), a lower learning_rate, or a higher temperature.",
             )
 
     def _should_move(self) -> bool:

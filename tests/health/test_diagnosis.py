@@ -14,6 +14,7 @@ from support.runs import Reward, load, make_trainer, trainable
 
 SIGNS = {
     "flat": "every completion got the same reward",
+    "collapse": "has stopped exploring",
     "empty": "completions are empty",
     "cut": "were cut at",
     "lowered": "video was lowered",
@@ -122,6 +123,28 @@ def test_completions_cut_at_the_limit(checkpoint, said, masked):
     assert signs(said) == ["cut"]
     assert "20 of the last 20 completions were cut at max_completion_length=5" in text
     assert ("mask_truncated_completions=True leaves nothing" in text) == masked
+
+
+@pytest.mark.parametrize(("final", "expected"), [(0.0, ["collapse"]), (1.0, [])])
+def test_a_policy_that_repeats_itself_is_a_sign_only_if_its_rewards_are_low(checkpoint, said, final, expected):
+    model, tokenizer = load(checkpoint("llama"))
+    head, favourite = model.get_output_embeddings(), tokenizer("a", add_special_tokens=False)["input_ids"][0]
+    head.bias = torch.nn.Parameter(torch.zeros(head.out_features), requires_grad=False)
+
+    class Collapse(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            head.bias[favourite] = 50
+
+    def reward(completions, **_):
+        return [final if reply[0]["content"] == "aa" else float(at % 2) for at, reply in enumerate(completions)]
+
+    settings = {"max_completion_length": 2, "generation_kwargs": {"min_new_tokens": 2}, "max_steps": 12}
+    settings |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    trainer = make_trainer(model, tokenizer, text_rows(4)[0], extra={"reward_funcs": reward}, **settings)
+    trainer.add_callback(Collapse)
+    trainer.train()
+    assert signs(said) == expected
+    assert not expected or "in 18 of the last 20 groups all completions were the same" in "".join(said)
 
 
 def test_diagnose_false_is_silent(checkpoint, said):
