@@ -5,7 +5,7 @@ The **shared path** reads a prompt once (`prefix`), and then runs only the compl
 model's own `generate` (`plain`) and `forward` on whole rows. It is slower, and right for any model. `check` chooses.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -161,22 +161,33 @@ class Engine:
         used = dict.fromkeys(prompt for prompt, _, _ in live)
         prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in used}
         # The last token predicts nothing, so only the routers need to see it.
-        inputs = [(prefixes[prompt], tokens[: length - (not routers)]) for prompt, tokens, length in live]
-        sizes = [len(tokens) for _, tokens in inputs]
-        outputs: list[Sequence[Tensor]] = []  # the hidden states and then each router's logits, row by row
-        if any(sizes):
-            output = continue_prefixes(
-                self.runner, self._router, [row for row in inputs if len(row[1])], routers=routers
-            )
-            outputs = [tensor[0].split(sizes) for tensor in (output.hidden, *output.routers)]
+        inputs = [(prompt, tokens[: length - (not routers)]) for prompt, tokens, length in live]
         states = _States([], [])
-        for at, (prompt, _, length) in enumerate(live):
+        for (prompt, _, length), own in zip(live, self._continued(inputs, prefixes, routers), strict=True):
             states.routers.append(tuple(gate[0] for gate in prefixes[prompt].routers))
             states.predicting.append(prefixes[prompt].hidden[:length])
-            if sizes[at]:
-                states.predicting.append(outputs[0][at][: length - 1])
-                states.routers.append(tuple(gate[at] for gate in outputs[1:]))
+            if own:
+                states.predicting.append(own[0][: length - 1])
+                states.routers.append(own[1:])
         return states
+
+    def _continued(
+        self, inputs: Sequence[tuple[Prompt, Tensor]], prefixes: Mapping[Prompt, Prefix], routers: bool
+    ) -> list[tuple[Tensor, ...]]:
+        """For each row, its hidden states and then each router's logits, or nothing if it has no tokens.
+
+        Short answers repeat within a group. Such rows are computed once, and autograd adds their gradients.
+        """
+        keys = [(prompt, str(tokens.tolist())) for prompt, tokens in inputs]
+        distinct = {key: tokens for key, (_, tokens) in zip(keys, inputs, strict=True) if len(tokens)}
+        if not distinct:
+            return [() for _ in inputs]
+        rows = [(prefixes[prompt], tokens) for (prompt, _), tokens in distinct.items()]
+        output = continue_prefixes(self.runner, self._router, rows, routers=routers)
+        sizes = [len(tokens) for tokens in distinct.values()]
+        pieces = zip(*(tensor[0].split(sizes) for tensor in (output.hidden, *output.routers)), strict=True)
+        found = dict(zip(distinct, pieces, strict=True))
+        return [found.get(key, ()) for key in keys]
 
     def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
         if torch.is_grad_enabled() and prompt in self.read_ahead:

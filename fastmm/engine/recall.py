@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from transformers.utils import ModelOutput
 
 LIMIT = 1 << 30  # bytes of host memory
 
@@ -25,10 +26,13 @@ class Recall:
         self._entries.move_to_end(key)
         leaves, devices, layout = self._entries[key]
         moved = [leaf if device is None else leaf.to(device) for leaf, device in zip(leaves, devices, strict=True)]
-        return tree_unflatten(moved, layout)
+        result, added = tree_unflatten(moved, layout)
+        for name, value in added.items():
+            setattr(result, name, value)
+        return result
 
     def put(self, key: Hashable, result: Any) -> None:
-        leaves, layout = tree_flatten(result)
+        leaves, layout = tree_flatten((result, _added_to(result)))
         if _bytes(leaves) > LIMIT or key in self._entries:
             return
         devices = [leaf.device if isinstance(leaf, Tensor) else None for leaf in leaves]
@@ -51,6 +55,12 @@ def digest(media: Mapping[str, Any]) -> bytes:
         else:
             hashed.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
     return hashed.digest()
+
+
+def _added_to(result: Any) -> dict[str, Any]:
+    """Some models set attributes on an output whose class does not declare them, and flattening would lose those."""
+    attributes = vars(result) if isinstance(result, ModelOutput) else {}
+    return {name: value for name, value in attributes.items() if name not in result and value is not None}
 
 
 def _bytes(leaves: list[Any]) -> int:

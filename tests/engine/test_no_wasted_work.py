@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers.modeling_outputs import BaseModelOutput
 from trl import GRPOTrainer
 
 from fastmm.engine import recall
@@ -43,6 +44,17 @@ def test_flat_groups_and_padding_are_not_computed(checkpoint, family, flat, batc
     step.assert_exact()
     assert len({len(ids) for _, ids, _ in step.samples}) > 1
     assert step.work.trained_tokens == sum(len(ids) - 1 for row, ids, _ in step.samples if row not in flat)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_equal_completions_of_a_prompt_are_computed_once(checkpoint, family):
+    sampling = {"top_k": 2, "max_completion_length": 3, "generation_kwargs": {"min_new_tokens": 3}}
+    step = one_step(
+        checkpoint(family), *image_rows(2, 1), num_generations=8, per_device_train_batch_size=16, **sampling
+    )
+    step.assert_exact()
+    fed = {(row, *ids[:-1]) for row, ids, _ in step.samples}
+    assert 2 < len(fed) <= 8 and step.work.trained_tokens == 2 * len(fed)
 
 
 def test_with_a_kl_term_a_flat_group_still_counts(checkpoint):
@@ -105,6 +117,13 @@ def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch
     cache.put("c", torch.ones(10))
     assert [cache.get(key) is not None for key in ("a", "b", "c", "too large")] == [True, False, True, False]
     assert cache.size == 80
+
+
+def test_the_cache_keeps_what_a_model_adds_to_its_towers_output():
+    output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), recall.Recall()
+    output.pooler_output = [torch.ones(3)]
+    cache.put("a", output)
+    assert cache.get("a").pooler_output[0].tolist() == [1, 1, 1] and cache.size == 20
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
