@@ -24,7 +24,7 @@ from step import Stopwatch, reward
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import data, media, tiny_models
 
-STEPS = 2
+PAIRS = 4
 
 
 def build_model(folder: Path) -> None:
@@ -47,7 +47,8 @@ def build_model(folder: Path) -> None:
     processor.save_pretrained(folder)
 
 
-def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, int]:
+def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
+    """The seconds of each step after the first. Odd steps read the prompt once per row, and even ones once."""
     from trl import GRPOConfig, GRPOTrainer
 
     from fastmm import FastModel
@@ -56,10 +57,12 @@ def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, i
 
     recall.LIMIT = 0  # or the rows would share the tower's output after all
 
-    class OncePerRow(GRPOTrainer):
+    class TakingTurns(GRPOTrainer):
         def _tokenize_prompts(self, prompts: list[Any]) -> Any:
             ids, *rest = super()._tokenize_prompts(prompts)
-            return [PromptIds(row, replace(row.prompt, encoded={})) for row in ids], *rest
+            if self.state.global_step % 2:
+                ids = [PromptIds(row, replace(row.prompt, encoded={})) for row in ids]
+            return ids, *rest
 
     model, processor = FastModel.from_pretrained(model_folder, dtype=torch.float32, load_in_4bit=False)
     model = FastModel.get_peft_model(model, finetune_vision_layers=False)
@@ -78,23 +81,24 @@ def train(model_folder: Path, films: list[str], per_row: bool) -> tuple[float, i
     )
     rows = [{"prompt": [{"role": "user", "content": "What happens?"}], "video": film} for film in films]
     watch = Stopwatch()
-    trainer = (OncePerRow if per_row else GRPOTrainer)(
-        model, reward, args, rows, processing_class=processor, callbacks=[watch]
-    )
+    trainer = TakingTurns(model, reward, args, rows, processing_class=processor, callbacks=[watch])
     trainer.train()
     prompt = trainer.fastmm.watch.prompts[0]
     assert trainer.fastmm.policy.path == "shared" and len(prompt.parts[0].medium.frames) == 16
-    return statistics.median(np.diff(watch.marks)[1:]), len(prompt)
+    return np.diff(watch.marks)[1:].tolist(), len(prompt)
 
 
 def step(folder: Path) -> str:
-    films = [media.write_video(folder / f"{seed}.mp4", media.frames(32, seed, (640, 360))) for seed in range(1 + STEPS)]
-    (slow, tokens), (fast, _) = (in_own_process(train, folder / "model", films, per_row) for per_row in (True, False))
-    lines = [
-        ("once per row", tokens, f"{slow:.1f} s", "1.0x"),
-        ("once", tokens, f"{fast:.1f} s", f"{slow / fast:.1f}x"),
-    ]
-    return table(("The prompt is read", "Prompt tokens", "Step", "Speed"), lines)
+    """The two ways take turns in one run, so that a machine whose speed drifts treats them alike."""
+    seeds = range(1 + 2 * PAIRS)
+    films = [media.write_video(folder / f"{seed}.mp4", media.frames(32, seed, (640, 360))) for seed in seeds]
+    times, tokens = in_own_process(train, folder / "model", films)
+    ways = {"once per row": times[::2], "once": times[1::2]}
+    slow, lines = statistics.median(ways["once per row"]), []
+    for name, steps in ways.items():
+        middle, spread = statistics.median(steps), f"{min(steps):.1f} to {max(steps):.1f} s"
+        lines.append((name, tokens, f"{middle:.1f} s", spread, f"{slow / middle:.1f}x"))
+    return table(("The prompt is read", "Prompt tokens", "Step", "Range", "Speed"), lines)
 
 
 def run_check(path: Path, model: Path) -> tuple[float, int]:
