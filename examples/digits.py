@@ -1,16 +1,19 @@
 """Teach SmolVLM to say which digit is in the first or the second of two pictures, with GRPO.
 
+    python examples/digits.py [SEED]
+
 The pictures are scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak, 1998).
 """
 
 import random
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from tqdm.auto import tqdm
 from trl import GRPOConfig, GRPOTrainer
@@ -18,20 +21,23 @@ from trl import GRPOConfig, GRPOTrainer
 from fastmm import FastVisionModel
 
 OUTPUT = Path("outputs/digits")
-STEPS, HELD_OUT = 60, 30
+SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 0
+STEPS, PROMPTS_PER_STEP, GROUP, HELD_OUT = 50, 4, 16, 60
+ANSWER_TOKENS = 2  # a space and a digit
 
 digits = load_digits()
 
 
-def make_rows(pool: range, count: int) -> list[dict[str, Any]]:
-    rows = []
-    for number in range(count):
-        pair, asked = random.sample(pool, 2), number % 2
-        question = f"Which digit is in the {('first', 'second')[asked]} image? Answer with one digit."
-        pictures = [Image.fromarray(np.uint8(255 - digits.images[i] * 255 / 16)).resize((64, 64)) for i in pair]
-        answer = str(digits.target[pair[asked]])
-        rows.append({"prompt": [{"role": "user", "content": question}], "images": pictures, "answer": answer})
-    return rows
+def picture(number: int) -> Image.Image:
+    """With a white margin: the model can hardly read a digit that fills the frame."""
+    ink = Image.fromarray(np.uint8(255 - digits.images[number] * 255 / 16))
+    return ImageOps.expand(ink.resize((64, 64)), border=64, fill=255)
+
+
+def make_row(pair: list[int], asked: int) -> dict[str, Any]:
+    question = f"Which digit is in the {('first', 'second')[asked]} image? Answer with one digit."
+    prompt = [{"role": "user", "content": question}]
+    return {"prompt": prompt, "images": [picture(i) for i in pair], "answer": str(digits.target[pair[asked]])}
 
 
 def is_right(text: str, answer: str) -> bool:
@@ -51,30 +57,41 @@ def accuracy(model: Any, processor: Any, rows: list[dict[str, Any]]) -> float:
         inputs = processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         ).to(model.device)
-        reply = model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        right += is_right(processor.decode(reply, skip_special_tokens=True), row["answer"])
+        tokens = model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)[0]
+        right += is_right(processor.decode(tokens[inputs["input_ids"].shape[1] :]), row["answer"])
     return right / len(rows)
 
 
-random.seed(0)
-train_rows, held_out = make_rows(range(1400), STEPS), make_rows(range(1400, len(digits.images)), HELD_OUT)
+random.seed(SEED)
+# Each pair is asked both questions. The frozen tower reads it only the first time.
+pairs = [random.sample(range(1400), 2) for _ in range(STEPS * PROMPTS_PER_STEP // 2)]
+train_rows = [make_row(pair, asked) for pair in pairs for asked in (0, 1)]
+held_out = [make_row(random.sample(range(1400, len(digits.images)), 2), row % 2) for row in range(HELD_OUT)]
 
 model, processor = FastVisionModel.from_pretrained(
     "HuggingFaceTB/SmolVLM-256M-Instruct", load_in_4bit=False, use_gradient_checkpointing=False
 )
+# Each picture is one tile of 384 px, which is 36 tokens.
 processor.image_processor.do_image_splitting = False
-model = FastVisionModel.get_peft_model(model, r=16, finetune_vision_layers=False)
+processor.image_processor.size = processor.image_processor.max_image_size = {"longest_edge": 384}
+processor.image_seq_len = 36
+model = FastVisionModel.get_peft_model(model, r=16, finetune_vision_layers=False, random_state=SEED)
 before = accuracy(model, processor, held_out)
 print(f"Held-out accuracy before: {before:.0%}")
 
 args = GRPOConfig(
     str(OUTPUT),
     max_steps=STEPS,
-    num_generations=8,
-    per_device_train_batch_size=8,
-    max_completion_length=4,
+    # Large groups, several prompts in a step and a high temperature keep the policy from settling on wrong answers.
+    num_generations=GROUP,
+    per_device_train_batch_size=GROUP * PROMPTS_PER_STEP,
+    temperature=1.5,
+    max_completion_length=ANSWER_TOKENS,
+    generation_kwargs={"min_new_tokens": ANSWER_TOKENS},
     learning_rate=3e-4,
-    logging_steps=10,
+    warmup_steps=4,
+    seed=SEED,
+    logging_steps=5,
     save_strategy="no",
     report_to="none",
 )
