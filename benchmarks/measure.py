@@ -54,6 +54,15 @@ def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+def reset_peak() -> int:
+    """Let `peak_bytes` start again from what is in use now, and return that."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+    return peak_bytes()
+
+
 def machine() -> str:
     if torch.cuda.is_available():
         device = torch.cuda.get_device_name()

@@ -10,11 +10,12 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from measure import in_own_process, machine, peak_bytes, seconds, table
+from measure import in_own_process, machine, peak_bytes, reset_peak, seconds, table
 
 ROWS, FRAMES = 8, 40
 
@@ -25,13 +26,11 @@ def prepared(folder: str, frames: int) -> tuple[Any, list[Any], Any]:
     from fastmm.prompts.utterance import SpeechEncoder
     from fastmm.speech.speaking import frame_sampling
 
-    base, tokenizer = FastModel.from_pretrained(
-        folder, dtype=torch.float32, load_in_4bit=False, use_gradient_checkpointing=True
-    )
+    base, tokenizer = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
     prompt = SpeechEncoder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
     settings = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}  # the makers' defaults
     sampling = frame_sampling(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
-    return Engine(FastModel.get_peft_model(base).train()), [prompt] * ROWS, sampling
+    return Engine(FastModel.get_peft_model(base, use_gradient_checkpointing=True).train()), [prompt] * ROWS, sampling
 
 
 def rollouts(folder: str) -> float:
@@ -39,14 +38,23 @@ def rollouts(folder: str) -> float:
     return seconds(lambda: engine.sample(prompts, sampling), 3)
 
 
-def memory(folder: str, count: int) -> int:
-    """Of sampling, and then the policy pass with its backward."""
+def memory(folder: str, count: int) -> tuple[int, int]:
+    """What sampling adds to the loaded model, and what the policy pass with its backward adds."""
     from fastmm.engine.engine import Rows
 
     engine, prompts, sampling = prepared(folder, count)
-    frames = torch.tensor([done.frames for done in engine.sample(prompts, sampling)], device=engine.runner.device)
-    engine.score(Rows(prompts, frames[:, :, 0], [count] * ROWS, None, frames)).logprobs.sum().backward()
-    return peak_bytes()
+
+    def train(completions: list[Any]) -> None:
+        frames = torch.tensor([done.frames for done in completions], device=engine.runner.device)
+        rows = Rows(prompts, frames[:, :, 0], [frames.shape[1]] * ROWS, None, frames)
+        engine.score(rows).logprobs.sum().backward()
+
+    train(engine.sample(prompts, replace(sampling, max_new_tokens=16)))  # so that one-off work is done
+    before = reset_peak()
+    completions = engine.sample(prompts, sampling)
+    sampled, before = peak_bytes() - before, reset_peak()
+    train(completions)
+    return sampled, peak_bytes() - before
 
 
 def main() -> None:
@@ -55,10 +63,11 @@ def main() -> None:
         theirs = float(subprocess.check_output(command, cwd=Path(__file__).parents[1] / "tests").split()[-1])
         ours = in_own_process(rollouts, folder)
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that the resident size follows what is allocated
-        peaks = {count: in_own_process(memory, folder, count) for count in (100, 200, 400)}
+        peaks = {count: in_own_process(memory, folder, count) for count in (100, 200, 400, 800)}
     times = [("qwen-tts generate", f"{theirs:.1f} s", "1.0x"), ("fastmm", f"{ours:.1f} s", f"{theirs / ours:.1f}x")]
     print(machine(), table((f"{ROWS} rollouts of {FRAMES} frames", "Time", "Speed"), times), sep="\n\n", end="\n\n")
-    print(table(("Frames", "Peak memory"), ((count, f"{peak / 1e6:.0f} MB") for count, peak in peaks.items())))
+    lines = ((count, *(f"{peak / 1e6:.0f} MB" for peak in both)) for count, both in peaks.items())
+    print(table(("Frames", "Sampling", "Policy pass and backward"), lines))
 
 
 if __name__ == "__main__":
