@@ -20,6 +20,7 @@ from fastmm.models.folding import Folded
 from fastmm.prompts.prompt import Prompt, runs
 
 FOLD_FROM = 16  # new tokens: fewer would not repay the copy
+TRIAL = 8  # tokens drawn before anything is folded or recorded, since short answers are over by then
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,18 @@ class Rollouts:
         """One completion for each entry of `prompts`. Each row has random numbers of its own, whatever its wave."""
         seed = int(torch.randint(1 << 62, ()))
         chances = (np.random.default_rng([seed, row]) for row in range(len(prompts)))
+        worth_folding = (sampling.max_new_tokens or FOLD_FROM) >= FOLD_FROM
+        may_be_short = bool(sampling.eos_token_id) and sampling.min_new_tokens < TRIAL
         folded, completions = None, []
         for groups in self._waves(prompts, sampling, already_read):
             wave = Wave(self.runner, groups, sampling, self.temperature, chances)
-            if folded is None and (sampling.max_new_tokens or FOLD_FROM) >= FOLD_FROM:
-                folded = Folded(self.runner.anatomy, compute_dtype(self.runner.anatomy.head.weight))
-            with folded.in_use() if folded else nullcontext(), self.router.routed(wave.decoding), wave.watching():
-                wave.run(self.replayer)
+            with self.router.routed(wave.decoding), wave.watching():
+                if may_be_short:
+                    wave.run(Replayer(None), until=TRIAL)
+                if folded is None and worth_folding and not wave.done:
+                    folded = Folded(self.runner.anatomy, compute_dtype(self.runner.anatomy.head.weight))
+                with folded.in_use() if folded else nullcontext():
+                    wave.run(self.replayer)
             completions += wave.completions()
             del wave  # before the next one's prompts are read
         return completions

@@ -60,6 +60,7 @@ class Wave:
         self._latest = self._tokens.new_zeros(rows, width)
         self._drawn = self._tokens.new_zeros(1)
         # On the host.
+        self._looked, self._limit = 0, sampling.max_new_tokens or math.inf  # tokens for each row
         self._batch = list(range(rows))
         self._results: list[list[tuple[list[int], list[float]]]] = [[] for _ in range(rows)]
         self._finished: set[int] = set()
@@ -72,10 +73,15 @@ class Wave:
             lambda _, args: setattr(self, "_hidden", args[0][:, -1])
         )
 
-    def run(self, replayer: Replayer) -> None:
-        drawn, limit = 0, self._sampling.max_new_tokens or math.inf
+    @property
+    def done(self) -> bool:
+        return not self._batch or self._looked >= self._limit
+
+    def run(self, replayer: Replayer, until: float = math.inf) -> None:
+        """To the end, or to the first look at which `until` tokens are drawn. A later call goes on from there."""
         step: Step | None = None
-        while self._batch and drawn < limit:
+        while not self.done and self._looked < until:
+            drawn, limit = self._looked, self._limit
             count = int(min(self._stretch, limit - drawn))
             uniform = np.stack([self._chances[row].random(self._uniform[:, 0].shape) for row in self._batch], 1)
             self._uniform.copy_(torch.from_numpy(uniform))
@@ -88,7 +94,6 @@ class Wave:
                     step = replayer.step_and_record(self.step, self._state())
                 else:
                     (step or self.step)()
-            drawn += count
             self._look(count)
             going = [at for at, row in enumerate(self._batch) if row not in self._finished]
             if len(going) < len(self._batch) * (1 - IDLE_SHARE * replayer.enabled):
@@ -130,6 +135,7 @@ class Wave:
 
     def _look(self, count: int) -> None:
         """What a row draws after its end is thrown away. Logits that are not finite end it too."""
+        self._looked += count
         for frames, scores in zip(self._tokens[:count].tolist(), self._scores[:count].tolist(), strict=True):
             for row, frame, score in zip(self._batch, frames, scores, strict=True):
                 if row not in self._finished:

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastmm import FastModel
-from fastmm.engine import decoding, wave
+from fastmm.engine import decoding, rollout, wave
 from fastmm.engine.engine import Engine, Rows
 from fastmm.engine.sampling import Sampling
 from fastmm.models import folding, room
@@ -64,7 +64,7 @@ def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch
 def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
     sizes = []
     monkeypatch.setattr(room, "free", lambda device: budget)
-    spy(monkeypatch, wave.Wave, "run", lambda self, _: sizes.append(len(self._batch)))
+    spy(monkeypatch, wave.Wave, "completions", lambda self: sizes.append(len(self._results)))
     sample(*gemma)
     assert sizes == waves
 
@@ -117,6 +117,7 @@ def as_a_graph(step):
 def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, monkeypatch, said, family):
     monkeypatch.setitem(wave.STRETCH, "cpu", 4)
     monkeypatch.setattr(decoding, "BLOCK", 8)
+    monkeypatch.setattr(rollout, "TRIAL", 0)  # record from the first token, while all the rows are there
     monkeypatch.setattr(folding, "_packs", lambda *_: False)  # as on a GPU
     engine, prompts = prepared(checkpoint(family), family)
     expected = sample(engine, prompts, limit=16, **FILTERS)
@@ -178,6 +179,19 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
     scores = engine.score(Rows(prompts, torch.tensor(tokens(done)), [20] * 8))
     torch.testing.assert_close(scores.logprobs, torch.tensor([row.logprobs for row in done]), atol=1e-4, rtol=0)
     torch.testing.assert_close(scores.entropy, torch.tensor([row.entropies for row in done]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("short", [True, False])
+def test_weights_are_folded_only_for_answers_that_turn_out_long(gemma, monkeypatch, short):
+    (engine, prompts), calls = gemma, Counter()
+    spy(monkeypatch, folding._Product, "__init__", lambda *_: calls.update(["copies"]))
+    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: calls.update([product]))
+    done = sample(engine, prompts, ends=250 if short else 1)
+    longest = max(map(len, tokens(done)))
+    assert longest < rollout.TRIAL if short else longest == 20
+    assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (set() if short else {20 - rollout.TRIAL})
+    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 0)
+    assert tokens(sample(engine, prompts, ends=250 if short else 1)) == tokens(done)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
