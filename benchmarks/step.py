@@ -22,7 +22,7 @@ import torch
 import transformers
 from measure import in_own_process, machine, peak_bytes, synchronize, table
 from phases import PHASES, draw, time_stock_phases
-from PIL import Image
+from PIL import Image, ImageOps
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,7 +96,8 @@ def digit_row(number: int) -> dict[str, Any]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    picture = Image.fromarray(np.uint8(255 - digits.images[number] * 255 / 16)).resize((64, 64)).convert("RGB")
+    ink = Image.fromarray(np.uint8(255 - digits.images[number] * 255 / 16))
+    picture = ImageOps.expand(ink.resize((64, 64)), border=64, fill=255).convert("RGB")
     question = [{"role": "user", "content": "Which digit is this?"}]
     return {"prompt": question, "images": [picture], "answer": str(digits.target[number])}
 
