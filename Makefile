@@ -60,7 +60,7 @@ lint: $(INSTALLED)
 
 benchmark: $(INSTALLED) $(MAKERS)/.installed
 	$(BIN)/python benchmarks/step.py --steps 1 --chart docs/phases.png
-	$(BIN)/python benchmarks/step.py --steps 3 natural
+	$(BIN)/python benchmarks/step.py --steps 5 natural
 	$(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/logprobs.py
 	$(BIN)/python benchmarks/video.py
