@@ -50,7 +50,7 @@ def test_xformers_is_chosen_only_after_a_real_call(checkpoint, monkeypatch, said
 
 
 @pytest.mark.slow
-def test_unsloth_zoo_agrees_on_log_probs_and_is_harmless_when_installed(checkpoint, peers_python):
+def test_unsloth_zoo_agrees_on_log_probs_and_is_harmless_when_installed(checkpoint, peers_python, tmp_path):
     script = f"""
 import importlib.util, os, sys, torch
 from support.data import image_rows
@@ -70,7 +70,7 @@ torch.testing.assert_close(ours, theirs)
 torch.testing.assert_close(*(torch.autograd.grad(side.sum(), hidden) for side in (ours, theirs)), atol=1e-4, rtol=1e-4)
 print("agreed")
 """
-    assert "agreed" in python("-c", script, executable=peers_python, TORCHDYNAMO_DISABLE="1")
+    assert "agreed" in python("-c", script, executable=peers_python, cwd=tmp_path, TORCHDYNAMO_DISABLE="1")
 
 
 @pytest.mark.slow
