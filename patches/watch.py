@@ -69,7 +69,8 @@ class Watch(TrainerCallback):
         texts = completions if speaks else trainer._tokenizer.batch_decode(ids, skip_special_tokens=True)
         limit = trainer.max_completion_length
         cut = [len(row) == limit and row[-1] not in trainer.eos_token_ids for row in ids]
-        self._diagnosis.generated(Generation(trainer.state.global_step + 1, self.prompts, texts, cut, rewards, totals))
+        step = trainer.state.global_step + 1
+        self._diagnosis.generated(Generation(step, self.prompts, ids, texts, cut, rewards, totals))
 
     def scored(self, rows: Rows, logprobs: Tensor) -> None:
         """A policy pass."""

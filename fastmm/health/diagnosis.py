@@ -30,7 +30,8 @@ class Generation:
 
     step: int  # the optimizer step that they are for, from 1
     prompts: Sequence[Prompt]
-    texts: Sequence[str]
+    tokens: Sequence[Sequence[int]]
+    texts: Sequence[str]  # for speech, only how long each is
     cut: Sequence[bool]  # stopped by the length limit
     rewards: Tensor  # (groups, rows in a group, functions), from all processes; NaN for None
     totals: Tensor  # (groups, rows in a group): their weighted sums
@@ -153,10 +154,10 @@ class Diagnosis:
 
     def _watch_for_collapse(self, generation: Generation) -> None:
         """A policy that has solved its task also repeats itself, but not with low rewards."""
-        texts = defaultdict(list)
-        for prompt, text in zip(generation.prompts, generation.texts, strict=False):
-            texts[prompt].append(text)
-        alike = [len(group) > 1 and len(set(group)) == 1 and bool(group[0].strip()) for group in texts.values()]
+        answers = defaultdict(list)
+        for prompt, tokens, text in zip(generation.prompts, generation.tokens, generation.texts, strict=False):
+            answers[prompt].append(tuple(tokens) if text.strip() else ())  # empty ones are a sign of their own
+        alike = [len(group) > 1 and len(set(group)) == 1 and bool(group[0]) for group in answers.values()]
         self._window.append(_Groups(alike, generation.totals))
         self._lowest = min(self._lowest, float(generation.totals.nan_to_num(torch.inf).min()))
         self._highest = max(self._highest, float(generation.totals.nan_to_num(-torch.inf).max()))

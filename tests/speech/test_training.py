@@ -242,3 +242,14 @@ def test_a_recording_may_be_any_audio_file_and_it_decides_the_voice(speech_check
     greedy = {"do_sample": False, "subtalker_dosample": False, "max_new_tokens": 4}
     (low, high, again), _ = speak(*load(speech_checkpoints / "base"), rows, **greedy)
     assert np.array_equal(low, again) and not np.array_equal(low, high)
+
+
+def test_different_sounds_of_one_length_are_no_collapse(speech_checkpoints, said):
+    def rarely(waveforms, **_):
+        return [float(row == 0) for row in range(len(waveforms))]
+
+    settings = {"max_completion_length": 3, "generation_kwargs": {"min_new_tokens": 3}, "learning_rate": 1e-6}
+    settings |= {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1, "max_steps": 11}
+    model, tokenizer = load(speech_checkpoints / "base")
+    make_trainer(model, tokenizer, rows_of(SENTENCES[:2]), extra={"reward_funcs": rarely}, **settings).train()
+    assert not [line for line in said if "stopped exploring" in line]
