@@ -156,7 +156,7 @@ class Engine:
         return values[0].index_put(early, again[0]), values[1].index_put(early, again[1])
 
     def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
-        fed = rows.tokens if rows.frames is None else rows.frames
+        fed = (rows.tokens if rows.frames is None else rows.frames).cpu()  # one wait for a GPU, and not one a row
         live = [row for row in zip(rows.prompts, fed, rows.lengths, strict=True) if row[2] or routers]
         used = dict.fromkeys(prompt for prompt, _, _ in live)
         prefixes = {prompt: self._prefix(prompt, prompt in keep, routers) for prompt in used}
