@@ -128,6 +128,18 @@ def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, 
     assert [row.logprobs for row in found] == [pytest.approx(row.logprobs, abs=1e-4) for row in expected]
 
 
+def test_recording_begins_after_the_trial_and_goes_on_from_it(checkpoint, monkeypatch):
+    monkeypatch.setitem(wave.STRETCH, "cpu", 8)
+    monkeypatch.setattr(folding, "_packs", lambda *_: False)
+    engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
+    expected = sample(engine, prompts, ends=1)
+    engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
+    sample(engine, prompts, ends=250)
+    assert as_a_graph.recordings == 0
+    assert tokens(sample(engine, prompts, ends=1)) == tokens(expected)
+    assert engine.rollouts.replayer.enabled and as_a_graph.recordings == 1
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "qwen3_5", "gemma3"])
 def test_a_step_traces_with_no_graph_break(checkpoint, monkeypatch, family):
     monkeypatch.setattr(folding, "_packs", lambda *_: False)
