@@ -1,13 +1,10 @@
 """Teach SmolVLM to say which digit is in the first or the second of two pictures, with GRPO.
 
-    python examples/digits.py [SEED]
-
 The pictures are scikit-learn's copy of the UCI handwritten digits (E. Alpaydin and C. Kaynak, 1998).
 """
 
 import random
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +18,7 @@ from trl import GRPOConfig, GRPOTrainer
 from fastmm import FastVisionModel
 
 OUTPUT = Path("outputs/digits")
-SEED = int(sys.argv[1]) if len(sys.argv) > 1 else 0
+SEED = 0
 STEPS, PROMPTS_PER_STEP, GROUP, HELD_OUT = 50, 4, 16, 60
 ANSWER_TOKENS = 2  # a space and a digit
 
