@@ -1,6 +1,5 @@
 import logging
 import os
-import sys
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from fastmm import notices
-from support.processes import python
+from support.processes import VENV, python
 
 ON_TRANSFORMERS_4 = {
     "qwen2_5_vl",
@@ -65,7 +64,7 @@ def said():
 
 
 def _python_of(name):
-    path = Path(f"{sys.prefix}-{name}", "bin", "python")
+    path = Path(f"{VENV}-{name}", "bin", "python")
     return str(path) if path.exists() else pytest.skip(f"`make test` installs the {name}' packages")
 
 
