@@ -20,8 +20,8 @@ ROWS, PROMPT, TOKENS = 8, 500, 128
 def decoding() -> str:
     from fastmm import FastModel
     from fastmm.engine.engine import Engine
-    from fastmm.engine.sampling import Sampling
-    from fastmm.models.folding import Folded
+    from fastmm.engine.generation.merged_weights import Folded
+    from fastmm.engine.generation.sampler import Sampling
     from fastmm.prompts.prompt import Prompt
 
     model, _ = FastModel.from_pretrained(SMOLLM, dtype=torch.float32, load_in_4bit=False)

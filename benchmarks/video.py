@@ -52,10 +52,10 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
     from trl import GRPOConfig, GRPOTrainer
 
     from fastmm import FastModel
-    from fastmm.engine import recall
+    from fastmm.engine import host_cache
     from fastmm.patches.handles import PromptIds
 
-    recall.LIMIT = 0  # or the rows would share the tower's output after all
+    host_cache.LIMIT = 0  # or the rows would share the tower's output after all
 
     class TakingTurns(GRPOTrainer):
         def _tokenize_prompts(self, prompts: list[Any]) -> Any:

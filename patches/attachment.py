@@ -6,8 +6,8 @@ import torch
 from transformers import TrainerCallback
 
 from fastmm.engine.engine import Engine
+from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.memory import phase
-from fastmm.engine.sampling import Completion
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpointing import checkpointing_setting
 from fastmm.models.fused import install_kernels

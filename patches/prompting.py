@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
 
-from fastmm.engine.sampling import Completion
+from fastmm.engine.generation.sampler import Completion
 from fastmm.modalities import MEDIA
 from fastmm.patches.handles import PromptIds
 from fastmm.patches.intake import Intake

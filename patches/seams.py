@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from fastmm.engine.generation.sampler import Sampling
 from fastmm.engine.memory import phase
-from fastmm.engine.sampling import Sampling
 from fastmm.health.rewards import as_rewards
 from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location

@@ -10,8 +10,8 @@ from transformers import TrainerCallback
 
 from fastmm.engine.engine import Rows
 from fastmm.engine.finite import bad_weights_error, damaged_weights
-from fastmm.engine.head import precision
-from fastmm.engine.sampling import Completion
+from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.scoring.lm_head import precision
 from fastmm.health.diagnosis import Diagnosis, Generation, Run
 from fastmm.models.anatomy import Anatomy
 from fastmm.notices import logger

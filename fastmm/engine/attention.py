@@ -8,8 +8,8 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from fastmm.engine import routing
-from fastmm.engine.routing import Mixing
+from fastmm.engine import attention_backend
+from fastmm.engine.attention_backend import Mixing
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
@@ -20,7 +20,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) 
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if square:
         return scaled_dot_product_attention(query, key, value, None, mixing.dropout, True, scale=mixing.scale)
-    blocks, end = query.split(routing.QUERY_BLOCK, 2), key.shape[2] - query.shape[2]
+    blocks, end = query.split(attention_backend.QUERY_BLOCK, 2), key.shape[2] - query.shape[2]
     # A block's mask or weights would be kept for the backward, and all the blocks' together are square again.
     recompute = len(blocks) > 1 and torch.is_grad_enabled() and not (plain and query.is_cuda)
     attend = partial(checkpoint, _attend_block, use_reentrant=False) if recompute else _attend_block

@@ -14,19 +14,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.check import obstacle
-from fastmm.engine.clock import Clock
-from fastmm.engine.continuation import continue_prefixes
-from fastmm.engine.deferred import OpenPrefix
+from fastmm.engine.attention_backend import Router
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.forward import Runner
-from fastmm.engine.head import Head, logprobs_from_logits
-from fastmm.engine.plain import generate
-from fastmm.engine.prefix import Prefix, read_prefix
-from fastmm.engine.replay import Replayer, recorder_for
-from fastmm.engine.rollout import Rollouts
-from fastmm.engine.routing import Router
-from fastmm.engine.sampling import Completion, Sampling
+from fastmm.engine.generation.cuda_graph import Replayer, recorder_for
+from fastmm.engine.generation.sampler import Completion, Sampling
+from fastmm.engine.generation.scheduler import Rollouts
+from fastmm.engine.hf_fallback import generate
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.parity_check import obstacle
+from fastmm.engine.phases import Clock
+from fastmm.engine.prefill import Prefix, read_prefix
+from fastmm.engine.scoring.lm_head import Head, logprobs_from_logits
+from fastmm.engine.scoring.packed_forward import continue_prefixes
+from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.models.anatomy import context_length
 from fastmm.notices import logger, notice
 from fastmm.prompts.prompt import Prompt

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.forward import Runner
-from fastmm.engine.head import compute_dtype
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.prompts.prompt import Prompt
 
 

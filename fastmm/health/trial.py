@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerState
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.sampling import Sampling
+from fastmm.engine.generation.sampler import Sampling
 from fastmm.health.diagnosis import varies
 from fastmm.health.report import Report
 from fastmm.health.rewards import RewardError, as_rewards

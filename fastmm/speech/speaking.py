@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.sampling import Completion, Sampling
+from fastmm.engine.generation.sampler import Completion, Sampling
 from fastmm.models.anatomy import Anatomy
 from fastmm.notices import notice
 from fastmm.prompts.messages import RowError

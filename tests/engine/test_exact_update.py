@@ -190,7 +190,9 @@ def test_logits_that_the_kernel_cannot_reproduce_are_taken_from_the_model(checkp
 
 
 def test_a_shared_path_that_disagrees_is_caught_on_first_use(checkpoint, said, monkeypatch):
-    monkeypatch.setattr("fastmm.engine.continuation.next_positions", lambda rows: torch.ones(len(rows), 1).long())
+    monkeypatch.setattr(
+        "fastmm.engine.scoring.packed_forward.next_positions", lambda rows: torch.ones(len(rows), 1).long()
+    )
     step = one_step(checkpoint("qwen2_5_vl"), *image_rows(2), lora=FROZEN)
     step.assert_exact("plain")
     assert any("differs from the model's own forward" in line for line in said)

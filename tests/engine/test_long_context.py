@@ -4,7 +4,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastmm.engine import check, routing
+from fastmm.engine import attention_backend, parity_check
 from fastmm.engine.engine import Engine, Rows
 from fastmm.models import activations, room
 from fastmm.prompts.encoder import Encoder
@@ -34,8 +34,8 @@ def short_blocks(monkeypatch):
     """So that a test's prompts count as long ones."""
 
     def shorten(size):
-        monkeypatch.setattr(routing, "QUERY_BLOCK", size)
-        monkeypatch.setattr(check, "LONG", size)
+        monkeypatch.setattr(attention_backend, "QUERY_BLOCK", size)
+        monkeypatch.setattr(parity_check, "LONG", size)
 
     return shorten
 

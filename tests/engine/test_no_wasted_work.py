@@ -5,8 +5,8 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 from trl import GRPOTrainer
 
-from fastmm.engine import recall
-from fastmm.engine.clock import PHASES
+from fastmm.engine import host_cache
+from fastmm.engine.phases import PHASES
 from fastmm.models import room
 from support import oracle
 from support.data import image_rows, picture, text_rows
@@ -109,8 +109,8 @@ def test_new_tower_weights_empty_the_cache(checkpoint):
 
 
 def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch):
-    monkeypatch.setattr(recall, "LIMIT", 100)
-    cache = recall.Recall()
+    monkeypatch.setattr(host_cache, "LIMIT", 100)
+    cache = host_cache.Recall()
     for key, size in (("a", 10), ("b", 10), ("too large", 26)):
         cache.put(key, {"features": [torch.ones(size)]})
     assert cache.get("a")["features"][0].shape == (10,)
@@ -120,7 +120,7 @@ def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch
 
 
 def test_the_cache_keeps_what_a_model_adds_to_its_towers_output():
-    output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), recall.Recall()
+    output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), host_cache.Recall()
     output.pooler_output = [torch.ones(3)]
     cache.put("a", output)
     assert cache.get("a").pooler_output[0].tolist() == [1, 1, 1] and cache.size == 20

@@ -11,7 +11,7 @@ from trl.chat_template_utils import qwen3_vl_chat_template
 
 from fastmm import FastLanguageModel, RowError
 from fastmm.engine.engine import Engine
-from fastmm.engine.sampling import Completion
+from fastmm.engine.generation.sampler import Completion
 from support import oracle
 from support.data import image_rows, picture, user
 from support.runs import Reward, Work, load, make_trainer, nudge, one_step, trainable

@@ -10,7 +10,8 @@ from trl import GRPOTrainer
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, Rows
-from fastmm.models import folding, room
+from fastmm.engine.generation import merged_weights
+from fastmm.models import room
 from fastmm.prompts.utterance import SpeechEncoder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
@@ -94,7 +95,7 @@ def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_ch
     model, tokenizer = load(speech_checkpoints / "base")
     base, used = model.get_base_model(), set()
     prompts = [SpeechEncoder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
-    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: used.update(product.layers))
+    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: used.update(product.layers))
 
     def frames():
         torch.manual_seed(0)

@@ -36,7 +36,7 @@ def test_each_prompt_is_read_once_at_batch_size_one(checkpoint, family):
 
 
 def test_a_prompt_longer_than_a_block_of_the_mask(checkpoint, monkeypatch):
-    monkeypatch.setattr("fastmm.engine.routing.QUERY_BLOCK", 16)
+    monkeypatch.setattr("fastmm.engine.attention_backend.QUERY_BLOCK", 16)
     one_step(checkpoint("gemma3"), *image_rows(2, 1)).assert_exact()
 
 

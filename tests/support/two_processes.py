@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from fastmm.engine.sampling import Completion
+from fastmm.engine.generation.sampler import Completion
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, trainable
 

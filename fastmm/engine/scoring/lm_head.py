@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.forward import Runner
+from fastmm.engine.model_runner import Runner
 from fastmm.kernels.logit_tiles import FLOOR, Shaping
 from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
 from fastmm.prompts.prompt import Prompt

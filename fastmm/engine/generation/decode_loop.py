@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastmm.engine.decoding import Decoding
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.forward import Runner
-from fastmm.engine.prefix import Prefix
-from fastmm.engine.replay import Replayer, Step
-from fastmm.engine.sampling import Completion, Sampler, Sampling, policy_scores
+from fastmm.engine.generation.cuda_graph import Replayer, Step
+from fastmm.engine.generation.kv_cache import Decoding
+from fastmm.engine.generation.sampler import Completion, Sampler, Sampling, policy_scores
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.prefill import Prefix
 from fastmm.prompts.prompt import Prompt
 
 STRETCH = {"cpu": 1}  # tokens between looks. A CPU has no queue of work that a look would drain.

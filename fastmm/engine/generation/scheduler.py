@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fastmm.engine.clock import Clock
-from fastmm.engine.forward import Runner
-from fastmm.engine.head import compute_dtype
-from fastmm.engine.prefix import Prefix, read_prefix
-from fastmm.engine.replay import Replayer
-from fastmm.engine.routing import Router
-from fastmm.engine.sampling import Completion, Sampling
-from fastmm.engine.wave import Group, Wave
+from fastmm.engine.attention_backend import Router
+from fastmm.engine.generation.cuda_graph import Replayer
+from fastmm.engine.generation.decode_loop import Group, Wave
+from fastmm.engine.generation.merged_weights import Folded
+from fastmm.engine.generation.sampler import Completion, Sampling
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.phases import Clock
+from fastmm.engine.prefill import Prefix, read_prefix
+from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.models import room
-from fastmm.models.folding import Folded
 from fastmm.prompts.prompt import Prompt, runs
 
 FOLD_FROM = 16  # new tokens: fewer would not repay the copy

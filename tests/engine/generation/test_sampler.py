@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.sampling import Sampler, Sampling
+from fastmm.engine.generation.sampler import Sampler, Sampling
 from fastmm.prompts.encoder import Encoder
 from fastmm.prompts.prompt import Prompt
 from support import oracle

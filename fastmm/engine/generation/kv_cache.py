@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.engine.attention import attention_weights
-from fastmm.engine.forward import Runner
-from fastmm.engine.prefix import Prefix, Record, next_positions, states_per_row
+from fastmm.engine.attention_backend import Mixing, Recur
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.prefill import Prefix, Record, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Recur
 
 BLOCK = 64  # the completions' cache grows by this many positions, or by an eighth once that is more
 

@@ -13,7 +13,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from fastmm.engine.recall import Recall, digest
+from fastmm.engine.host_cache import Recall, digest
 from fastmm.modalities import MEDIA
 from fastmm.models.anatomy import Anatomy
 from fastmm.prompts.prompt import Prompt

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.towers import Towers
+from fastmm.engine.encoder_cache import Towers
 from fastmm.models.anatomy import Anatomy
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fastmm.engine.attention import causal_attention
-from fastmm.engine.forward import Runner
-from fastmm.engine.head import compute_dtype
+from fastmm.engine.attention_backend import Mixing, Recur, Router
+from fastmm.engine.model_runner import Runner
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Recur, Router
+from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.prompts.prompt import Prompt
 
 Record = dict[str, Tensor]  # "keys" and "values", (1, heads, tokens, width), or a recurrent layer's states

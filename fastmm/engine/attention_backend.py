@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from fastmm.engine.forward import Runner
+from fastmm.engine.model_runner import Runner
 from fastmm.engine.recurrent import StateCache
 from fastmm.scoped import shadowed
 from fastmm.stack import query_count, query_range, rope_settings

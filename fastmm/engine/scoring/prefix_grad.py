@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.prefix import Prefix
+from fastmm.engine.prefill import Prefix
 
 
 class OpenPrefix:

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from fastmm.engine.continuation import continue_prefixes
-from fastmm.engine.decoding import Decoding
+from fastmm.engine.attention_backend import NotShareable, Router
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.forward import Runner
-from fastmm.engine.head import precision
-from fastmm.engine.prefix import read_prefix, read_whole
-from fastmm.engine.routing import NotShareable, Router
+from fastmm.engine.generation.kv_cache import Decoding
+from fastmm.engine.model_runner import Runner
+from fastmm.engine.prefill import read_prefix, read_whole
+from fastmm.engine.scoring.lm_head import precision
+from fastmm.engine.scoring.packed_forward import continue_prefixes
 from fastmm.prompts.prompt import Prompt
 
 TOKENS = 4

@@ -10,10 +10,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastmm import FastModel
-from fastmm.engine import decoding, rollout, wave
 from fastmm.engine.engine import Engine, Rows
-from fastmm.engine.sampling import Sampling
-from fastmm.models import folding, room
+from fastmm.engine.generation import decode_loop, kv_cache, merged_weights, scheduler
+from fastmm.engine.generation.sampler import Sampling
+from fastmm.models import room
 from fastmm.prompts.encoder import Encoder
 from support import oracle
 from support.data import image_rows, text_rows
@@ -54,8 +54,8 @@ def gemma(checkpoint):
 def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch, block, budget, seed):
     expected = sample(*gemma, limit=40, seed=seed, **FILTERS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(wave.STRETCH, "cpu", stretch)
-        patch.setattr(decoding, "BLOCK", block)
+        patch.setitem(decode_loop.STRETCH, "cpu", stretch)
+        patch.setattr(kv_cache, "BLOCK", block)
         patch.setattr(room, "free", lambda device: budget)
         assert tokens(sample(*gemma, limit=40, seed=seed, **FILTERS)) == tokens(expected)
 
@@ -64,7 +64,7 @@ def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch
 def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
     sizes = []
     monkeypatch.setattr(room, "free", lambda device: budget)
-    spy(monkeypatch, wave.Wave, "completions", lambda self: sizes.append(len(self._results)))
+    spy(monkeypatch, decode_loop.Wave, "completions", lambda self: sizes.append(len(self._results)))
     sample(*gemma)
     assert sizes == waves
 
@@ -78,7 +78,7 @@ def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_row
         layer = next(iter(self._attention.values()))
         shapes.append((len(layer.prompt_keys), len(layer.keys), layer.keys.shape[2]))
 
-    spy(monkeypatch, decoding.Decoding, "step", see)
+    spy(monkeypatch, kv_cache.Decoding, "step", see)
     lengths = [len(row) for row in tokens(sample(engine, prompts, limit=20_000, ends=3, min_new_tokens=2))]
     assert shapes[0] == (3, 8, 64) and shapes[-1][:2] == (1, 1) and 64 < shapes[-1][2] < max(lengths) + 65
     assert sum(rows for _, rows, _ in shapes) == sum(lengths) - len(lengths)
@@ -86,8 +86,8 @@ def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_row
 
 def test_the_host_looks_once_in_each_stretch(gemma, monkeypatch):
     looks = []
-    monkeypatch.setitem(wave.STRETCH, "cpu", 8)
-    spy(monkeypatch, wave.Wave, "_look", lambda _, count: looks.append(count))
+    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 8)
+    spy(monkeypatch, decode_loop.Wave, "_look", lambda _, count: looks.append(count))
     sample(*gemma, ends=0)
     assert looks == [8, 8, 4]
 
@@ -115,10 +115,10 @@ def as_a_graph(step):
 
 @pytest.mark.parametrize("family", [*VISION, "softcapped", "convolutional"])
 def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, monkeypatch, said, family):
-    monkeypatch.setitem(wave.STRETCH, "cpu", 4)
-    monkeypatch.setattr(decoding, "BLOCK", 8)
-    monkeypatch.setattr(rollout, "TRIAL", 0)  # record from the first token, while all the rows are there
-    monkeypatch.setattr(folding, "_packs", lambda *_: False)  # as on a GPU
+    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 4)
+    monkeypatch.setattr(kv_cache, "BLOCK", 8)
+    monkeypatch.setattr(scheduler, "TRIAL", 0)  # record from the first token, while all the rows are there
+    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)  # as on a GPU
     engine, prompts = prepared(checkpoint(family), family)
     expected = sample(engine, prompts, limit=16, **FILTERS)
     engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
@@ -129,8 +129,8 @@ def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, 
 
 
 def test_recording_begins_after_the_trial_and_goes_on_from_it(checkpoint, monkeypatch):
-    monkeypatch.setitem(wave.STRETCH, "cpu", 8)
-    monkeypatch.setattr(folding, "_packs", lambda *_: False)
+    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 8)
+    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, ends=1)
     engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
@@ -142,12 +142,14 @@ def test_recording_begins_after_the_trial_and_goes_on_from_it(checkpoint, monkey
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "qwen3_5", "gemma3"])
 def test_a_step_traces_with_no_graph_break(checkpoint, monkeypatch, family):
-    monkeypatch.setattr(folding, "_packs", lambda *_: False)
+    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)
     engine, prompts = prepared(checkpoint(family), family)
     expected, graphs = sample(engine, prompts, limit=16, ends=0, **FILTERS), []
     torch.compiler.reset()
-    compiled = torch.compile(wave.Wave.step, fullgraph=True, backend=lambda graph, _: (graphs.append(graph), graph)[1])
-    monkeypatch.setattr(wave.Wave, "step", compiled)
+    compiled = torch.compile(
+        decode_loop.Wave.step, fullgraph=True, backend=lambda graph, _: (graphs.append(graph), graph)[1]
+    )
+    monkeypatch.setattr(decode_loop.Wave, "step", compiled)
     assert tokens(sample(engine, prompts, limit=16, ends=0, **FILTERS)) == tokens(expected)
     assert 1 <= len(graphs) <= 2  # the first step finds Python state that the later ones have filled
 
@@ -184,7 +186,7 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
     engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
     monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 1 << 30 if fits else 1000)
     before, calls = [weight.clone() for weight in model.parameters()], Counter()
-    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
+    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
     done = sample(engine, prompts, ends=0)
     assert (calls[3], calls[2]) == ((2 * 19, 2 * 19) if fits else (0, 0))  # two layers, and 19 steps
     assert all(map(torch.equal, model.parameters(), before))
@@ -196,12 +198,12 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
 @pytest.mark.parametrize("short", [True, False])
 def test_weights_are_folded_only_for_answers_that_turn_out_long(gemma, monkeypatch, short):
     (engine, prompts), calls = gemma, Counter()
-    spy(monkeypatch, folding._Product, "__init__", lambda *_: calls.update(["copies"]))
-    spy(monkeypatch, folding._Product, "_multiply", lambda product, _: calls.update([product]))
+    spy(monkeypatch, merged_weights._Product, "__init__", lambda *_: calls.update(["copies"]))
+    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: calls.update([product]))
     done = sample(engine, prompts, ends=250 if short else 1)
     longest = max(map(len, tokens(done)))
-    assert longest < rollout.TRIAL if short else longest == 20
-    assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (set() if short else {20 - rollout.TRIAL})
+    assert longest < scheduler.TRIAL if short else longest == 20
+    assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (set() if short else {20 - scheduler.TRIAL})
     monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 0)
     assert tokens(sample(engine, prompts, ends=250 if short else 1)) == tokens(done)
 
@@ -211,8 +213,8 @@ def test_an_update_smaller_than_a_16_bit_step_survives_folding(dtype):
     torch.manual_seed(0)
     base, update = torch.randn(500, 500).to(dtype), torch.finfo(dtype).eps / 100
     exact = base.float() + update * base.float().abs()
-    assert torch.equal(exact.to(dtype), base) and torch.equal(folding.rounded_fairly(base.float(), dtype), base)
-    kept = (folding.rounded_fairly(exact, dtype).double() - base).sum() / (exact.double() - base).sum()
+    assert torch.equal(exact.to(dtype), base) and torch.equal(merged_weights.rounded_fairly(base.float(), dtype), base)
+    kept = (merged_weights.rounded_fairly(exact, dtype).double() - base).sum() / (exact.double() - base).sum()
     assert float(kept) == pytest.approx(1, abs=0.1)
 
 

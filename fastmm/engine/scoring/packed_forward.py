@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.engine.attention import causal_attention
-from fastmm.engine.forward import Output, Runner
-from fastmm.engine.prefix import Prefix, next_positions, states_per_row
+from fastmm.engine.attention_backend import Mixing, Recur, Router
+from fastmm.engine.model_runner import Output, Runner
+from fastmm.engine.prefill import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.routing import Mixing, Recur, Router
 
 
 def continue_prefixes(

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria
 
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.forward import Runner
-from fastmm.engine.sampling import Completion, Sampling, policy_scores
+from fastmm.engine.generation.sampler import Completion, Sampling, policy_scores
+from fastmm.engine.model_runner import Runner
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import shadowed
 from fastmm.stack import encodes_media_once

@@ -1,0 +1,1 @@
+"""Decoding completions token by token, on top of prefilled prompts. Start at `scheduler.py`."""
