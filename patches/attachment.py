@@ -8,11 +8,11 @@ from transformers import TrainerCallback
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.memory import phase
-from fastmm.models.anatomy import Anatomy
-from fastmm.models.checkpointing import checkpointing_setting
 from fastmm.models.fused import install_kernels
+from fastmm.models.gradient_checkpointing import checkpointing_setting
 from fastmm.models.hardware import avoid_quadratic_attention
 from fastmm.models.quantization import keep_weights_trainable
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.patches.intake import Intake
 from fastmm.patches.speech import SpeechIntake

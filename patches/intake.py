@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from fastmm.models.anatomy import Anatomy, context_length
+from fastmm.models.structure import Anatomy, context_length
 from fastmm.notices import logger, notice
 from fastmm.patches.feed import TICKET, Ticket
 from fastmm.patches.together import failing_together

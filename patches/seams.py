@@ -11,9 +11,9 @@ import torch
 from fastmm.engine.generation.sampler import Sampling
 from fastmm.engine.memory import phase
 from fastmm.health.rewards import as_rewards
-from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.hardware import suit_arguments
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.patches import speech
 from fastmm.patches.attachment import Attachment

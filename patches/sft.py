@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from fastmm.models.anatomy import Anatomy
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.patches.kbit import leave_adapters_trainable
 from fastmm.prompts.rows import as_dataset

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastmm.engine.engine import Rows
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.patches.intake import Intake
 from fastmm.prompts.prompt import Prompt

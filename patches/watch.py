@@ -13,7 +13,7 @@ from fastmm.engine.finite import bad_weights_error, damaged_weights
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.scoring.lm_head import precision
 from fastmm.health.diagnosis import Diagnosis, Generation, Run
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.notices import logger
 from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fastmm.engine.host_cache import Recall, digest
 from fastmm.modalities import MEDIA
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
 

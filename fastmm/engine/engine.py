@@ -27,7 +27,7 @@ from fastmm.engine.prefill import Prefix, read_prefix
 from fastmm.engine.scoring.lm_head import Head, logprobs_from_logits
 from fastmm.engine.scoring.packed_forward import continue_prefixes
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
-from fastmm.models.anatomy import context_length
+from fastmm.models.structure import context_length
 from fastmm.notices import logger, notice
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import evaluating, shadowed

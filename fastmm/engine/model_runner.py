@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fastmm.engine.encoder_cache import Towers
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
 

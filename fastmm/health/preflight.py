@@ -11,9 +11,9 @@ from tqdm.auto import tqdm
 from fastmm.health import preview as previews
 from fastmm.health.report import Report
 from fastmm.health.trial import Example, try_reward
-from fastmm.models.anatomy import context_length, placeholder_ids
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.loader import FastModel
+from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget
 from fastmm.prompts.encoder import Encoder
 from fastmm.prompts.loading import load_data

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
-from fastmm.models import room
+from fastmm.models import memory
 from fastmm.scoped import shadowed
 
 MIN_BYTES = 1 << 20  # a smaller input is not worth moving
@@ -53,7 +53,7 @@ class Activations:
 
     def _run(self, checkpoint: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        fits = first is not None and LAYER_INPUTS * first.nbytes <= room.spare(first.device, "activations", self.held)
+        fits = first is not None and LAYER_INPUTS * first.nbytes <= memory.spare(first.device, "activations", self.held)
         if fits and not kwargs:
             with saved_tensors_hooks(partial(_Kept, self), _Kept.tensor):
                 return layer(*args)
@@ -87,7 +87,7 @@ class _Kept:
 
 
 def _put_away(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    found = room.memory(tensor.device) if tensor.nbytes >= MIN_BYTES else None
+    found = memory.memory(tensor.device) if tensor.nbytes >= MIN_BYTES else None
     if found is None or found[0] >= max(RESERVE_SHARE * found[1], LAYER_INPUTS * tensor.nbytes):
         return tensor.detach(), tensor.device
     # Both copies run on the stream that made the tensor, so they are ordered with its uses.

@@ -72,7 +72,7 @@ class Checkpoint:
     @cached_property
     def model_class(self) -> Any:
         if self.is_speech:
-            return import_module("fastmm.models.qwen3_tts").Qwen3TTSForConditionalGeneration
+            return import_module("fastmm.models.qwen3_tts.modeling").Qwen3TTSForConditionalGeneration
         remote = getattr(self.config, "auto_map", None) or {}
         for name in ("AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
             auto = getattr(transformers, name, None)

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from fastmm.kernels.layer_ops import ACTIVATIONS
 from fastmm.kernels.lora import Adapter, Projection, project
-from fastmm.models.anatomy import Anatomy
 from fastmm.models.norms import SlimNorm, slim_norm
 from fastmm.models.quantization import quantized_weight
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.scoped import shadowed
 

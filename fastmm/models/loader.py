@@ -9,13 +9,13 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from fastmm.models import hardware
-from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
-from fastmm.models.checkpointing import checkpointing_setting, set_checkpointing
+from fastmm.models.export.saving import add_methods
 from fastmm.models.fused import install_kernels
+from fastmm.models.gradient_checkpointing import checkpointing_setting, set_checkpointing
 from fastmm.models.lora import Parts, choose_targets
 from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable, sparing_media_and_head
-from fastmm.models.saving import add_methods
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 
 _FOR_VLLM = ("gpu_memory_utilization", "max_lora_rank", "float8_kv_cache", "disable_log_stats", "unsloth_vllm_standby")

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 
 _ATTENTION = re.compile(r"attn|attention|mixer")

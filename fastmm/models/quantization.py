@@ -10,7 +10,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from fastmm.kernels.layer_ops import CodedScales, EightBit, FourBit, Weight
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 
 
 def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion, Sampling
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.prompts.messages import RowError
 from fastmm.prompts.utterance import SpeechEncoder

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastmm.models.anatomy import Anatomy, context_length
+from fastmm.models.structure import Anatomy, context_length
 from fastmm.notices import notice
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget

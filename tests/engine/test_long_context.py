@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastmm.engine import attention_backend, parity_check
 from fastmm.engine.engine import Engine, Rows
-from fastmm.models import activations, room
+from fastmm.models import activations, memory
 from fastmm.prompts.encoder import Encoder
 from support.data import image_rows, picture, text_rows, user
 from support.runs import load, make_trainer, one_step
@@ -70,7 +70,7 @@ def test_memory_grows_with_the_length_and_not_with_its_square(checkpoint, short_
 def test_checkpointed_activations_move_only_when_the_device_needs_the_room(
     checkpoint, monkeypatch, setting, free, moves
 ):
-    monkeypatch.setattr(room, "memory", lambda device: (free, 10**12))
+    monkeypatch.setattr(memory, "memory", lambda device: (free, 10**12))
     monkeypatch.setattr(activations, "MIN_BYTES", 1)
     model, processor = load(checkpoint("qwen3_5"), use_gradient_checkpointing=setting)
     inputs, layer = [], model.get_base_model().get_decoder().layers[1]

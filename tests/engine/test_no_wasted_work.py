@@ -7,7 +7,7 @@ from trl import GRPOTrainer
 
 from fastmm.engine import host_cache
 from fastmm.engine.phases import PHASES
-from fastmm.models import room
+from fastmm.models import memory
 from support import oracle
 from support.data import image_rows, picture, text_rows
 from support.runs import Reward, Work, load, make_trainer, nudge, one_step, trainable
@@ -130,7 +130,7 @@ def test_the_cache_keeps_what_a_model_adds_to_its_towers_output():
 def test_layers_are_recomputed_only_as_far_as_memory_needs_it(checkpoint, monkeypatch, family):
     runs = []
     for allowance in (1 << 30, 900_000, 0):
-        monkeypatch.setitem(room.CPU_ALLOWANCE, "activations", allowance)
+        monkeypatch.setitem(memory.CPU_ALLOWANCE, "activations", allowance)
         model, processor = load(checkpoint(family), use_gradient_checkpointing="unsloth")
         nudge(model, 1)
         calls = []

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fastmm import FastLanguageModel, FastModel
-from fastmm.models import export
+from fastmm.models.export import merged_checkpoint
 from support import oracle
 from support.data import image_rows, text_rows
 from support.processes import python
@@ -97,7 +97,7 @@ def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, fa
 
 
 def test_merging_holds_about_one_shard(checkpoint, tmp_path, monkeypatch):
-    made, held, rounded = [], [], export._Tally.rounded
+    made, held, rounded = [], [], merged_checkpoint._Tally.rounded
 
     def watching(self, merged, dtype):
         name, value = rounded(self, merged, dtype)
@@ -105,7 +105,7 @@ def test_merging_holds_about_one_shard(checkpoint, tmp_path, monkeypatch):
         held.append(sum(tensor.nbytes for tensor in (ref() for ref in made) if tensor is not None))
         return name, value
 
-    monkeypatch.setattr(export._Tally, "rounded", watching)
+    monkeypatch.setattr(merged_checkpoint._Tally, "rounded", watching)
     model, processor = trained(checkpoint("gemma3n"))
     model.save_pretrained_merged(tmp_path / "merged", processor, max_shard_size="100KB")
     sizes = [path.stat().st_size for path in (tmp_path / "merged").glob("*.safetensors")]
@@ -142,7 +142,7 @@ def test_a_full_disk_leaves_the_earlier_folder_and_success_keeps_other_files(che
     earlier = contents(folder)
     nudge(model, 1)
     full = [None, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
-    with mock.patch.object(export, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
+    with mock.patch.object(merged_checkpoint, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
         model.save_pretrained_merged(folder, processor, max_shard_size="60KB")
     assert contents(folder) == earlier and list(tmp_path.iterdir()) == [folder]
 
@@ -157,7 +157,7 @@ def test_a_kill_while_saving_leaves_the_earlier_folder(tmp_path):
     (tmp_path / "merged/model.safetensors").write_text("earlier")
     script = f"""
 import os, pathlib
-from fastmm.models.folders import replacing
+from fastmm.models.export.folders import replacing
 with replacing(pathlib.Path({str(tmp_path / "merged")!r})) as draft:
     (draft / "model.safetensors").write_text("half")
     os.kill(os.getpid(), 9)
@@ -168,7 +168,7 @@ with replacing(pathlib.Path({str(tmp_path / "merged")!r})) as draft:
 
 def test_pushing_uploads_the_merged_folder(checkpoint):
     model, processor = trained(checkpoint("llava"))
-    with mock.patch("fastmm.models.saving.HfApi", autospec=True) as hub:
+    with mock.patch("fastmm.models.export.saving.HfApi", autospec=True) as hub:
         hub.return_value.upload_folder.side_effect = lambda folder_path, **_: assert_merged(
             model, processor, folder_path
         )

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import RowError
-from fastmm.models.anatomy import placeholder_ids
+from fastmm.models.structure import placeholder_ids
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.encoder import Encoder
 from support import oracle

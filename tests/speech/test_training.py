@@ -11,7 +11,7 @@ from trl import GRPOTrainer
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, Rows
 from fastmm.engine.generation import merged_weights
-from fastmm.models import room
+from fastmm.models import memory
 from fastmm.prompts.utterance import SpeechEncoder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
@@ -103,7 +103,7 @@ def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_ch
 
     folded = frames()
     assert {layer for layer in base.predictor.modules() if isinstance(layer, torch.nn.Linear)} <= used
-    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 0)
+    monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 0)
     assert frames() == folded
 
 

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from fastmm.kernels.lora import dequantized, ops_for
-from fastmm.models import room
-from fastmm.models.anatomy import Anatomy
+from fastmm.models import memory
 from fastmm.models.fused import SHARING, active_adapters, base_layer, is_quantized, uncovered
 from fastmm.models.quantization import quantized_weight
+from fastmm.models.structure import Anatomy
 from fastmm.scoped import shadowed
 
 
@@ -34,7 +34,7 @@ class Folded:
         for layer in (layer for stack in stacks for layer in stack):
             device = base_layer(layer).weight.device
             needed[device] = needed.get(device, 0) + layer.in_features * layer.out_features * dtype.itemsize
-        fits = all(size <= room.spare(device, "weights") for device, size in needed.items())
+        fits = all(size <= memory.spare(device, "weights") for device, size in needed.items())
         self.products = [_Product(stack, dtype) for stack in stacks] if fits else []
 
     @contextmanager

@@ -16,7 +16,7 @@ from fastmm.engine.model_runner import Runner
 from fastmm.engine.phases import Clock
 from fastmm.engine.prefill import Prefix, read_prefix
 from fastmm.engine.scoring.lm_head import compute_dtype
-from fastmm.models import room
+from fastmm.models import memory
 from fastmm.prompts.prompt import Prompt, runs
 
 FOLD_FROM = 16  # new tokens: fewer would not repay the copy
@@ -57,7 +57,7 @@ class Rollouts:
         self, prompts: Sequence[Prompt], sampling: Sampling, already_read: Mapping[Prompt, Prefix]
     ) -> Iterator[list[Group]]:
         """As many groups as would fit if every row ran to the limit, and at least one."""
-        budget, per_token, per_row = room.free(self.runner.device), 0.0, 0.0
+        budget, per_token, per_row = memory.free(self.runner.device), 0.0, 0.0
         groups: list[Group] = []
         for prompt, rows in runs(prompts):
             longest = max(len(member) for member in (prompt, *(group.prompt for group in groups)))

@@ -13,7 +13,7 @@ from fastmm import FastModel
 from fastmm.engine.engine import Engine, Rows
 from fastmm.engine.generation import decode_loop, kv_cache, merged_weights, scheduler
 from fastmm.engine.generation.sampler import Sampling
-from fastmm.models import room
+from fastmm.models import memory
 from fastmm.prompts.encoder import Encoder
 from support import oracle
 from support.data import image_rows, text_rows
@@ -56,14 +56,14 @@ def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(decode_loop.STRETCH, "cpu", stretch)
         patch.setattr(kv_cache, "BLOCK", block)
-        patch.setattr(room, "free", lambda device: budget)
+        patch.setattr(memory, "free", lambda device: budget)
         assert tokens(sample(*gemma, limit=40, seed=seed, **FILTERS)) == tokens(expected)
 
 
 @pytest.mark.parametrize(("budget", "waves"), [(0, [3, 2, 3]), (1e9, [8])])
 def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
     sizes = []
-    monkeypatch.setattr(room, "free", lambda device: budget)
+    monkeypatch.setattr(memory, "free", lambda device: budget)
     spy(monkeypatch, decode_loop.Wave, "completions", lambda self: sizes.append(len(self._results)))
     sample(*gemma)
     assert sizes == waves
@@ -184,7 +184,7 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
     options = {"dtype": torch.float32, "load_in_4bit": bits == 4, "load_in_8bit": bits == 8}
     model = FastModel.get_peft_model(FastModel.from_pretrained(checkpoint("qwen2_5_vl"), **options)[0])
     engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
-    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 1 << 30 if fits else 1000)
+    monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 1 << 30 if fits else 1000)
     before, calls = [weight.clone() for weight in model.parameters()], Counter()
     spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
     done = sample(engine, prompts, ends=0)
@@ -204,7 +204,7 @@ def test_weights_are_folded_only_for_answers_that_turn_out_long(gemma, monkeypat
     longest = max(map(len, tokens(done)))
     assert longest < scheduler.TRIAL if short else longest == 20
     assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (set() if short else {20 - scheduler.TRIAL})
-    monkeypatch.setitem(room.CPU_ALLOWANCE, "weights", 0)
+    monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 0)
     assert tokens(sample(engine, prompts, ends=250 if short else 1)) == tokens(done)
 
 

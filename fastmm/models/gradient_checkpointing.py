@@ -3,7 +3,7 @@
 from typing import Any
 
 from fastmm.models.activations import Activations
-from fastmm.models.anatomy import Anatomy
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.stack import switch_checkpointing
 

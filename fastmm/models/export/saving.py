@@ -10,9 +10,9 @@ import peft
 from huggingface_hub import HfApi
 from transformers.utils.hub import convert_file_size_to_int
 
-from fastmm.models.anatomy import Anatomy
-from fastmm.models.export import WEIGHT_FILES, source_of, write_merged
-from fastmm.models.folders import replacing
+from fastmm.models.export.folders import replacing
+from fastmm.models.export.merged_checkpoint import WEIGHT_FILES, source_of, write_merged
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 
 Folder = str | os.PathLike[str]

@@ -17,9 +17,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fastmm import stack
-from fastmm.models.anatomy import Anatomy
 from fastmm.models.checkpoint import Checkpoint, Location
-from fastmm.models.merge import Merged, merged_tensors
+from fastmm.models.export.merge import Merged, merged_tensors
+from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")

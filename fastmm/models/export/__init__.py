@@ -1,0 +1,1 @@
+"""Saving adapters and merged checkpoints. Start at `saving.py`."""
