@@ -127,7 +127,7 @@ def check_scaling(folder: Path) -> str:
 
 
 def sample(path: str) -> tuple[float, int, int]:
-    from fastmm.prompts.video import FrameSampling, load_video
+    from fastmm.media.video import FrameSampling, load_video
 
     before, start = peak_bytes(), time.perf_counter()
     assert len(load_video(path, FrameSampling(fps=2, max_frames=16, max_pixels=360 * 420)).frames) == 16

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
         standardize_sharegpt,
         train_on_responses_only,
     )
+    from fastmm.data.loading import load_data
     from fastmm.health.preflight import check
     from fastmm.models.hardware import is_bfloat16_supported
     from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
-    from fastmm.prompts.loading import load_data
     from fastmm.prompts.messages import RowError
     from fastmm.trainer import UnslothVisionDataCollator, VisionDataCollator
 
@@ -49,7 +49,7 @@ _HOMES = {
     "RowError": "prompts.messages",
     "check": "health.preflight",
     "is_bfloat16_supported": "models.hardware",
-    "load_data": "prompts.loading",
+    "load_data": "data.loading",
     "UnslothVisionDataCollator": "trainer",
     "VisionDataCollator": "trainer",
     "get_chat_template": "chat_templates",

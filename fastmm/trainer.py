@@ -1,6 +1,6 @@
 """The collator, under the module name that notebooks import it from."""
 
-from fastmm.warmup.collator import VisionDataCollator
+from fastmm.sft.collator import VisionDataCollator
 
 __all__ = ["UnslothVisionDataCollator", "VisionDataCollator"]
 

@@ -11,7 +11,7 @@ import torch
 
 from fastmm.models.hardware import is_bfloat16_supported
 from fastmm.patches.arguments import translating, whole_groups
-from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.media_loader import MediaSettings
 
 
 def _option(default: Any, text: str) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
+from fastmm.data.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
 from fastmm.notices import notice
 from fastmm.prompts.messages import RowError, same
-from fastmm.prompts.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
 from fastmm.scoped import shadowed
 
 TICKET = "fastmm_ticket"

@@ -12,8 +12,8 @@ from fastmm.patches.feed import TICKET, Ticket
 from fastmm.patches.together import failing_together
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.builder import Encoder
+from fastmm.prompts.media_loader import MediaSettings
 from fastmm.prompts.messages import RenderedPrompt, RowError
 from fastmm.prompts.prompt import Prompt
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from accelerate.utils import gather_object
 
 from fastmm.engine.generation.sampler import Completion
+from fastmm.media.sources import describe
 from fastmm.modalities import MEDIA
 from fastmm.patches.handles import PromptIds
 from fastmm.patches.intake import Intake
@@ -14,7 +15,6 @@ from fastmm.patches.order import PROMPTS
 from fastmm.prompts import messages
 from fastmm.prompts.messages import Part
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.sources import describe
 
 Images = Sequence[Sequence[Any] | None] | None  # as TRL holds them: a list for each row
 Result = TypeVar("Result")

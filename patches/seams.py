@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fastmm.data.rows import as_dataset
 from fastmm.engine.generation.sampler import Sampling
 from fastmm.engine.memory import phase
 from fastmm.health.rewards import as_rewards
@@ -24,7 +25,6 @@ from fastmm.patches.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.together import failing_together
 from fastmm.patches.watch import saving_on_error
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.rows import as_dataset
 from fastmm.scoped import shadowed
 from fastmm.speech.scorer import ScorerError
 from fastmm.speech.speaking import frame_sampling

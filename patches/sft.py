@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from datasets import Dataset
 
+from fastmm.data.rows import as_dataset
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
 from fastmm.patches.kbit import leave_adapters_trainable
-from fastmm.prompts.rows import as_dataset
+from fastmm.sft.collator import VisionDataCollator
 from fastmm.stack import set_precision
-from fastmm.warmup.collator import VisionDataCollator
 
 _MOVED = ("dataset_text_field", "dataset_num_proc", "packing", "eval_packing", "dataset_kwargs", "neftune_noise_alpha")
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from fastmm.data.loading import load_data
+from fastmm.data.rows import READ_ERRORS, unreadable
 from fastmm.health import preview as previews
 from fastmm.health.report import Report
 from fastmm.health.trial import Example, try_reward
@@ -15,11 +17,9 @@ from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.loader import FastModel
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.loading import load_data
-from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.builder import Encoder
+from fastmm.prompts.media_loader import MediaSettings
 from fastmm.prompts.messages import RowError, prompt_with_media
-from fastmm.prompts.rows import READ_ERRORS, unreadable
 
 PREVIEW_ROWS, TRIAL_GROUPS = 4, 4
 

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+from fastmm.media.video import MIN_FRAMES
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.video import MIN_FRAMES
 
 MAX_LISTED = 50
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fastmm.prompts.media import Decoded
+from fastmm.media.video import MIN_FRAMES, MIN_PIXELS, Clip
+from fastmm.prompts.media_loader import Decoded
 from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.video import MIN_FRAMES, MIN_PIXELS, Clip
 
 
 @dataclass(frozen=True)

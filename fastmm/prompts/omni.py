@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from fastmm.prompts.media import Decoded
+from fastmm.prompts.media_loader import Decoded
 from fastmm.prompts.messages import RowError
 
 

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.audio_utils import mel_filter_bank
 
+from fastmm.media.audio import load_audio
+from fastmm.media.sources import describe
 from fastmm.modalities import NO_CODE, SPEAKER
-from fastmm.prompts.audio import load_audio
 from fastmm.prompts.budget import Budget, OverBudget
 from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.sources import describe
 
 RATE, WINDOW, HOP, MELS = 24_000, 1024, 256, 128
 MAX_REFERENCE_SECONDS = 60.0

@@ -9,8 +9,8 @@ import transformers
 from rapidfuzz.distance import Levenshtein
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
+from fastmm.media.audio import load_audio
 from fastmm.models.hardware import default_device_map
-from fastmm.prompts.audio import load_audio
 
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
 BATCH = 8

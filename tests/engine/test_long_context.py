@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 from fastmm.engine import attention_backend, parity_check
 from fastmm.engine.engine import Engine, Rows
 from fastmm.models import activations, memory
-from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.builder import Encoder
 from support.data import image_rows, picture, text_rows, user
 from support.runs import load, make_trainer, one_step
 

@@ -7,8 +7,8 @@ from datasets import Audio, Dataset
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, Rows
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.builder import Encoder
+from fastmm.prompts.media_loader import MediaSettings
 from support import oracle
 from support.data import picture, user
 from support.media import all_frames, all_samples, frames, tone, write_audio, write_video

@@ -11,7 +11,7 @@ from PIL import Image
 import fastmm
 from fastmm.__main__ import main
 from fastmm.health.preview import model_pictures
-from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.builder import Encoder
 from support import oracle
 from support.data import picture, user
 from support.media import frames, tone, write_audio, write_video

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from fastmm import RowError
-from fastmm.prompts import media
+from fastmm.prompts import media_loader
 from support.data import picture
 from support.runs import Reward, load, make_trainer, trainable
 
@@ -81,7 +81,7 @@ def test_a_reward_function_that_raises_loses_no_step(checkpoint, rows, tmp_path)
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_each_medium_is_decoded_once_and_ahead_of_its_step(checkpoint, rows, monkeypatch, workers):
-    decoded, load_image = [], media.load_image
+    decoded, load_image = [], media_loader.load_image
     events = {row["image"]: threading.Event() for row in rows}
 
     def counting(source):
@@ -93,7 +93,7 @@ def test_each_medium_is_decoded_once_and_ahead_of_its_step(checkpoint, rows, mon
         def on_pre_optimizer_step(self, args, state, *_, **__):
             assert events[rows[min(3, state.global_step + 1)]["image"]].wait(60)
 
-    monkeypatch.setattr(media, "load_image", counting)
+    monkeypatch.setattr(media_loader, "load_image", counting)
     extra = {"callbacks": [NextIsUnderWay]}
     make_trainer(
         *load(checkpoint("llava")),

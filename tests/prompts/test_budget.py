@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from fastmm import RowError
 from fastmm.models.structure import placeholder_ids
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.builder import Encoder
 from support import oracle
 from support.data import picture, user
 from support.media import frames

@@ -4,7 +4,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from fastmm.prompts.audio import load_audio
+from fastmm.media.audio import load_audio
 from fastmm.speech import HttpScorer, Intelligibility
 from fastmm.speech.intelligibility import character_error_rate
 from support.processes import start_python

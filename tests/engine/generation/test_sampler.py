@@ -7,7 +7,7 @@ import transformers
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Sampler, Sampling
-from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.builder import Encoder
 from fastmm.prompts.prompt import Prompt
 from support import oracle
 from support.data import image_rows, text_rows

@@ -14,7 +14,7 @@ from fastmm.engine.engine import Engine, Rows
 from fastmm.engine.generation import decode_loop, kv_cache, merged_weights, scheduler
 from fastmm.engine.generation.sampler import Sampling
 from fastmm.models import memory
-from fastmm.prompts.encoder import Encoder
+from fastmm.prompts.builder import Encoder
 from support import oracle
 from support.data import image_rows, text_rows
 from support.runs import load, nudge, spy

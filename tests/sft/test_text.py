@@ -7,7 +7,7 @@ from trl import SFTConfig, SFTTrainer
 
 from fastmm import RowError
 from fastmm.chat_templates import get_chat_template, standardize_sharegpt, train_on_responses_only
-from fastmm.warmup.responses import Turns
+from fastmm.sft.responses import Turns
 from support.runs import load
 
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from fastmm.prompts.sources import is_file, opened, reading
+from fastmm.media.sources import is_file, opened, reading
 
 MIN_SIDE, MAX_ASPECT = 8, 150  # thinner images are padded: Qwen's processors refuse 200 to 1, and others round to 0
 

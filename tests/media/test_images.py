@@ -12,8 +12,8 @@ import torch
 from PIL import Image
 
 from fastmm import RowError
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.images import load_image
+from fastmm.media.images import load_image
+from fastmm.prompts.builder import Encoder
 from support import oracle
 from support.data import picture, user
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from fastmm import RowError
-from fastmm.prompts.audio import load_audio
-from fastmm.prompts.encoder import Encoder
+from fastmm.media.audio import load_audio
+from fastmm.prompts.builder import Encoder
 from support import oracle
 from support.data import user
 from support.media import tone, write_audio

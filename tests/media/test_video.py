@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import RowError
-from fastmm.prompts import video
-from fastmm.prompts.encoder import Encoder
+from fastmm.media import video
+from fastmm.media.video import FrameSampling, load_video
+from fastmm.prompts.builder import Encoder
 from fastmm.prompts.messages import column_media
-from fastmm.prompts.video import FrameSampling, load_video
 from support import oracle
 from support.data import picture, user
 from support.media import all_frames, frames, write_video
@@ -128,7 +128,7 @@ def test_a_process_can_fork_after_a_thread_has_decoded_video(tmp_path):
     script = f"""
 import gc, os, signal
 from concurrent.futures import ThreadPoolExecutor
-from fastmm.prompts.video import FrameSampling, load_video
+from fastmm.media.video import FrameSampling, load_video
 
 gc.disable()
 pool = ThreadPoolExecutor(1)

@@ -11,9 +11,9 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from fastmm.prompts.audio import Sound
-from fastmm.prompts.images import load_image, shrunk_size
-from fastmm.prompts.sources import is_file, opened, reading
+from fastmm.media.audio import Sound
+from fastmm.media.images import load_image, shrunk_size
+from fastmm.media.sources import is_file, opened, reading
 
 MIN_FRAMES, MAX_FRAMES = 2, 2048  # Qwen's towers take frames in pairs
 MIN_PIXELS = 64 * 64

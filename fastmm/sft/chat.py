@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from fastmm.data.layouts import as_message
 from fastmm.notices import notice
-from fastmm.prompts.layouts import as_message
 from fastmm.prompts.messages import RowError
 
 

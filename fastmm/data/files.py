@@ -10,8 +10,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from fastmm.data.layouts import PROMPT_KEYS, STRUCTURED_KEYS, normal_key
 from fastmm.notices import notice
-from fastmm.prompts.layouts import PROMPT_KEYS, STRUCTURED_KEYS, normal_key
 from fastmm.prompts.messages import RowError
 
 Records = Iterator[tuple[int | None, Any]]  # each with the line that it starts on, where that is known

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fastmm.data.layouts import as_message
+from fastmm.data.rows import with_pictures
 from fastmm.models.structure import Anatomy, context_length
 from fastmm.notices import notice
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.encoder import Encoder
-from fastmm.prompts.layouts import as_message
-from fastmm.prompts.media import MediaSettings
+from fastmm.prompts.builder import Encoder
+from fastmm.prompts.media_loader import MediaSettings
 from fastmm.prompts.messages import Conversation, RowError
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.rows import with_pictures
-from fastmm.warmup.responses import IGNORED, Turns
+from fastmm.sft.responses import IGNORED, Turns
 
 _ANSWERS = ("completion", "response", "answer")
 

@@ -7,8 +7,8 @@ from typing import Any
 from datasets import Dataset
 
 from fastmm.notices import notice
-from fastmm.warmup.collator import VisionDataCollator
-from fastmm.warmup.responses import IGNORED, Turns
+from fastmm.sft.collator import VisionDataCollator
+from fastmm.sft.responses import IGNORED, Turns
 
 
 def train_on_responses_only(

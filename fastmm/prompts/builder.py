@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastmm.prompts import omni
 from fastmm.prompts.budget import Budget, fit
-from fastmm.prompts.media import Decoded, Decoder, MediaSettings
+from fastmm.prompts.media_loader import Decoded, Decoder, MediaSettings
 from fastmm.prompts.messages import Conversation, Part, RowError, media_parts, text_only
 from fastmm.prompts.prompt import Prompt
 from fastmm.stack import V5, template_takes_options

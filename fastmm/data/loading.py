@@ -15,9 +15,9 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 from PIL import Image
 
+from fastmm.data.files import Records, read_records
+from fastmm.data.layouts import MEDIA_KEYS, PROMPT_KEYS, normal_key, to_row
 from fastmm.notices import notice
-from fastmm.prompts.files import Records, read_records
-from fastmm.prompts.layouts import MEDIA_KEYS, PROMPT_KEYS, normal_key, to_row
 from fastmm.prompts.messages import RowError, prompt_with_media
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}

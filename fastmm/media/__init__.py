@@ -1,0 +1,1 @@
+"""Opening and decoding images, audio and video."""
