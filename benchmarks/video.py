@@ -53,7 +53,7 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
 
     from fastmm import FastModel
     from fastmm.engine import host_cache
-    from fastmm.patches.handles import PromptIds
+    from fastmm.patches.grpo.token_ids import PromptIds
 
     host_cache.LIMIT = 0  # or the rows would share the tower's output after all
 

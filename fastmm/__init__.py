@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fastmm.patches.hook import install
-from fastmm.patches.rewrite import PatchError
+from fastmm.patches.rewriter.ast_edits import PatchError
 
 if TYPE_CHECKING:
     from fastmm.chat_templates import (

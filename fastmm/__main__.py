@@ -88,7 +88,7 @@ def _doctor() -> int:
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
-    from fastmm.patches.doctor import examine
+    from fastmm.cli.doctor import examine
 
     report, healthy = examine()
     print(report)

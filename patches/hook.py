@@ -10,19 +10,22 @@ from typing import Any
 
 # Module -> our function that takes it. The trainer is first: if it is refused, nothing has changed.
 PATCHES = {
-    "trl.trainer.grpo_trainer": "trainer.patch",
-    "trl.trainer.grpo_config": "config.patch",
-    "trl.trainer.sft_trainer": "sft.patch",
-    "trl.trainer.sft_config": "arguments.patch_sft_config",
-    "transformers.training_args": "arguments.patch_training_arguments",
-    **{f"transformers.models.{name}.modeling_{name}": "masks.patch" for name in ("qwen2_vl", "qwen2_5_vl", "glm4v")},
-    "unsloth": "rival.imported_later",
+    "trl.trainer.grpo_trainer": "grpo.patch.patch",
+    "trl.trainer.grpo_config": "grpo.config.patch",
+    "trl.trainer.sft_trainer": "compat.sft.patch",
+    "trl.trainer.sft_config": "compat.arguments.patch_sft_config",
+    "transformers.training_args": "compat.arguments.patch_training_arguments",
+    **{
+        f"transformers.models.{name}.modeling_{name}": "compat.mrope_mask.patch"
+        for name in ("qwen2_vl", "qwen2_5_vl", "glm4v")
+    },
+    "unsloth": "compat.unsloth.imported_later",
 }
 
 
 def install() -> None:
     """Safe to call again: every patch is idempotent."""
-    if import_module("fastmm.patches.rival").has_patched_trl():
+    if import_module("fastmm.patches.compat.unsloth").has_patched_trl():
         return
     for name in PATCHES:
         if name in sys.modules and name != "unsloth":
@@ -31,7 +34,7 @@ def install() -> None:
 
 
 def _patch(module: ModuleType) -> None:
-    file, function = PATCHES[module.__name__].split(".")
+    file, function = PATCHES[module.__name__].rsplit(".", 1)
     getattr(import_module(f"fastmm.patches.{file}"), function)(module)
 
 

@@ -3,7 +3,7 @@ import trl
 
 from fastmm.__main__ import main
 from fastmm.kernels import layer_ops, lora
-from fastmm.patches.edits import EDITS
+from fastmm.patches.grpo.edits import EDITS
 from support.processes import ROOT, python
 
 

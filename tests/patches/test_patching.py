@@ -14,9 +14,10 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 
 import fastmm
-from fastmm.patches import cache, trainer
-from fastmm.patches.edits import EDITS
-from fastmm.patches.rewrite import NoMatch, rewrite
+from fastmm.patches.grpo import patch
+from fastmm.patches.grpo.edits import EDITS
+from fastmm.patches.rewriter import cache
+from fastmm.patches.rewriter.ast_edits import NoMatch, rewrite
 from support.data import image_rows
 from support.processes import output_of, python, start_python
 from support.runs import config, one_step
@@ -34,7 +35,7 @@ def cache_folder(tmp_path, monkeypatch):
     with monkeypatch.context() as scope:
         scope.setenv("FASTMM_CACHE_DIR", str(tmp_path / "cache"))
         yield tmp_path / "cache"
-    trainer.patch(grpo_trainer)
+    patch.patch(grpo_trainer)
 
 
 @pytest.mark.slow
@@ -102,11 +103,11 @@ import fastmm
     ids=["truncated", "edited", "binary"],
 )
 def test_a_damaged_cache_file_is_rebuilt(cache_folder, damage):
-    trainer.patch(grpo_trainer)
+    patch.patch(grpo_trainer)
     file = Path(patched_file())
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
-    trainer.patch(grpo_trainer)
+    patch.patch(grpo_trainer)
     assert file.parent == cache_folder and file.read_bytes() == whole
 
 
@@ -120,7 +121,7 @@ def test_a_whole_file_is_reused_and_a_stale_one_is_not(cache_folder):
 
 def test_a_cache_that_cannot_be_written_falls_back_to_memory(cache_folder, checkpoint, said):
     cache_folder.write_text("A file in the folder's place stops root too, which a read-only mode would not.")
-    trainer.patch(grpo_trainer)
+    patch.patch(grpo_trainer)
     assert patched_file().startswith("<fastmm>") and "FASTMM_CACHE_DIR" in said[0]
     one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
 
@@ -211,7 +212,7 @@ def test_use_vision_is_an_ordinary_field(tmp_path):
     ("native_bf16", "expected"), [(False, (False, True)), (True, (None, False))], ids=["T4", "A40"]
 )
 def test_the_default_precision_suits_the_gpu(monkeypatch, native_bf16, expected):
-    from fastmm.patches.config import _default_precision
+    from fastmm.patches.grpo.config import _default_precision
 
     args = config()
     args.bf16 = None

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
-from fastmm.patches.doctor import _patches
+from fastmm.cli.doctor import _patches
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
 from support.media import frames

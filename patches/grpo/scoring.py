@@ -9,8 +9,8 @@ from torch import Tensor
 from fastmm.engine.engine import Engine, Rows, Scores
 from fastmm.engine.memory import phase
 from fastmm.notices import notice
-from fastmm.patches import skipping, speech
-from fastmm.patches.order import prompts_to_keep
+from fastmm.patches.grpo import skipping, speech
+from fastmm.patches.grpo.microbatches import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
 

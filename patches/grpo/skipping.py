@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastmm.engine.engine import Engine, Rows, Scores
 from fastmm.models.lora import is_audio
-from fastmm.patches.order import current_batch
+from fastmm.patches.grpo.microbatches import current_batch
 
 
 def idle_rows(trainer: Any, rows: Rows) -> list[int]:

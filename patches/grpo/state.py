@@ -14,9 +14,9 @@ from fastmm.models.hardware import avoid_quadratic_attention
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
-from fastmm.patches.intake import Intake
-from fastmm.patches.speech import SpeechIntake
-from fastmm.patches.watch import Watch
+from fastmm.patches.grpo.callbacks import Watch
+from fastmm.patches.grpo.intake import Intake
+from fastmm.patches.grpo.speech import SpeechIntake
 from fastmm.stack import checkpointing_field, switch_checkpointing
 
 

@@ -8,8 +8,8 @@ from accelerate.utils import gather_object
 
 from fastmm.models.structure import Anatomy, context_length
 from fastmm.notices import logger, notice
-from fastmm.patches.feed import TICKET, Ticket
-from fastmm.patches.together import failing_together
+from fastmm.patches.grpo.dataloader import TICKET, Ticket
+from fastmm.patches.grpo.failures import failing_together
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import Encoder

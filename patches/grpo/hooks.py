@@ -16,14 +16,14 @@ from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.hardware import suit_arguments
 from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
-from fastmm.patches import speech
-from fastmm.patches.attachment import Attachment
-from fastmm.patches.feed import loader
-from fastmm.patches.order import PROMPTS, grouped_order, order_matters, trains_next
-from fastmm.patches.prompting import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
-from fastmm.patches.scoring import engine_takes, holds_prompts, score
-from fastmm.patches.together import failing_together
-from fastmm.patches.watch import saving_on_error
+from fastmm.patches.grpo import speech
+from fastmm.patches.grpo.callbacks import saving_on_error
+from fastmm.patches.grpo.dataloader import loader
+from fastmm.patches.grpo.failures import failing_together
+from fastmm.patches.grpo.microbatches import PROMPTS, grouped_order, order_matters, trains_next
+from fastmm.patches.grpo.prompts import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
+from fastmm.patches.grpo.scoring import engine_takes, holds_prompts, score
+from fastmm.patches.grpo.state import Attachment
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import shadowed
 from fastmm.speech.scorer import ScorerError

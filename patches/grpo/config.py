@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fastmm.models.hardware import is_bfloat16_supported
-from fastmm.patches.arguments import translating, whole_groups
+from fastmm.patches.compat.arguments import translating, whole_groups
 from fastmm.prompts.media_loader import MediaSettings
 
 

@@ -12,8 +12,8 @@ import fastmm
 from fastmm.kernels import logprobs, lora
 from fastmm.kernels.logit_tiles import Shaping
 from fastmm.models.hardware import choose_dtype
-from fastmm.patches.rewrite import PatchError
-from fastmm.patches.trainer import installed_edits
+from fastmm.patches.grpo.patch import installed_edits
+from fastmm.patches.rewriter.ast_edits import PatchError
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
 _OPTIONAL = ("flash-attn", "flash-linear-attention", "xformers", "vllm", "liger-kernel", "unsloth", "unsloth_zoo")

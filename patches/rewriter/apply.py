@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import CodeType, ModuleType
 
-from fastmm.patches import rewrite
-from fastmm.patches.cache import cached_source
-from fastmm.patches.rewrite import OURS, Edit, NoMatch
+from fastmm.patches.rewriter import ast_edits
+from fastmm.patches.rewriter.ast_edits import OURS, Edit, NoMatch
+from fastmm.patches.rewriter.cache import cached_source
 
 
 def rewrite_in_place(module: ModuleType, class_name: str, edits: Sequence[Edit], home: ModuleType, seams: str) -> None:
     """`home` defines the edits, and `seams` names the module that they call. On `NoMatch`, nothing has changed."""
     source = inspect.getsource(module)
-    ingredients = [source, inspect.getsource(home), inspect.getsource(rewrite)]
+    ingredients = [source, inspect.getsource(home), inspect.getsource(ast_edits)]
     stem = module.__name__.rpartition(".")[2]
-    name, text = cached_source(stem, ingredients, lambda: rewrite.rewrite(source, class_name, edits))
+    name, text = cached_source(stem, ingredients, lambda: ast_edits.rewrite(source, class_name, edits))
     (body,) = _code_within(compile(text, name, "exec"))
     methods = vars(getattr(module, class_name))
     swaps = [(inspect.unwrap(methods[code.co_name]), code) for code in _code_within(body)]

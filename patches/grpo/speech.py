@@ -10,7 +10,7 @@ from typing import Any
 from fastmm.engine.engine import Rows
 from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
-from fastmm.patches.intake import Intake
+from fastmm.patches.grpo.intake import Intake
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechEncoder
 from fastmm.speech.evaluation import describe

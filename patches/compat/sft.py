@@ -15,7 +15,7 @@ from fastmm.data.rows import as_dataset
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.structure import Anatomy
 from fastmm.notices import notice
-from fastmm.patches.kbit import leave_adapters_trainable
+from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.stack import set_precision
 

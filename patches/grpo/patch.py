@@ -6,9 +6,9 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from fastmm.patches import edits
-from fastmm.patches.rewrite import Edit, NoMatch, PatchError
-from fastmm.patches.swap import rewrite_in_place
+from fastmm.patches.grpo import edits
+from fastmm.patches.rewriter.apply import rewrite_in_place
+from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, PatchError
 
 CLASS = "GRPOTrainer"
 
@@ -26,7 +26,7 @@ def installed_edits() -> Sequence[Edit]:
 def patch(module: ModuleType) -> None:
     try:
         chosen = installed_edits()
-        seams = "fastmm.patches.seams" if chosen is edits.EDITS else "fastmm.patches.older"
+        seams = "fastmm.patches.grpo.hooks" if chosen is edits.EDITS else "fastmm.patches.grpo.padded_batches"
         rewrite_in_place(module, CLASS, chosen, edits, seams)
     except NoMatch as reason:
         raise PatchError(
@@ -35,7 +35,7 @@ def patch(module: ModuleType) -> None:
         ) from None
     if chosen is not edits.EDITS:
         older = import_module(seams)
-        import_module("fastmm.patches.kbit").leave_adapters_trainable()
+        import_module("fastmm.patches.compat.kbit").leave_adapters_trainable()
         for name, seam in edits.INHERITED.items():
             _override(getattr(module, CLASS), name, getattr(older, seam))
 

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from fastmm.notices import notice
-from fastmm.patches.rewrite import Edit, NoMatch, Prepend, Replace, assigns, calls, statement
-from fastmm.patches.swap import rewrite_in_place
+from fastmm.patches.rewriter.apply import rewrite_in_place
+from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace, assigns, calls, statement
 from fastmm.stack import V5
 
 EDITS = (

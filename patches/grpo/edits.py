@@ -7,7 +7,7 @@ that entry on keeps working.
 
 import ast
 
-from fastmm.patches.rewrite import (
+from fastmm.patches.rewriter.ast_edits import (
     Append,
     Before,
     Edit,

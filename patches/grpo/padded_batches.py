@@ -11,8 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastmm.models.lora import changes_nothing
 from fastmm.notices import notice
-from fastmm.patches import seams
-from fastmm.patches.order import PROMPTS
+from fastmm.patches.grpo import hooks
+from fastmm.patches.grpo.microbatches import PROMPTS
 from fastmm.prompts import messages
 from fastmm.prompts.messages import RowError
 
@@ -30,7 +30,7 @@ _ADDED_LATER: dict[str, Any] = {
 
 
 def __getattr__(name: str) -> Any:
-    return getattr(seams, name)
+    return getattr(hooks, name)
 
 
 def attach(trainer: Any) -> None:
@@ -44,7 +44,7 @@ def attach(trainer: Any) -> None:
         if getattr(trainer, name):
             notice(f"{name}=True is not needed: fastmm's own {instead} run instead.")
             setattr(trainer, name, False)
-    seams.attach(trainer)
+    hooks.attach(trainer)
     trainer.fastmm.before_trl_1 = True
     if isinstance(trainer.model, PeftModel) and trainer.beta and not changes_nothing(trainer.model):
         trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
@@ -69,7 +69,7 @@ def _holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
 
 
 def take(trainer: Any, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    rows = seams.take(trainer, rows)
+    rows = hooks.take(trainer, rows)
     for row in rows:
         if trainer.use_vllm and messages.media_parts(row["prompt"]):
             raise RowError("Before TRL 1.20, fastmm sends only text through vLLM. Set use_vllm=False.")
@@ -91,18 +91,18 @@ def train_loader(trainer: Any) -> Any:
 
 
 def score(*args: Any) -> tuple[Tensor, Tensor | None]:
-    return seams.score(*args)[:2]
+    return hooks.score(*args)[:2]
 
 
 def sample_lists(trainer: Any, prompts: Sequence[Any]) -> tuple[Any, ...]:
     """TRL 0.24 processes and samples in one method."""
-    ids, images, _ = seams.tokenize(trainer, prompts)
-    return ids, seams.sample(trainer, ids, images), None, {}
+    ids, images, _ = hooks.tokenize(trainer, prompts)
+    return ids, hooks.sample(trainer, ids, images), None, {}
 
 
 def padded_prompts(trainer: Any, prompts: Sequence[Any]) -> dict[str, Any]:
     """Until 0.23, TRL works on the processor's padded batch."""
-    ids, _, _ = seams.tokenize(trainer, prompts)
+    ids, _, _ = hooks.tokenize(trainer, prompts)
     trainer.fastmm.watch.prompts = [row.prompt for row in ids]
     return {
         "input_ids": _padded(ids, trainer.pad_token_id, "left"),
@@ -119,7 +119,7 @@ def prompt_texts(trainer: Any) -> list[str]:
 
 def sample_padded(trainer: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
     """The completions, and the whole rows."""
-    completions = _padded(seams.sample_from(trainer, batch[PROMPTS]), trainer.pad_token_id, "right").to(
+    completions = _padded(hooks.sample_from(trainer, batch[PROMPTS]), trainer.pad_token_id, "right").to(
         batch["input_ids"].device
     )
     return completions, torch.cat([batch["input_ids"], completions], 1)

@@ -1,0 +1,1 @@
+"""The `fastmm` command, with one file for each subcommand."""

@@ -1,0 +1,1 @@
+"""Small repairs that keep older scripts and users' installed packages working."""
