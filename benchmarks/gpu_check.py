@@ -148,10 +148,10 @@ def logprob_seconds(size: Size, whose: str) -> float:
     targets = torch.randint(size.vocabulary, (size.tokens,), device=DEVICE)
     run: Callable[[], Any]
     if whose == "fastmm":
-        from fastmm.kernels.logit_tiles import Shaping
+        from fastmm.kernels.logit_tiles import LogitTransform
         from fastmm.kernels.logprobs import token_logprobs
 
-        run = partial(token_logprobs, hidden, weight, None, targets, Shaping())
+        run = partial(token_logprobs, hidden, weight, None, targets, LogitTransform())
     elif whose == "trl":
         from trl.trainer import utils
 

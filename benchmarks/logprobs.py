@@ -12,7 +12,7 @@ import time
 import torch
 from measure import in_own_process, machine, peak_bytes, synchronize, table
 
-from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.logprobs import token_logprobs
 
 WIDTH, VOCABULARY, TOKENS = 2048, 151_936, 4096
@@ -26,7 +26,7 @@ def run(method: str, tokens: int) -> tuple[int, float]:
     synchronize()
     before, start = peak_bytes(), time.perf_counter()
     if method == "chunked":
-        logprobs, _ = token_logprobs(hidden, weight, None, targets, Shaping())
+        logprobs, _ = token_logprobs(hidden, weight, None, targets, LogitTransform())
     else:
         logprobs = (hidden @ weight.T).log_softmax(1).gather(1, targets[:, None])
     logprobs.sum().backward()

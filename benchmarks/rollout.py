@@ -20,8 +20,8 @@ ROWS, PROMPT, TOKENS = 8, 500, 128
 def decoding() -> str:
     from fastmm import FastModel
     from fastmm.engine.engine import Engine
-    from fastmm.engine.generation.merged_weights import Folded
-    from fastmm.engine.generation.sampler import Sampling
+    from fastmm.engine.generation.merged_weights import MergedWeights
+    from fastmm.engine.generation.sampler import SamplingParams
     from fastmm.prompts.prompt import Prompt
 
     model, _ = FastModel.from_pretrained(SMOLLM, dtype=torch.float32, load_in_4bit=False)
@@ -29,15 +29,15 @@ def decoding() -> str:
     inputs = {layer.in_features: torch.randn(ROWS, 1, layer.in_features, device=model.device) for layer in layers}
     plain = seconds(lambda: [layer(inputs[layer.in_features]) for layer in layers], 30)
     engine = Engine(FastModel.get_peft_model(model).eval())
-    products = Folded(engine.runner.anatomy, torch.float32).products
+    products = MergedWeights(engine.runner.structure, torch.float32).products
     folded = seconds(lambda: [one.output(0, inputs[one.layers[0].in_features].clone()) for one in products], 30)
     products.clear()
 
     prompt, times = Prompt(torch.randint(3, 9000, (PROMPT,))), []
     for _ in range(3):
-        with engine.clock.timing("rollout"):
-            engine.sample([prompt] * ROWS, Sampling(TOKENS, (), 0))
-        times.append(engine.clock.read()["rollout"] / TOKENS)
+        with engine.phases.timing("rollout"):
+            engine.generate([prompt] * ROWS, SamplingParams(TOKENS, (), 0))
+        times.append(engine.phases.read()["rollout"] / TOKENS)
     start, ids = time.perf_counter(), prompt.ids.to(model.device).repeat(ROWS, 1)
     model.generate(input_ids=ids, max_new_tokens=1)
     middle = time.perf_counter()

@@ -23,35 +23,35 @@ ROWS, FRAMES = 8, 40
 def prepared(folder: str, frames: int) -> tuple[Any, list[Any], Any]:
     from fastmm import FastModel
     from fastmm.engine.engine import Engine
-    from fastmm.prompts.utterance import SpeechEncoder
+    from fastmm.prompts.utterance import SpeechPromptBuilder
     from fastmm.speech.speaking import frame_sampling
 
     base, tokenizer = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
-    prompt = SpeechEncoder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
+    prompt = SpeechPromptBuilder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
     settings = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}  # the makers' defaults
     sampling = frame_sampling(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
     return Engine(FastModel.get_peft_model(base, use_gradient_checkpointing=True).train()), [prompt] * ROWS, sampling
 
 
-def rollouts(folder: str) -> float:
+def scheduler(folder: str) -> float:
     engine, prompts, sampling = prepared(folder, FRAMES)
-    return seconds(lambda: engine.sample(prompts, sampling), 3)
+    return seconds(lambda: engine.generate(prompts, sampling), 3)
 
 
 def memory(folder: str, count: int) -> tuple[int, int]:
     """What sampling adds to the loaded model, and what the policy pass with its backward adds."""
-    from fastmm.engine.engine import Rows
+    from fastmm.engine.engine import ScoringBatch
 
     engine, prompts, sampling = prepared(folder, count)
 
     def train(completions: list[Any]) -> None:
         frames = torch.tensor([done.frames for done in completions], device=engine.runner.device)
-        rows = Rows(prompts, frames[:, :, 0], [frames.shape[1]] * ROWS, None, frames)
+        rows = ScoringBatch(prompts, frames[:, :, 0], [frames.shape[1]] * ROWS, None, frames)
         engine.score(rows).logprobs.sum().backward()
 
-    train(engine.sample(prompts, replace(sampling, max_new_tokens=16)))  # so that one-off work is done
+    train(engine.generate(prompts, replace(sampling, max_new_tokens=16)))  # so that one-off work is done
     before = reset_peak()
-    completions = engine.sample(prompts, sampling)
+    completions = engine.generate(prompts, sampling)
     sampled, before = peak_bytes() - before, reset_peak()
     train(completions)
     return sampled, peak_bytes() - before
@@ -61,7 +61,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [os.path.abspath(sys.argv[1]), "-m", "support.makers", "time", folder, str(FRAMES)]
         theirs = float(subprocess.check_output(command, cwd=Path(__file__).parents[1] / "tests").split()[-1])
-        ours = in_own_process(rollouts, folder)
+        ours = in_own_process(scheduler, folder)
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that the resident size follows what is allocated
         peaks = {count: in_own_process(memory, folder, count) for count in (100, 200, 400, 800)}
     times = [("qwen-tts generate", f"{theirs:.1f} s", "1.0x"), ("fastmm", f"{ours:.1f} s", f"{theirs / ours:.1f}x")]

@@ -36,7 +36,7 @@ class Workload:
     batch: int = 2
     new_tokens: int = 32
     beta: float = 0.04
-    train_tower: bool = False
+    train_encoder: bool = False
     four_bit: bool = False
     dtype: torch.dtype = torch.float32
     prompt_tokens: int = 0  # of text, for a workload without images
@@ -45,7 +45,7 @@ class Workload:
 
 WORKLOADS = {
     "perception": Workload(),
-    "tower": Workload(group=4, batch=1, train_tower=True),
+    "tower": Workload(group=4, batch=1, train_encoder=True),
     "reasoning": Workload(images=1, new_tokens=256, beta=0.0),
     "text": Workload(SMOLLM, images=0, prompt_tokens=500, new_tokens=128, beta=0.0),
     "perception-4bit": Workload(four_bit=True),
@@ -113,7 +113,7 @@ def make_adapter(workload: Workload, folder: Path) -> dict[str, Any] | None:
     from fastmm import FastModel
 
     model, _ = FastModel.from_pretrained(workload.model, dtype=workload.dtype, load_in_4bit=workload.four_bit)
-    FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_tower).save_pretrained(folder)
+    FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_encoder).save_pretrained(folder)
     return model.config.quantization_config.to_dict() if workload.four_bit else None
 
 

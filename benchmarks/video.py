@@ -85,7 +85,7 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
     trainer.train()
     prompt = trainer.fastmm.watch.prompts[0]
     assert trainer.fastmm.policy.path == "shared" and len(prompt.parts[0].medium.frames) == 16
-    return np.diff(watch.marks)[1:].tolist(), len(prompt)
+    return np.diff(watch.per_token_inputs)[1:].tolist(), len(prompt)
 
 
 def step(folder: Path) -> str:

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
         train_on_responses_only,
     )
     from fastmm.data.loading import load_data
+    from fastmm.errors import RowError
     from fastmm.health.preflight import check
     from fastmm.models.hardware import is_bfloat16_supported
     from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
-    from fastmm.prompts.messages import RowError
     from fastmm.trainer import UnslothVisionDataCollator, VisionDataCollator
 
 __version__ = "0.1.0"
@@ -46,7 +46,7 @@ _HOMES = {
     "FastLanguageModel": "models.loader",
     "FastModel": "models.loader",
     "FastVisionModel": "models.loader",
-    "RowError": "prompts.messages",
+    "RowError": "errors",
     "check": "health.preflight",
     "is_bfloat16_supported": "models.hardware",
     "load_data": "data.loading",

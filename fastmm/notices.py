@@ -20,7 +20,7 @@ if not logger.handlers:
 _said: set[str] = set()
 
 
-def notice(message: str, topic: str | None = None) -> None:
+def warn_once(message: str, topic: str | None = None) -> None:
     """Warn, once per process. Messages whose numbers vary give a `topic`, and only the first is shown."""
     if (topic or message) not in _said:
         _said.add(topic or message)

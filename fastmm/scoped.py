@@ -9,7 +9,7 @@ _ABSENT = object()
 
 
 @contextmanager
-def shadowed(owner: object, name: str, value: object) -> Iterator[None]:
+def override_attr(owner: object, name: str, value: object) -> Iterator[None]:
     """Give `owner` an instance attribute, bypassing its `__setattr__`, and then put back what was there."""
     attributes = vars(owner)
     before = attributes.get(name, _ABSENT)

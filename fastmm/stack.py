@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 
 V5 = not transformers.__version__.startswith("4.")
 
@@ -89,7 +89,7 @@ def as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if V5:
         from transformers.core_model_loading import revert_weight_conversion
 
-        with shadowed(model, "_weight_conversions", None):  # those used in loading may be for quantised files
+        with override_attr(model, "_weight_conversions", None):  # those used in loading may be for quantised files
             return revert_weight_conversion(model, tensors)
 
     def published(name: str) -> str:

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 
 Backend = TypeVar("Backend")
 
@@ -30,4 +30,4 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
 
 
 def announce(kernel: str, problem: str, device: torch.device, dtype: torch.dtype) -> None:
-    notice(f"The Triton {kernel} kernel {problem} on {device} in {dtype}. Its slower PyTorch twin runs instead.")
+    warn_once(f"The Triton {kernel} kernel {problem} on {device} in {dtype}. Its slower PyTorch twin runs instead.")

@@ -13,7 +13,7 @@ FLOOR = -1e30  # stands in for a logit of -inf, so that probability x logit is 0
 
 
 @dataclass(frozen=True)
-class Shaping:
+class LogitTransform:
     """The map from the head's output x to the sampled logit: `softcap * tanh(scale * x / softcap) / temperature`."""
 
     scale: float = 1.0
@@ -27,14 +27,14 @@ class Shaping:
         return torch.tanh(raw * (self.scale / self.softcap)) * (self.softcap / self.temperature)
 
 
-def accumulate(tile: Tensor, targets: Tensor, running: Tensor, shaping: Shaping) -> None:
+def accumulate(tile: Tensor, targets: Tensor, running: Tensor, transform: LogitTransform) -> None:
     """Fold a tile into `running`, the `(rows, 4)` state of an online softmax.
 
     With z a row's logits so far, its columns are: the peak m, the mass `sum(exp(z - m))`, the moment
     `sum(exp(z - m) * (z - m))`, and the target's logit.
     """
     peak, mass, moment, chosen = running.unbind(1)
-    logits = shaping(tile).clamp_(min=FLOOR)
+    logits = transform(tile).clamp_(min=FLOOR)
     here, column = _locate(targets, tile)
     chosen.copy_(torch.where(here, logits.gather(1, column)[:, 0], chosen))
 
@@ -47,17 +47,17 @@ def accumulate(tile: Tensor, targets: Tensor, running: Tensor, shaping: Shaping)
     peak.copy_(new_peak)
 
 
-def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, shaping: Shaping) -> None:
+def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, transform: LogitTransform) -> None:
     """Overwrite a tile with its gradient.
 
     The columns of `totals`, `(rows, 4)`, are the log-sum-exp, the entropy H, and the gradients that arrive at the
     log-prob and at H. With p the softmax, d log-prob / dz = onehot - p, and dH / dz = -p (log p + H).
     """
     normaliser, entropy, grad_logp, grad_entropy = totals[:, :, None].unbind(1)
-    logits = shaping(tile).clamp_(min=FLOOR)
-    slope: Tensor | float = shaping.scale / shaping.temperature
-    if shaping.softcap is not None:
-        slope = slope * (1 - (logits * (shaping.temperature / shaping.softcap)).square_())
+    logits = transform(tile).clamp_(min=FLOOR)
+    slope: Tensor | float = transform.scale / transform.temperature
+    if transform.softcap is not None:
+        slope = slope * (1 - (logits * (transform.temperature / transform.softcap)).square_())
 
     logp = logits.sub_(normaliser)
     grad = logp.exp().mul_(logp.add_(entropy).mul_(-grad_entropy).sub_(grad_logp))

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastmm.kernels import logit_tiles
-from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.triton_rounding import rounded
 
 BLOCK = 2048
@@ -99,18 +99,25 @@ def differentiate_kernel(
     tl.store(tile + column, rounded(grad * slope, tile.dtype.element_ty), mask=inside)
 
 
-def accumulate(tile: Tensor, targets: Tensor, running: Tensor, shaping: Shaping) -> None:
-    _launch(accumulate_kernel, (len(tile),), tile, targets, running, shaping)
+def accumulate(tile: Tensor, targets: Tensor, running: Tensor, transform: LogitTransform) -> None:
+    _launch(accumulate_kernel, (len(tile),), tile, targets, running, transform)
 
 
-def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, shaping: Shaping) -> None:
-    _launch(differentiate_kernel, (len(tile), triton.cdiv(tile.shape[1], BLOCK)), tile, targets, totals, shaping)
+def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, transform: LogitTransform) -> None:
+    _launch(differentiate_kernel, (len(tile), triton.cdiv(tile.shape[1], BLOCK)), tile, targets, totals, transform)
 
 
 def _launch(
-    kernel: triton.JITFunction, grid: tuple[int, ...], tile: Tensor, targets: Tensor, state: Tensor, shaping: Shaping
+    kernel: triton.JITFunction,
+    grid: tuple[int, ...],
+    tile: Tensor,
+    targets: Tensor,
+    state: Tensor,
+    transform: LogitTransform,
 ) -> None:
-    cap = shaping.softcap or 1.0
-    factors = (shaping.scale / cap, cap / shaping.temperature)
+    cap = transform.softcap or 1.0
+    factors = (transform.scale / cap, cap / transform.temperature)
     with torch.cuda.device_of(tile):  # Triton launches on the current device, which need not be the head's
-        kernel[grid](tile, targets, state, tile.shape[1], *factors, shaping.softcap is not None, BLOCK, num_warps=WARPS)
+        kernel[grid](
+            tile, targets, state, tile.shape[1], *factors, transform.softcap is not None, BLOCK, num_warps=WARPS
+        )

@@ -15,13 +15,13 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from fastmm.kernels import first_use, logit_tiles
-from fastmm.kernels.logit_tiles import FLOOR, Shaping
+from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
 
 TILE_ROWS = 2048
 TILE_ELEMENTS = {"cpu": 1 << 21, "accelerator": 1 << 25}  # a CPU wants its tile in cache; a GPU wants few launches
 MAX_TILE_COLUMNS = 1 << 14  # bounds the slice of the head that is cast, and that of its fp32 gradient
 
-TileFunction = Callable[[Tensor, Tensor, Tensor, Shaping], None]
+TileFunction = Callable[[Tensor, Tensor, Tensor, LogitTransform], None]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def token_logprobs(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    shaping: Shaping,
+    transform: LogitTransform,
     backend: Backend | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-prob, and the entropy, under `softmax(shaping(hidden @ weight.T + bias))`.
@@ -60,19 +60,19 @@ def token_logprobs(
         )
     if backend is None:
         on_gpu = hidden.is_cuda and hidden.dtype != torch.float64
-        backend = checked_backend(hidden.device, hidden.dtype, shaping) if on_gpu else TORCH
-    return _TokenLogprobs.apply(hidden, weight, bias, targets, shaping, backend)
+        backend = checked_backend(hidden.device, hidden.dtype, transform) if on_gpu else TORCH
+    return _TokenLogprobs.apply(hidden, weight, bias, targets, transform, backend)
 
 
 def candidate_logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, candidates: Tensor, shaping: Shaping
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, candidates: Tensor, transform: LogitTransform
 ) -> Tensor:
     """Each target's log-prob among its `candidates` alone: `(tokens, k)` ids, padded with -1."""
 
     def among(hidden: Tensor, ids: Tensor) -> Tensor:
         known = ids.clamp(min=0)
         raw = torch.einsum("nh,nkh->nk", hidden, weight[known].to(hidden.dtype))
-        logits = shaping(raw if bias is None else raw + bias[known]).masked_fill(ids < 0, FLOOR)
+        logits = transform(raw if bias is None else raw + bias[known]).masked_fill(ids < 0, FLOOR)
         return logits[:, 0] - logits[:, 1:].logsumexp(1)
 
     ids = torch.cat([targets[:, None], candidates], 1)
@@ -82,22 +82,22 @@ def candidate_logprobs(
 
 
 @functools.cache
-def checked_backend(device: torch.device, dtype: torch.dtype, shaping: Shaping) -> Backend:
-    if problem := self_check(device, dtype, shaping):
+def checked_backend(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> Backend:
+    if problem := self_check(device, dtype, transform):
         first_use.announce("log-prob", problem, device, dtype)
     return TORCH if problem else triton_backend()
 
 
-def self_check(device: torch.device, dtype: torch.dtype, shaping: Shaping) -> str | None:
+def self_check(device: torch.device, dtype: torch.dtype, transform: LogitTransform) -> str | None:
     """The Triton kernel's problem on this device, forward or backward, or None."""
 
     def run(backend: Backend) -> list[Tensor]:
         tile = torch.randn(5, 3001, generator=torch.Generator().manual_seed(0)).to(device, dtype)
         targets = torch.tensor([0, 7, 3000, -4, 3001], device=device)
         running = _empty_softmax(len(tile), tile)
-        backend.accumulate(tile, targets, running, shaping)
+        backend.accumulate(tile, targets, running, transform)
         totals = torch.stack([running[:, 0] + running[:, 1].log(), *torch.ones_like(running.T[1:])], 1)
-        backend.differentiate(tile, targets, totals, shaping)
+        backend.differentiate(tile, targets, totals, transform)
         return [*running.T, tile.float()]
 
     return first_use.problem_with(triton_backend, TORCH, run, first_use.rounding_tolerance(dtype))
@@ -111,7 +111,7 @@ class _TokenLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        shaping: Shaping,
+        transform: LogitTransform,
         backend: Backend,
     ) -> tuple[Tensor, Tensor]:
         running = _empty_softmax(len(hidden), hidden)
@@ -121,12 +121,12 @@ class _TokenLogprobs(torch.autograd.Function):
                 head = _head_slice(weight, bias, columns, hidden.dtype)
                 for rows in row_spans:
                     tile = linear(hidden[rows], *head)
-                    backend.accumulate(tile, targets[rows] - columns.start, running[rows], shaping)
+                    backend.accumulate(tile, targets[rows] - columns.start, running[rows], transform)
 
         peak, mass, moment, chosen = running.unbind(1)
         entropy = mass.log() - moment / mass
         ctx.save_for_backward(hidden, weight, bias, targets, peak + mass.log(), entropy)
-        ctx.shaping, ctx.backend = shaping, backend
+        ctx.transform, ctx.backend = transform, backend
         return chosen - peak - mass.log(), entropy
 
     @staticmethod
@@ -145,7 +145,7 @@ class _TokenLogprobs(torch.autograd.Function):
                 grad_slice = torch.zeros_like(head[0], dtype=totals.dtype) if wants_weight else None
                 for rows in row_spans:
                     tile = linear(hidden[rows], *head)
-                    ctx.backend.differentiate(tile, targets[rows] - columns.start, totals[rows], ctx.shaping)
+                    ctx.backend.differentiate(tile, targets[rows] - columns.start, totals[rows], ctx.transform)
                     if grad_hidden is not None:
                         grad_hidden[rows] += tile @ head[0]
                     if grad_slice is not None:

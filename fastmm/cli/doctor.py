@@ -10,7 +10,7 @@ import torch
 
 import fastmm
 from fastmm.kernels import logprobs, lora
-from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.models.hardware import choose_dtype
 from fastmm.patches.grpo.patch import installed_edits
 from fastmm.patches.rewriter.ast_edits import PatchError
@@ -68,7 +68,7 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]
         where = "under Triton's interpreter, since on a CPU their PyTorch twins do the work"
         if _version("triton") is None:
             return ["Kernels: Triton is not installed, and on a CPU it is not needed."], True
-    problems = {"log-probs": logprobs.self_check(device, dtype, Shaping()), **lora.self_check(device, dtype)}
+    problems = {"log-probs": logprobs.self_check(device, dtype, LogitTransform()), **lora.self_check(device, dtype)}
     lines = [
         f"  {name}: {'FAILED, ' + problem if problem else 'matches PyTorch'}" for name, problem in problems.items()
     ]

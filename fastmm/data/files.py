@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from fastmm.data.layouts import PROMPT_KEYS, STRUCTURED_KEYS, normal_key
-from fastmm.notices import notice
-from fastmm.prompts.messages import RowError
+from fastmm.errors import RowError
+from fastmm.notices import warn_once
 
 Records = Iterator[tuple[int | None, Any]]  # each with the line that it starts on, where that is known
 
@@ -43,7 +43,9 @@ def _encoding(path: Path) -> str:
             return "utf-8"
         if not all(_decodes(line, "cp1252") for line in file):
             raise RowError(f"{path}, line {number} is not UTF-8 text. Save the file as UTF-8.")
-    notice(f"{path}, line {number} is not UTF-8, so the file is read as Windows-1252. If it is not, save it as UTF-8.")
+    warn_once(
+        f"{path}, line {number} is not UTF-8, so the file is read as Windows-1252. If it is not, save it as UTF-8."
+    )
     return "cp1252"
 
 

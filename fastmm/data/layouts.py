@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fastmm.errors import RowError
 from fastmm.media.sources import is_path
 from fastmm.modalities import MEDIA
-from fastmm.prompts.messages import Conversation, RowError
+from fastmm.prompts.messages import Conversation
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
 MEDIA_KEYS = tuple(f"{kind}{plural}" for kind in MEDIA for plural in ("", "s"))

@@ -17,8 +17,9 @@ from PIL import Image
 
 from fastmm.data.files import Records, read_records
 from fastmm.data.layouts import MEDIA_KEYS, PROMPT_KEYS, normal_key, to_row
-from fastmm.notices import notice
-from fastmm.prompts.messages import RowError, prompt_with_media
+from fastmm.errors import RowError
+from fastmm.notices import warn_once
+from fastmm.prompts.messages import prompt_with_media
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _CODED = (datasets.Image, datasets.Audio, datasets.Video)
@@ -87,7 +88,9 @@ def _stored(
 ) -> Any:
     """Read the records once to learn each column's type, and again to write them."""
     if not hasattr(datasets, "Json"):
-        notice("This version of `datasets` cannot store such rows unchanged, so load_data returns a list, in memory.")
+        warn_once(
+            "This version of `datasets` cannot store such rows unchanged, so load_data returns a list, in memory."
+        )
         return list(_rows(read, path, verify))
     seen: defaultdict[str, set[type]] = defaultdict(set)
     digest = datasets.fingerprint.Hasher()

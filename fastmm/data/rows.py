@@ -9,9 +9,10 @@ from datasets.table import InMemoryTable
 from PIL import Image
 
 from fastmm.data.loading import without_decoding
+from fastmm.errors import RowError
 from fastmm.media.images import load_image
 from fastmm.media.sources import describe
-from fastmm.prompts.messages import RowError, column_media
+from fastmm.prompts.messages import column_media
 
 NUMBER = "fastmm_row"  # the entry that tells a row's place in its dataset
 _PICTURES = "fastmm_pictures"  # in a stream's row: the image columns, which are still to be decoded

@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.recurrent import StateCache
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 from fastmm.stack import query_count, query_range, rope_settings
 
 NAME = "fastmm"
@@ -36,7 +36,7 @@ class NotShareable(Exception):
 
 
 @dataclass(frozen=True)
-class Mixing:
+class AttentionParams:
     """How one attention layer weighs its keys."""
 
     scale: float
@@ -52,25 +52,27 @@ class Mixing:
 Recur = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
 
 
-class Phase(Protocol):
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor | None:
+class AttentionBackend(Protocol):
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor | None:
         """`(rows, heads, tokens, width)` in and out. None asks for the model's own attention."""
 
     def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
         """`(rows, tokens, width)` in and out of a recurrent layer."""
 
 
-class Router:
-    def __init__(self, runner: Runner) -> None:
+class AttentionDispatcher:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._modules = set(runner.anatomy.decoder.modules())
-        configs = [runner.anatomy.text_config, *(vars(module).get("config") for module in self._modules)]
+        self._modules = set(runner.structure.decoder.modules())
+        configs = [runner.structure.text_config, *(vars(module).get("config") for module in self._modules)]
         self._configs = list({id(config): config for config in configs if config is not None}.values())
         self._recurrent = [module for module in self._modules if _is_recurrent(module)]
 
     def require_shareable(self) -> None:
         """Refuse what shows only at lengths that a short comparison does not reach."""
-        config = self._runner.anatomy.text_config
+        config = self._runner.structure.text_config
         if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
             raise NotShareable(f"it has layers of type {', '.join(sorted(unknown))}")
         rope = rope_settings(config)
@@ -79,7 +81,7 @@ class Router:
                 raise NotShareable(f"its {settings['rope_type']} position encoding changes with the row's length")
 
     @contextmanager
-    def routed(self, phase: Phase, *, own_masks: bool = False) -> Iterator[None]:
+    def dispatching(self, phase: AttentionBackend, *, own_masks: bool = False) -> Iterator[None]:
         """Route the forwards inside the block. `own_masks` lets the model build its masks, for its own attention."""
 
         def again(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -93,26 +95,26 @@ class Router:
         with ExitStack() as stack:
             stack.enter_context(self._route(phase, masks))
             for module in self._modules.intersection(self._runner.checkpointed()):
-                routed = partial(checkpoint, module._gradient_checkpointing_func)
-                stack.enter_context(shadowed(module, "_gradient_checkpointing_func", routed))
+                dispatching = partial(checkpoint, module._gradient_checkpointing_func)
+                stack.enter_context(override_attr(module, "_gradient_checkpointing_func", dispatching))
             yield
 
     @contextmanager
-    def _route(self, phase: Phase, masks: list[Any] | None) -> Iterator[None]:
+    def _route(self, phase: AttentionBackend, masks: list[Any] | None) -> Iterator[None]:
         with _lock, ExitStack() as stack:
             if not any(config._attn_implementation == NAME for config in self._configs):
                 for config in self._configs:
                     route = _Route(phase, config._attn_implementation, masks)
-                    stack.enter_context(shadowed(config, "_fastmm_route", route))
-                    stack.enter_context(shadowed(config, "_attn_implementation_internal", NAME))
+                    stack.enter_context(override_attr(config, "_fastmm_route", route))
+                    stack.enter_context(override_attr(config, "_attn_implementation_internal", NAME))
                 for layer in self._recurrent:
-                    stack.enter_context(shadowed(layer, "forward", partial(_recur, layer.forward, layer, phase)))
+                    stack.enter_context(override_attr(layer, "forward", partial(_recur, layer.forward, layer, phase)))
             yield
 
 
 @dataclass(frozen=True)
 class _Route:
-    phase: Phase
+    phase: AttentionBackend
     implementation: str  # the model's own
     masks: list[Any] | None  # the long masks that the model has asked for, unbuilt; None if the phase does its own
 
@@ -126,19 +128,19 @@ def _attention(
     for name, option in options.items():
         if isinstance(option, Tensor) and name not in ("s_aux", *_HARMLESS):
             raise NotShareable(f"its attention takes `{name}`")
-    mixing = Mixing(
+    params = AttentionParams(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
         **(_from_token(attention_mask, route, query.device) if _is_token(attention_mask) else {}),
         softcap=options.get("softcap"),
         sinks=options.get("s_aux"),
         dropout=options.get("dropout", 0.0),
     )
-    output = route.phase.attend(layer, query, key, value, mixing)
+    output = route.phase.attend(layer, query, key, value, params)
     if output is not None:
         return output.transpose(1, 2).contiguous(), None
     eager = getattr(inspect.getmodule(type(layer)), "eager_attention_forward", None)
     own = AttentionInterface().get(route.implementation, eager)
-    with shadowed(layer.config, "_attn_implementation_internal", route.implementation):
+    with override_attr(layer.config, "_attn_implementation_internal", route.implementation):
         return own(layer, query, key, value, attention_mask, **options)
 
 
@@ -180,7 +182,7 @@ def _is_recurrent(module: nn.Module) -> bool:
     return convolves and "cache" in inspect.signature(module.forward).parameters
 
 
-def _recur(forward: Callable[..., Any], layer: nn.Module, phase: Phase, *args: Any, **kwargs: Any) -> Any:
+def _recur(forward: Callable[..., Any], layer: nn.Module, phase: AttentionBackend, *args: Any, **kwargs: Any) -> Any:
     def run(hidden: Tensor, states: StateCache) -> Tensor:
         return forward(hidden, *args[1:], **{**kwargs, "cache": states, "attention_mask": None})  # nothing is padded
 

@@ -13,45 +13,45 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from fastmm.engine.host_cache import Recall, digest
+from fastmm.engine.host_cache import HostCache, digest
 from fastmm.modalities import MEDIA
-from fastmm.models.structure import Anatomy
+from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 
 Seam = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
 
 
-class Towers:
+class EncoderCache:
     """Keeps, on each `Prompt`, what the frozen part of a model makes of its media."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy = anatomy
+    def __init__(self, structure: ModelStructure) -> None:
+        self._structure = structure
         self._owner = self  # models with the same towers have the same owner, and share results
-        self._recall, self._weights = Recall(), list[Any]()
+        self._host_cache, self._weights = HostCache(), list[Any]()
         self._seams: list[Seam] = []
         self.refresh()
 
     def refresh(self) -> None:
         """Look again at what is frozen: a callback may have changed that."""
-        base = self._anatomy.base
-        parts = (*self._anatomy.media_modules.values(), base.get_input_embeddings())
+        base = self._structure.base
+        parts = (*self._structure.media_modules.values(), base.get_input_embeddings())
         frozen = [weight for part in parts for weight in part.parameters() if not weight.requires_grad]
         weights = [(weight.data_ptr(), weight._version) for weight in frozen]
         if weights != self._weights:
-            self._recall, self._weights = Recall(), weights
+            self._host_cache, self._weights = HostCache(), weights
         # Some models embed image codes with the text embeddings.
         if all(map(_is_frozen, parts)):
             self._seams = self._feature_methods()
         else:
-            self._seams = [(tower, "forward") for tower in self._anatomy.towers if _is_frozen(tower)]
+            self._seams = [(tower, "forward") for tower in self._structure.encoders if _is_frozen(tower)]
 
-    def share_with(self, policy: "Towers") -> None:
+    def share_with(self, policy: "EncoderCache") -> None:
         """Let a separate reference model use the policy's results, if its towers have the same weights."""
         self._owner, self._seams = self, []
-        mine, theirs = (dict(towers._anatomy.base.named_modules()) for towers in (self, policy))
+        mine, theirs = (dict(towers._structure.base.named_modules()) for towers in (self, policy))
         names = {module: name for name, module in theirs.items()}
-        media = policy._anatomy.media_modules
+        media = policy._structure.media_modules
         frozen = [name for name, module in media.items() if _is_frozen(module)]
         if all(name in mine and _same_weights(mine[name], media[name]) for name in frozen):
             self._owner = policy._owner
@@ -84,7 +84,7 @@ class Towers:
         with ExitStack() as stack:
             for module, name in self._seams if prompt.media else ():
                 label = f"{type(module).__name__}.{name}" if name == "forward" else name
-                stack.enter_context(shadowed(module, name, remembered(label, getattr(module, name))))
+                stack.enter_context(override_attr(module, name, remembered(label, getattr(module, name))))
             yield
 
     @contextmanager
@@ -93,19 +93,22 @@ class Towers:
         if self._seams:
             yield prompt
         else:
-            with shadowed(self, "_seams", self._feature_methods()), shadowed(self._owner, "_recall", Recall()):
+            with (
+                override_attr(self, "_seams", self._feature_methods()),
+                override_attr(self._owner, "_host_cache", HostCache()),
+            ):
                 yield replace(prompt, encoded={})
 
     @torch.no_grad()
     def _result(self, prompt: Prompt, call: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
         """From an earlier prompt with the same media, if it is still held."""
-        key = (digest(prompt.media), *call[1:], torch.is_autocast_enabled(self._anatomy.base.device.type))
-        if (result := self._recall.get(key)) is None:
-            self._recall.put(key, result := compute())
+        key = (digest(prompt.media), *call[1:], torch.is_autocast_enabled(self._structure.base.device.type))
+        if (result := self._host_cache.get(key)) is None:
+            self._host_cache.put(key, result := compute())
         return result
 
     def _feature_methods(self) -> list[Seam]:
-        owners = (self._anatomy.base, *self._anatomy.base.children())
+        owners = (self._structure.base, *self._structure.base.children())
         names = [f"get_{kind}_features" for kind in MEDIA]
         return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
 

@@ -14,27 +14,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.attention_backend import Router
+from fastmm.engine.attention_backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.cuda_graph import Replayer, recorder_for
-from fastmm.engine.generation.sampler import Completion, Sampling
-from fastmm.engine.generation.scheduler import Rollouts
-from fastmm.engine.hf_fallback import generate
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.generation.cuda_graph import CudaGraphRunner, recorder_for
+from fastmm.engine.generation.sampler import Completion, SamplingParams
+from fastmm.engine.generation.scheduler import Scheduler
+from fastmm.engine.hf_fallback import generate_with_transformers
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import obstacle
-from fastmm.engine.phases import Clock
-from fastmm.engine.prefill import Prefix, read_prefix
-from fastmm.engine.scoring.lm_head import Head, logprobs_from_logits
+from fastmm.engine.phases import Phases
+from fastmm.engine.prefill import Prefix, prefill
+from fastmm.engine.scoring.lm_head import LMHead, logprobs_from_logits
 from fastmm.engine.scoring.packed_forward import continue_prefixes
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.models.structure import context_length
-from fastmm.notices import logger, notice
+from fastmm.notices import logger, warn_once
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import evaluating, shadowed
+from fastmm.scoped import evaluating, override_attr
 
 
 @dataclass(frozen=True)
-class Rows:
+class ScoringBatch:
     """Completions to score."""
 
     prompts: Sequence[Prompt]  # one for each row
@@ -43,8 +43,8 @@ class Rows:
     candidates: Tensor | None = None  # (rows, columns, k): normalise over these ids alone, as vLLM did
     frames: Tensor | None = None  # (rows, columns, codes): what is fed in place of `tokens`, to a model that has frames
 
-    def __getitem__(self, span: slice) -> "Rows":
-        return Rows(*(None if part is None else part[span] for part in vars(self).values()))  # type: ignore[arg-type]
+    def __getitem__(self, span: slice) -> "ScoringBatch":
+        return ScoringBatch(*(None if part is None else part[span] for part in vars(self).values()))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -62,19 +62,21 @@ class _States:
 
 class Engine:
     def __init__(self, model: Any, temperature: float = 1.0, head_in_fp32: bool = False, role: str = "policy") -> None:
-        self.runner = Runner(model)
+        self.runner = ModelRunner(model)
         self.path: str | None = None  # "shared" or "plain", from first use on
-        self.read_ahead: dict[Prompt, Prefix] = {}  # from sampling, for the policy pass
-        self._router = Router(self.runner)
-        self.clock = Clock()
-        self.rollouts = Rollouts(self.runner, self._router, Replayer(recorder_for(model)), self.clock, temperature)
+        self.prefilled: dict[Prompt, Prefix] = {}  # from sampling, for the policy pass
+        self._dispatcher = AttentionDispatcher(self.runner)
+        self.phases = Phases()
+        self.scheduler = Scheduler(
+            self.runner, self._dispatcher, CudaGraphRunner(recorder_for(model)), self.phases, temperature
+        )
         self._temperature, self._head_in_fp32, self._role = temperature, head_in_fp32, role
         self._checked: set[frozenset[str]] = set()
         self._open: dict[Prompt, OpenPrefix] = {}
         self._peeked: dict[Prompt, OpenPrefix] = {}
 
-    def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, tokenizer: Any = None, train_next: bool = False
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, tokenizer: Any = None, train_next: bool = False
     ) -> list[Completion]:
         """One completion for each entry of `prompts`, in which the rows of a group stand together.
 
@@ -83,23 +85,23 @@ class Engine:
         """
         if not prompts:
             return []
-        with self.clock.timing("encode"):
+        with self.phases.timing("encode"):
             self._admit(prompts)
-        if context := context_length(self.runner.anatomy.base.config):
+        if context := context_length(self.runner.structure.base.config):
             room = max(1, context - max(map(len, prompts)))
             sampling = replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens or room))
-        self.read_ahead = {}
+        self.prefilled = {}
         if train_next and self.path == "shared" and not sampling.other:
-            with torch.enable_grad(), self.clock.timing("encode"):
-                self.read_ahead = {prompts[0]: read_prefix(self.runner, self._router, prompts[0])}
-        with torch.no_grad(), evaluating(self.runner.anatomy.model):
+            with torch.enable_grad(), self.phases.timing("encode"):
+                self.prefilled = {prompts[0]: prefill(self.runner, self._dispatcher, prompts[0])}
+        with torch.no_grad(), evaluating(self.runner.structure.model):
             if self.path == "shared" and not sampling.other:
-                return self.rollouts.sample(prompts, sampling, self.read_ahead)
+                return self.scheduler.sample(prompts, sampling, self.prefilled)
             if self.path == "shared":
-                notice(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
-            return generate(self.runner, prompts, sampling, self._temperature, tokenizer)
+                warn_once(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
+            return generate_with_transformers(self.runner, prompts, sampling, self._temperature, tokenizer)
 
-    def score(self, rows: Rows, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
+    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
         """Log-probs and entropies.
 
         The prompts in `keep` stay read for a later call, which must come before any weight changes. Their share of
@@ -108,7 +110,7 @@ class Engine:
         self._admit(rows.prompts)
         shareable = self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
         if self.path == "shared" and not shareable:
-            notice("A tool returned an image, so rows in such a micro-batch are scored on the plain path.")
+            warn_once("A tool returned an image, so rows in such a micro-batch are scored on the plain path.")
         states = self._shared(rows, keep, routers) if shareable else self._plain(rows, routers)
 
         real = torch.arange(rows.tokens.shape[1]) < torch.tensor(rows.lengths)[:, None]
@@ -128,9 +130,9 @@ class Engine:
         return Scores(logprobs, entropy, gates)
 
     @torch.no_grad()
-    def peek(self, rows: Rows) -> Scores:
+    def peek(self, rows: ScoringBatch) -> Scores:
         """`score` without a graph, in the middle of a policy pass, whose kept prompts it leaves alone."""
-        with shadowed(self, "_open", self._peeked):
+        with override_attr(self, "_open", self._peeked):
             return self.score(rows, keep=rows.prompts[-1:])
 
     @property
@@ -141,13 +143,13 @@ class Engine:
         """Drop every prompt that is still read."""
         self._open.clear()
         self._peeked.clear()
-        self.read_ahead = {}
+        self.prefilled = {}
 
-    def _values(self, states: Tensor, rows: Rows, where: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+    def _values(self, states: Tensor, rows: ScoringBatch, where: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         targets, candidates = rows.tokens[where], None if rows.candidates is None else rows.candidates[where]
         if self._head is None:
             return logprobs_from_logits(states, targets, candidates, self._temperature)
-        frames = self.runner.anatomy.frames
+        frames = self.runner.structure.frames
         if frames is None:
             return self._head.logprobs(states, targets, candidates)
         values = self._head.logprobs(states, targets, None, frames.logit_bias(early=False))
@@ -155,7 +157,7 @@ class Engine:
         again = self._head.logprobs(states[early], targets[early], None, frames.logit_bias(early=True))
         return values[0].index_put(early, again[0]), values[1].index_put(early, again[1])
 
-    def _shared(self, rows: Rows, keep: Collection[Prompt], routers: bool) -> _States:
+    def _shared(self, rows: ScoringBatch, keep: Collection[Prompt], routers: bool) -> _States:
         fed = (rows.tokens if rows.frames is None else rows.frames).cpu()  # one wait for a GPU, and not one a row
         live = [row for row in zip(rows.prompts, fed, rows.lengths, strict=True) if row[2] or routers]
         used = dict.fromkeys(prompt for prompt, _, _ in live)
@@ -183,20 +185,20 @@ class Engine:
         if not distinct:
             return [() for _ in inputs]
         rows = [(prefixes[prompt], tokens) for (prompt, _), tokens in distinct.items()]
-        output = continue_prefixes(self.runner, self._router, rows, routers=routers)
+        output = continue_prefixes(self.runner, self._dispatcher, rows, routers=routers)
         sizes = [len(tokens) for tokens in distinct.values()]
         pieces = zip(*(tensor[0].split(sizes) for tensor in (output.hidden, *output.routers)), strict=True)
         found = dict(zip(distinct, pieces, strict=True))
         return [found.get(key, ()) for key in keys]
 
     def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
-        if torch.is_grad_enabled() and prompt in self.read_ahead:
-            self._open[prompt] = OpenPrefix(self.read_ahead.pop(prompt))
+        if torch.is_grad_enabled() and prompt in self.prefilled:
+            self._open[prompt] = OpenPrefix(self.prefilled.pop(prompt))
         if prompt not in self._open:
-            self._open[prompt] = OpenPrefix(read_prefix(self.runner, self._router, prompt, routers=routers))
+            self._open[prompt] = OpenPrefix(prefill(self.runner, self._dispatcher, prompt, routers=routers))
         return self._open[prompt].borrow() if keep else self._open.pop(prompt).settle()
 
-    def _plain(self, rows: Rows, routers: bool) -> _States:
+    def _plain(self, rows: ScoringBatch, routers: bool) -> _States:
         """Without a measured head, the states are the model's own logits."""
         states, pieces = [], []
         for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
@@ -218,9 +220,9 @@ class Engine:
                 continue
             self._checked.add(inputs)
             with self._probing():
-                reason = obstacle(self.runner, self._router, prompt) if self._head else _UNKNOWN_HEAD
-            name = type(self.runner.anatomy.base).__name__
-            if reason is not None and self.runner.anatomy.frames:
+                reason = obstacle(self.runner, self._dispatcher, prompt) if self._head else _UNKNOWN_HEAD
+            name = type(self.runner.structure.base).__name__
+            if reason is not None and self.runner.structure.frames:
                 raise RuntimeError(f"{name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
             if reason is not None:
                 logger.warning(f"The {self._role} ({name}) runs on the slower plain path, because {reason}.")
@@ -229,15 +231,15 @@ class Engine:
             self.path = "shared" if reason is None else "plain"
 
     @cached_property
-    def _head(self) -> Head | None:
+    def _head(self) -> LMHead | None:
         with self._probing():
-            return Head.measure(self.runner, self._temperature, self._head_in_fp32)
+            return LMHead.measure(self.runner, self._temperature, self._head_in_fp32)
 
     @contextmanager
     def _probing(self) -> Iterator[None]:
         """Run the model without a trace: not on its gradients, and not on the random numbers of the run."""
         gpus = [self.runner.device] if self.runner.device.type == "cuda" else []
-        with torch.no_grad(), evaluating(self.runner.anatomy.model), torch.random.fork_rng(gpus):
+        with torch.no_grad(), evaluating(self.runner.structure.model), torch.random.fork_rng(gpus):
             yield
         torch.clear_autocast_cache()  # weights that were cast without a graph must not be reused with one
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.prompts.prompt import Prompt
 
@@ -38,9 +38,9 @@ def bad_weights_error(names: list[str]) -> NotFinite:
     )
 
 
-def bad_logits_error(runner: Runner, prompt: Prompt, completion: Tensor | None = None) -> NotFinite:
+def bad_logits_error(runner: ModelRunner, prompt: Prompt, completion: Tensor | None = None) -> NotFinite:
     """Run the row again, to name the first module that gives such a value."""
-    base = runner.anatomy.base
+    base = runner.structure.base
     if names := damaged_weights(base):
         return bad_weights_error(names)
     culprits: list[str] = []

@@ -9,18 +9,18 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria
 
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.sampler import Completion, Sampling, policy_scores
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.generation.sampler import Completion, SamplingParams, policy_scores
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.prompts.prompt import Prompt, runs
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 from fastmm.stack import encodes_media_once
 
 
-def generate(
-    runner: Runner, prompts: Sequence[Prompt], sampling: Sampling, temperature: float, tokenizer: Any
+def generate_with_transformers(
+    runner: ModelRunner, prompts: Sequence[Prompt], sampling: SamplingParams, temperature: float, tokenizer: Any
 ) -> list[Completion]:
     """One completion for each entry of `prompts`."""
-    model, base = runner.anatomy.model, runner.anatomy.base
+    model, base = runner.structure.model, runner.structure.base
     # Such a model encodes the media once and repeats the result. Any other is given a copy for each row.
     repeats_itself = sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base)
     completions = []
@@ -38,9 +38,9 @@ def generate(
         recorder = _Recorder(runner, prompt, temperature)
         with ExitStack() as stack:
             stack.enter_context(base.register_forward_hook(recorder.see_logits))
-            stack.enter_context(runner.towers.remembering(prompt))
+            stack.enter_context(runner.encoder_cache.remembering(prompt))
             for owner in {model, base}:  # `generate` fills every unset option from the checkpoint's own config
-                stack.enter_context(shadowed(owner, "generation_config", GenerationConfig()))
+                stack.enter_context(override_attr(owner, "generation_config", GenerationConfig()))
             output = model.generate(**inputs, generation_config=config, stopping_criteria=[recorder])
         sequences = output if isinstance(output, Tensor) else output.sequences
         in_step = "num_beams" not in sampling.other and len(recorder.logprobs) == sequences.shape[1] - len(prompt)
@@ -54,7 +54,7 @@ def generate(
 class _Recorder(StoppingCriteria):
     """Stops nothing. It is the one place where `generate` shows each token as it is drawn."""
 
-    def __init__(self, runner: Runner, prompt: Prompt, temperature: float) -> None:
+    def __init__(self, runner: ModelRunner, prompt: Prompt, temperature: float) -> None:
         self._runner, self._prompt, self._temperature = runner, prompt, temperature
         self._logits = torch.empty(0)
         self.logprobs: list[Tensor] = []
@@ -79,7 +79,7 @@ def _repeated(value: Any, rows: int) -> Any:
     return value * rows if isinstance(value, list) else value
 
 
-def _unpadded(tokens: list[int], sampling: Sampling) -> list[int]:
+def _unpadded(tokens: list[int], sampling: SamplingParams) -> list[int]:
     tokens = sampling.until_stop(tokens)
     if "stop_strings" in sampling.other:  # a row that met one is padded, with no end token
         while len(tokens) > 1 and tokens[-1] == sampling.pad_token_id not in sampling.eos_token_id:

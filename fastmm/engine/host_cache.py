@@ -13,7 +13,7 @@ from transformers.utils import ModelOutput
 LIMIT = 1 << 30  # bytes of host memory
 
 
-class Recall:
+class HostCache:
     """Holds results on the host, and drops the one that has gone unused the longest."""
 
     def __init__(self) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.encoder_cache import Towers
-from fastmm.models.structure import Anatomy
+from fastmm.engine.encoder_cache import EncoderCache
+from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 
 
 @dataclass(frozen=True)
@@ -23,24 +23,24 @@ class Output:
     routers: tuple[Tensor, ...]  # (rows, tokens, experts) for each mixture-of-experts layer, if asked for
 
 
-class Runner:
+class ModelRunner:
     """One model, and the ways that both paths call it."""
 
     def __init__(self, model: Any) -> None:
-        self.anatomy = Anatomy(model)
-        self.towers = Towers(self.anatomy)
+        self.structure = ModelStructure(model)
+        self.encoder_cache = EncoderCache(self.structure)
 
     @property
     def device(self) -> torch.device:
-        device = self.anatomy.base.get_input_embeddings().weight.device
+        device = self.structure.base.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device  # accelerate loads offloaded weights itself
 
     def inputs(self, prompt: Prompt, completion: Tensor | None = None) -> dict[str, Any]:
-        return prompt.inputs(self.device, self.anatomy.base.dtype, completion)
+        return prompt.inputs(self.device, self.structure.base.dtype, completion)
 
     def read(self, prompt: Prompt, completion: Tensor | None = None, *, keep: int = 1, routers: bool = False) -> Output:
         """Run one row, with its media."""
-        with self.towers.remembering(prompt):
+        with self.encoder_cache.remembering(prompt):
             return self.run(self.inputs(prompt, completion), keep=keep, routers=routers)
 
     def run(self, inputs: dict[str, Any], *, keep: int = 1, routers: bool = False) -> Output:
@@ -57,18 +57,18 @@ class Runner:
         # Without a mask, transformers would search the positions for packed sequences.
         everything = inputs["input_ids"].new_ones(inputs["input_ids"].shape[:2])
         with (
-            self.anatomy.decoder.register_forward_pre_hook(before_decoder, with_kwargs=True),
-            self.anatomy.head.register_forward_pre_hook(before_head),
+            self.structure.decoder.register_forward_pre_hook(before_decoder, with_kwargs=True),
+            self.structure.head.register_forward_pre_hook(before_head),
             self._without_reentry(),
         ):
-            output = self.anatomy.model(**{"attention_mask": everything, **inputs}, **self.options(routers))
+            output = self.structure.model(**{"attention_mask": everything, **inputs}, **self.options(routers))
         hidden = seen["hidden"]
         gates = (output.router_logits or ()) if routers else ()
         gates = tuple(gate.view(*hidden.shape[:2], -1) for gate in gates)
         return Output(hidden, output.logits, seen.get("positions"), gates)
 
     def options(self, routers: bool = False) -> dict[str, Any]:
-        named = routers or getattr(self.anatomy.text_config, "output_router_logits", False)
+        named = routers or getattr(self.structure.text_config, "output_router_logits", False)
         return {"use_cache": False, "return_dict": True, **({"output_router_logits": routers} if named else {})}
 
     def checkpointed(self) -> list[Any]:
@@ -79,7 +79,7 @@ class Runner:
 
     @cached_property
     def _checkpointable(self) -> list[Any]:
-        return [module for module in self.anatomy.base.modules() if hasattr(module, "gradient_checkpointing")]
+        return [module for module in self.structure.base.modules() if hasattr(module, "gradient_checkpointing")]
 
     @contextmanager
     def _without_reentry(self) -> Iterator[None]:
@@ -87,5 +87,5 @@ class Runner:
         with ExitStack() as stack:
             for module in self.checkpointed():
                 checkpoint = partial(module._gradient_checkpointing_func, use_reentrant=False)
-                stack.enter_context(shadowed(module, "_gradient_checkpointing_func", checkpoint))
+                stack.enter_context(override_attr(module, "_gradient_checkpointing_func", checkpoint))
             yield

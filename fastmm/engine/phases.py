@@ -9,7 +9,7 @@ import torch
 PHASES = ("media", "encode", "rollout", "reward", "reference", "policy")
 
 
-class Clock:
+class Phases:
     """A phase that runs inside another is taken out of that one's time."""
 
     def __init__(self) -> None:

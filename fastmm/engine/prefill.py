@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastmm.engine.attention import causal_attention
-from fastmm.engine.attention_backend import Mixing, Recur, Router
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams, Recur
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.recurrent import StateCache
 from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.prompts.prompt import Prompt
@@ -38,10 +38,10 @@ class Prefix:
         return replace(self, layers=layers, hidden=hidden, routers=routers)
 
 
-def read_prefix(runner: Runner, router: Router, prompt: Prompt, *, routers: bool = False) -> Prefix:
+def prefill(runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, *, routers: bool = False) -> Prefix:
     """The model runs as it always does, with its own masks and positions. This only watches."""
     recorder = _Recorder()
-    with router.routed(recorder, own_masks=True):
+    with dispatcher.dispatching(recorder, own_masks=True):
         output = runner.read(prompt, routers=routers)
     layers, recorder.layers = recorder.layers, None
     assert layers is not None
@@ -50,9 +50,9 @@ def read_prefix(runner: Runner, router: Router, prompt: Prompt, *, routers: bool
     return Prefix(dict(layers), hidden, output.logits[:, -1].detach(), last.to(runner.device), output.routers)
 
 
-def read_whole(runner: Runner, router: Router, prompt: Prompt, completion: Tensor) -> Tensor:
+def read_whole(runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, completion: Tensor) -> Tensor:
     """A row's hidden states, with the model's own masks, but built in blocks."""
-    with router.routed(_Recorder(), own_masks=True):
+    with dispatcher.dispatching(_Recorder(), own_masks=True):
         return runner.read(prompt, completion).hidden
 
 
@@ -76,12 +76,14 @@ class _Recorder:
         # None once the forward is over, so that the recomputation of a checkpointed layer keeps nothing.
         self.layers: defaultdict[nn.Module, Record] | None = defaultdict(dict)
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor | None:
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor | None:
         dtype = compute_dtype(value)
         key, value = key.to(dtype), value.to(dtype)
         if self.layers is not None:
             self.layers[layer] = {"keys": key, "values": value}
-        return causal_attention(query.to(dtype), key, value, mixing) if mixing.causal or mixing.visible else None
+        return causal_attention(query.to(dtype), key, value, params) if params.causal or params.visible else None
 
     def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
         return run(hidden, StateCache({}, {} if self.layers is None else self.layers[layer]))

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 
 from fastmm.data.loading import load_data
 from fastmm.data.rows import READ_ERRORS, unreadable
+from fastmm.errors import RowError
 from fastmm.health import preview as previews
 from fastmm.health.report import Report
 from fastmm.health.trial import Example, try_reward
@@ -17,9 +18,9 @@ from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.loader import FastModel
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import RowError, prompt_with_media
+from fastmm.prompts.messages import prompt_with_media
 
 PREVIEW_ROWS, TRIAL_GROUPS = 4, 4
 
@@ -50,7 +51,7 @@ def check(
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
     processor = processor or checkpoint.load_processor()
     budget = Budget(context_length(checkpoint.config), max_completion_length, max_prompt_length, max_seq_length)
-    encoder = Encoder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
+    encoder = PromptBuilder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
     report = Report(budget)
     try:
         rows = load_data(data, verify=False)
@@ -76,7 +77,7 @@ def check(
     return report
 
 
-def _examples(rows: Any, encoder: Encoder, report: Report) -> Iterator[Example]:
+def _examples(rows: Any, encoder: PromptBuilder, report: Report) -> Iterator[Example]:
     """The rows that can be trained on. All rows enter the report."""
     indexable = isinstance(rows, Sequence) or hasattr(rows, "num_rows")
     for number, item in enumerate(tqdm(range(len(rows)) if indexable else rows, desc="Checking", unit="row")):

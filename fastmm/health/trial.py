@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerState
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Sampling
+from fastmm.engine.generation.sampler import SamplingParams
 from fastmm.health.diagnosis import varies
 from fastmm.health.report import Report
 from fastmm.health.rewards import RewardError, as_rewards
@@ -33,10 +33,10 @@ def try_reward(
     tokenizer, engine = getattr(processor, "tokenizer", processor), Engine(model)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     settings["eos_token_id"] = model.generation_config.eos_token_id
-    sampling = Sampling.from_settings(settings, [tokenizer.eos_token_id], engine.runner.anatomy.never_sampled)
+    sampling = SamplingParams.from_settings(settings, [tokenizer.eos_token_id], engine.runner.structure.never_sampled)
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
-        ids = [completion.tokens for completion in engine.sample([example.prompt] * group, sampling, tokenizer)]
+        ids = [completion.tokens for completion in engine.generate([example.prompt] * group, sampling, tokenizer)]
         texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
         try:
             groups.append(as_rewards(name, _call(reward, example.row, ids, texts), group))

@@ -8,9 +8,9 @@ from typing import Any
 import av
 import numpy as np
 
+from fastmm.errors import RowError
 from fastmm.media.images import as_array
 from fastmm.media.sources import describe, is_file, opened, reading
-from fastmm.prompts.messages import RowError
 
 MIN_SECONDS = 0.1  # a shorter sound is padded with silence, or some encoders would make no token of it
 

@@ -15,7 +15,7 @@ import av
 import fsspec
 from PIL import Image
 
-from fastmm.prompts.messages import RowError
+from fastmm.errors import RowError
 
 MAX_DOWNLOAD_BYTES = 8 << 30
 TIMEOUT_SECONDS = 60

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from fastmm.models import memory
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 
 MIN_BYTES = 1 << 20  # a smaller input is not worth moving
 RESERVE_SHARE = 0.25  # of the device stays free for the backward,
@@ -45,7 +45,7 @@ class Activations:
         for layer in layers if self.enabled else ():
             if layer.gradient_checkpointing:
                 run = partial(self._run, layer._gradient_checkpointing_func)
-                stack.enter_context(shadowed(layer, "_gradient_checkpointing_func", run))
+                stack.enter_context(override_attr(layer, "_gradient_checkpointing_func", run))
 
     def _leave(self, *_: Any) -> None:
         if torch.is_grad_enabled() and self._entered:

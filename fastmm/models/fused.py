@@ -18,9 +18,9 @@ from fastmm.kernels.layer_ops import ACTIVATIONS
 from fastmm.kernels.lora import Adapter, Projection, project
 from fastmm.models.norms import SlimNorm, slim_norm
 from fastmm.models.quantization import quantized_weight
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
-from fastmm.scoped import shadowed
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
+from fastmm.scoped import override_attr
 
 FEW_ROWS = 16  # up to here, bitsandbytes multiplies by 4-bit weights without writing them out, which is faster
 _GATED = ("gate_proj", "up_proj", "down_proj")
@@ -29,7 +29,7 @@ SHARING = (("q_proj", "k_proj", "v_proj"), ("in_proj_qkv", "in_proj_z", "in_proj
 
 def install_kernels(model: Any) -> None:
     """Safe to call again."""
-    modules = list(Anatomy(model).decoder.modules())
+    modules = list(ModelStructure(model).decoder.modules())
     if not any(map(is_quantized, modules)) or any(isinstance(module.forward, _Linear) for module in modules):
         return
     inner = {module.base_layer for module in modules if isinstance(module, LoraLayer)}
@@ -117,7 +117,7 @@ def _projections(layers: Sequence[Any]) -> list[Projection] | None:
         base = base_layer(layer)
         names = active_adapters(layer)
         if reason := uncovered(layer, names):
-            notice(f"The 4-bit and 8-bit kernels do not cover {reason}, so those layers run through PEFT.")
+            warn_once(f"The 4-bit and 8-bit kernels do not cover {reason}, so those layers run through PEFT.")
             return None
         adapters = [
             Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]) for name in names
@@ -173,9 +173,9 @@ def _gating(module: Any) -> str | None:
     stand_ins: list[Callable[[Tensor], Tensor]] = [lambda x: gates * x.mean(), lambda x: ups * x.mean(), lambda x: x]
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
         for layer, stand_in in zip(_children(module, _GATED), stand_ins, strict=True):
-            stack.enter_context(shadowed(layer, "forward", stand_in))
+            stack.enter_context(override_attr(layer, "forward", stand_in))
         for inner in module.modules():
-            stack.enter_context(shadowed(inner, "training", True))  # so that dropout shows
+            stack.enter_context(override_attr(inner, "training", True))  # so that dropout shows
         try:
             found = module.forward(x)
         except (RuntimeError, TypeError):  # it takes more arguments, or does more with its projections

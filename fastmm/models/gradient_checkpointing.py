@@ -3,17 +3,17 @@
 from typing import Any
 
 from fastmm.models.activations import Activations
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 from fastmm.stack import switch_checkpointing
 
 
 def set_checkpointing(model: Any, setting: bool | str) -> None:
     if setting not in (True, False, "unsloth"):
         raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Use True, False or 'unsloth'.")
-    base = Anatomy(model).base
+    base = ModelStructure(model).base
     if setting and not base.supports_gradient_checkpointing:
-        notice(f"{type(base).__name__} does not support gradient checkpointing, so it trains without.")
+        warn_once(f"{type(base).__name__} does not support gradient checkpointing, so it trains without.")
         setting = False
     base.fastmm_checkpointing = setting
     if setting == "unsloth" and not hasattr(base, "fastmm_activations"):
@@ -26,4 +26,4 @@ def set_checkpointing(model: Any, setting: bool | str) -> None:
 
 def checkpointing_setting(model: Any) -> bool | str | None:
     """What the loader was told, or None for a model loaded some other way."""
-    return getattr(Anatomy(model).base, "fastmm_checkpointing", None)
+    return getattr(ModelStructure(model).base, "fastmm_checkpointing", None)

@@ -8,7 +8,7 @@ from transformers import utils
 from transformers.integrations import sdpa_attention
 
 from fastmm.models import xformers
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 from fastmm.stack import set_precision
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -30,7 +30,7 @@ def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
     if dtype is None:
         raise ValueError(f"dtype={requested!r} cannot be trained in. Use None, or one of {', '.join(_DTYPES)}.")
     if dtype == torch.bfloat16 and torch.cuda.is_available() and not is_bfloat16_supported():
-        notice("This GPU has no bfloat16, so the model is loaded in float16.")
+        warn_once("This GPU has no bfloat16, so the model is loaded in float16.")
         return torch.float16
     return dtype
 
@@ -60,10 +60,10 @@ def avoid_quadratic_attention() -> None:
 def suit_arguments(args: Any, config: Any) -> None:
     """Change the `TrainingArguments` that this machine or this model cannot run with."""
     if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
-        notice(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
+        warn_once(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
         args._n_gpu = 1
     if args.fp16 and overflows_in_fp16(config):
-        notice(f"{config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
+        warn_once(f"{config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
         set_precision(args, "no")
 
 
@@ -77,12 +77,12 @@ def default_device_map() -> dict[str, torch.device]:
 def choose_attention(requested: str | None, dtype: torch.dtype) -> str | None:
     """`requested`, or SDPA if it cannot run here. None leaves the choice to transformers."""
     if requested == xformers.NAME and (reason := xformers.obstacle(default_device_map()[""], dtype)):
-        notice(f"attn_implementation='xformers' does not run here ({reason}). SDPA runs instead.")
+        warn_once(f"attn_implementation='xformers' does not run here ({reason}). SDPA runs instead.")
         return "sdpa"
     if requested is None or not requested.startswith("flash_attention_"):
         return requested
     installed = getattr(utils, f"is_flash_attn_{requested.removeprefix('flash_attention_')}_available", None)
     if installed is not None and installed() and is_bfloat16_supported():  # both begin with Ampere
         return requested
-    notice(f"attn_implementation={requested!r} is not installed or does not run on this device. SDPA runs instead.")
+    warn_once(f"attn_implementation={requested!r} is not installed or does not run on this device. SDPA runs instead.")
     return "sdpa"

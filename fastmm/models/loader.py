@@ -15,8 +15,8 @@ from fastmm.models.fused import install_kernels
 from fastmm.models.gradient_checkpointing import checkpointing_setting, set_checkpointing
 from fastmm.models.lora import Parts, choose_targets
 from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable, sparing_media_and_head
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 
 _FOR_VLLM = ("gpu_memory_utilization", "max_lora_rank", "float8_kv_cache", "disable_log_stats", "unsloth_vllm_standby")
 
@@ -52,17 +52,19 @@ class FastModel:
         if load_in_8bit and (load_in_16bit or full_finetuning):
             raise ValueError("load_in_8bit=True cannot go with load_in_16bit or full_finetuning. Choose one.")
         if fast_inference:
-            notice("fast_inference=True: fastmm samples from the training weights itself. vLLM is not started.")
+            warn_once("fast_inference=True: fastmm samples from the training weights itself. vLLM is not started.")
         for name in _FOR_VLLM:
             if kwargs.pop(name, None) is not None:
-                notice(f"{name} has no effect: it configures vLLM, and fastmm samples from the training weights.")
+                warn_once(f"{name} has no effect: it configures vLLM, and fastmm samples from the training weights.")
 
         access = {"token": token, "revision": revision}
         access |= {key: kwargs.pop(key) for key in ("cache_dir", "local_files_only") if key in kwargs}
         checkpoint = Checkpoint.find(Location(os.fspath(model_name), access), trust_remote_code)
         dtype = hardware.choose_dtype(kwargs.pop("torch_dtype", dtype))
         if dtype == torch.float16 and hardware.overflows_in_fp16(checkpoint.config):
-            notice(f"{checkpoint.config.model_type} overflows in float16, so it computes in float32, which is slower.")
+            warn_once(
+                f"{checkpoint.config.model_type} overflows in float16, so it computes in float32, which is slower."
+            )
             dtype = torch.float32
         bits = 8 if load_in_8bit else 4 if load_in_4bit and not (load_in_16bit or full_finetuning) else None
         quantization = _quantization(checkpoint, kwargs.pop("quantization_config", None), bits, dtype)
@@ -121,18 +123,20 @@ class FastModel:
 
         `use_gradient_checkpointing` defaults to what `from_pretrained` was told, and so to `"unsloth"`.
         """
-        anatomy = Anatomy(model)
+        structure = ModelStructure(model)
         if use_gradient_checkpointing is not None:
             set_checkpointing(model, use_gradient_checkpointing)
         elif checkpointing_setting(model) is None:
             set_checkpointing(model, "unsloth")
         if max_seq_length is not None:
-            anatomy.base.max_seq_length = max_seq_length
+            structure.base.max_seq_length = max_seq_length
         if isinstance(model, peft.PeftModel):
-            notice("The model already has an adapter. That one is trained further, and these LoRA settings are unused.")
+            warn_once(
+                "The model already has an adapter. That one is trained further, and these LoRA settings are unused."
+            )
             return model
         if getattr(model, "fastmm_full_finetuning", False):
-            notice("The model was loaded with full_finetuning=True, so every weight trains and no LoRA is added.")
+            warn_once("The model was loaded with full_finetuning=True, so every weight trains and no LoRA is added.")
             return model
         if loftq_config:
             if getattr(model, "is_quantized", False):
@@ -140,13 +144,13 @@ class FastModel:
             kwargs = {"init_lora_weights": "loftq", "loftq_config": loftq_config, **kwargs}
 
         parts = Parts(
-            vision=finetune_vision_layers and not anatomy.frames,
+            vision=finetune_vision_layers and not structure.frames,
             language=finetune_language_layers,
             audio=finetune_audio_layers,
             attention=finetune_attention_modules,
             mlp=finetune_mlp_modules,
         )
-        targets = choose_targets(anatomy, parts, target_modules)
+        targets = choose_targets(structure, parts, target_modules)
         config = peft.LoraConfig(
             r=r,
             lora_alpha=lora_alpha,
@@ -207,7 +211,7 @@ def _finish(model: Any) -> None:
 
 def _quantization(checkpoint: Checkpoint, given: Any, bits: int | None, dtype: torch.dtype) -> Any:
     if hasattr(checkpoint.config, "quantization_config") and given is None:
-        notice(f"{checkpoint.weights.name} is already quantised, and is loaded as it was saved.")
+        warn_once(f"{checkpoint.weights.name} is already quantised, and is loaded as it was saved.")
         return None
     if given is None and bits is not None:
         given = bitsandbytes_config(bits, dtype)

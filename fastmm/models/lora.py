@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 
 _ATTENTION = re.compile(r"attn|attention|mixer")
 # Routers, and Gemma 3n's mixing coefficients, which it reads without calling when it trains.
@@ -33,24 +33,24 @@ class Targets:
     trained_whole: list[str]  # an embedding or head named among the targets
 
 
-def choose_targets(anatomy: Anatomy, parts: Parts, patterns: Sequence[str] | str | None) -> Targets:
+def choose_targets(structure: ModelStructure, parts: Parts, patterns: Sequence[str] | str | None) -> Targets:
     """`patterns` narrows the choice as PEFT's `target_modules` does: name endings, or one regular expression."""
-    layers = dict(_linear_layers(anatomy, parts))
+    layers = dict(_linear_layers(structure, parts))
     whole: list[str] = []
     if patterns is None or patterns == "all-linear":
         named = [name for name in layers if not _LEFT_ALONE.search(name)]
     elif isinstance(patterns, str):
         named = [name for name in layers if re.fullmatch(patterns, name) or _ends_with(name, patterns)]
     else:
-        tables = (anatomy.head, anatomy.base.get_input_embeddings())
-        table_names = [name for name, module in anatomy.base.named_modules() if module in tables]
+        tables = (structure.head, structure.base.get_input_embeddings())
+        table_names = [name for name, module in structure.base.named_modules() if module in tables]
         whole = [name for name in table_names if any(_ends_with(name, ending) for ending in patterns)]
         named = [name for name in layers if any(_ends_with(name, ending) for ending in patterns)]
         unknown = [ending for ending in patterns if not any(_ends_with(name, ending) for name in (*named, *whole))]
         if named and unknown:
-            notice(f"target_modules names {unknown}, but the model has no such linear layer. {_choices(layers)}")
+            warn_once(f"target_modules names {unknown}, but the model has no such linear layer. {_choices(layers)}")
         if whole:
-            notice(f"{whole} cannot take LoRA in GRPO, so they are trained in full, as modules_to_save.")
+            warn_once(f"{whole} cannot take LoRA in GRPO, so they are trained in full, as modules_to_save.")
 
     adapted = [name for name in named if layers[name]]
     if not adapted:
@@ -61,13 +61,13 @@ def choose_targets(anatomy: Anatomy, parts: Parts, patterns: Sequence[str] | str
     return Targets(adapted, whole)
 
 
-def _linear_layers(anatomy: Anatomy, parts: Parts) -> Iterator[tuple[str, bool]]:
+def _linear_layers(structure: ModelStructure, parts: Parts) -> Iterator[tuple[str, bool]]:
     """Each linear layer but the head, and whether `parts` wants it. A projector counts as its tower's MLP."""
-    media = {inner for module in anatomy.media_modules.values() for inner in module.modules()}
+    media = {inner for module in structure.media_modules.values() for inner in module.modules()}
     # nn.MultiheadAttention reads out_proj's weight without calling it, so an adapter there would do nothing.
-    excluded = {module.out_proj for module in anatomy.base.modules() if isinstance(module, nn.MultiheadAttention)}
-    excluded.add(anatomy.head)
-    for name, module in anatomy.base.named_modules():
+    excluded = {module.out_proj for module in structure.base.modules() if isinstance(module, nn.MultiheadAttention)}
+    excluded.add(structure.head)
+    for name, module in structure.base.named_modules():
         if isinstance(module, (nn.Linear, Conv1D)) and module not in excluded:
             place = (parts.audio if is_audio(name) else parts.vision) if module in media else parts.language
             yield name, place and (parts.attention if _ATTENTION.search(name) else parts.mlp)

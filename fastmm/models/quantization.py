@@ -10,7 +10,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from fastmm.kernels.layer_ops import CodedScales, EightBit, FourBit, Weight
-from fastmm.models.structure import Anatomy
+from fastmm.models.structure import ModelStructure
 
 
 def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -23,11 +23,11 @@ def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
 
 def sparing_media_and_head(quantization: BitsAndBytesConfig, skeleton: Any) -> BitsAndBytesConfig:
     """A copy that also skips the towers, the projector and the head: they are small, and they suffer most."""
-    anatomy = Anatomy(skeleton)
+    structure = ModelStructure(skeleton)
     # Gemma 3n reads the weights of its `altup` layers directly.
-    head = [name for name, module in skeleton.named_modules() if module is anatomy.head or name.endswith(".altup")]
+    head = [name for name, module in skeleton.named_modules() if module is structure.head or name.endswith(".altup")]
     spared = copy.deepcopy(quantization)
-    spared.llm_int8_skip_modules = [*anatomy.media_modules, *head, *(quantization.llm_int8_skip_modules or [])]
+    spared.llm_int8_skip_modules = [*structure.media_modules, *head, *(quantization.llm_int8_skip_modules or [])]
     return spared
 
 

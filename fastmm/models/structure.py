@@ -33,7 +33,7 @@ class FrameModel(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Anatomy:
+class ModelStructure:
     model: Any  # as the user holds it: a transformers model, or a PeftModel around one
 
     @cached_property
@@ -50,7 +50,7 @@ class Anatomy:
         return [model for model in models if table in model.modules()][-1]
 
     @property
-    def towers(self) -> list[nn.Module]:
+    def encoders(self) -> list[nn.Module]:
         """The media modules that are encoders of their own, which a projector is not."""
         modules = self.media_modules.items()
         return [module for name, module in modules if isinstance(module, PreTrainedModel) or name.endswith("_encoder")]

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from fastmm.errors import RowError
 from fastmm.media.video import MIN_FRAMES, MIN_PIXELS, Clip
 from fastmm.prompts.media_loader import Decoded
-from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
 
 
@@ -64,8 +64,10 @@ def fit(prompt: Prompt, budget: Budget, encode: Callable[[Sequence[Decoded]], Pr
             return replace(_noted(smaller, "video lowered", message), wanted_tokens=prompt.tokens)
     if not prompt.parts and budget.limit == budget.max_prompt_length:  # which is what that setting has always meant
         end = slice(-int(budget.limit), None)
-        marks = {name: mark[end] for name, mark in prompt.marks.items()}
-        cut = replace(prompt, ids=prompt.ids[end], marks=marks, tokens={"text": int(budget.limit)})
+        per_token_inputs = {name: mark[end] for name, mark in prompt.per_token_inputs.items()}
+        cut = replace(
+            prompt, ids=prompt.ids[end], per_token_inputs=per_token_inputs, tokens={"text": int(budget.limit)}
+        )
         return _noted(cut, "text cut", f"{_excess(prompt, budget, budget.limit)}. Such text loses its beginning.")
     raise OverBudget(
         f"{_excess(prompt, budget, budget.limit)}. It is not cut to fit. Use fewer or smaller media or less "

@@ -8,10 +8,11 @@ import torch
 from jinja2 import TemplateError
 from torch import Tensor
 
+from fastmm.errors import RowError
 from fastmm.prompts import omni
 from fastmm.prompts.budget import Budget, fit
-from fastmm.prompts.media_loader import Decoded, Decoder, MediaSettings
-from fastmm.prompts.messages import Conversation, Part, RowError, media_parts, text_only
+from fastmm.prompts.media_loader import Decoded, MediaLoader, MediaSettings
+from fastmm.prompts.messages import Conversation, Part, media_parts, text_only
 from fastmm.prompts.prompt import Prompt
 from fastmm.stack import V5, template_takes_options
 
@@ -20,15 +21,15 @@ _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 
 
 @dataclass(frozen=True)
-class Encoder:
+class PromptBuilder:
     processor: Any  # or a tokenizer
     placeholder_ids: Mapping[str, int] = field(default_factory=dict)
     settings: MediaSettings = field(default_factory=MediaSettings)
     budget: Budget = field(default_factory=Budget)
 
     @property
-    def decoder(self) -> Decoder:
-        return Decoder(self.processor, self.settings)
+    def decoder(self) -> MediaLoader:
+        return MediaLoader(self.processor, self.settings)
 
     def encode(self, prompt: Conversation | str, **template_options: Any) -> Prompt:
         """Process one prompt, within the budget. A string is taken as it is, without the chat template."""
@@ -65,14 +66,14 @@ class Encoder:
                     f"The token ids hold {found} {kind} tokens, but the row's media need {needed}. "
                     "Make them with processing_class.apply_chat_template(prompt, tokenize=True), and do not cut them."
                 )
-        marks = {}
-        for name, mark in alone.marks.items():
+        per_token_inputs = {}
+        for name, mark in alone.per_token_inputs.items():
             if mark.ndim > 1:
                 raise RowError(f"This model's `{name}` cannot be rebuilt for token ids from a tool or a rollout_func.")
             # A mark says which medium a token belongs to, so it follows from the token's id.
-            by_id = alone.completion_marks[name].repeat(int(max(tokens.max(), alone.ids.max())) + 1)
-            marks[name] = by_id.index_put((alone.ids,), mark)[tokens]
-        return replace(alone, ids=tokens, marks=marks, tokens=self._count(tokens, alone.parts))
+            by_id = alone.per_token_fill[name].repeat(int(max(tokens.max(), alone.ids.max())) + 1)
+            per_token_inputs[name] = by_id.index_put((alone.ids,), mark)[tokens]
+        return replace(alone, ids=tokens, per_token_inputs=per_token_inputs, tokens=self._count(tokens, alone.parts))
 
     def _process(self, source: Conversation | str, parts: Sequence[Decoded], template: Mapping[str, Any]) -> Any:
         clips = [part.medium for part in parts if part["type"] == "video"]
@@ -119,12 +120,12 @@ class Encoder:
         inputs = {name: value for name, value in features.items() if name not in _NOT_INPUTS and value is not None}
         if not self.decoder.kinds:
             inputs = {}  # a bare tokenizer's token_type_ids are no input of a decoder
-        marks = {name: value[0] for name, value in inputs.items() if _is_mark(name, value, ids)}
+        per_token_inputs = {name: value[0] for name, value in inputs.items() if _is_mark(name, value, ids)}
         return Prompt(
             ids,
-            media={name: value for name, value in inputs.items() if name not in marks},
-            marks=marks,
-            completion_marks={name: self._completion_mark(name, mark) for name, mark in marks.items()},
+            media={name: value for name, value in inputs.items() if name not in per_token_inputs},
+            per_token_inputs=per_token_inputs,
+            per_token_fill={name: self._completion_mark(name, mark) for name, mark in per_token_inputs.items()},
             parts=tuple(parts),
             tokens=self._count(ids, parts),
             notes={topic: note for part in parts for topic, note in part.notes.items()},

@@ -6,12 +6,13 @@ from typing import Any
 
 from PIL import Image
 
+from fastmm.errors import RowError
 from fastmm.media.audio import Sound, load_audio
 from fastmm.media.images import load_image, shrunk_size
 from fastmm.media.sources import describe, is_file
 from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, FrameSampling, load_video
 from fastmm.modalities import MEDIA
-from fastmm.prompts.messages import Conversation, Part, RowError, with_parts
+from fastmm.prompts.messages import Conversation, Part, with_parts
 from fastmm.stack import V5
 
 MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window of its own
@@ -65,7 +66,7 @@ class Decoded(dict[str, Any]):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class MediaLoader:
     """Turns sources into what one processor takes. It keeps no state, so threads may share it."""
 
     processor: Any

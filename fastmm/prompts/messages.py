@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from fastmm.errors import RowError
 from fastmm.modalities import MEDIA
 
 Part = dict[str, Any]
@@ -20,10 +21,6 @@ Conversation = list[dict[str, Any]]
 
 
 _STILL = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)$", re.IGNORECASE)
-
-
-class RowError(ValueError):
-    """A dataset row cannot be used as it is."""
 
 
 class RenderedPrompt(str):

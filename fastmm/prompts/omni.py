@@ -4,8 +4,8 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
+from fastmm.errors import RowError
 from fastmm.prompts.media_loader import Decoded
-from fastmm.prompts.messages import RowError
 
 
 def process(processor: Any, text: str, parts: Sequence[Decoded], options: dict[str, Any]) -> dict[str, Any]:

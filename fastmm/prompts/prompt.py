@@ -18,8 +18,8 @@ class Prompt:
 
     ids: Tensor  # (tokens,)
     media: Mapping[str, Any] = field(default_factory=dict)  # pixel_values, image_grid_thw, ...
-    marks: Mapping[str, Tensor] = field(default_factory=dict)  # (tokens, ...) inputs such as token_type_ids
-    completion_marks: Mapping[str, Tensor] = field(default_factory=dict)  # each mark's value for a sampled token
+    per_token_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # (tokens, ...) inputs such as token_type_ids
+    per_token_fill: Mapping[str, Tensor] = field(default_factory=dict)  # each mark's value for a sampled token
     parts: tuple[Any, ...] = ()  # the decoded media that it was made from
     tokens: Mapping[str, int] = field(default_factory=dict)  # by medium, and "text"
     wanted_tokens: Mapping[str, int] | None = None  # the same before its video was lowered to fit, if it was
@@ -44,8 +44,8 @@ class Prompt:
         if completion is not None:
             ids = torch.cat([ids, completion.to(device)])
         inputs = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}
-        for name, mark in self.marks.items():
-            rest = self.completion_marks[name].expand(max(0, len(ids) - len(mark)), *mark.shape[1:])
+        for name, mark in self.per_token_inputs.items():
+            rest = self.per_token_fill[name].expand(max(0, len(ids) - len(mark)), *mark.shape[1:])
             inputs[name] = torch.cat([mark[: len(ids)], rest])[None].to(device)
         for name, value in self.media.items():
             is_signal = name.startswith(("pixel_values", "input_features"))

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.audio_utils import mel_filter_bank
 
+from fastmm.errors import RowError
 from fastmm.media.audio import load_audio
 from fastmm.media.sources import describe
 from fastmm.modalities import NO_CODE, SPEAKER
 from fastmm.prompts.budget import Budget, OverBudget
-from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
 
 RATE, WINDOW, HOP, MELS = 24_000, 1024, 256, 128
@@ -35,7 +35,7 @@ class Utterance(str):
 
 
 @dataclass(frozen=True)
-class SpeechEncoder:
+class SpeechPromptBuilder:
     tokenizer: Any
     config: Any
     budget: Budget = field(default_factory=Budget)
@@ -99,7 +99,10 @@ class SpeechEncoder:
         texts, codes = torch.tensor(pairs).T
         padding = torch.tensor(config.tts_pad_token_id)
         return Prompt(
-            codes, marks={"text_ids": texts}, completion_marks={"text_ids": padding}, tokens={"text": len(pairs)}
+            codes,
+            per_token_inputs={"text_ids": texts},
+            per_token_fill={"text_ids": padding},
+            tokens={"text": len(pairs)},
         )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastmm.data.layouts import as_message
-from fastmm.notices import notice
-from fastmm.prompts.messages import RowError
+from fastmm.errors import RowError
+from fastmm.notices import warn_once
 
 
 def get_chat_template(
@@ -36,7 +36,7 @@ def get_chat_template(
             "instruct checkpoint, or pass the Jinja text: chat_template=instruct_tokenizer.chat_template."
         )
     elif chat_template:
-        notice(f"chat_template={chat_template!r} is not looked up: the checkpoint's own template is used.")
+        warn_once(f"chat_template={chat_template!r} is not looked up: the checkpoint's own template is used.")
     content: Any = [{"type": "text", "text": system_message}] if hasattr(tokenizer, "tokenizer") else system_message
     if system_message:
         opening = json.dumps([{"role": "system", "content": content}], ensure_ascii=False)

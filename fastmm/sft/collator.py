@@ -9,13 +9,14 @@ from torch.nn.functional import pad
 
 from fastmm.data.layouts import as_message
 from fastmm.data.rows import with_pictures
-from fastmm.models.structure import Anatomy, context_length
-from fastmm.notices import notice
+from fastmm.errors import RowError
+from fastmm.models.structure import ModelStructure, context_length
+from fastmm.notices import warn_once
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import Conversation, RowError
+from fastmm.prompts.messages import Conversation
 from fastmm.prompts.prompt import Prompt
 from fastmm.sft.responses import IGNORED, Turns
 
@@ -43,18 +44,18 @@ class VisionDataCollator:
         completion_only_loss: bool = True,
         **media: Any,
     ) -> None:
-        self._anatomy = Anatomy(model)
+        self._structure = ModelStructure(model)
         self.processor, self._format, self._completion_only = processor, formatting_func, completion_only_loss
         self.turns = Turns(processor, instruction_part, response_part) if train_on_responses_only else None
         if resize != "max":
-            notice(f"resize={resize!r} is not applied: the processor sizes images, exactly as it will in GRPO.")
-        base = self._anatomy.base
+            warn_once(f"resize={resize!r} is not applied: the processor sizes images, exactly as it will in GRPO.")
+        base = self._structure.base
         wish = max_seq_length or getattr(base, "max_seq_length", None)
         budget = Budget(context_length(base.config), max_seq_length=wish)
-        self._encoder = Encoder(processor, self._anatomy.placeholder_ids, MediaSettings(**media), budget)
+        self._encoder = PromptBuilder(processor, self._structure.placeholder_ids, MediaSettings(**media), budget)
         self._tokenizer = getattr(processor, "tokenizer", processor)
-        self._untrained, self._dtype = torch.tensor(self._anatomy.never_sampled, dtype=torch.long), base.dtype
-        del self._anatomy  # loader workers get a copy of this object, and must not get one of the model
+        self._untrained, self._dtype = torch.tensor(self._structure.never_sampled, dtype=torch.long), base.dtype
+        del self._structure  # loader workers get a copy of this object, and must not get one of the model
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         examples = [self._example(with_pictures(row)) for row in rows]
@@ -71,7 +72,7 @@ class VisionDataCollator:
         whole = messages.prompt_with_media({**row, "prompt": [*prompt, *answer]})
         encoded = self._encoder.encode(whole, add_generation_prompt=False)
         for topic, note in encoded.notes.items():
-            notice(note, topic)
+            warn_once(note, topic)
         trained = ~torch.isin(encoded.ids, self._untrained)
         if self.turns is not None:
             trained &= torch.tensor(self.turns.responses(encoded.ids.tolist()))

@@ -6,7 +6,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.sft.responses import IGNORED, Turns
 
@@ -42,7 +42,7 @@ def _labelled(rows: Any, turns: Turns, num_proc: int | None) -> Any:
             "Use the text that opens an assistant's turn in this chat template, or raise max_length."
         )
     if isinstance(rows, Dataset) and len(kept) < len(rows):
-        notice(f"{len(rows) - len(kept)} of {len(rows)} rows have no response within max_length, and are left out.")
+        warn_once(f"{len(rows) - len(kept)} of {len(rows)} rows have no response within max_length, and are left out.")
     return kept
 
 

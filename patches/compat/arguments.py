@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 
 Keywords = dict[str, Any]
 
@@ -54,7 +54,7 @@ def _precision_on_a_cpu(config: Any, given: Keywords) -> None:
     if torch.accelerator.is_available() or given.get("use_cpu"):
         return
     if given.get("fp16"):
-        notice("fp16=True needs a GPU, so this CPU trains without mixed precision.")
+        warn_once("fp16=True needs a GPU, so this CPU trains without mixed precision.")
         given["fp16"] = False
     if given.setdefault("bf16", False):
         given["use_cpu"] = True
@@ -90,7 +90,7 @@ def whole_groups(config: Any, given: Keywords) -> None:
         batch = max(divisor for divisor in range(1, batch + 1) if rows % divisor == 0)
         changes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": rows // batch}
     given.update(changes)
-    notice(
+    warn_once(
         f"A generation batch of {size} cannot hold whole groups of num_generations={group}, so it is raised to "
         f"{raised}: {', '.join(f'{name}={value}' for name, value in changes.items())}."
     )

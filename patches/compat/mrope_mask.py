@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 from fastmm.patches.rewriter.apply import rewrite_in_place
 from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace, assigns, calls, statement
 from fastmm.stack import V5
@@ -39,7 +39,7 @@ def patch(module: ModuleType) -> None:
             try:
                 rewrite_in_place(module, name, EDITS, sys.modules[__name__], __name__)
             except NoMatch as reason:
-                notice(f"{name} may fail on a boolean attention mask, and could not be patched: {reason}.")
+                warn_once(f"{name} may fail on a boolean attention mask, and could not be patched: {reason}.")
 
 
 def usable(mask: Any) -> Any:

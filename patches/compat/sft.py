@@ -13,8 +13,8 @@ from datasets import Dataset
 
 from fastmm.data.rows import as_dataset
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.stack import set_precision
@@ -47,7 +47,7 @@ def patch(module: ModuleType) -> None:
 
 def _translate(trl: ModuleType, given: dict[str, Any], settings: dict[str, Any]) -> None:
     args, collator = given.get("args"), given.get("data_collator")
-    base: Any = None if isinstance(given["model"], str) else Anatomy(given["model"]).base
+    base: Any = None if isinstance(given["model"], str) else ModelStructure(given["model"]).base
     ours = hasattr(base, "fastmm_source")
     if ours and (not isinstance(args, trl.SFTConfig) or hasattr(args, "max_length_is_default")):
         settings.setdefault("max_length", base.max_seq_length)
@@ -95,7 +95,7 @@ def _config(config_class: Any, args: Any, settings: dict[str, Any]) -> Any:
 
 def _suit(args: Any, base: Any) -> None:
     if args.bf16 and torch.cuda.is_available() and not is_bfloat16_supported():
-        notice("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
+        warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
     suit_arguments(args, base.config)
 

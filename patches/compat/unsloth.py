@@ -3,7 +3,7 @@
 import sys
 from types import ModuleType
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 
 
 def has_patched_trl() -> bool:
@@ -12,7 +12,7 @@ def has_patched_trl() -> bool:
     classes = (vars(module).get(name) for module in modules if module for name in ("GRPOTrainer", "SFTTrainer"))
     if not any("unsloth" in f"{found.__module__}.{found.__name__}".lower() for found in classes if found):
         return False
-    notice(
+    warn_once(
         "unsloth has already patched TRL, so fastmm has not: the trainers are unsloth's, with none of fastmm's fixes "
         "or speed. To use fastmm's, restart Python and do not import unsloth."
     )
@@ -20,4 +20,4 @@ def has_patched_trl() -> bool:
 
 
 def imported_later(module: ModuleType) -> None:
-    notice("unsloth was imported after fastmm, and both patch TRL. Restart Python and import only one of them.")
+    warn_once("unsloth was imported after fastmm, and both patch TRL. Restart Python and import only one of them.")

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from fastmm.engine.engine import Rows
+from fastmm.engine.engine import ScoringBatch
 from fastmm.engine.finite import bad_weights_error, damaged_weights
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.scoring.lm_head import precision
+from fastmm.errors import RowError
 from fastmm.health.diagnosis import Diagnosis, Generation, Run
-from fastmm.models.structure import Anatomy
+from fastmm.models.structure import ModelStructure
 from fastmm.notices import logger
-from fastmm.prompts.messages import RowError
 from fastmm.prompts.prompt import Prompt
 from fastmm.speech.scorer import ScorerError
 
@@ -31,7 +31,7 @@ class Watch(TrainerCallback):
         trainer = self._trainer
         if not trainer.args.diagnose:
             return
-        if names := damaged_weights(Anatomy(trainer.model).base):
+        if names := damaged_weights(ModelStructure(trainer.model).base):
             raise bad_weights_error(names)
         least = (trainer.args.generation_kwargs or {}).get("min_new_tokens")
         run = Run(
@@ -53,7 +53,7 @@ class Watch(TrainerCallback):
                     fed: Sequence[Any] = done.frames or done.tokens
                     self._sampled[prompt, str(list(fed))] = done
 
-    def as_sampled(self, rows: Rows) -> list[Completion | None]:
+    def as_sampled(self, rows: ScoringBatch) -> list[Completion | None]:
         """What sampling found for each row. That is forgotten at each optimizer step, so it is of these weights."""
         fed = (rows.tokens if rows.frames is None else rows.frames).tolist()
         keys = zip(rows.prompts, fed, rows.lengths, strict=True)
@@ -65,14 +65,14 @@ class Watch(TrainerCallback):
             return
         rewards = rewards.cpu().view(-1, trainer.num_generations, rewards.shape[1])
         totals = (rewards * trainer.reward_weights).nansum(2).masked_fill(rewards.isnan().all(2), torch.nan)
-        speaks = trainer.fastmm.policy.runner.anatomy.frames
+        speaks = trainer.fastmm.policy.runner.structure.frames
         texts = completions if speaks else trainer._tokenizer.batch_decode(ids, skip_special_tokens=True)
         limit = trainer.max_completion_length
         cut = [len(row) == limit and row[-1] not in trainer.eos_token_ids for row in ids]
         step = trainer.state.global_step + 1
         self._diagnosis.generated(Generation(step, self.prompts, ids, texts, cut, rewards, totals))
 
-    def scored(self, rows: Rows, logprobs: Tensor) -> None:
+    def scored(self, rows: ScoringBatch, logprobs: Tensor) -> None:
         """A policy pass."""
         if self._diagnosis is None:
             return

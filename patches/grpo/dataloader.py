@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from fastmm.data.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
-from fastmm.notices import notice
-from fastmm.prompts.messages import RowError, same
-from fastmm.scoped import shadowed
+from fastmm.errors import RowError
+from fastmm.notices import warn_once
+from fastmm.prompts.messages import same
+from fastmm.scoped import override_attr
 
 TICKET = "fastmm_ticket"
 _FAULT = "fastmm_fault"
@@ -93,9 +94,9 @@ def loader(trainer: Any, build: Callable[..., Any], *, dataset: Any, **options: 
     unset = ("dataloader_prefetch_factor", "dataloader_multiprocessing_context")
     off = ("dataloader_persistent_workers", "dataloader_pin_memory", "remove_unused_columns")
     if args.remove_unused_columns:
-        notice("remove_unused_columns=True is ignored: it would drop the video, audio and reward columns.")
+        warn_once("remove_unused_columns=True is ignored: it would drop the video, audio and reward columns.")
     with ExitStack() as stack:
         for name, value in {"dataloader_num_workers": 0, **dict.fromkeys(unset), **dict.fromkeys(off, False)}.items():
-            stack.enter_context(shadowed(args, name, value))
-        stack.enter_context(shadowed(trainer, "data_collator", feed.collate))
+            stack.enter_context(override_attr(args, name, value))
+        stack.enter_context(override_attr(trainer, "data_collator", feed.collate))
         return build(dataset=feed if feed.indexable else dataset, **options)

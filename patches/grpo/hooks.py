@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from fastmm.data.rows import as_dataset
-from fastmm.engine.generation.sampler import Sampling
+from fastmm.engine.generation.sampler import SamplingParams
 from fastmm.engine.memory import phase
 from fastmm.health.rewards import as_rewards
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.hardware import suit_arguments
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 from fastmm.patches.grpo import speech
 from fastmm.patches.grpo.callbacks import saving_on_error
 from fastmm.patches.grpo.dataloader import loader
@@ -25,7 +25,7 @@ from fastmm.patches.grpo.prompts import Images, for_logs, for_scoring, prompts_f
 from fastmm.patches.grpo.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.grpo.state import Attachment
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 from fastmm.speech.scorer import ScorerError
 from fastmm.speech.speaking import frame_sampling
 
@@ -63,13 +63,13 @@ class _Architecture:
 
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
     trainer.fastmm.refresh_towers()
-    with trainer.fastmm.policy.clock.timing("media"):
+    with trainer.fastmm.policy.phases.timing("media"):
         return trainer.fastmm.intake.take(rows)
 
 
 def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
     # Every other phase names itself.
-    with saving_on_error(trainer), phase("the backward pass"), trainer.fastmm.policy.clock.timing("policy"):
+    with saving_on_error(trainer), phase("the backward pass"), trainer.fastmm.policy.phases.timing("policy"):
         return function(*args)
 
 
@@ -92,16 +92,18 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
 
 
 def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
-    with phase("the reward functions"), trainer.fastmm.policy.clock.timing("reward"):
+    with phase("the reward functions"), trainer.fastmm.policy.phases.timing("reward"):
         intake = trainer.fastmm.intake
-        with shadowed(trainer.fastmm, "heard", intake.listen(texts) if isinstance(intake, speech.SpeechIntake) else {}):
+        with override_attr(
+            trainer.fastmm, "heard", intake.listen(texts) if isinstance(intake, speech.SpeechIntake) else {}
+        ):
             rewards = calculate(rows, prompts, texts, ids)
     trainer.fastmm.watch.rewarded(ids, texts, rewards)
     return rewards
 
 
 def placeholder_tokens(model: Any) -> list[int]:
-    return Anatomy(model).never_sampled
+    return ModelStructure(model).never_sampled
 
 
 def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[int]]:
@@ -112,13 +114,13 @@ def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
     # transformers 4 leaves out a top_k of 50, which is its default.
     settings = {**trainer.generation_config.to_diff_dict(), "top_k": trainer.generation_config.top_k}
     settings.pop("transformers_version", None)
-    anatomy = trainer.fastmm.policy.runner.anatomy
-    if anatomy.frames:
-        sampling = frame_sampling(anatomy.base, settings)
+    structure = trainer.fastmm.policy.runner.structure
+    if structure.frames:
+        sampling = frame_sampling(structure.base, settings)
     else:
-        sampling = Sampling.from_settings(settings, stop=trainer.eos_token_ids, never=anatomy.never_sampled)
-    with phase("sampling"), trainer.fastmm.policy.clock.timing("rollout"), trainer.accelerator.autocast():
-        completions = trainer.fastmm.policy.sample(prompts, sampling, trainer._tokenizer, trains_next(trainer))
+        sampling = SamplingParams.from_settings(settings, stop=trainer.eos_token_ids, never=structure.never_sampled)
+    with phase("sampling"), trainer.fastmm.policy.phases.timing("rollout"), trainer.accelerator.autocast():
+        completions = trainer.fastmm.policy.generate(prompts, sampling, trainer._tokenizer, trains_next(trainer))
     trainer.fastmm.watch.sampled(prompts, completions)
     trainer.fastmm.completions = completions
     trainer.fastmm.sampled_tokens += sum(len(completion.tokens) for completion in completions)
@@ -145,7 +147,7 @@ def regroup(trainer: Any, reorder: Callable[..., Batch], batch: Batch, *args: An
     if not holds_prompts(batch.get(PROMPTS)):
         return batch
     if setting := order_matters(trainer):
-        notice(
+        warn_once(
             f"With {setting}, the loss depends on which rows share a micro-batch. The rows stay in TRL's order, so "
             "the update is TRL's, and a prompt may be read more than once."
         )

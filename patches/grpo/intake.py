@@ -6,15 +6,16 @@ from typing import Any
 
 from accelerate.utils import gather_object
 
-from fastmm.models.structure import Anatomy, context_length
-from fastmm.notices import logger, notice
+from fastmm.errors import RowError
+from fastmm.models.structure import ModelStructure, context_length
+from fastmm.notices import logger, warn_once
 from fastmm.patches.grpo.dataloader import TICKET, Ticket
 from fastmm.patches.grpo.failures import failing_together
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import RenderedPrompt, RowError
+from fastmm.prompts.messages import RenderedPrompt
 from fastmm.prompts.prompt import Prompt
 
 MAX_SKIPS_IN_A_ROW = 100
@@ -29,17 +30,19 @@ class Taken:
 
 class Intake:
     def __init__(self, trainer: Any) -> None:
-        self._trainer, args, anatomy = trainer, trainer.args, Anatomy(trainer.model)
+        self._trainer, args, structure = trainer, trainer.args, ModelStructure(trainer.model)
         settings = MediaSettings(**{field.name: getattr(args, field.name) for field in fields(MediaSettings)})
         self.template_options = dict(trainer.chat_template_kwargs)
         for spelling in ("use_audio_in_video", "load_audio_from_video"):
             if self.template_options.pop(spelling, False):
                 settings = replace(settings, use_audio_in_video=True)
-        wish = getattr(anatomy.base, "max_seq_length", None)
+        wish = getattr(structure.base, "max_seq_length", None)
         budget = Budget(
-            context_length(anatomy.base.config), args.max_completion_length or 1, args.max_prompt_length, wish
+            context_length(structure.base.config), args.max_completion_length or 1, args.max_prompt_length, wish
         )
-        self.encoder = Encoder(trainer.processing_class, anatomy.placeholder_ids, settings, _leaving_room(budget))
+        self.encoder = PromptBuilder(
+            trainer.processing_class, structure.placeholder_ids, settings, _leaving_room(budget)
+        )
         self.taken: list[Taken] = []  # the batch that is being generated for
         self.skipped = 0
         self._last_good: Taken | None = None
@@ -53,10 +56,10 @@ class Intake:
         prompt, decoder = messages.prompt_with_media(row), self.encoder.decoder
         if not messages.media_parts(prompt):
             for kind in set(messages.idle_tags(prompt)) & set(decoder.kinds):
-                notice(f"A prompt has the tag <{kind}>, but the data have no `{kind}s` column, so it stays as text.")
+                warn_once(f"A prompt has the tag <{kind}>, but the data have no `{kind}s` column, so it stays as text.")
             return row["prompt"]
         if self._trainer.args.use_vision is False:
-            notice("use_vision=False: the dataset holds media, and training uses its text alone.")
+            warn_once("use_vision=False: the dataset holds media, and training uses its text alone.")
             return str(prompt) if isinstance(prompt, str) else messages.text_only(prompt)
         if not decoder.kinds:
             raise RowError(
@@ -75,7 +78,7 @@ class Intake:
             options["continue_final_message"] = True
         encoded = self.encoder.encode(prompt, **options)
         for topic, note in encoded.notes.items():
-            notice(note, topic)
+            warn_once(note, topic)
         return encoded
 
     def take(self, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -142,7 +145,7 @@ def _leaving_room(budget: Budget) -> Budget:
     """A completion limit as long as the context means no limit. It must not leave every prompt without room."""
     if budget.context is None or budget.completion < budget.context:
         return budget
-    notice(
+    warn_once(
         f"max_completion_length={budget.completion} is beyond the model's context of {budget.context}, "
         "so completions end at the context."
     )

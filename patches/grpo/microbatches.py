@@ -35,7 +35,7 @@ def grouped_order(trainer: Any, prompts: Sequence[Prompt]) -> list[int]:
     args = trainer.args
     start = trainer._step - trainer._step % (args.steps_per_generation * trainer.num_iterations)
     first_seen = {
-        prompt: rank for rank, prompt in enumerate(dict.fromkeys([*trainer.fastmm.policy.read_ahead, *prompts]))
+        prompt: rank for rank, prompt in enumerate(dict.fromkeys([*trainer.fastmm.policy.prefilled, *prompts]))
     }
 
     def place(row: int) -> tuple[list[int], int]:

@@ -9,12 +9,12 @@ from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fastmm.errors import RowError
 from fastmm.models.lora import changes_nothing
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 from fastmm.patches.grpo import hooks
 from fastmm.patches.grpo.microbatches import PROMPTS
 from fastmm.prompts import messages
-from fastmm.prompts.messages import RowError
 
 # What later versions added, at the values that leave each feature off.
 _ADDED_LATER: dict[str, Any] = {
@@ -42,7 +42,7 @@ def attach(trainer: Any) -> None:
     trainer.max_prompt_length = None  # TRL would cut through media. The intake keeps to the budget instead.
     for name, instead in (("use_liger_loss", "chunked log-probs"), ("use_transformers_paged", "sampling loop")):
         if getattr(trainer, name):
-            notice(f"{name}=True is not needed: fastmm's own {instead} run instead.")
+            warn_once(f"{name}=True is not needed: fastmm's own {instead} run instead.")
             setattr(trainer, name, False)
     hooks.attach(trainer)
     trainer.fastmm.before_trl_1 = True

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.engine import Engine, Rows, Scores
+from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.engine.memory import phase
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 from fastmm.patches.grpo import skipping, speech
 from fastmm.patches.grpo.microbatches import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import shadowed
+from fastmm.scoped import override_attr
 
 # A pass without gradients keeps no activations, so it may take more rows at once than a micro-batch has.
 NO_GRAD_TOKENS = 8192
@@ -24,7 +24,7 @@ def holds_prompts(entry: Any) -> bool:
 
 def engine_takes(entry: Any) -> bool:
     if not holds_prompts(entry):
-        notice(
+        warn_once(
             "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
             "should pass pixel_values=inputs['pixel_values'] to _get_per_token_logps_and_entropies."
         )
@@ -45,8 +45,8 @@ def score(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Log-probs, entropies and the mixture-of-experts loss of the last `columns` tokens of each row."""
     engine: Engine = trainer.fastmm.engine(model)
-    whole = Rows(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
-    if engine.runner.anatomy.frames:
+    whole = ScoringBatch(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
+    if engine.runner.structure.frames:
         whole = speech.replaying(whole)
     training = torch.is_grad_enabled() and engine is trainer.fastmm.policy
     idle = skipping.idle_rows(trainer, whole) if training else []
@@ -72,7 +72,7 @@ def score(
 
     is_reference = trainer.model.training and not torch.is_grad_enabled() and trainer.beta
     name = "reference" if is_reference else "policy"
-    with phase(f"the {name} pass"), trainer.fastmm.policy.clock.timing(name), trainer.accelerator.autocast():
+    with phase(f"the {name} pass"), trainer.fastmm.policy.phases.timing(name), trainer.accelerator.autocast():
         logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
         if torch.is_grad_enabled():
             trainer.fastmm.watch.scored(rows, logprobs)
@@ -87,7 +87,7 @@ def _aux_loss(engine: Engine, scores: Scores) -> Tensor:
 
     if not scores.routers:
         return scores.logprobs.new_zeros(())
-    chosen = engine.runner.anatomy.text_config.num_experts_per_tok
+    chosen = engine.runner.structure.text_config.num_experts_per_tok
     return load_balancing_loss_func(scores.routers, scores.routers[0].shape[1], chosen).to(scores.logprobs.device)
 
 
@@ -99,8 +99,8 @@ def _as_forward_of(model: torch.nn.Module, compute: Callable[[], Any], example: 
     inner, own_forward = model.module, model.module.forward
 
     def forward(_: Tensor) -> Any:
-        with shadowed(inner, "forward", own_forward):
+        with override_attr(inner, "forward", own_forward):
             return compute()
 
-    with shadowed(inner, "forward", forward):
+    with override_attr(inner, "forward", forward):
         return model(example)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.engine import Engine, Rows, Scores
+from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.models.lora import is_audio
 from fastmm.patches.grpo.microbatches import current_batch
 
 
-def idle_rows(trainer: Any, rows: Rows) -> list[int]:
+def idle_rows(trainer: Any, rows: ScoringBatch) -> list[int]:
     """Such a row adds a term of 0 to each of TRL's losses, and still counts in its normalisation."""
     batch = current_batch(trainer, rows.prompts)
     stock = next(owner for owner in reversed(type(trainer).__mro__) if "_compute_loss" in vars(owner))
@@ -24,11 +24,11 @@ def idle_rows(trainer: Any, rows: Rows) -> list[int]:
     return [row for row, length in enumerate(rows.lengths) if length and not moving[row]]
 
 
-def without(rows: Rows, left_out: Sequence[int]) -> Rows:
+def without(rows: ScoringBatch, left_out: Sequence[int]) -> ScoringBatch:
     return replace(rows, lengths=[0 if row in left_out else length for row, length in enumerate(rows.lengths)])
 
 
-def for_the_metrics(trainer: Any, engine: Engine, rows: Rows, idle: Sequence[int]) -> Scores:
+def for_the_metrics(trainer: Any, engine: Engine, rows: ScoringBatch, idle: Sequence[int]) -> Scores:
     """The idle rows' values, and 0 for the others. Sampling found them, unless the weights have changed since."""
     known = trainer.fastmm.watch.as_sampled(rows)
     if any(known[row] is None or known[row].entropies is None for row in idle):
@@ -40,7 +40,7 @@ def for_the_metrics(trainer: Any, engine: Engine, rows: Rows, idle: Sequence[int
     return Scores(logprobs, entropy, ())
 
 
-def zero_gradients(trainer: Any, engine: Engine, rows: Rows) -> Tensor | None:
+def zero_gradients(trainer: Any, engine: Engine, rows: ScoringBatch) -> Tensor | None:
     """In a step's last micro-batch: 0, as a function of the weights that the step's left-out rows would have used.
 
     A gradient of 0 is not the same as none: Adam still moves with its momentum, and DDP waits for every gradient.
@@ -50,13 +50,13 @@ def zero_gradients(trainer: Any, engine: Engine, rows: Rows) -> Tensor | None:
         kinds.update(() if length else ("text", *prompt.tokens))
     if not kinds or not trainer.accelerator.sync_gradients:
         return None
-    anatomy = engine.runner.anatomy
+    structure = engine.runner.structure
     unused = (
         module
-        for name, module in anatomy.media_modules.items()
-        if not anatomy.frames and not kinds & ({"audio"} if is_audio(name) else {"image", "video"})
+        for name, module in structure.media_modules.items()
+        if not structure.frames and not kinds & ({"audio"} if is_audio(name) else {"image", "video"})
     )
     spared = {weight for module in unused for weight in module.parameters()}
     kinds.clear()
-    used = [weight for weight in anatomy.model.parameters() if weight.requires_grad and weight not in spared]
+    used = [weight for weight in structure.model.parameters() if weight.requires_grad and weight not in spared]
     return 0 * torch.stack([w.reshape(-1)[0].float().to(rows.tokens.device) for w in used]).sum() if used else None

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fastmm.engine.engine import Rows
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.engine.engine import ScoringBatch
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 from fastmm.patches.grpo.intake import Intake
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.utterance import SpeechEncoder
+from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech.evaluation import describe
 from fastmm.speech.speaking import waveform
 
@@ -23,8 +23,8 @@ class SpeechIntake(Intake):
         for name in ("use_vllm", "tools", "rollout_func", "environment_factories"):
             if getattr(trainer, name):
                 raise ValueError(f"{name} cannot be used with a speech model, which fastmm samples from itself.")
-        self._base = Anatomy(trainer.model).base
-        self._speech = SpeechEncoder(trainer.processing_class, self._base.config, self.encoder.budget)
+        self._base = ModelStructure(trainer.model).base
+        self._speech = SpeechPromptBuilder(trainer.processing_class, self._base.config, self.encoder.budget)
         trainer.eos_token_ids = [self._base.end_code]
 
     def prepare(self, row: Mapping[str, Any]) -> Any:
@@ -32,7 +32,7 @@ class SpeechIntake(Intake):
 
     def encode(self, prompt: Any, tools: Any) -> Prompt:
         for topic, note in prompt.encoded.notes.items():
-            notice(note, topic)
+            warn_once(note, topic)
         return prompt.encoded
 
     def listen(self, texts: list[Any]) -> dict[str, Any]:
@@ -42,7 +42,7 @@ class SpeechIntake(Intake):
         return {"waveforms": waveforms, "sample_rate": self._base.vocoder.sample_rate}
 
 
-def replaying(rows: Rows) -> Rows:
+def replaying(rows: ScoringBatch) -> ScoringBatch:
     frames = rows.candidates
     for row, length in enumerate(rows.lengths):
         if frames is None or not frames[row, :length, 0].equal(rows.tokens[row, :length]):

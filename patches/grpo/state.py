@@ -12,8 +12,8 @@ from fastmm.models.fused import install_kernels
 from fastmm.models.gradient_checkpointing import checkpointing_setting
 from fastmm.models.hardware import avoid_quadratic_attention
 from fastmm.models.quantization import keep_weights_trainable
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 from fastmm.patches.grpo.callbacks import Watch
 from fastmm.patches.grpo.intake import Intake
 from fastmm.patches.grpo.speech import SpeechIntake
@@ -31,7 +31,7 @@ class Attachment(TrainerCallback):
         self.sampled_tokens = 0  # in this step
         self.left_out: set[str] = set()  # the media, and "text", of this step's rows that were not computed
         self.heard: dict[str, Any] = {}  # while the rewards run: the sound of a speech model's completions
-        self.intake = SpeechIntake(trainer) if Anatomy(trainer.model).frames else Intake(trainer)
+        self.intake = SpeechIntake(trainer) if ModelStructure(trainer.model).frames else Intake(trainer)
         self.watch = Watch(trainer)
         _refuse_unsupported(trainer)
         _reconcile_checkpointing(trainer)
@@ -40,7 +40,7 @@ class Attachment(TrainerCallback):
         avoid_quadratic_attention()
         self.has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
         if self.has_dropout:
-            notice(
+            warn_once(
                 "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
                 "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
             )
@@ -63,11 +63,11 @@ class Attachment(TrainerCallback):
         return self._engines[model]
 
     def refresh_towers(self) -> None:
-        policy = self.policy.runner.towers
+        policy = self.policy.runner.encoder_cache
         policy.refresh()
         for engine in self._engines.values():
-            if engine.runner.towers is not policy:
-                engine.runner.towers.share_with(policy)
+            if engine.runner.encoder_cache is not policy:
+                engine.runner.encoder_cache.share_with(policy)
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         self.on_pre_optimizer_step()  # an interrupted run may have left prompts read
@@ -76,12 +76,12 @@ class Attachment(TrainerCallback):
             self._optimizer, optimizer.step = optimizer, phase("the optimizer step")(optimizer.step)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.policy.clock.read()  # an evaluation is no part of a step
+        self.policy.phases.read()  # an evaluation is no part of a step
         self.sampled_tokens = 0
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         """This process's own figures, which TRL averages over the steps between two logs."""
-        seconds, metrics = self.policy.clock.read(), self._trainer._metrics["train"]
+        seconds, metrics = self.policy.phases.read(), self._trainer._metrics["train"]
         for name, value in seconds.items():
             metrics[f"seconds/{name}"].append(value)
         if self.sampled_tokens:
@@ -112,11 +112,11 @@ def _reconcile_checkpointing(trainer: Any) -> None:
     args, setting = trainer.args, checkpointing_setting(trainer.model)
     name = checkpointing_field(args)
     if setting is False and getattr(args, name):
-        notice("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
+        warn_once("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
         vars(args).update({name: False, "gradient_checkpointing": False})
     if setting and not getattr(args, name) and type(args).gradient_checkpointing is False:  # as in TRL 0.20
         setattr(args, name, True)
     if setting and not getattr(args, name):
-        switch_checkpointing(Anatomy(trainer.model).base, False)
+        switch_checkpointing(ModelStructure(trainer.model).base, False)
     if getattr(args, name) and (getattr(args, f"{name}_kwargs") or {}).get("use_reentrant"):
-        notice("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")
+        warn_once("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")

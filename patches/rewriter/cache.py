@@ -11,7 +11,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 
 
 def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) -> tuple[str, str]:
@@ -28,7 +28,9 @@ def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) ->
     try:
         _write_atomically(path, text)
     except OSError as error:
-        notice(f"{folder} cannot be written ({error.strerror}), so the cache is in memory. FASTMM_CACHE_DIR moves it.")
+        warn_once(
+            f"{folder} cannot be written ({error.strerror}), so the cache is in memory. FASTMM_CACHE_DIR moves it."
+        )
         name = f"<fastmm>/{path.name}"
         linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
         return name, text

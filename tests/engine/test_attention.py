@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm.engine import attention, attention_backend
-from fastmm.engine.attention_backend import Mixing
+from fastmm.engine.attention_backend import AttentionParams
 from fastmm.engine.prefill import Prefix
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
 
@@ -21,7 +21,7 @@ def test_attention_in_blocks_equals_attention_one_query_at_a_time(before, length
     torch.manual_seed(0)
     query, (key, value) = torch.randn(2, 4, length, 8), torch.randn(2, 2, 2, before + length, 8)
     with mock.patch.object(attention_backend, "QUERY_BLOCK", block):
-        found = attention.causal_attention(query, key, value, Mixing(0.3, window, softcap))
+        found = attention.causal_attention(query, key, value, AttentionParams(0.3, window, softcap))
     for head in range(4):
         for at in range(length):
             end = before + at + 1

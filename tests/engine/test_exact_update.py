@@ -17,7 +17,7 @@ FROZEN = {"finetune_vision_layers": False}
 def test_two_images_at_batch_size_one_with_a_kl_term(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(2), lora=FROZEN, per_device_train_batch_size=1)
     step.assert_exact()
-    assert step.work.tower_calls == 1
+    assert step.work.encoder_calls == 1
     assert (
         step.work.lengths[step.prompt_lengths[0]] == 3
     )  # the first-use check, the policy with its sampling, the reference
@@ -84,7 +84,7 @@ def test_the_same_text_with_different_images_makes_distinct_prompts(checkpoint):
     rows = [{"prompt": [user("Same?")], "image": picture(number), "number": number} for number in range(2)]
     step = one_step(checkpoint("llava"), rows, [[user(picture(number), "Same?")] for number in range(2)], lora=FROZEN)
     step.assert_exact()
-    assert step.work.tower_calls == 2
+    assert step.work.encoder_calls == 2
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
@@ -152,7 +152,7 @@ def test_a_frozen_tower_runs_once_per_prompt_per_step(checkpoint, family):
     trainer = make_trainer(model, processor, image_rows(2, 1, 3)[0], max_steps=3, beta=0.1, learning_rate=0.01)
     work = Work(model)
     trainer.train()
-    assert work.tower_calls == 3
+    assert work.encoder_calls == 3
 
 
 @pytest.mark.parametrize("frozen", ["visual", "visual.blocks"])
@@ -164,14 +164,14 @@ def test_full_fine_tuning_shares_a_frozen_tower_with_the_reference_model(checkpo
     if frozen == "visual":
         reference = Work(step.trainer.ref_model)
         step.trainer.train()
-        assert (step.work.tower_calls, reference.tower_calls) == (1, 0)
+        assert (step.work.encoder_calls, reference.encoder_calls) == (1, 0)
 
 
 def test_a_frozen_tower_under_a_trained_projector(checkpoint):
     step = one_step(checkpoint("llava"), *image_rows(2, 1), lora={"target_modules": r".*(language_model|projector).*"})
     step.assert_exact()
     assert any("projector" in name for name in step.expected)
-    assert step.work.tower_calls == 2
+    assert step.work.encoder_calls == 2
 
 
 def test_logits_that_the_kernel_cannot_reproduce_are_taken_from_the_model(checkpoint, said, monkeypatch):
@@ -196,7 +196,7 @@ def test_a_shared_path_that_disagrees_is_caught_on_first_use(checkpoint, said, m
     step = one_step(checkpoint("qwen2_5_vl"), *image_rows(2), lora=FROZEN)
     step.assert_exact("plain")
     assert any("differs from the model's own forward" in line for line in said)
-    assert step.work.tower_calls == 1
+    assert step.work.encoder_calls == 1
     with pytest.raises(AssertionError):
         step.assert_no_whole_rows()
 

@@ -5,9 +5,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fastmm.engine import attention_backend, parity_check
-from fastmm.engine.engine import Engine, Rows
+from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.models import activations, memory
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support.data import image_rows, picture, text_rows, user
 from support.runs import load, make_trainer, one_step
 
@@ -53,11 +53,13 @@ def test_memory_grows_with_the_length_and_not_with_its_square(checkpoint, short_
     peaks = []
     for length in (512, 2048):
         model, processor = load(checkpoint(family))
-        prompt = Encoder(processor).encode([user(*([] if family == "softcapped" else [picture(0)]), "x" * length)])
+        prompt = PromptBuilder(processor).encode(
+            [user(*([] if family == "softcapped" else [picture(0)]), "x" * length)]
+        )
         engine = Engine(model.train())
         with PeakBytes() as watch:
             engine.score(
-                Rows([prompt], torch.ones(1, length // 2, dtype=torch.long), [length // 2])
+                ScoringBatch([prompt], torch.ones(1, length // 2, dtype=torch.long), [length // 2])
             ).logprobs.sum().backward()
         assert engine.path == "shared"
         peaks.append(watch.peak)

@@ -94,23 +94,23 @@ def test_a_frozen_tower_knows_media_by_their_content(checkpoint):
         meaning[0]["content"][:2] = [{"type": "image", "image": image} for image in row["images"]]
     step = one_step(checkpoint("qwen3_vl"), rows, meanings, lora=FROZEN)
     step.assert_exact()
-    assert step.work.tower_calls == 2
+    assert step.work.encoder_calls == 2
 
 
 def test_new_tower_weights_empty_the_cache(checkpoint):
     model, processor = load(checkpoint("llava"), **FROZEN)
     trainer, work = make_trainer(model, processor, image_rows(1)[0], max_steps=2, learning_rate=0.01), Work(model)
     trainer.train()
-    assert work.tower_calls == 1
+    assert work.encoder_calls == 1
     with torch.no_grad():
         model.get_base_model().model.multi_modal_projector.linear_1.bias += 1
     trainer.train()
-    assert work.tower_calls == 2
+    assert work.encoder_calls == 2
 
 
 def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch):
     monkeypatch.setattr(host_cache, "LIMIT", 100)
-    cache = host_cache.Recall()
+    cache = host_cache.HostCache()
     for key, size in (("a", 10), ("b", 10), ("too large", 26)):
         cache.put(key, {"features": [torch.ones(size)]})
     assert cache.get("a")["features"][0].shape == (10,)
@@ -120,7 +120,7 @@ def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch
 
 
 def test_the_cache_keeps_what_a_model_adds_to_its_towers_output():
-    output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), host_cache.Recall()
+    output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), host_cache.HostCache()
     output.pooler_output = [torch.ones(3)]
     cache.put("a", output)
     assert cache.get("a").pooler_output[0].tolist() == [1, 1, 1] and cache.size == 20

@@ -6,8 +6,8 @@ import torch
 from datasets import Audio, Dataset
 
 from fastmm import FastModel, RowError
-from fastmm.engine.engine import Engine, Rows
-from fastmm.prompts.builder import Encoder
+from fastmm.engine.engine import Engine, ScoringBatch
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
 from support import oracle
 from support.data import picture, user
@@ -107,11 +107,11 @@ def test_a_video_with_its_own_sound_beside_every_other_kind_of_row(checkpoint, f
 def logprobs(folder, part, **settings):
     model, processor = oracle.load_plain(folder)
     engine = Engine(model)
-    prompt = Encoder(processor, engine.runner.anatomy.placeholder_ids, MediaSettings(**settings)).encode(
+    prompt = PromptBuilder(processor, engine.runner.structure.placeholder_ids, MediaSettings(**settings)).encode(
         [user(part, "?")]
     )
     with torch.no_grad():
-        return engine.score(Rows([prompt], torch.tensor([[5, 6, 7]]), [3])).logprobs
+        return engine.score(ScoringBatch([prompt], torch.tensor([[5, 6, 7]]), [3])).logprobs
 
 
 @pytest.mark.parametrize("family", WATCHING)

@@ -11,7 +11,7 @@ from PIL import Image
 import fastmm
 from fastmm.__main__ import main
 from fastmm.health.preview import model_pictures
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support import oracle
 from support.data import picture, user
 from support.media import frames, tone, write_audio, write_video
@@ -92,7 +92,7 @@ def test_the_preview_is_written(data, weightless, tmp_path):
 @pytest.mark.parametrize(("family", "side"), [("qwen2_5_vl", 56), ("qwen3_vl", 64), ("smolvlm", 32)])
 def test_the_preview_shows_the_sampled_frames_at_the_models_size(checkpoint, family, side):
     processor, film = oracle.load_plain(checkpoint(family))[1], frames(8, size=(side, side))
-    prompt = Encoder(processor).encode([user({"type": "video", "video": film, "nframes": 4}, "?")])
+    prompt = PromptBuilder(processor).encode([user({"type": "video", "video": film, "nframes": 4}, "?")])
     labels, pictures = zip(*model_pictures(prompt, processor), strict=True)
     assert labels == tuple(f"{second}.0 s, {side}x{side}" for second in range(4))
     assert np.array_equal(np.stack(pictures), film[::2])

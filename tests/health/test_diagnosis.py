@@ -225,13 +225,13 @@ def test_lora_on_a_tower_that_no_row_uses(checkpoint, said, checkpointing):
 
 
 def test_sampled_and_scored_log_probs_that_disagree(checkpoint, said, monkeypatch):
-    keep = kv_cache.Decoding.keep
+    keep = kv_cache.KVCache.keep
 
     def lose_the_place(self, rows):  # a fault that the first-use check, with its one row, cannot see
         keep(self, rows)
         self._positions = self._positions + 100
 
-    monkeypatch.setattr(kv_cache.Decoding, "keep", lose_the_place)
+    monkeypatch.setattr(kv_cache.KVCache, "keep", lose_the_place)
     text = run(*load(checkpoint("qwen2_5_vl")), image_rows(1)[0], said)
     assert signs(said) == ["mismatch"] and re.search(r"by \d\.\d\d nats on average", text)
 

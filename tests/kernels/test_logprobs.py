@@ -6,11 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm.kernels import logit_tiles, logprobs
-from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.logprobs import TORCH, Backend, candidate_logprobs, token_logprobs, triton_backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPINGS = [Shaping(), Shaping(temperature=0.7), Shaping(scale=0.3), Shaping(2.0, softcap=5.0, temperature=1.3)]
+SHAPINGS = [
+    LogitTransform(),
+    LogitTransform(temperature=0.7),
+    LogitTransform(scale=0.3),
+    LogitTransform(2.0, softcap=5.0, temperature=1.3),
+]
 
 
 @pytest.fixture(params=["torch", "triton"], scope="module")
@@ -24,16 +29,16 @@ def problem(tokens, width, vocabulary):
     return [tensor.to(DEVICE) for tensor in tensors], torch.randint(vocabulary, (tokens,)).to(DEVICE)
 
 
-def full_logits(hidden, weight, bias, shaping):
+def full_logits(hidden, weight, bias, transform):
     logits = torch.nn.functional.linear(hidden, weight, bias)
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * shaping.scale
-    if shaping.softcap:
-        logits = shaping.softcap * torch.tanh(logits / shaping.softcap)
-    return logits / shaping.temperature
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32)) * transform.scale
+    if transform.softcap:
+        logits = transform.softcap * torch.tanh(logits / transform.softcap)
+    return logits / transform.temperature
 
 
-def whole(hidden, weight, bias, targets, shaping):
-    distribution = torch.distributions.Categorical(logits=full_logits(hidden, weight, bias, shaping))
+def whole(hidden, weight, bias, targets, transform):
+    distribution = torch.distributions.Categorical(logits=full_logits(hidden, weight, bias, transform))
     return distribution.log_prob(targets), distribution.entropy()
 
 
@@ -51,22 +56,22 @@ def results(function, tensors, dtype, *args):
     width=st.integers(1, 17),
     vocabulary=st.integers(2, 150),
     tile=st.tuples(st.integers(2, 5), st.integers(30, 70)),
-    shaping=st.sampled_from(SHAPINGS),
+    transform=st.sampled_from(SHAPINGS),
 )
-def test_values_and_gradients_equal_full_logits_for_any_tiling(backend, tokens, width, vocabulary, tile, shaping):
+def test_values_and_gradients_equal_full_logits_for_any_tiling(backend, tokens, width, vocabulary, tile, transform):
     tensors, targets = problem(tokens, width, vocabulary)
     with mock.patch.multiple(logprobs, TILE_ROWS=tile[0], MAX_TILE_COLUMNS=tile[1]):
-        found = results(token_logprobs, tensors, torch.float32, targets, shaping, backend)
-    for ours, exact in zip(found, results(whole, tensors, torch.float64, targets, shaping), strict=True):
+        found = results(token_logprobs, tensors, torch.float32, targets, transform, backend)
+    for ours, exact in zip(found, results(whole, tensors, torch.float64, targets, transform), strict=True):
         torch.testing.assert_close(ours, exact, rtol=1e-4, atol=2e-5)
 
 
 @pytest.mark.parametrize("shaping", SHAPINGS[::3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_is_within_twice_pytorchs_own_error(backend, dtype, shaping):
+def test_half_precision_is_within_twice_pytorchs_own_error(backend, dtype, transform):
     tensors, targets = problem(13, 48, 5003)  # more than one of the kernel's blocks
-    exact, own = (results(whole, tensors, kind, targets, shaping) for kind in (torch.float64, dtype))
-    found = results(token_logprobs, tensors, dtype, targets, shaping, backend)
+    exact, own = (results(whole, tensors, kind, targets, transform) for kind in (torch.float64, dtype))
+    found = results(token_logprobs, tensors, dtype, targets, transform, backend)
     for ours, theirs, truth in zip(found, own, exact, strict=True):
         assert (ours - truth).norm() <= 2 * (theirs - truth).norm()
 
@@ -75,27 +80,31 @@ def test_extreme_and_masked_logits_stay_finite(backend):
     (hidden, weight, bias), targets = problem(4, 8, 90)
     bias[:45], bias[60], targets[:] = -torch.inf, 3e4, 60
     with mock.patch.object(logprobs, "MAX_TILE_COLUMNS", 40):
-        found = results(token_logprobs, (hidden, weight, bias), torch.float32, targets, Shaping(), backend)
+        found = results(token_logprobs, (hidden, weight, bias), torch.float32, targets, LogitTransform(), backend)
     assert all(tensor.abs().max() < 1e-6 for tensor in found)
 
 
 def test_nan_is_not_hidden(backend):
     (hidden, weight, _), targets = problem(3, 8, 90)
     hidden[1, 0] = torch.nan
-    assert token_logprobs(hidden, weight, None, targets, Shaping(), backend)[0].isnan().tolist() == [False, True, False]
+    assert token_logprobs(hidden, weight, None, targets, LogitTransform(), backend)[0].isnan().tolist() == [
+        False,
+        True,
+        False,
+    ]
 
 
 def test_no_tokens_give_a_zero_gradient(backend):
     tensors, targets = problem(0, 8, 90)
     assert not any(
-        tensor.any() for tensor in results(token_logprobs, tensors, torch.float32, targets, Shaping(), backend)
+        tensor.any() for tensor in results(token_logprobs, tensors, torch.float32, targets, LogitTransform(), backend)
     )
 
 
 def test_a_token_outside_the_head_is_an_error():
     (hidden, weight, _), targets = problem(2, 8, 90)
     with pytest.raises(ValueError, match="resize_token_embeddings"):
-        token_logprobs(hidden, weight, None, targets + 90, Shaping())
+        token_logprobs(hidden, weight, None, targets + 90, LogitTransform())
 
 
 def test_log_probs_among_candidates():
@@ -126,5 +135,5 @@ def test_the_first_use_check_accepts_the_triton_kernel(said):
 )
 def test_the_first_use_check_replaces_a_broken_kernel_and_says_so(said, monkeypatch, differentiate, reason):
     monkeypatch.setattr(logprobs, "triton_backend", lambda: Backend("triton", logit_tiles.accumulate, differentiate))
-    assert logprobs.checked_backend.__wrapped__(torch.device(DEVICE), torch.float32, Shaping()) is TORCH
+    assert logprobs.checked_backend.__wrapped__(torch.device(DEVICE), torch.float32, LogitTransform()) is TORCH
     assert reason in said[0]

@@ -4,7 +4,7 @@ import torch
 
 from fastmm import RowError
 from fastmm.media.audio import load_audio
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support import oracle
 from support.data import user
 from support.media import tone, write_audio
@@ -43,7 +43,7 @@ def test_a_stretch_of_a_file_starts_where_it_should(tmp_path):
 )
 def test_audio_beyond_the_window_is_whole_or_its_cut_is_stated(checkpoint, tmp_path, family, note):
     model, processor = oracle.load_plain(checkpoint(family))
-    prompt = Encoder(processor).encode(
+    prompt = PromptBuilder(processor).encode(
         [user({"type": "audio", "audio": write_audio(tmp_path / "a.wav", tone(12))}, "?")]
     )
     assert model(**prompt.inputs(model.device, model.dtype)).logits.isfinite().all()

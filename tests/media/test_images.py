@@ -13,7 +13,7 @@ from PIL import Image
 
 from fastmm import RowError
 from fastmm.media.images import load_image
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support import oracle
 from support.data import picture, user
 
@@ -81,7 +81,12 @@ def test_other_modes_become_the_same_colour_in_rgb(image, colour):
 def test_a_sliver_is_kept_whole_and_can_be_processed(checkpoint, family, size):
     sliver = Image.new("RGB", size, "red")
     assert (np.asarray(load_image(sliver)) == (255, 0, 0)).all(2).sum() == size[0] * size[1]
-    assert Encoder(oracle.load_plain(checkpoint(family))[1]).encode([user(sliver, "?")]).media["pixel_values"].numel()
+    assert (
+        PromptBuilder(oracle.load_plain(checkpoint(family))[1])
+        .encode([user(sliver, "?")])
+        .media["pixel_values"]
+        .numel()
+    )
 
 
 def test_a_huge_image_is_refused_from_its_header():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fastmm import RowError
 from fastmm.media import video
 from fastmm.media.video import FrameSampling, load_video
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.messages import column_media
 from support import oracle
 from support.data import picture, user
@@ -85,7 +85,7 @@ def test_a_phones_rotation_is_undone_and_large_frames_shrink(tmp_path):
 def test_the_model_gets_the_true_times(checkpoint, films, family):
     processor = oracle.load_plain(checkpoint(family))[1]
     part = {"type": "video", "video": films["a.mp4"][0]}
-    prompt = Encoder(processor).encode(
+    prompt = PromptBuilder(processor).encode(
         [user({**part, "nframes": 4}, {**part, "nframes": 2}, "?")]
         if "omni" in family
         else [user({**part, "nframes": 4}, "?")]

@@ -64,7 +64,7 @@ def test_a_tool_call_continues_and_trains_with_the_rows_images(checkpoint, monke
     model, processor = load(checkpoint("qwen3_vl"))
     processor.chat_template = qwen3_vl_chat_template
     call = processor.tokenizer.encode('<tool_call>\n{"name": "zoom", "arguments": {}}\n</tool_call><|im_end|>')
-    sample, turns = Engine.sample, []
+    sample, turns = Engine.generate, []
 
     def call_the_tool_first(self, prompts, *args):
         turns.append(prompts)
@@ -73,7 +73,7 @@ def test_a_tool_call_continues_and_trains_with_the_rows_images(checkpoint, monke
             [Completion(list(call), None), Completion(list(call), None), *sampled[2:]] if len(turns) == 1 else sampled
         )
 
-    monkeypatch.setattr(Engine, "sample", call_the_tool_first)
+    monkeypatch.setattr(Engine, "generate", call_the_tool_first)
     nudge(model, 1)
     plain, before = copy.deepcopy(model), trainable(model)
     rows, (meaning,) = image_rows(2)
@@ -153,7 +153,7 @@ def test_use_vision_false_trains_on_the_text_and_says_so_once(checkpoint, said):
     rows, _ = image_rows(2, 1)
     step = one_step(checkpoint("qwen2_5_vl"), rows, [row["prompt"] for row in rows], use_vision=False)
     step.assert_exact()
-    assert step.work.tower_calls == 0 and sum("use_vision=False" in line for line in said) == 1
+    assert step.work.encoder_calls == 0 and sum("use_vision=False" in line for line in said) == 1
 
 
 def test_a_tokenizer_alone_refuses_media_unless_told_to_drop_them(checkpoint):
@@ -219,7 +219,7 @@ def test_the_model_is_ordinary_again_after_training(checkpoint):
     trainer = make_trainer(model, processor, rows, learning_rate=0.0, extra={"reward_funcs": Reward()})
     work = Work(model)
     trainer.train()
-    calls = work.tower_calls
+    calls = work.encoder_calls
     after, fresh = (m.eval().generate(**inputs, max_new_tokens=5, do_sample=False) for m in (model, twin))
-    assert torch.equal(after, fresh) and work.tower_calls == calls + 1
+    assert torch.equal(after, fresh) and work.encoder_calls == calls + 1
     assert "fastmm" not in model.config.to_json_string()

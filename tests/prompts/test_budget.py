@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from fastmm import RowError
 from fastmm.models.structure import placeholder_ids
 from fastmm.prompts.budget import Budget
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support import oracle
 from support.data import picture, user
 from support.media import frames
@@ -19,7 +19,9 @@ def encoder(checkpoint):
         family: oracle.load_plain(checkpoint(family))
         for family in ("qwen2_5_omni", "qwen2_5_vl", "qwen3_vl", "smolvlm", "llava")
     }
-    return lambda family, budget: Encoder(loaded[family][1], placeholder_ids(loaded[family][0].config), budget=budget)
+    return lambda family, budget: PromptBuilder(
+        loaded[family][1], placeholder_ids(loaded[family][0].config), budget=budget
+    )
 
 
 @given(family=st.sampled_from(["qwen2_5_omni", "qwen2_5_vl", "qwen3_vl", "smolvlm"]), share=st.floats(0.5, 0.95))

@@ -22,7 +22,7 @@ def expected(speech_checkpoints):
 
 def greedy_frames(model, prompt):
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    (done,) = Engine(model).sample([prompt], frame_sampling(base, {**GREEDY, "max_new_tokens": FRAMES}))
+    (done,) = Engine(model).generate([prompt], frame_sampling(base, {**GREEDY, "max_new_tokens": FRAMES}))
     return [frame for frame in done.frames if frame[0] != base.end_code]
 
 

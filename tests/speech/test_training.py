@@ -9,10 +9,10 @@ from scipy import stats
 from trl import GRPOTrainer
 
 from fastmm import FastModel, RowError
-from fastmm.engine.engine import Engine, Rows
+from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation import merged_weights
 from fastmm.models import memory
-from fastmm.prompts.utterance import SpeechEncoder
+from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
 from fastmm.speech.speaking import frame_sampling
@@ -42,7 +42,7 @@ def loudness(waveforms, **_):
 def plain_logprobs(model, prompt, frames, temperature):
     """One row, whole, through the talker's own attention, with full logits."""
     frames = torch.tensor(frames)
-    start = model.embed(prompt.ids[None], prompt.marks["text_ids"][None], prompt.media["input_features"])
+    start = model.embed(prompt.ids[None], prompt.per_token_inputs["text_ids"][None], prompt.media["input_features"])
     hidden = model.talker.model(inputs_embeds=torch.cat([start, model.embed(frames[None, :-1])], 1), use_cache=False)[0]
     logits = model.talker.codec_head(hidden[0, -len(frames) :])
     allowed = torch.arange(logits.shape[1]).expand_as(logits) < logits.shape[1] - 1024
@@ -68,17 +68,17 @@ def serving():
 def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_checkpoints):
     model, tokenizer = load(speech_checkpoints / "base")
     nudge(model, 1)
-    prompts = [SpeechEncoder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
+    prompts = [SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
     prompts, engine = [prompts[0]] * 6 + [prompts[1]] * 6, Engine(model, 0.8)
     torch.manual_seed(0)
-    done = engine.sample(prompts, frame_sampling(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8}))
+    done = engine.generate(prompts, frame_sampling(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8}))
     lengths = [len(row.tokens) for row in done]
     frames = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.frames) for row in done], True, -1)
     assert min(lengths) > 2 and any(row.tokens[-1] == END for row in done) and frames.shape[2] == 16
     assert all(token < 32 or token == END for row in done for token in row.tokens)
 
     def replay(frames):
-        return engine.score(Rows(prompts, frames[:, :, 0], lengths, None, frames))
+        return engine.score(ScoringBatch(prompts, frames[:, :, 0], lengths, None, frames))
 
     scores = replay(frames)
     assert scores.entropy.isfinite().all()
@@ -94,12 +94,12 @@ def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_c
 def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_checkpoints, monkeypatch):
     model, tokenizer = load(speech_checkpoints / "base")
     base, used = model.get_base_model(), set()
-    prompts = [SpeechEncoder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
+    prompts = [SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
     spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: used.update(product.layers))
 
     def frames():
         torch.manual_seed(0)
-        return [row.frames for row in Engine(model).sample(prompts, frame_sampling(base, {"max_new_tokens": 16}))]
+        return [row.frames for row in Engine(model).generate(prompts, frame_sampling(base, {"max_new_tokens": 16}))]
 
     folded = frames()
     assert {layer for layer in base.predictor.modules() if isinstance(layer, torch.nn.Linear)} <= used
@@ -198,8 +198,8 @@ def test_a_scorer_that_fails_for_good_costs_no_finished_step(speech_checkpoints,
 
 
 def test_only_grpo_config_decides_how_code_0_is_sampled(speech_checkpoints, monkeypatch):
-    given, own = [], Engine.sample
-    monkeypatch.setattr(Engine, "sample", lambda *args: (given.append(args[2]), own(*args))[1])
+    given, own = [], Engine.generate
+    monkeypatch.setattr(Engine, "generate", lambda *args: (given.append(args[2]), own(*args))[1])
     options = {"generation_kwargs": {"subtalker_top_k": 7}, "extra": {"reward_funcs": loudness}}
     make_trainer(*load(speech_checkpoints / "custom_voice"), [{"prompt": "Hi", "speaker": "ada"}], **options).train()
     policy, rest = given[0], given[0].for_the_rest

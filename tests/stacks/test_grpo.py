@@ -30,7 +30,7 @@ def test_the_update_is_exact_for_0_1_and_3_images_with_lora_on_the_tower(checkpo
 def test_each_prompt_is_read_once_at_batch_size_one(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(2, 3), lora=FROZEN, per_device_train_batch_size=1)
     step.assert_exact()
-    assert step.work.tower_calls == 2
+    assert step.work.encoder_calls == 2
     assert [step.work.lengths[length] for length in step.prompt_lengths] == [3, 3]
     assert any(getattr(module, "gradient_checkpointing", False) for module in step.trainer.model.modules())
 
@@ -68,7 +68,7 @@ def test_text_only_grpo_on_a_vision_model(checkpoint, use_vision):
     meanings = [[user(row["prompt"][0]["content"])] for row in rows]
     step = one_step(checkpoint("qwen2_5_vl"), Dataset.from_list(rows), meanings, use_vision=use_vision)
     step.assert_exact()
-    assert step.work.tower_calls == 0
+    assert step.work.encoder_calls == 0
 
 
 def test_a_rendered_prompt_with_an_image_column(checkpoint):
@@ -116,7 +116,7 @@ def test_evaluation_two_iterations_and_resuming(checkpoint, tmp_path):
     work = Work(whole.model)
     whole.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-    assert work.tower_calls <= 2 + 2 * 3 and sum("eval_loss" in log for log in whole.state.log_history) == 2
+    assert work.encoder_calls <= 2 + 2 * 3 and sum("eval_loss" in log for log in whole.state.log_history) == 2
     torch.testing.assert_close(trainable(resumed.model), trainable(whole.model))
 
 

@@ -22,14 +22,14 @@ def run(folder, processes, **case):
     settings = {"max_steps": 3, "learning_rate": 0.1, "beta": 0.1, "use_cpu": True, **case}
     rows = image_rows(2, 0, 1, 0, 3, 0)[0]
     trainer = make_trainer(model, processor, rows, gradient_accumulation_steps=4 // processes, **settings)
-    engine, own = trainer.fastmm.policy, trainer.fastmm.policy.sample
+    engine, own = trainer.fastmm.policy, trainer.fastmm.policy.generate
 
     def scripted(prompts, *args):
         own(prompts, *args)
         rows = enumerate(prompts, trainer.accelerator.process_index * len(prompts))
         return [Completion([len(prompt) % 200, 3 + at, 9][: 1 + at % 3], None) for at, prompt in rows]
 
-    engine.sample = scripted
+    engine.generate = scripted
     before = trainable(model)
     trainer.train()
     assert engine.path == "shared" and trainer.accelerator.num_processes == processes

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fastmm.notices import notice
+from fastmm.notices import warn_once
 
 Step = Callable[[], None]
 Recorder = Callable[[Step], Step]
 
 
-class Replayer:
+class CudaGraphRunner:
     """Each recording is compared with the eager step before it is used. After one failure, none is made again."""
 
     def __init__(self, record: Recorder | None) -> None:
@@ -41,7 +41,7 @@ class Replayer:
             problem = str(error).strip().partition("\n")[0]
         if problem is None:
             return replay
-        notice(f"Decoding runs without CUDA graphs, which is slower: {problem}")
+        warn_once(f"Decoding runs without CUDA graphs, which is slower: {problem}")
         _restore(state, expected)
         self._record = None
         return step

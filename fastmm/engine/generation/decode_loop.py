@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.cuda_graph import Replayer, Step
-from fastmm.engine.generation.kv_cache import Decoding
-from fastmm.engine.generation.sampler import Completion, Sampler, Sampling, policy_scores
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.generation.cuda_graph import CudaGraphRunner, Step
+from fastmm.engine.generation.kv_cache import KVCache
+from fastmm.engine.generation.sampler import Completion, Sampler, SamplingParams, policy_scores
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill import Prefix
 from fastmm.prompts.prompt import Prompt
 
@@ -32,23 +32,23 @@ class Group:
     rows: int
 
 
-class Wave:
+class DecodeLoop:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         groups: Sequence[Group],
-        sampling: Sampling,
+        sampling: SamplingParams,
         temperature: float,
         chances: Iterator[np.random.Generator],
     ) -> None:
         self._runner, self._sampling, self._temperature = runner, sampling, temperature
         self._prompts = [group.prompt for group in groups for _ in range(group.rows)]
         self._chances = list(islice(chances, len(self._prompts)))
-        self._frames = runner.anatomy.frames
+        self._frames = runner.structure.frames
         self._biases = [self._frames.logit_bias(early).to(runner.device) for early in (True, False) if self._frames]
         self._hidden = torch.cat([group.prefix.hidden.expand(group.rows, -1) for group in groups])
         self._first = torch.cat([group.prefix.logits.expand(group.rows, -1) for group in groups]).to(runner.device)
-        self.decoding = Decoding(runner, [(group.prefix, group.rows) for group in groups])
+        self.decoding = KVCache(runner, [(group.prefix, group.rows) for group in groups])
         self._sampler = Sampler(sampling, self._first.shape[1], runner.device, self._prompts)
 
         rows, width = len(self._prompts), self._frames.codes_per_frame if self._frames else 1
@@ -69,7 +69,7 @@ class Wave:
         """The rest of a frame is drawn from the hidden state, which only the head sees."""
         if self._frames is None:
             return nullcontext()
-        return self._runner.anatomy.head.register_forward_pre_hook(
+        return self._runner.structure.head.register_forward_pre_hook(
             lambda _, args: setattr(self, "_hidden", args[0][:, -1])
         )
 
@@ -77,7 +77,7 @@ class Wave:
     def done(self) -> bool:
         return not self._batch or self._looked >= self._limit
 
-    def run(self, replayer: Replayer, until: float = math.inf) -> None:
+    def run(self, graphs: CudaGraphRunner, until: float = math.inf) -> None:
         """To the end, or to the first look at which `until` tokens are drawn. A later call goes on from there."""
         step: Step | None = None
         while not self.done and self._looked < until:
@@ -91,12 +91,12 @@ class Wave:
                 if at == 0:
                     self._draw(self._first)
                 elif step is None and limit - at >= RECORD_FROM:
-                    step = replayer.step_and_record(self.step, self._state())
+                    step = graphs.step_and_record(self.step, self._state())
                 else:
                     (step or self.step)()
             self._look(count)
             going = [at for at, row in enumerate(self._batch) if row not in self._finished]
-            if len(going) < len(self._batch) * (1 - IDLE_SHARE * replayer.enabled):
+            if len(going) < len(self._batch) * (1 - IDLE_SHARE * graphs.enabled):
                 self._keep(going)
                 step = None
 

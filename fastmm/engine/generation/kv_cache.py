@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.engine.attention import attention_weights
-from fastmm.engine.attention_backend import Mixing, Recur
-from fastmm.engine.model_runner import Runner
+from fastmm.engine.attention_backend import AttentionParams, Recur
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill import Prefix, Record, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
 
@@ -29,14 +29,14 @@ class _Layer:
     window: int | None = None
 
 
-class Decoding:
+class KVCache:
     """The state of a batch of rows between tokens, and the `Phase` to route each step through.
 
     It empties the prefixes that it is given, to hold each only once.
     """
 
-    def __init__(self, runner: Runner, groups: Sequence[tuple[Prefix, int]]) -> None:
-        self._model, device = runner.anatomy.model, runner.device
+    def __init__(self, runner: ModelRunner, groups: Sequence[tuple[Prefix, int]]) -> None:
+        self._model, device = runner.structure.model, runner.device
         self._options = runner.options()
         self._positions = next_positions(groups)
         self._fed = torch.zeros(1, dtype=torch.long, device=device)
@@ -106,21 +106,21 @@ class Decoding:
             record[name].copy_(state)
         return output
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         cache = self._attention[layer]
-        cache.window = mixing.window
+        cache.window = params.window
         prompt_keys, prompt_values = cache.prompt_keys, cache.prompt_values
-        if mixing.window is not None:
-            prompt_keys, prompt_values = prompt_keys[:, :, -mixing.window :], prompt_values[:, :, -mixing.window :]
+        if params.window is not None:
+            prompt_keys, prompt_values = prompt_keys[:, :, -params.window :], prompt_values[:, :, -params.window :]
         split, dtype = prompt_keys.shape[2], cache.keys.dtype
-        slot, hidden = self._view(split, cache.keys.shape[2], mixing.window, query.device)
+        slot, hidden = self._view(split, cache.keys.shape[2], params.window, query.device)
         cache.keys.index_copy_(2, slot, key.to(dtype))
         cache.values.index_copy_(2, slot, value.to(dtype))
 
         rows, heads = query.shape[:2]
-        query = (query * mixing.scale).to(dtype).reshape(rows, key.shape[1], -1, query.shape[3])
+        query = (query * params.scale).to(dtype).reshape(rows, key.shape[1], -1, query.shape[3])
         scores = torch.cat([self._times_prompt(query, prompt_keys.mT), query @ cache.keys.mT], 3)
-        weights = attention_weights(scores.view(rows, heads, 1, -1), hidden, mixing).to(dtype).reshape(scores.shape)
+        weights = attention_weights(scores.view(rows, heads, 1, -1), hidden, params).to(dtype).reshape(scores.shape)
         output = weights[..., split:] @ cache.values + self._times_prompt(weights[..., :split], prompt_values)
         return output.reshape(rows, heads, 1, -1)
 

@@ -19,17 +19,17 @@ from fastmm.kernels.lora import dequantized, ops_for
 from fastmm.models import memory
 from fastmm.models.fused import SHARING, active_adapters, base_layer, is_quantized, uncovered
 from fastmm.models.quantization import quantized_weight
-from fastmm.models.structure import Anatomy
-from fastmm.scoped import shadowed
+from fastmm.models.structure import ModelStructure
+from fastmm.scoped import override_attr
 
 
-class Folded:
+class MergedWeights:
     """Empty if the copies would not fit in spare memory."""
 
-    def __init__(self, anatomy: Anatomy, dtype: torch.dtype) -> None:
-        stacks = [*_stacks(anatomy.decoder), *(_stacks(anatomy.frames.predictor) if anatomy.frames else ())]
-        if _is_foldable(anatomy.head) and _packs(anatomy.head.weight, dtype):
-            stacks.append([anatomy.head])
+    def __init__(self, structure: ModelStructure, dtype: torch.dtype) -> None:
+        stacks = [*_stacks(structure.decoder), *(_stacks(structure.frames.predictor) if structure.frames else ())]
+        if _is_foldable(structure.head) and _packs(structure.head.weight, dtype):
+            stacks.append([structure.head])
         needed: dict[torch.device, int] = {}
         for layer in (layer for stack in stacks for layer in stack):
             device = base_layer(layer).weight.device
@@ -42,7 +42,7 @@ class Folded:
         with ExitStack() as stack:
             for product in self.products:
                 for index, layer in enumerate(product.layers):
-                    stack.enter_context(shadowed(layer, "forward", partial(product.output, index)))
+                    stack.enter_context(override_attr(layer, "forward", partial(product.output, index)))
             yield
 
 
@@ -108,11 +108,11 @@ def _weight(layer: Any, dtype: torch.dtype) -> Tensor:
     with torch.autocast(weight.device.type, enabled=False):
         for name in adapters:
             up, down = layer.lora_B[name].weight.float(), layer.lora_A[name].weight.float()
-            weight = rounded_fairly(torch.addmm(weight.float(), up, down, alpha=layer.scaling[name]), dtype)
+            weight = stochastic_round(torch.addmm(weight.float(), up, down, alpha=layer.scaling[name]), dtype)
     return weight
 
 
-def rounded_fairly(exact: Tensor, dtype: torch.dtype) -> Tensor:
+def stochastic_round(exact: Tensor, dtype: torch.dtype) -> Tensor:
     """Up or down by chance, so as to be right on average.
 
     An update is often under half a 16-bit step. Rounding to the nearest would erase it, and sample from the base.

@@ -15,7 +15,7 @@ _IMMATERIAL = ("bos_token_id", "use_cache", "disable_compile", "max_batch_tokens
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The settings, named as in transformers' `GenerationConfig`. A checkpoint's own never enter."""
 
     max_new_tokens: int | None
@@ -29,11 +29,11 @@ class Sampling:
     repetition_penalty: float = 1.0
     min_new_tokens: int = 0
     suppress_tokens: tuple[int, ...] = ()
-    for_the_rest: "Sampling | None" = None  # of each frame, in a model that has frames
+    for_the_rest: "SamplingParams | None" = None  # of each frame, in a model that has frames
     other: Mapping[str, Any] = field(default_factory=dict)  # what only transformers' `generate` implements
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], stop: Sequence[int], never: Sequence[int]) -> "Sampling":
+    def from_settings(cls, settings: Mapping[str, Any], stop: Sequence[int], never: Sequence[int]) -> "SamplingParams":
         """`stop` and `never` add to the end tokens and the suppressed tokens that `settings` may name."""
         given = {name: value for name, value in settings.items() if value is not None and name not in _IMMATERIAL}
         own = {name: given.pop(name) for name in list(given) if name in cls.__dataclass_fields__}
@@ -77,7 +77,7 @@ def policy_scores(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
 class Sampler:
     """Draws one token for each row, in the order of operations that transformers uses. It waits for no device."""
 
-    def __init__(self, sampling: Sampling, size: int, device: torch.device, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, sampling: SamplingParams, size: int, device: torch.device, prompts: Sequence[Prompt]) -> None:
         self._sampling = sampling
         vocabulary = torch.arange(size, device=device)
         self._never = torch.isin(vocabulary, vocabulary.new_tensor(sampling.suppress_tokens))
@@ -108,7 +108,7 @@ class Sampler:
 
 
 class _Choice:
-    def __init__(self, sampling: Sampling) -> None:
+    def __init__(self, sampling: SamplingParams) -> None:
         self._sampling = sampling
         self._filters: list[Any] = []
         if sampling.top_k > 0:

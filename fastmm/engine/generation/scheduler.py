@@ -7,54 +7,54 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fastmm.engine.attention_backend import Router
-from fastmm.engine.generation.cuda_graph import Replayer
-from fastmm.engine.generation.decode_loop import Group, Wave
-from fastmm.engine.generation.merged_weights import Folded
-from fastmm.engine.generation.sampler import Completion, Sampling
-from fastmm.engine.model_runner import Runner
-from fastmm.engine.phases import Clock
-from fastmm.engine.prefill import Prefix, read_prefix
+from fastmm.engine.attention_backend import AttentionDispatcher
+from fastmm.engine.generation.cuda_graph import CudaGraphRunner
+from fastmm.engine.generation.decode_loop import DecodeLoop, Group
+from fastmm.engine.generation.merged_weights import MergedWeights
+from fastmm.engine.generation.sampler import Completion, SamplingParams
+from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.phases import Phases
+from fastmm.engine.prefill import Prefix, prefill
 from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.models import memory
 from fastmm.prompts.prompt import Prompt, runs
 
-FOLD_FROM = 16  # new tokens: fewer would not repay the copy
+MERGE_FROM = 16  # new tokens: fewer would not repay the copy
 TRIAL = 8  # tokens drawn before anything is folded or recorded, since short answers are over by then
 
 
 @dataclass(frozen=True)
-class Rollouts:
-    runner: Runner
-    router: Router
-    replayer: Replayer
-    clock: Clock
+class Scheduler:
+    runner: ModelRunner
+    dispatcher: AttentionDispatcher
+    graphs: CudaGraphRunner
+    phases: Phases
     temperature: float  # the policy's, for its log-probs
 
     def sample(
-        self, prompts: Sequence[Prompt], sampling: Sampling, already_read: Mapping[Prompt, Prefix]
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, already_read: Mapping[Prompt, Prefix]
     ) -> list[Completion]:
         """One completion for each entry of `prompts`. Each row has random numbers of its own, whatever its wave."""
         seed = int(torch.randint(1 << 62, ()))
         chances = (np.random.default_rng([seed, row]) for row in range(len(prompts)))
-        worth_folding = (sampling.max_new_tokens or FOLD_FROM) >= FOLD_FROM
+        worth_folding = (sampling.max_new_tokens or MERGE_FROM) >= MERGE_FROM
         may_be_short = bool(sampling.eos_token_id) and sampling.min_new_tokens < TRIAL
         folded, completions = None, []
         for groups in self._waves(prompts, sampling, already_read):
-            wave = Wave(self.runner, groups, sampling, self.temperature, chances)
-            with self.router.routed(wave.decoding), wave.watching():
+            wave = DecodeLoop(self.runner, groups, sampling, self.temperature, chances)
+            with self.dispatcher.dispatching(wave.decoding), wave.watching():
                 if may_be_short:
-                    wave.run(Replayer(None), until=TRIAL)
+                    wave.run(CudaGraphRunner(None), until=TRIAL)
                 if folded is None and worth_folding and not wave.done:
-                    folded = Folded(self.runner.anatomy, compute_dtype(self.runner.anatomy.head.weight))
+                    folded = MergedWeights(self.runner.structure, compute_dtype(self.runner.structure.head.weight))
                 with folded.in_use() if folded else nullcontext():
-                    wave.run(self.replayer)
+                    wave.run(self.graphs)
             completions += wave.completions()
             del wave  # before the next one's prompts are read
         return completions
 
     def _waves(
-        self, prompts: Sequence[Prompt], sampling: Sampling, already_read: Mapping[Prompt, Prefix]
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, already_read: Mapping[Prompt, Prefix]
     ) -> Iterator[list[Group]]:
         """As many groups as would fit if every row ran to the limit, and at least one."""
         budget, per_token, per_row = memory.free(self.runner.device), 0.0, 0.0
@@ -66,8 +66,8 @@ class Rollouts:
             if groups and tokens * per_token + total * per_row > budget:
                 yield groups
                 groups = []
-            with self.clock.timing("encode"):
-                prefix = already_read.get(prompt) or read_prefix(self.runner, self.router, prompt)
+            with self.phases.timing("encode"):
+                prefix = already_read.get(prompt) or prefill(self.runner, self.dispatcher, prompt)
             per_token, per_row = _costs(prefix)
             groups.append(Group(prompt, replace(prefix, layers=dict(prefix.layers)), rows))  # the copy gets emptied
             del prefix

@@ -6,28 +6,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.model_runner import Runner
-from fastmm.kernels.logit_tiles import FLOOR, Shaping
+from fastmm.engine.model_runner import ModelRunner
+from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
 from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
 from fastmm.prompts.prompt import Prompt
 
 
 @dataclass(frozen=True)
-class Head:
+class LMHead:
     """A model's output layer, and what the model does to its result."""
 
     layer: Any
-    shaping: Shaping
+    transform: LogitTransform
     in_fp32: bool = False
 
     @classmethod
-    def measure(cls, runner: Runner, temperature: float, in_fp32: bool) -> "Head | None":
+    def measure(cls, runner: ModelRunner, temperature: float, in_fp32: bool) -> "LMHead | None":
         """Learn the model's logit scale and soft cap by experiment, or return None if it does something else.
 
         Families name these settings differently, and a new one may not name them at all. So a known ramp is put in
         place of the layer's output, and the logits that come out are fitted.
         """
-        layer = runner.anatomy.head
+        layer = runner.structure.head
         inner = getattr(layer, "original_module", layer)  # PEFT's wrapper for modules_to_save
         if type(inner) is not nn.Linear or inner.weight.is_meta:
             return None
@@ -38,10 +38,10 @@ class Head:
             logits = runner.read(Prompt(torch.zeros(2, dtype=torch.long))).logits[0, -1].float().to(ramp.device)
 
         scale, limit = float(logits[0]) / tiny, float(logits[1])
-        shaping = Shaping(scale, limit if limit < scale * huge / 2 else None)
-        if logits.shape != ramp.shape or not torch.allclose(logits, shaping(ramp), rtol=1e-5, atol=1e-5):
+        transform = LogitTransform(scale, limit if limit < scale * huge / 2 else None)
+        if logits.shape != ramp.shape or not torch.allclose(logits, transform(ramp), rtol=1e-5, atol=1e-5):
             return None
-        return cls(layer, replace(shaping, temperature=temperature), in_fp32)
+        return cls(layer, replace(transform, temperature=temperature), in_fp32)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, extra_bias: Tensor | None = None
@@ -52,9 +52,9 @@ class Head:
             bias = extra_bias if bias is None else bias + extra_bias
         dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
         hidden, targets = hidden.to(weight.device, dtype), targets.to(weight.device)
-        logprobs, entropy = token_logprobs(hidden, weight, bias, targets, self.shaping)
+        logprobs, entropy = token_logprobs(hidden, weight, bias, targets, self.transform)
         if candidates is not None:
-            logprobs = candidate_logprobs(hidden, weight, bias, targets, candidates.to(weight.device), self.shaping)
+            logprobs = candidate_logprobs(hidden, weight, bias, targets, candidates.to(weight.device), self.transform)
         return logprobs, entropy
 
 
@@ -78,9 +78,9 @@ def compute_dtype(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def precision(runner: Runner) -> torch.dtype:
+def precision(runner: ModelRunner) -> torch.dtype:
     """The coarsest floating-point type that the model computes in, here. int8 counts as bf16, and TF32 as fp16."""
-    base = runner.anatomy.base
+    base = runner.structure.base
     dtypes = {base.dtype, compute_dtype(base.get_input_embeddings().weight), torch.float32}
     if getattr(base, "is_loaded_in_4bit", False):
         dtypes.add(base.config.quantization_config.bnb_4bit_compute_dtype)

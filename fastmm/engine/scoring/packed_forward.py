@@ -12,14 +12,18 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.engine.attention import causal_attention
-from fastmm.engine.attention_backend import Mixing, Recur, Router
-from fastmm.engine.model_runner import Output, Runner
+from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams, Recur
+from fastmm.engine.model_runner import ModelRunner, Output
 from fastmm.engine.prefill import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
 
 
 def continue_prefixes(
-    runner: Runner, router: Router, rows: Sequence[tuple[Prefix, Tensor]], *, routers: bool = False
+    runner: ModelRunner,
+    dispatcher: AttentionDispatcher,
+    rows: Sequence[tuple[Prefix, Tensor]],
+    *,
+    routers: bool = False,
 ) -> Output:
     """Run each prefix's tokens, of which there is at least one. The output has one row, of them all."""
     starts = next_positions([(prefix, 1) for prefix, _ in rows]).split(1, -2)
@@ -27,7 +31,7 @@ def continue_prefixes(
     positions = torch.cat([start + step for start, step in zip(starts, steps, strict=True)], -1)
     inputs = {"input_ids": torch.cat([tokens for _, tokens in rows])[None].to(runner.device), "position_ids": positions}
     alike = (list(run) for _, run in groupby(rows, lambda row: (id(row[0]), len(row[1]))))
-    with router.routed(_Continuation([_Block(run[0][0], len(run), len(run[0][1])) for run in alike])):
+    with dispatcher.dispatching(_Continuation([_Block(run[0][0], len(run), len(run[0][1])) for run in alike])):
         return runner.run(inputs, keep=0, routers=routers)
 
 
@@ -45,14 +49,14 @@ class _Continuation:
         self._blocks = blocks
         self._sizes = [block.rows * block.length for block in blocks]
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mixing: Mixing) -> Tensor:
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         outputs = []
         pieces = (self._batches(x.transpose(1, 2)) for x in (query, key, value))
         for block, *own in zip(self._blocks, *pieces, strict=True):
             queries, keys, values = (x.transpose(1, 2) for x in own)
             record = block.prefix.layers[layer]
-            keys, values = _join(record["keys"], keys, mixing), _join(record["values"], values, mixing)
-            outputs.append(causal_attention(queries.to(keys.dtype), keys, values, mixing).transpose(1, 2))
+            keys, values = _join(record["keys"], keys, params), _join(record["values"], values, params)
+            outputs.append(causal_attention(queries.to(keys.dtype), keys, values, params).transpose(1, 2))
         return _end_to_end(outputs).transpose(1, 2)
 
     def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
@@ -75,7 +79,7 @@ def _end_to_end(batches: Sequence[Tensor]) -> Tensor:
     return (flat[0] if len(flat) == 1 else torch.cat(flat))[None]
 
 
-def _join(prompt: Tensor, own: Tensor, mixing: Mixing) -> Tensor:
-    if mixing.window is not None:
-        prompt = prompt[:, :, -mixing.window :]
+def _join(prompt: Tensor, own: Tensor, params: AttentionParams) -> Tensor:
+    if params.window is not None:
+        prompt = prompt[:, :, -params.window :]
     return torch.cat([prompt.expand(len(own), -1, -1, -1), own.to(prompt.dtype)], 2)

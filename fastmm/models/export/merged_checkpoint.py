@@ -19,8 +19,8 @@ from torch import Tensor
 from fastmm import stack
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.export.merge import Merged, merged_tensors
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 
 WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
 LOST_SHARE = 0.25  # of the update: a larger rounding error is worth a word
@@ -30,13 +30,13 @@ _BESIDE_WEIGHTS = ("spk_dict.pt",)  # Qwen2.5-Omni's voices
 
 def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> None:
     """Weights are stored in 16 bits. The config keeps the dtype that the model computed in."""
-    anatomy = Anatomy(model)
-    base = anatomy.base
+    structure = ModelStructure(model)
+    base = structure.base
     method = getattr(getattr(base.config, "quantization_config", None), "quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise NotImplementedError(f"Weights quantised with {method} cannot be merged. Save the adapter with save_lora.")
     source = source_of(base)
-    tally, tying = _Tally(), _Tying(anatomy)
+    tally, tying = _Tally(), _Tying(structure)
     # An fp32 model goes to fp16, whose finer steps keep more of a small update than bf16's.
     dtype = torch.bfloat16 if base.dtype == torch.bfloat16 else torch.float16
     own = (tally.rounded(merged, dtype) for merged in tying.without_repeats(merged_tensors(base)))
@@ -45,7 +45,7 @@ def write_merged(model: Any, processor: Any, folder: Path, shard_bytes: int) -> 
     if model is not base:
         tally.conclude(any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values()))
 
-    if anatomy.frames:
+    if structure.frames:
         base.copy_published_files(folder)
         return
     config = copy.deepcopy(base.config)
@@ -104,16 +104,18 @@ class _Tally:
                 "Train first, or load a trained adapter with FastModel.from_pretrained(adapter_folder)."
             )
         if self.update and (share := (self.error / self.update) ** 0.5) > LOST_SHARE:
-            notice(f"Rounding to 16 bits adds an error {share:.0%} the size of the update. save_lora keeps it exactly.")
+            warn_once(
+                f"Rounding to 16 bits adds an error {share:.0%} the size of the update. save_lora keeps it exactly."
+            )
 
 
 class _Tying:
     """A tied head is stored once, unless training has parted it from the embeddings."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
+    def __init__(self, structure: ModelStructure) -> None:
         self.broken = False
-        self._repeats = stack.tied_weights(anatomy.base)
-        self._base = anatomy.base
+        self._repeats = stack.tied_weights(structure.base)
+        self._base = structure.base
 
     def without_repeats(self, tensors: Iterable[Merged]) -> Iterator[Merged]:
         for merged in tensors:

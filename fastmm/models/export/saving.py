@@ -12,8 +12,8 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from fastmm.models.export.folders import replacing
 from fastmm.models.export.merged_checkpoint import WEIGHT_FILES, source_of, write_merged
-from fastmm.models.structure import Anatomy
-from fastmm.notices import notice
+from fastmm.models.structure import ModelStructure
+from fastmm.notices import warn_once
 
 Folder = str | os.PathLike[str]
 _MUST_MATCH = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
@@ -37,9 +37,9 @@ def save_pretrained_merged(
     maximum_memory_usage: float | None = None,
 ) -> None:
     """Write a checkpoint that plain transformers loads. The model itself is unchanged, and can train on."""
-    folder, base = Path(save_directory).expanduser(), Anatomy(model).base
+    folder, base = Path(save_directory).expanduser(), ModelStructure(model).base
     if maximum_memory_usage is not None:
-        notice("maximum_memory_usage has no effect: merging takes about one shard, which max_shard_size sets.")
+        warn_once("maximum_memory_usage has no effect: merging takes about one shard, which max_shard_size sets.")
     if save_method == "lora":
         return save_lora(model, folder, processor or tokenizer)
     if save_method != "merged_16bit":

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Sampler, Sampling
-from fastmm.prompts.builder import Encoder
+from fastmm.engine.generation.sampler import Sampler, SamplingParams
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from support import oracle
 from support.data import image_rows, text_rows
@@ -41,12 +41,14 @@ def test_greedy_rollouts_equal_generate_token_for_token(checkpoint, family):
     model, processor = oracle.load_plain(checkpoint(family))
     _, meanings = text_rows(3) if family in TEXT else image_rows(2, 0, 1)
     engine = Engine(model)
-    never = tuple(engine.runner.anatomy.placeholder_ids.values())
+    never = tuple(engine.runner.structure.placeholder_ids.values())
     ends = tuple(range(0, 250, 60))
-    sampling = Sampling(70, ends, pad_token_id=256, do_sample=False, repetition_penalty=1.5, suppress_tokens=never)
-    prompts = [Encoder(processor).encode(meaning) for meaning in meanings]
+    sampling = SamplingParams(
+        70, ends, pad_token_id=256, do_sample=False, repetition_penalty=1.5, suppress_tokens=never
+    )
+    prompts = [PromptBuilder(processor).encode(meaning) for meaning in meanings]
     which = [0, 0, 1, 2, 2, 2]
-    found = [completion.tokens for completion in engine.sample([prompts[index] for index in which], sampling)]
+    found = [completion.tokens for completion in engine.generate([prompts[index] for index in which], sampling)]
 
     expected = []
     for meaning in meanings:
@@ -84,7 +86,7 @@ def test_the_sampled_distribution_is_the_one_that_transformers_defines(settings)
 
     torch.manual_seed(0)
     batch = logits.repeat(draws, 1)
-    sampler = Sampler(Sampling(1, (), 0, **settings), 6, batch.device, [Prompt(prompt)] * draws)
+    sampler = Sampler(SamplingParams(1, (), 0, **settings), 6, batch.device, [Prompt(prompt)] * draws)
     tokens = sampler.draw(batch, torch.rand(draws, dtype=torch.float64), torch.tensor(0))
     share = tokens.bincount(minlength=6) / draws
     assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()

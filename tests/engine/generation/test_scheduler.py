@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastmm import FastModel
-from fastmm.engine.engine import Engine, Rows
+from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation import decode_loop, kv_cache, merged_weights, scheduler
-from fastmm.engine.generation.sampler import Sampling
+from fastmm.engine.generation.sampler import SamplingParams
 from fastmm.models import memory
-from fastmm.prompts.builder import Encoder
+from fastmm.prompts.builder import PromptBuilder
 from support import oracle
 from support.data import image_rows, text_rows
 from support.runs import load, nudge, spy
@@ -28,14 +28,14 @@ def prepared(folder, family, model=None):
     loaded, processor = load(folder)
     nudge(model := model or loaded, 1)
     meanings = (image_rows(2, 0, 1) if family in VISION else text_rows(3))[1]
-    prompts = [Encoder(processor).encode(meaning) for meaning in meanings]
+    prompts = [PromptBuilder(processor).encode(meaning) for meaning in meanings]
     return Engine(model), [prompt for prompt, rows in zip(prompts, (3, 2, 3), strict=True) for _ in range(rows)]
 
 
 def sample(engine, prompts, limit=20, ends=12, seed=0, **options):
     torch.manual_seed(seed)
-    never = tuple(engine.runner.anatomy.never_sampled)
-    return engine.sample(prompts, Sampling(limit, tuple(range(ends)), 0, suppress_tokens=never, **options))
+    never = tuple(engine.runner.structure.never_sampled)
+    return engine.generate(prompts, SamplingParams(limit, tuple(range(ends)), 0, suppress_tokens=never, **options))
 
 
 def tokens(completions):
@@ -64,7 +64,7 @@ def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch
 def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
     sizes = []
     monkeypatch.setattr(memory, "free", lambda device: budget)
-    spy(monkeypatch, decode_loop.Wave, "completions", lambda self: sizes.append(len(self._results)))
+    spy(monkeypatch, decode_loop.DecodeLoop, "completions", lambda self: sizes.append(len(self._results)))
     sample(*gemma)
     assert sizes == waves
 
@@ -78,7 +78,7 @@ def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_row
         layer = next(iter(self._attention.values()))
         shapes.append((len(layer.prompt_keys), len(layer.keys), layer.keys.shape[2]))
 
-    spy(monkeypatch, kv_cache.Decoding, "step", see)
+    spy(monkeypatch, kv_cache.KVCache, "step", see)
     lengths = [len(row) for row in tokens(sample(engine, prompts, limit=20_000, ends=3, min_new_tokens=2))]
     assert shapes[0] == (3, 8, 64) and shapes[-1][:2] == (1, 1) and 64 < shapes[-1][2] < max(lengths) + 65
     assert sum(rows for _, rows, _ in shapes) == sum(lengths) - len(lengths)
@@ -87,7 +87,7 @@ def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_row
 def test_the_host_looks_once_in_each_stretch(gemma, monkeypatch):
     looks = []
     monkeypatch.setitem(decode_loop.STRETCH, "cpu", 8)
-    spy(monkeypatch, decode_loop.Wave, "_look", lambda _, count: looks.append(count))
+    spy(monkeypatch, decode_loop.DecodeLoop, "_look", lambda _, count: looks.append(count))
     sample(*gemma, ends=0)
     assert looks == [8, 8, 4]
 
@@ -121,9 +121,9 @@ def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, 
     monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)  # as on a GPU
     engine, prompts = prepared(checkpoint(family), family)
     expected = sample(engine, prompts, limit=16, **FILTERS)
-    engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
+    engine.scheduler.graphs._record, as_a_graph.recordings = as_a_graph, 0
     found = sample(engine, prompts, limit=16, **FILTERS)
-    assert engine.rollouts.replayer.enabled and 2 <= as_a_graph.recordings <= 4, said
+    assert engine.scheduler.graphs.enabled and 2 <= as_a_graph.recordings <= 4, said
     assert tokens(found) == tokens(expected)
     assert [row.logprobs for row in found] == [pytest.approx(row.logprobs, abs=1e-4) for row in expected]
 
@@ -133,11 +133,11 @@ def test_recording_begins_after_the_trial_and_goes_on_from_it(checkpoint, monkey
     monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, ends=1)
-    engine.rollouts.replayer._record, as_a_graph.recordings = as_a_graph, 0
+    engine.scheduler.graphs._record, as_a_graph.recordings = as_a_graph, 0
     sample(engine, prompts, ends=250)
     assert as_a_graph.recordings == 0
     assert tokens(sample(engine, prompts, ends=1)) == tokens(expected)
-    assert engine.rollouts.replayer.enabled and as_a_graph.recordings == 1
+    assert engine.scheduler.graphs.enabled and as_a_graph.recordings == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "qwen3_5", "gemma3"])
@@ -147,9 +147,9 @@ def test_a_step_traces_with_no_graph_break(checkpoint, monkeypatch, family):
     expected, graphs = sample(engine, prompts, limit=16, ends=0, **FILTERS), []
     torch.compiler.reset()
     compiled = torch.compile(
-        decode_loop.Wave.step, fullgraph=True, backend=lambda graph, _: (graphs.append(graph), graph)[1]
+        decode_loop.DecodeLoop.step, fullgraph=True, backend=lambda graph, _: (graphs.append(graph), graph)[1]
     )
-    monkeypatch.setattr(decode_loop.Wave, "step", compiled)
+    monkeypatch.setattr(decode_loop.DecodeLoop, "step", compiled)
     assert tokens(sample(engine, prompts, limit=16, ends=0, **FILTERS)) == tokens(expected)
     assert 1 <= len(graphs) <= 2  # the first step finds Python state that the later ones have filled
 
@@ -163,7 +163,7 @@ def fails(step):
 def test_a_recording_that_fails_its_check_is_dropped_with_one_notice(checkpoint, said, record, reason):
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, **FILTERS)
-    engine.rollouts.replayer._record = record
+    engine.scheduler.graphs._record = record
     assert tokens(sample(engine, prompts, **FILTERS)) == tokens(expected)
     assert [reason in line for line in said if "CUDA graphs" in line] == [True]
 
@@ -173,8 +173,8 @@ def test_a_recording_that_fails_its_check_is_dropped_with_one_notice(checkpoint,
 def test_cuda_graphs_sample_what_the_eager_loop_does(checkpoint, said, family):
     engine, prompts = prepared(checkpoint(family), family)
     found = sample(engine, prompts, limit=80, ends=0, **FILTERS)
-    assert engine.rollouts.replayer.enabled, said
-    engine.rollouts.replayer._record = None
+    assert engine.scheduler.graphs.enabled, said
+    engine.scheduler.graphs._record = None
     assert tokens(found) == tokens(sample(engine, prompts, limit=80, ends=0, **FILTERS))
 
 
@@ -190,7 +190,7 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
     done = sample(engine, prompts, ends=0)
     assert (calls[3], calls[2]) == ((2 * 19, 2 * 19) if fits else (0, 0))  # two layers, and 19 steps
     assert all(map(torch.equal, model.parameters(), before))
-    scores = engine.score(Rows(prompts, torch.tensor(tokens(done)), [20] * 8))
+    scores = engine.score(ScoringBatch(prompts, torch.tensor(tokens(done)), [20] * 8))
     torch.testing.assert_close(scores.logprobs, torch.tensor([row.logprobs for row in done]), atol=1e-4, rtol=0)
     torch.testing.assert_close(scores.entropy, torch.tensor([row.entropies for row in done]), atol=1e-4, rtol=0)
 
@@ -213,8 +213,10 @@ def test_an_update_smaller_than_a_16_bit_step_survives_folding(dtype):
     torch.manual_seed(0)
     base, update = torch.randn(500, 500).to(dtype), torch.finfo(dtype).eps / 100
     exact = base.float() + update * base.float().abs()
-    assert torch.equal(exact.to(dtype), base) and torch.equal(merged_weights.rounded_fairly(base.float(), dtype), base)
-    kept = (merged_weights.rounded_fairly(exact, dtype).double() - base).sum() / (exact.double() - base).sum()
+    assert torch.equal(exact.to(dtype), base) and torch.equal(
+        merged_weights.stochastic_round(base.float(), dtype), base
+    )
+    kept = (merged_weights.stochastic_round(exact, dtype).double() - base).sum() / (exact.double() - base).sum()
     assert float(kept) == pytest.approx(1, abs=0.1)
 
 
@@ -223,8 +225,9 @@ def test_whole_rollouts_follow_the_models_distribution(checkpoint):
     meaning, draws, allowed = text_rows(1)[1][0], 4000, [5, 6, 7]
     never = tuple(token for token in range(model.config.vocab_size) if token not in allowed)
     torch.manual_seed(0)
-    done = Engine(model).sample(
-        [Encoder(tokenizer).encode(meaning)] * draws, Sampling(2, (), 0, temperature=0.7, suppress_tokens=never)
+    done = Engine(model).generate(
+        [PromptBuilder(tokenizer).encode(meaning)] * draws,
+        SamplingParams(2, (), 0, temperature=0.7, suppress_tokens=never),
     )
     counts, inputs = Counter(map(tuple, tokens(done))), oracle.encode(tokenizer, meaning)
     with torch.no_grad():
