@@ -21,7 +21,8 @@ def decoding() -> str:
     from fastmm import FastModel
     from fastmm.engine.engine import Engine
     from fastmm.engine.generation.merged_weights import MergedWeights
-    from fastmm.engine.generation.sampler import SamplingParams
+    from fastmm.engine.generation.sampling_params import SamplingParams
+    from fastmm.engine.phases import DECODE
     from fastmm.prompts.prompt import Prompt
 
     model, _ = FastModel.from_pretrained(SMOLLM, dtype=torch.float32, load_in_4bit=False)
@@ -35,7 +36,7 @@ def decoding() -> str:
 
     prompt, times = Prompt(torch.randint(3, 9000, (PROMPT,))), []
     for _ in range(3):
-        with engine.phases.timing("rollout"):
+        with engine.phases.running(DECODE):
             engine.generate([prompt] * ROWS, SamplingParams(TOKENS, (), 0))
         times.append(engine.phases.read()["rollout"] / TOKENS)
     start, ids = time.perf_counter(), prompt.ids.to(model.device).repeat(ROWS, 1)

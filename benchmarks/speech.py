@@ -23,13 +23,13 @@ ROWS, FRAMES = 8, 40
 def prepared(folder: str, frames: int) -> tuple[Any, list[Any], Any]:
     from fastmm import FastModel
     from fastmm.engine.engine import Engine
+    from fastmm.engine.generation.sampling_params import sampling_params
     from fastmm.prompts.utterance import SpeechPromptBuilder
-    from fastmm.speech.speaking import frame_sampling
 
     base, tokenizer = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
     prompt = SpeechPromptBuilder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
     settings = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}  # the makers' defaults
-    sampling = frame_sampling(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
+    sampling = sampling_params(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
     return Engine(FastModel.get_peft_model(base, use_gradient_checkpointing=True).train()), [prompt] * ROWS, sampling
 
 

@@ -17,12 +17,13 @@ from torch import Tensor
 from fastmm.engine.attention_backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.cuda_graph import CudaGraphRunner, recorder_for
-from fastmm.engine.generation.sampler import Completion, SamplingParams
+from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import Scheduler
 from fastmm.engine.hf_fallback import generate_with_transformers
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import obstacle
-from fastmm.engine.phases import Phases
+from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.prefill import Prefix, prefill
 from fastmm.engine.scoring.lm_head import LMHead, logprobs_from_logits
 from fastmm.engine.scoring.packed_forward import continue_prefixes
@@ -63,10 +64,10 @@ class _States:
 class Engine:
     def __init__(self, model: Any, temperature: float = 1.0, head_in_fp32: bool = False, role: str = "policy") -> None:
         self.runner = ModelRunner(model)
-        self.path: str | None = None  # "shared" or "plain", from first use on
+        self.path: str | None = None  # "shared" or "fallback", from first use on
         self.prefilled: dict[Prompt, Prefix] = {}  # from sampling, for the policy pass
         self._dispatcher = AttentionDispatcher(self.runner)
-        self.phases = Phases()
+        self.phases = PhaseTracker()
         self.scheduler = Scheduler(
             self.runner, self._dispatcher, CudaGraphRunner(recorder_for(model)), self.phases, temperature
         )
@@ -85,14 +86,14 @@ class Engine:
         """
         if not prompts:
             return []
-        with self.phases.timing("encode"):
+        with self.phases.running(PREFILL):
             self._admit(prompts)
         if context := context_length(self.runner.structure.base.config):
             room = max(1, context - max(map(len, prompts)))
             sampling = replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens or room))
         self.prefilled = {}
         if train_next and self.path == "shared" and not sampling.other:
-            with torch.enable_grad(), self.phases.timing("encode"):
+            with torch.enable_grad(), self.phases.running(PREFILL):
                 self.prefilled = {prompts[0]: prefill(self.runner, self._dispatcher, prompts[0])}
         with torch.no_grad(), evaluating(self.runner.structure.model):
             if self.path == "shared" and not sampling.other:
@@ -110,7 +111,9 @@ class Engine:
         self._admit(rows.prompts)
         shareable = self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
         if self.path == "shared" and not shareable:
-            warn_once("A tool returned an image, so rows in such a micro-batch are scored on the plain path.")
+            warn_once(
+                "A tool returned an image, so rows in such a micro-batch are scored by the transformers fallback."
+            )
         states = self._shared(rows, keep, routers) if shareable else self._plain(rows, routers)
 
         real = torch.arange(rows.tokens.shape[1]) < torch.tensor(rows.lengths)[:, None]
@@ -216,7 +219,7 @@ class Engine:
         """Choose the path, checking each new combination of media once."""
         for prompt in prompts:
             inputs = frozenset(prompt.media)
-            if self.path == "plain" or inputs in self._checked or prompt.media_in_completion:
+            if self.path == "fallback" or inputs in self._checked or prompt.media_in_completion:
                 continue
             self._checked.add(inputs)
             with self._probing():
@@ -225,10 +228,10 @@ class Engine:
             if reason is not None and self.runner.structure.frames:
                 raise RuntimeError(f"{name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
             if reason is not None:
-                logger.warning(f"The {self._role} ({name}) runs on the slower plain path, because {reason}.")
+                logger.warning(f"The {self._role} ({name}) runs on the slower transformers fallback, because {reason}.")
             elif self.path is None and self._role == "policy":
                 logger.info(f"The policy ({name}) runs on the shared path: each prompt is read once for its group.")
-            self.path = "shared" if reason is None else "plain"
+            self.path = "shared" if reason is None else "fallback"
 
     @cached_property
     def _head(self) -> LMHead | None:

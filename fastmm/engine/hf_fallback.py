@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, StoppingCriteria
 
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.sampler import Completion, SamplingParams, policy_scores
+from fastmm.engine.generation.sampler import Completion, policy_scores
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import override_attr

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from transformers import TrainerState
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import SamplingParams
+from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
 from fastmm.health.diagnosis import varies
 from fastmm.health.report import Report
 from fastmm.health.rewards import RewardError, as_rewards
@@ -32,8 +32,7 @@ def try_reward(
     name = getattr(reward, "__name__", type(reward).__name__)
     tokenizer, engine = getattr(processor, "tokenizer", processor), Engine(model)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
-    settings["eos_token_id"] = model.generation_config.eos_token_id
-    sampling = SamplingParams.from_settings(settings, [tokenizer.eos_token_id], engine.runner.structure.never_sampled)
+    sampling = sampling_params(model, settings, end_tokens(model, tokenizer))
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
         ids = [completion.tokens for completion in engine.generate([example.prompt] * group, sampling, tokenizer)]

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from fastmm.errors import RowError
+from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts import omni
 from fastmm.prompts.budget import Budget, fit
 from fastmm.prompts.media_loader import Decoded, MediaLoader, MediaSettings
@@ -27,18 +29,25 @@ class PromptBuilder:
     settings: MediaSettings = field(default_factory=MediaSettings)
     budget: Budget = field(default_factory=Budget)
 
+    @classmethod
+    def for_model(
+        cls, config: PretrainedConfig, processor: Any, settings: MediaSettings, budget: Budget
+    ) -> "PromptBuilder":
+        """The builder that GRPO, the SFT collator and `fastmm check` share. The model's context bounds `budget`."""
+        return cls(processor, placeholder_ids(config), settings, replace(budget, context=context_length(config)))
+
     @property
-    def decoder(self) -> MediaLoader:
+    def media_loader(self) -> MediaLoader:
         return MediaLoader(self.processor, self.settings)
 
     def encode(self, prompt: Conversation | str, **template_options: Any) -> Prompt:
         """Process one prompt, within the budget. A string is taken as it is, without the chat template."""
         source: Conversation | str
         if isinstance(prompt, str):
-            parts, source = self.decoder.parts(media_parts(prompt)), prompt
+            parts, source = self.media_loader.parts(media_parts(prompt)), prompt
         else:
-            messages = self.decoder.conversation(prompt)
-            parts, source = list(media_parts(messages)), messages if self.decoder.kinds else text_only(prompt)
+            messages = self.media_loader.conversation(prompt)
+            parts, source = list(media_parts(messages)), messages if self.media_loader.kinds else text_only(prompt)
 
         def with_media(parts: Sequence[Decoded]) -> Prompt:
             try:
@@ -78,11 +87,11 @@ class PromptBuilder:
     def _process(self, source: Conversation | str, parts: Sequence[Decoded], template: Mapping[str, Any]) -> Any:
         clips = [part.medium for part in parts if part["type"] == "video"]
         options = {"videos_kwargs": self._video_options(clips)} if clips else {}
-        woven = bool(clips) and self.decoder.hears_video
+        woven = bool(clips) and self.media_loader.hears_video
         if not isinstance(source, str):
             messages = _holding(source, parts)
             template = {"add_generation_prompt": not template.get("continue_final_message"), **template}
-            if not woven and (not self.decoder.kinds or template_takes_options(self.processor)):
+            if not woven and (not self.media_loader.kinds or template_takes_options(self.processor)):
                 if options:
                     template = {**template, "processor_kwargs": {**template.get("processor_kwargs", {}), **options}}
                 # Rendering to text and tokenizing that would give Gemma a second BOS, and shift its token_type_ids.
@@ -118,7 +127,7 @@ class PromptBuilder:
         if len(ids) == 0:
             raise RowError("The prompt is empty. Give it at least one token.")
         inputs = {name: value for name, value in features.items() if name not in _NOT_INPUTS and value is not None}
-        if not self.decoder.kinds:
+        if not self.media_loader.kinds:
             inputs = {}  # a bare tokenizer's token_type_ids are no input of a decoder
         per_token_inputs = {name: value[0] for name, value in inputs.items() if _is_mark(name, value, ids)}
         return Prompt(

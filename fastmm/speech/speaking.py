@@ -1,20 +1,17 @@
 """Sampling speech outside a trainer, and the settings that it shares with sampling inside one."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Completion, SamplingParams
+from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.generation.sampling_params import SPEECH_DEFAULTS, configured, sampling_params
 from fastmm.errors import RowError
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 from fastmm.prompts.utterance import SpeechPromptBuilder
-
-_PUBLISHED = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}
-_PREDICTOR = {name: f"subtalker_{name.replace('do_', 'do')}" for name in _PUBLISHED}
 
 
 def speak(
@@ -32,31 +29,11 @@ def speak(
             raise RowError(f"Row {number}: {error}") from None
         for topic, note in prompts[-1].notes.items():
             warn_once(note, topic)
-    defaults = {**_PUBLISHED, "repetition_penalty": 1.05, "max_new_tokens": 2048}
-    own = {name: _configured(base, name, default) for name, default in defaults.items()}
-    completions = Engine(model, role="speaker").generate(prompts, frame_sampling(base, own | settings))
+    defaults = {**SPEECH_DEFAULTS, "repetition_penalty": 1.05, "max_new_tokens": 2048}
+    own = {name: configured(base, name, default) for name, default in defaults.items()}
+    completions = Engine(model, role="speaker").generate(prompts, sampling_params(base, own | settings))
     return [waveform(base, completion) for completion in completions], base.vocoder.sample_rate
-
-
-def frame_sampling(base: Any, settings: Mapping[str, Any]) -> SamplingParams:
-    """`settings` alone decide how code 0 is drawn.
-
-    The other codes are no part of the policy. They are drawn as the checkpoint asks, or as `subtalker_*` settings do.
-    """
-    settings = {"pad_token_id": base.end_code, **settings, "eos_token_id": base.end_code}
-    rest = {name: settings.pop(key, _configured(base, key, _PUBLISHED[name])) for name, key in _PREDICTOR.items()}
-    sampling = SamplingParams.from_settings(settings, (), ())
-    if sampling.other:
-        raise ValueError(
-            f"Speech is sampled without transformers' generate, so {sorted(sampling.other)} cannot be used."
-        )
-    return replace(sampling, for_the_rest=SamplingParams.from_settings({**rest, "pad_token_id": 0}, (), ()))
 
 
 def waveform(base: Any, completion: Completion) -> np.ndarray:
     return base.vocoder.decode([frame for frame in completion.frames or () if frame[0] != base.end_code])
-
-
-def _configured(base: Any, name: str, default: Any) -> Any:
-    value = getattr(base.generation_config, name, None)
-    return default if value is None else value

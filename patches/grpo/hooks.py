@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fastmm.data.rows import as_dataset
-from fastmm.engine.generation.sampler import SamplingParams
-from fastmm.engine.memory import phase
+from fastmm.engine import phases
+from fastmm.engine.generation.sampling_params import SamplingParams, sampling_params
 from fastmm.health.rewards import as_rewards
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.hardware import suit_arguments
@@ -27,7 +27,6 @@ from fastmm.patches.grpo.state import Attachment
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
 from fastmm.speech.scorer import ScorerError
-from fastmm.speech.speaking import frame_sampling
 
 # From other files.
 __all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "suit_arguments", "tokenize"]
@@ -63,13 +62,13 @@ class _Architecture:
 
 def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
     trainer.fastmm.refresh_towers()
-    with trainer.fastmm.policy.phases.timing("media"):
+    with trainer.fastmm.policy.phases.running(phases.MEDIA):
         return trainer.fastmm.intake.take(rows)
 
 
 def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
     # Every other phase names itself.
-    with saving_on_error(trainer), phase("the backward pass"), trainer.fastmm.policy.phases.timing("policy"):
+    with saving_on_error(trainer), trainer.fastmm.policy.phases.running(phases.BACKWARD):
         return function(*args)
 
 
@@ -92,7 +91,7 @@ def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) ->
 
 
 def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
-    with phase("the reward functions"), trainer.fastmm.policy.phases.timing("reward"):
+    with trainer.fastmm.policy.phases.running(phases.REWARD):
         intake = trainer.fastmm.intake
         with override_attr(
             trainer.fastmm, "heard", intake.listen(texts) if isinstance(intake, speech.SpeechIntake) else {}
@@ -116,10 +115,10 @@ def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
     settings.pop("transformers_version", None)
     structure = trainer.fastmm.policy.runner.structure
     if structure.frames:
-        sampling = frame_sampling(structure.base, settings)
+        sampling = sampling_params(structure.base, settings)
     else:
         sampling = SamplingParams.from_settings(settings, stop=trainer.eos_token_ids, never=structure.never_sampled)
-    with phase("sampling"), trainer.fastmm.policy.phases.timing("rollout"), trainer.accelerator.autocast():
+    with trainer.fastmm.policy.phases.running(phases.DECODE), trainer.accelerator.autocast():
         completions = trainer.fastmm.policy.generate(prompts, sampling, trainer._tokenizer, trains_next(trainer))
     trainer.fastmm.watch.sampled(prompts, completions)
     trainer.fastmm.completions = completions

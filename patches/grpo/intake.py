@@ -53,7 +53,7 @@ class Intake:
             if not any(messages.column_media(row).values()):
                 return None
             row = {**row, "prompt": [{"role": "user", "content": ""}]}
-        prompt, decoder = messages.prompt_with_media(row), self.encoder.decoder
+        prompt, decoder = messages.prompt_with_media(row), self.encoder.media_loader
         if not messages.media_parts(prompt):
             for kind in set(messages.idle_tags(prompt)) & set(decoder.kinds):
                 warn_once(f"A prompt has the tag <{kind}>, but the data have no `{kind}s` column, so it stays as text.")

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmm.engine import phases
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.engine.memory import phase
 from fastmm.notices import warn_once
 from fastmm.patches.grpo import skipping, speech
 from fastmm.patches.grpo.microbatches import prompts_to_keep
@@ -72,7 +72,7 @@ def score(
 
     is_reference = trainer.model.training and not torch.is_grad_enabled() and trainer.beta
     name = "reference" if is_reference else "policy"
-    with phase(f"the {name} pass"), trainer.fastmm.policy.phases.timing(name), trainer.accelerator.autocast():
+    with trainer.fastmm.policy.phases.running(getattr(phases, name.upper())), trainer.accelerator.autocast():
         logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
         if torch.is_grad_enabled():
             trainer.fastmm.watch.scored(rows, logprobs)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from fastmm.engine import phases
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion
-from fastmm.engine.memory import phase
 from fastmm.models.fused import install_kernels
 from fastmm.models.gradient_checkpointing import checkpointing_setting
 from fastmm.models.hardware import avoid_quadratic_attention
@@ -73,7 +73,7 @@ class Attachment(TrainerCallback):
         self.on_pre_optimizer_step()  # an interrupted run may have left prompts read
         optimizer = self._trainer.optimizer
         if optimizer is not self._optimizer:
-            self._optimizer, optimizer.step = optimizer, phase("the optimizer step")(optimizer.step)
+            self._optimizer, optimizer.step = optimizer, self.policy.phases.running(phases.OPTIMIZER)(optimizer.step)
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         self.policy.phases.read()  # an evaluation is no part of a step

@@ -69,9 +69,9 @@ def test_a_head_trained_beside_lora(checkpoint):
     [("mllama", image_rows(1, 2), "cross-attention"), ("growing_rope", text_rows(2), "dynamic")],
 )
 def test_a_model_that_cannot_share_trains_exactly_on_the_plain_path(checkpoint, said, family, rows, reason):
-    one_step(checkpoint(family), *rows).assert_exact("plain")
+    one_step(checkpoint(family), *rows).assert_exact("fallback")
     (line,) = [line for line in said if " path" in line]
-    assert "plain path" in line and reason in line
+    assert "transformers fallback" in line and reason in line
 
 
 def test_a_model_whose_prompt_attends_both_ways_and_has_no_chat_template(checkpoint):
@@ -185,7 +185,7 @@ def test_logits_that_the_kernel_cannot_reproduce_are_taken_from_the_model(checkp
         return output
 
     monkeypatch.setattr(model_class, "forward", bent)
-    one_step(checkpoint("llama"), *text_rows(2), model=model, processor=tokenizer).assert_exact("plain")
+    one_step(checkpoint("llama"), *text_rows(2), model=model, processor=tokenizer).assert_exact("fallback")
     assert any("must be held whole" in line for line in said)
 
 
@@ -194,7 +194,7 @@ def test_a_shared_path_that_disagrees_is_caught_on_first_use(checkpoint, said, m
         "fastmm.engine.scoring.packed_forward.next_positions", lambda rows: torch.ones(len(rows), 1).long()
     )
     step = one_step(checkpoint("qwen2_5_vl"), *image_rows(2), lora=FROZEN)
-    step.assert_exact("plain")
+    step.assert_exact("fallback")
     assert any("differs from the model's own forward" in line for line in said)
     assert step.work.encoder_calls == 1
     with pytest.raises(AssertionError):

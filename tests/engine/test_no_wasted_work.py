@@ -6,7 +6,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from trl import GRPOTrainer
 
 from fastmm.engine import host_cache
-from fastmm.engine.phases import PHASES
+from fastmm.engine.phases import METRICS
 from fastmm.models import memory
 from support import oracle
 from support.data import image_rows, picture, text_rows
@@ -146,6 +146,6 @@ def test_each_phases_seconds_and_the_tokens_per_second_are_logged(checkpoint):
     trainer = make_trainer(*load(checkpoint("llama")), text_rows(1)[0], beta=0.1)
     trainer.train()
     log = trainer.state.log_history[0]
-    seconds, sampled = [log[f"seconds/{name}"] for name in PHASES], 4 * log["completions/mean_length"]
+    seconds, sampled = [log[f"seconds/{name}"] for name in METRICS], 4 * log["completions/mean_length"]
     assert all(seconds) and log["tokens_per_second/step"] * sum(seconds) == pytest.approx(sampled)
     assert log["tokens_per_second/rollout"] * log["seconds/rollout"] == pytest.approx(sampled)

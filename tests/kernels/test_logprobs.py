@@ -66,7 +66,7 @@ def test_values_and_gradients_equal_full_logits_for_any_tiling(backend, tokens, 
         torch.testing.assert_close(ours, exact, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("shaping", SHAPINGS[::3])
+@pytest.mark.parametrize("transform", SHAPINGS[::3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_within_twice_pytorchs_own_error(backend, dtype, transform):
     tensors, targets = problem(13, 48, 5003)  # more than one of the kernel's blocks

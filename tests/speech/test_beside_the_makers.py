@@ -5,9 +5,9 @@ import torch
 
 from fastmm import FastModel
 from fastmm.engine.engine import Engine
-from fastmm.prompts.utterance import SpeechEncoder
+from fastmm.engine.generation.sampling_params import sampling_params
+from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech import speak
-from fastmm.speech.speaking import frame_sampling
 from support.makers import CASES, FRAMES, GREEDY
 from support.processes import python
 from support.runs import load, nudge
@@ -22,7 +22,7 @@ def expected(speech_checkpoints):
 
 def greedy_frames(model, prompt):
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    (done,) = Engine(model).generate([prompt], frame_sampling(base, {**GREEDY, "max_new_tokens": FRAMES}))
+    (done,) = Engine(model).generate([prompt], sampling_params(base, {**GREEDY, "max_new_tokens": FRAMES}))
     return [frame for frame in done.frames if frame[0] != base.end_code]
 
 
@@ -30,7 +30,7 @@ def greedy_frames(model, prompt):
 def test_the_speaker_vector_prompt_greedy_codes_and_waveform_are_the_makers(speech_checkpoints, expected, name):
     (kind, row), theirs = CASES[name], expected[name]
     model, tokenizer = FastModel.from_pretrained(speech_checkpoints / kind, dtype=torch.float32, load_in_4bit=False)
-    prompt = SpeechEncoder(tokenizer, model.config).utterance(row).encoded
+    prompt = SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded
     features = prompt.media.get("input_features")
     if kind == "base":
         torch.testing.assert_close(model.get_audio_features(features)[0], theirs["speaker"], atol=1e-4, rtol=1e-4)
@@ -65,7 +65,7 @@ def test_the_export_loads_in_the_makers_package(speech_checkpoints, makers_pytho
         model.save_pretrained_merged(tmp_path / "out", tokenizer)
     python("-m", "support.makers", "speak", tmp_path / "out", tmp_path / "spoken.pt", executable=makers_python)
     theirs, untrained = torch.load(tmp_path / "spoken.pt")["logits"][0], expected["recording"]["logits"][0]
-    prompt = SpeechEncoder(tokenizer, model.config).utterance(CASES["recording"][1]).encoded
+    prompt = SpeechPromptBuilder(tokenizer, model.config).utterance(CASES["recording"][1]).encoded
     ours = model(**prompt.inputs(model.device, torch.float32)).logits[0, -1]
     assert (theirs - ours).norm() < 0.01 * (ours - untrained).norm()
     again, _ = FastModel.from_pretrained(tmp_path / "out", dtype=torch.float32, load_in_4bit=False)

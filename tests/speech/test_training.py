@@ -11,11 +11,11 @@ from trl import GRPOTrainer
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation import merged_weights
+from fastmm.engine.generation.sampling_params import sampling_params
 from fastmm.models import memory
 from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
-from fastmm.speech.speaking import frame_sampling
 from support import oracle
 from support.makers import VOICE
 from support.media import tone, write_audio
@@ -71,7 +71,7 @@ def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_c
     prompts = [SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
     prompts, engine = [prompts[0]] * 6 + [prompts[1]] * 6, Engine(model, 0.8)
     torch.manual_seed(0)
-    done = engine.generate(prompts, frame_sampling(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8}))
+    done = engine.generate(prompts, sampling_params(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8}))
     lengths = [len(row.tokens) for row in done]
     frames = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.frames) for row in done], True, -1)
     assert min(lengths) > 2 and any(row.tokens[-1] == END for row in done) and frames.shape[2] == 16
@@ -99,7 +99,7 @@ def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_ch
 
     def frames():
         torch.manual_seed(0)
-        return [row.frames for row in Engine(model).generate(prompts, frame_sampling(base, {"max_new_tokens": 16}))]
+        return [row.frames for row in Engine(model).generate(prompts, sampling_params(base, {"max_new_tokens": 16}))]
 
     folded = frames()
     assert {layer for layer in base.predictor.modules() if isinstance(layer, torch.nn.Linear)} <= used

@@ -102,7 +102,7 @@ class Work:
         if (tower := _named(base, "visual", "vision_tower", "vision_model")) is not None:
             # Hooks on the tower itself would also fire when its result comes from memory.
             first = next(module for module in tower.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
-            first.register_forward_hook(lambda *_: setattr(self, "tower_calls", self.encoder_calls + 1))
+            first.register_forward_hook(lambda *_: setattr(self, "encoder_calls", self.encoder_calls + 1))
 
     def _decoded(self, kwargs, hidden):
         """Completions stand end to end, and do not start at position 0."""

@@ -14,7 +14,8 @@ from torch import Tensor
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.cuda_graph import CudaGraphRunner, Step
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.sampler import Completion, Sampler, SamplingParams, policy_scores
+from fastmm.engine.generation.sampler import Completion, Sampler, policy_scores
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill import Prefix
 from fastmm.prompts.prompt import Prompt

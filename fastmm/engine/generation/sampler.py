@@ -1,62 +1,16 @@
 """How the next token is chosen."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.kernels.logit_tiles import FLOOR
 from fastmm.prompts.prompt import Prompt
-
-_IMMATERIAL = ("bos_token_id", "use_cache", "disable_compile", "max_batch_tokens", "num_blocks", "block_size")
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """The settings, named as in transformers' `GenerationConfig`. A checkpoint's own never enter."""
-
-    max_new_tokens: int | None
-    eos_token_id: tuple[int, ...]
-    pad_token_id: int
-    do_sample: bool = True
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float | None = None
-    repetition_penalty: float = 1.0
-    min_new_tokens: int = 0
-    suppress_tokens: tuple[int, ...] = ()
-    for_the_rest: "SamplingParams | None" = None  # of each frame, in a model that has frames
-    other: Mapping[str, Any] = field(default_factory=dict)  # what only transformers' `generate` implements
-
-    @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], stop: Sequence[int], never: Sequence[int]) -> "SamplingParams":
-        """`stop` and `never` add to the end tokens and the suppressed tokens that `settings` may name."""
-        given = {name: value for name, value in settings.items() if value is not None and name not in _IMMATERIAL}
-        own = {name: given.pop(name) for name in list(given) if name in cls.__dataclass_fields__}
-        for name, added in (("eos_token_id", stop), ("suppress_tokens", never)):
-            named = own.get(name, ())
-            own[name] = tuple(sorted({*([named] if isinstance(named, int) else named), *added}))
-        sampling = cls(own.pop("max_new_tokens", None), **own, other=given)
-        if sampling.do_sample and sampling.temperature <= 0:
-            raise ValueError(f"temperature={sampling.temperature} cannot be sampled from. Use a value above 0.")
-        return sampling
-
-    def for_generate(self) -> dict[str, Any]:
-        unused = ("other", "for_the_rest", *(() if self.do_sample else ("temperature", "top_k", "top_p", "min_p")))
-        own = {name: value for name, value in vars(self).items() if name not in unused and value != ()}
-        return {
-            **self.other,
-            **{name: list(value) if isinstance(value, tuple) else value for name, value in own.items()},
-        }
-
-    def until_stop(self, tokens: list[int]) -> list[int]:
-        """`tokens` up to the first end token, which is included."""
-        end = next((at for at, token in enumerate(tokens) if token in self.eos_token_id), len(tokens))
-        return tokens[: end + 1]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ from fastmm.engine.attention_backend import AttentionDispatcher
 from fastmm.engine.generation.cuda_graph import CudaGraphRunner
 from fastmm.engine.generation.decode_loop import DecodeLoop, Group
 from fastmm.engine.generation.merged_weights import MergedWeights
-from fastmm.engine.generation.sampler import Completion, SamplingParams
+from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.phases import Phases
+from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.prefill import Prefix, prefill
 from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.models import memory
@@ -28,7 +29,7 @@ class Scheduler:
     runner: ModelRunner
     dispatcher: AttentionDispatcher
     graphs: CudaGraphRunner
-    phases: Phases
+    phases: PhaseTracker
     temperature: float  # the policy's, for its log-probs
 
     def sample(
@@ -66,7 +67,7 @@ class Scheduler:
             if groups and tokens * per_token + total * per_row > budget:
                 yield groups
                 groups = []
-            with self.phases.timing("encode"):
+            with self.phases.running(PREFILL):
                 prefix = already_read.get(prompt) or prefill(self.runner, self.dispatcher, prompt)
             per_token, per_row = _costs(prefix)
             groups.append(Group(prompt, replace(prefix, layers=dict(prefix.layers)), rows))  # the copy gets emptied

@@ -6,7 +6,8 @@ import torch
 import transformers
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Sampler, SamplingParams
+from fastmm.engine.generation.sampler import Sampler
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from support import oracle
@@ -57,7 +58,7 @@ def test_greedy_rollouts_equal_generate_token_for_token(checkpoint, family):
         output = model.generate(**inputs, max_new_tokens=70, do_sample=False, **options)
         expected.append(output[0, inputs["input_ids"].shape[1] :].tolist())
     assert found == [expected[index] for index in which]
-    assert engine.path == ("plain" if family == "mllama" else "shared")
+    assert engine.path == ("fallback" if family == "mllama" else "shared")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastmm import FastModel
 from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation import decode_loop, kv_cache, merged_weights, scheduler
-from fastmm.engine.generation.sampler import SamplingParams
+from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.models import memory
 from fastmm.prompts.builder import PromptBuilder
 from support import oracle
