@@ -5,12 +5,15 @@ import os
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import transformers
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from fastmm.scoped import override_attr
+
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
 
 V5 = not transformers.__version__.startswith("4.")
 
