@@ -1,64 +1,91 @@
-"""Patching a module when it is imported, or at once if it already has been."""
+"""An import hook that patches another library's module when it is imported, or at once if it already has been."""
 
 import importlib.abc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Module -> our function that takes it. The trainer is first: if it is refused, nothing has changed.
+from fastmm.patches.compat.unsloth import has_patched_trl
+
+# Each module, and the function under `fastmm.patches` that receives it once it is imported. The functions are named by
+# strings so that nothing heavy is imported early. The trainer comes first: if it is refused, nothing has changed.
 PATCHES = {
     "trl.trainer.grpo_trainer": "grpo.patch.patch",
     "trl.trainer.grpo_config": "grpo.config.patch",
     "trl.trainer.sft_trainer": "compat.sft.patch",
     "trl.trainer.sft_config": "compat.arguments.patch_sft_config",
     "transformers.training_args": "compat.arguments.patch_training_arguments",
-    **{
-        f"transformers.models.{name}.modeling_{name}": "compat.mrope_mask.patch"
-        for name in ("qwen2_vl", "qwen2_5_vl", "glm4v")
-    },
+    "transformers.utils.import_utils": "compat.broken_packages.patch",
+    "transformers.models.qwen2_vl.modeling_qwen2_vl": "compat.mrope_mask.patch",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl": "compat.mrope_mask.patch",
+    "transformers.models.glm4v.modeling_glm4v": "compat.mrope_mask.patch",
+    "peft": "compat.torchao.patch",
     "unsloth": "compat.unsloth.imported_later",
+}
+
+# Each module, and the context manager inside which its code runs.
+IMPORT_CONTEXTS = {
+    "bitsandbytes.backends.cpu.ops": "compat.bitsandbytes.without_kernel_download",
 }
 
 
 def install() -> None:
-    """Safe to call again: every patch is idempotent."""
-    if import_module("fastmm.patches.compat.unsloth").has_patched_trl():
+    """Patch the modules that are loaded, and watch for the others. Every patch is idempotent, and so is this."""
+    if has_patched_trl():
         return
     for name in PATCHES:
-        if name in sys.modules and name != "unsloth":
-            _patch(sys.modules[name])
-    sys.meta_path[:] = [_Finder(), *(finder for finder in sys.meta_path if type(finder).__module__ != __name__)]
+        module = sys.modules.get(name)
+        if module is not None and name != "unsloth":
+            _resolve(PATCHES[name])(module)
+    other_finders = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+    sys.meta_path[:] = [_Finder(), *other_finders]
 
 
-def _patch(module: ModuleType) -> None:
-    file, function = PATCHES[module.__name__].rsplit(".", 1)
-    getattr(import_module(f"fastmm.patches.{file}"), function)(module)
+def _resolve(path: str) -> Callable[..., Any]:
+    module, _, function = path.rpartition(".")
+    return getattr(import_module(f"fastmm.patches.{module}"), function)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
+    """Lets the other finders locate a watched module, and wraps the loader that they choose."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in PATCHES:
+        if name not in PATCHES and name not in IMPORT_CONTEXTS:
             return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _PatchingLoader(spec.loader)
-        return spec
+        for finder in sys.meta_path:
+            if finder is self:
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is None:
+                continue
+            if spec.loader is not None:
+                spec.loader = _PatchingLoader(name, spec.loader)
+            return spec
+        return None
 
 
 class _PatchingLoader(importlib.abc.Loader):
-    def __init__(self, loader: Any) -> None:
+    """Runs a module with its own loader, and then patches it."""
+
+    def __init__(self, name: str, loader: importlib.abc.Loader) -> None:
+        self._name = name
         self._loader = loader
 
     def create_module(self, spec: ModuleSpec) -> ModuleType | None:
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
-        _patch(module)
+        context = nullcontext()
+        if self._name in IMPORT_CONTEXTS:
+            context = _resolve(IMPORT_CONTEXTS[self._name])()
+        with context:
+            self._loader.exec_module(module)
+        if self._name in PATCHES:
+            _resolve(PATCHES[self._name])(module)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

@@ -38,6 +38,26 @@ def keep_weights_trainable(model: nn.Module) -> None:
             vars(module)["support_avx512bf16_for_cpu"] = False
 
 
+def describe_precision(model: nn.Module) -> str:
+    """Describe how the weights are stored and computed with, as in "4-bit NF4 weights, float16 compute"."""
+    base = ModelStructure(model).base
+    dtype = _dtype_name(base.get_input_embeddings().weight.dtype)  # the embeddings are never quantised
+    for module in base.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            compute = _dtype_name(module.compute_dtype or base.dtype)
+            return f"4-bit {module.weight.quant_type.upper()} weights, {compute} compute"
+        if isinstance(module, bnb.nn.Linear8bitLt):
+            return f"8-bit weights, {dtype} compute"
+    if getattr(base, "is_quantized", False):
+        method = getattr(base.quantization_method, "value", base.quantization_method)
+        return f"{method} weights, {dtype} compute"
+    return dtype
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def quantized_weight(layer: Any) -> Weight:
     """A bitsandbytes layer's own tensors, as the kernels take them. Nothing is copied."""
     shape = layer.out_features, layer.in_features
