@@ -4,12 +4,20 @@ import peft
 import torch
 import transformers as tf
 
-DTYPE = "torch_dtype" if tf.__version__.startswith("4.") else "dtype"
+DTYPE = "dtype" if isinstance(getattr(tf.PretrainedConfig, "torch_dtype", None), property) else "torch_dtype"
+
+
+def thinker_class(config):
+    """The model class for the config of an Omni model's thinker, which not every transformers has an auto class for."""
+    return getattr(tf, type(config).__name__.replace("Config", "ForConditionalGeneration"))
 
 
 def load_plain(folder, adapter=None, **options):
     processor = tf.AutoProcessor.from_pretrained(folder)
     auto = tf.AutoModelForImageTextToText if hasattr(processor, "tokenizer") else tf.AutoModelForCausalLM
+    thinker = getattr(tf.AutoConfig.from_pretrained(folder), "thinker_config", None)
+    if thinker is not None:
+        auto, options = thinker_class(thinker), {"config": thinker, **options}
     model = auto.from_pretrained(folder, **{DTYPE: torch.float32}, **options)
     return model if adapter is None else peft.PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
 
