@@ -1,84 +1,108 @@
-"""Where versions of transformers differ. Each answer comes from asking what the installed one offers."""
+"""The places where releases of transformers differ. Each is settled by asking what the installed one offers."""
 
 import inspect
 import os
 import re
 from collections.abc import Mapping
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import transformers
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
 from fastmm.scoped import override_attr
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
+MaskOptions: TypeAlias = Mapping[str, Any]  # the keyword arguments of one of transformers' mask functions
 
 V5 = not transformers.__version__.startswith("4.")
 
 
 @cache
 def dtype_keyword() -> str:
-    """What `from_pretrained` and a config call the dtype."""
-    is_alias = isinstance(getattr(transformers.PretrainedConfig, "torch_dtype", None), property)
-    return "dtype" if V5 or is_alias else "torch_dtype"
+    """Return the name that `from_pretrained` and a config give to the dtype."""
+    if hasattr(PretrainedConfig(), "dtype"):
+        return "dtype"
+    return "torch_dtype"
 
 
-def switch_checkpointing(model: Any, on: bool) -> None:
-    name = "activation_checkpointing" if hasattr(model, "activation_checkpointing_enable") else "gradient_checkpointing"
+def switch_checkpointing(model: PreTrainedModel, on: bool) -> None:
+    """Switch a model's gradient checkpointing on, in its non-reentrant form, or off."""
+    name = "gradient_checkpointing"
+    if hasattr(model, "activation_checkpointing_enable"):
+        name = "activation_checkpointing"
     if on:
         getattr(model, f"{name}_enable")({"use_reentrant": False})
     else:
         getattr(model, f"{name}_disable")()
 
 
-def checkpointing_field(args: Any) -> str:
-    """The setting of `TrainingArguments` that the trainer obeys."""
-    return "activation_checkpointing" if hasattr(args, "activation_checkpointing") else "gradient_checkpointing"
+def checkpointing_field(args: TrainingArguments) -> str:
+    """Return the name of the gradient checkpointing setting that the trainer obeys."""
+    if hasattr(args, "activation_checkpointing"):
+        return "activation_checkpointing"
+    return "gradient_checkpointing"
 
 
-def set_precision(args: Any, precision: str) -> None:
+def set_precision(args: TrainingArguments, precision: str) -> None:
     """Change the mixed precision of finished `TrainingArguments` to "no", "fp16" or "bf16"."""
-    args.fp16, args.bf16 = precision == "fp16", precision == "bf16"
+    args.fp16 = precision == "fp16"
+    args.bf16 = precision == "bf16"
     if hasattr(args, "mixed_precision"):
         args.mixed_precision = precision
     else:
         os.environ["ACCELERATE_MIXED_PRECISION"] = precision
 
 
-def rope_settings(config: Any) -> Mapping[str, Any]:
+def rope_settings(config: PretrainedConfig) -> Mapping[str, Any]:
+    """Return the settings of the rotary position encoding, with its kind under "rope_type"."""
     settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    return {"rope_type": settings["type"], **settings} if "type" in settings else settings
+    if "type" in settings:
+        return {"rope_type": settings["type"], **settings}
+    return settings
 
 
-def query_count(mask_options: Mapping[str, Any]) -> int:
-    return mask_options["q_length"] if "q_length" in mask_options else len(mask_options["cache_position"])
+def query_count(mask_options: MaskOptions) -> int:
+    """Return the number of queries that a mask function is asked for."""
+    if "q_length" in mask_options:
+        return mask_options["q_length"]
+    return len(mask_options["cache_position"])
 
 
-def query_range(mask_options: Mapping[str, Any], start: int, end: int) -> dict[str, Any]:
-    """The arguments that make a mask function build only these rows."""
+def query_range(mask_options: MaskOptions, start: int, end: int) -> MaskOptions:
+    """Return the arguments that make a mask function build only the rows of these queries."""
     if "q_length" in mask_options:
         return {"q_offset": start, "q_length": end - start}
     return {"cache_position": mask_options["cache_position"][start:end]}
 
 
-def encodes_media_once(model: Any) -> bool:
-    """Whether `generate` runs the towers before it repeats a prompt for `num_return_sequences`."""
+def encodes_media_once(model: PreTrainedModel) -> bool:
+    """Say whether `generate` runs the encoders before it repeats a prompt for `num_return_sequences`."""
     return hasattr(model, "_supports_mm_encoder_outputs") and model._supports_mm_encoder_outputs()
 
 
-def template_takes_options(processor: Any) -> bool:
-    """Whether `apply_chat_template` hands `processor_kwargs` on to the processor."""
+def template_takes_options(processor: Processor) -> bool:
+    """Say whether `apply_chat_template` hands `processor_kwargs` on to the processor."""
     return "processor_kwargs" in inspect.signature(processor.apply_chat_template).parameters
 
 
-def is_remote_code(model: Any) -> bool:
+def register_thinker(config: PretrainedConfig) -> None:
+    """Let `AutoModelForImageTextToText` build an Omni model's thinker, if it knows only the whole model."""
+    mapping = transformers.AutoModelForImageTextToText._model_mapping
+    if type(config) not in mapping:
+        name = type(config).__name__.replace("Config", "ForConditionalGeneration")
+        mapping._extra_content[type(config)] = getattr(transformers, name)
+
+
+def is_remote_code(model: PreTrainedModel) -> bool:
+    """Say whether the model's class came with its checkpoint, and not with transformers."""
     return model._auto_class is not None
 
 
-def tied_weights(model: Any) -> Mapping[str, str]:
-    """Each weight that the config ties to another, and that other's name."""
+def tied_weights(model: PreTrainedModel) -> Mapping[str, str]:
+    """Map the name of each weight that the config ties to another to the name of that other."""
     if hasattr(model, "all_tied_weights_keys"):
         return model.all_tied_weights_keys
     if not model.config.get_text_config().tie_word_embeddings:
@@ -87,18 +111,20 @@ def tied_weights(model: Any) -> Mapping[str, str]:
     return {names[model.get_output_embeddings()]: names[model.get_input_embeddings()]}
 
 
-def as_published(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names and in the layout of the family's published files."""
-    if V5:
-        from transformers.core_model_loading import revert_weight_conversion
+def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the model's tensors under the names, and in the layout, of the family's published files."""
+    if find_spec("transformers.core_model_loading") is None:
+        return {_published_name(model, name): value for name, value in tensors.items()}
 
-        with override_attr(model, "_weight_conversions", None):  # those used in loading may be for quantised files
-            return revert_weight_conversion(model, tensors)
+    from transformers.core_model_loading import revert_weight_conversion
 
-    def published(name: str) -> str:
-        for pattern, prefix in model._checkpoint_conversion_mapping.items():  # as loading renames them
-            if name.startswith(prefix):
-                return re.sub(r"\^|\(.*\)", "", pattern) + name.removeprefix(prefix)
-        return name
+    with override_attr(model, "_weight_conversions", None):  # those used in loading may be for quantised files
+        return revert_weight_conversion(model, tensors)
 
-    return {published(name): value for name, value in tensors.items()}
+
+def _published_name(model: PreTrainedModel, name: str) -> str:
+    """Undo the renaming that a model with a table of name patterns does on loading."""
+    for pattern, prefix in model._checkpoint_conversion_mapping.items():
+        if name.startswith(prefix):
+            return re.sub(r"\^|\(.*\)", "", pattern) + name.removeprefix(prefix)
+    return name
