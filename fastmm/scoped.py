@@ -1,7 +1,7 @@
 """Changes to a model that last for one `with` block, so that it stays an ordinary model outside it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from torch import nn
 
@@ -23,10 +23,15 @@ def override_attr(owner: object, name: str, value: object) -> Iterator[None]:
             attributes[name] = before
 
 
+def evaluating(model: nn.Module) -> AbstractContextManager[None]:
+    """Switch dropout off in a whole model, and then give each module its own mode back."""
+    return in_eval_mode(model.modules())
+
+
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch dropout off, and then give each module its own mode back."""
-    training = [module for module in model.modules() if module.training]
+def in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Take these modules, but not their children, out of training mode, and then give each its own mode back."""
+    training = [module for module in modules if module.training]
     for module in training:
         module.training = False
     try:

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from fastmm.engine.errors import NotShareable
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.recurrent import StateCache
+from fastmm.engine.recurrent import RecurrentLayer, StateCache, recurrent_layers
 from fastmm.scoped import override_attr
 from fastmm.stack import query_count, query_range, rope_settings
 
@@ -29,10 +30,6 @@ QUERY_BLOCK = 1024  # masks are built for this many queries at a time, so none g
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp", "hybrid"}
 _HARMLESS = ("position_ids", "cache_position")
 _lock = threading.RLock()  # a model split over GPUs is recomputed by one thread for each
-
-
-class NotShareable(Exception):
-    """The model does something that the shared path does not reproduce."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +65,7 @@ class AttentionDispatcher:
         self._modules = set(runner.structure.decoder.modules())
         configs = [runner.structure.text_config, *(vars(module).get("config") for module in self._modules)]
         self._configs = list({id(config): config for config in configs if config is not None}.values())
-        self._recurrent = [module for module in self._modules if _is_recurrent(module)]
+        self._recurrent = recurrent_layers(runner.structure.decoder)
 
     def require_shareable(self) -> None:
         """Refuse what shows only at lengths that a short comparison does not reach."""
@@ -108,7 +105,8 @@ class AttentionDispatcher:
                     stack.enter_context(override_attr(config, "_fastmm_route", route))
                     stack.enter_context(override_attr(config, "_attn_implementation_internal", NAME))
                 for layer in self._recurrent:
-                    stack.enter_context(override_attr(layer, "forward", partial(_recur, layer.forward, layer, phase)))
+                    forward = partial(_recur, layer.module.forward, layer, phase)
+                    stack.enter_context(override_attr(layer.module, "forward", forward))
             yield
 
 
@@ -131,7 +129,7 @@ def _attention(
     params = AttentionParams(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
         **(_from_token(attention_mask, route, query.device) if _is_token(attention_mask) else {}),
-        softcap=options.get("softcap"),
+        softcap=None if route.implementation in ("sdpa", "xformers") else options.get("softcap"),
         sinks=options.get("s_aux"),
         dropout=options.get("dropout", 0.0),
     )
@@ -177,16 +175,14 @@ def _from_token(token: Tensor, route: _Route, device: torch.device) -> dict[str,
     return {"visible": visible}
 
 
-def _is_recurrent(module: nn.Module) -> bool:
-    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
-    return convolves and "cache" in inspect.signature(module.forward).parameters
-
-
-def _recur(forward: Callable[..., Any], layer: nn.Module, phase: AttentionBackend, *args: Any, **kwargs: Any) -> Any:
-    def run(hidden: Tensor, states: StateCache) -> Tensor:
-        return forward(hidden, *args[1:], **{**kwargs, "cache": states, "attention_mask": None})  # nothing is padded
-
-    return phase.recur(layer, run, args[0] if args else kwargs.pop("hidden_states"))
+def _recur(
+    forward: Callable[..., Tensor],
+    layer: RecurrentLayer,
+    phase: AttentionBackend,
+    hidden_states: Tensor,
+    **options: object,
+) -> Tensor:
+    return phase.recur(layer.module, partial(layer.run, forward, options), hidden_states)
 
 
 AttentionInterface.register(NAME, _attention)

@@ -25,7 +25,7 @@ from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import obstacle
 from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.prefill import Prefix, prefill
-from fastmm.engine.scoring.lm_head import LMHead, logprobs_from_logits
+from fastmm.engine.scoring.lm_head import LMHead, logprobs_from_logits, precision
 from fastmm.engine.scoring.packed_forward import continue_prefixes
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.models.structure import context_length
@@ -137,6 +137,11 @@ class Engine:
         """`score` without a graph, in the middle of a policy pass, whose kept prompts it leaves alone."""
         with override_attr(self, "_open", self._peeked):
             return self.score(rows, keep=rows.prompts[-1:])
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest floating-point type that the model computes in, under the current autocast setting."""
+        return precision(self.runner)
 
     @property
     def kept(self) -> Collection[Prompt]:

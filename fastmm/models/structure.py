@@ -49,6 +49,12 @@ class ModelStructure:
         models = (module for module in self.base.modules() if isinstance(module, PreTrainedModel))
         return [model for model in models if table in model.modules()][-1]
 
+    @cached_property
+    def around_decoder(self) -> list[nn.Module]:
+        """The modules that hold the decoder, and hand it its inputs."""
+        outer = (module for module in self.base.modules() if module is not self.decoder)
+        return [module for module in outer if self.decoder in module.modules()]
+
     @property
     def encoders(self) -> list[nn.Module]:
         """The media modules that are encoders of their own, which a projector is not."""

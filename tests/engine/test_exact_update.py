@@ -3,6 +3,7 @@
 import peft
 import pytest
 import torch
+from trl import GRPOConfig
 
 from fastmm import FastModel
 from support import oracle
@@ -11,6 +12,10 @@ from support.runs import Work, load, make_trainer, nudge, one_step
 
 NAMED = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "llava", "gemma3", "smolvlm", "idefics3"]
 FROZEN = {"finetune_vision_layers": False}
+
+
+def is_checkpointing(model):
+    return any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
 
 
 @pytest.mark.parametrize("family", NAMED)
@@ -23,11 +28,12 @@ def test_two_images_at_batch_size_one_with_a_kl_term(checkpoint, family):
     )  # the first-use check, the policy with its sampling, the reference
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", [*NAMED, "gemma3n", "qwen2_5_omni", "llava_next", "internvl"])
 def test_rows_of_0_1_and_3_images_with_lora_on_the_tower_under_checkpointing(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(0, 1, 3), per_device_train_batch_size=3, temperature=0.8)
     step.assert_exact()
-    assert step.trainer.model.is_activation_checkpointing
+    assert is_checkpointing(step.trainer.model)
     tower = {name: grad for name, grad in step.expected.items() if "vis" in name}
     assert oracle.relative_error({name: step.change[name] for name in tower}, tower) < 1e-4
 
@@ -50,6 +56,7 @@ def test_any_batching_or_checkpointing(checkpoint, family, settings):
     assert step.trainer.model.is_activation_checkpointing == settings.get("activation_checkpointing", True)
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", ["llama", "tied", "softcapped", "scaled", "biased", "sinks", "convolutional"])
 def test_text_decoders_with_every_weight_trained(checkpoint, family):
     model, tokenizer = FastModel.from_pretrained(checkpoint(family), dtype=torch.float32, full_finetuning=True)
@@ -58,22 +65,33 @@ def test_text_decoders_with_every_weight_trained(checkpoint, family):
     assert step.expected.keys() == step.change.keys()
 
 
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", ["experts", "qwen3_omni_moe"])
+def test_mixtures_of_experts(checkpoint, family):
+    rows = text_rows(2) if family == "experts" else image_rows(2)
+    # The oracle has no auxiliary loss, and older releases of TRL have no setting for one.
+    settings = {"router_aux_loss_coef": 0.0} if hasattr(GRPOConfig, "router_aux_loss_coef") else {}
+    one_step(checkpoint(family), *rows, **settings).assert_exact()
+
+
 def test_a_head_trained_beside_lora(checkpoint):
     step = one_step(checkpoint("biased"), *text_rows(2), lora={"modules_to_save": ["lm_head"]})
     step.assert_exact()
     assert sum("lm_head" in name for name in step.expected) == 2
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     ("family", "rows", "reason"),
     [("mllama", image_rows(1, 2), "cross-attention"), ("growing_rope", text_rows(2), "dynamic")],
 )
 def test_a_model_that_cannot_share_trains_exactly_on_the_plain_path(checkpoint, said, family, rows, reason):
     one_step(checkpoint(family), *rows).assert_exact("fallback")
-    (line,) = [line for line in said if " path" in line]
+    (line,) = [line for line in said if " runs on " in line]
     assert "transformers fallback" in line and reason in line
 
 
+@pytest.mark.every_family
 def test_a_model_whose_prompt_attends_both_ways_and_has_no_chat_template(checkpoint):
     rows = [{"prompt": "<image>caption", "image": picture(0), "number": 0}]
     meaning = [lambda processor: processor(text="<image>caption", images=picture(0), return_tensors="pt")]

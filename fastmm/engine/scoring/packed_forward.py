@@ -16,6 +16,7 @@ from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams
 from fastmm.engine.model_runner import ModelRunner, Output
 from fastmm.engine.prefill import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
+from fastmm.scoped import in_eval_mode
 
 
 def continue_prefixes(
@@ -31,7 +32,9 @@ def continue_prefixes(
     positions = torch.cat([start + step for start, step in zip(starts, steps, strict=True)], -1)
     inputs = {"input_ids": torch.cat([tokens for _, tokens in rows])[None].to(runner.device), "position_ids": positions}
     alike = (list(run) for _, run in groupby(rows, lambda row: (id(row[0]), len(row[1]))))
-    with dispatcher.dispatching(_Continuation([_Block(run[0][0], len(run), len(run[0][1])) for run in alike])):
+    backend = _Continuation([_Block(run[0][0], len(run), len(run[0][1])) for run in alike])
+    # In training mode, the model around Gemma's decoder may demand token types, for a mask that is not used here.
+    with dispatcher.dispatching(backend), in_eval_mode(runner.structure.around_decoder):
         return runner.run(inputs, keep=0, routers=routers)
 
 
