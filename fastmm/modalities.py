@@ -1,4 +1,4 @@
-"""What prompts and models must agree on."""
+"""The kinds of media, and the special codes of speech, which prompts and models must agree on."""
 
 MEDIA = ("image", "video", "audio")  # in the order in which a row's columns are put into its prompt
 

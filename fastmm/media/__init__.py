@@ -1,1 +1,1 @@
-"""Opening and decoding images, audio and video."""
+"""Opens and decodes images, audio and video."""

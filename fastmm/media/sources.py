@@ -1,4 +1,4 @@
-"""Any way of pointing at a file, to an open, seekable file."""
+"""Opens the file that a row points at, be it a path, a URL, a data URI or bytes."""
 
 import base64
 import io
@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from http.client import HTTPException
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import av
 import fsspec
@@ -21,29 +21,37 @@ MAX_DOWNLOAD_BYTES = 8 << 30
 TIMEOUT_SECONDS = 60
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{256,}=*\s*")
 
+Source: TypeAlias = (
+    Any  # a medium as a row gives it: a path, a URL, bytes, a dict of those, an array, a list or an image
+)
 
-def is_file(source: Any) -> bool:
-    """Whether `source` holds or names an encoded file, as opposed to pixels or samples."""
-    return isinstance(source, (str, os.PathLike, bytes, bytearray)) or (
-        isinstance(source, Mapping) and "array" not in source and _inner(source) is not None
-    )
+
+def is_file(source: Source) -> bool:
+    """Return whether `source` holds or names an encoded file, as opposed to pixels or samples."""
+    if isinstance(source, Mapping):
+        return "array" not in source and _inner(source) is not None
+    return isinstance(source, (str, os.PathLike, bytes, bytearray))
 
 
 def is_path(source: str) -> bool:
+    """Return whether a string is a local path, and not a URL, a data URI or base64."""
     return "://" not in source and not source.startswith("data:") and not _BASE64.fullmatch(source)
 
 
-def describe(source: Any) -> str:
+def describe(source: Source) -> str:
+    """Return a short name for the source, for use in messages."""
     if isinstance(source, Mapping):
         source = source.get("path") or _inner(source) or source
     if isinstance(source, (str, os.PathLike)):
         text = os.fspath(source)
-        return text if is_path(text) or "://" in text else f"{text[:40]}..."
+        if is_path(text) or "://" in text:
+            return text
+        return f"{text[:40]}..."
     return getattr(source, "filename", None) or f"({type(source).__name__} in memory)"
 
 
 @contextmanager
-def reading(kind: str, source: Any) -> Iterator[None]:
+def reading(kind: str, source: Source) -> Iterator[None]:
     """Name the file, and the remedy, in any failure to fetch or decode it."""
     try:
         yield
@@ -65,9 +73,12 @@ def reading(kind: str, source: Any) -> Iterator[None]:
 
 
 @contextmanager
-def opened(source: Any) -> Iterator[IO[bytes]]:
-    source = _inner(source) if isinstance(source, Mapping) else source
-    source = os.fspath(source) if isinstance(source, os.PathLike) else source
+def opened(source: Source) -> Iterator[IO[bytes]]:
+    """Open the source as a seekable binary file. A download goes to a temporary file."""
+    if isinstance(source, Mapping):
+        source = _inner(source)
+    if isinstance(source, os.PathLike):
+        source = os.fspath(source)
     with ExitStack() as stack:
         if not isinstance(source, str):
             yield io.BytesIO(source)
@@ -81,15 +92,18 @@ def opened(source: Any) -> Iterator[IO[bytes]]:
             yield io.BytesIO(base64.b64decode(source.rpartition(",")[2]))
 
 
-def _inner(source: Mapping[str, Any]) -> Any:
-    keys = ("bytes", "path", "url", "image", "video", "audio")
-    return next((source[key] for key in keys if isinstance(source.get(key), (str, bytes, os.PathLike))), None)
+def _inner(source: Mapping[str, object]) -> Source:
+    """Return the file that a dict such as `{"bytes": ..., "path": ...}` holds or names, or None."""
+    for key in ("bytes", "path", "url", "image", "video", "audio"):
+        if isinstance(source.get(key), (str, bytes, os.PathLike)):
+            return source[key]
+    return None
 
 
 def _download(url: str, file: IO[bytes]) -> IO[bytes]:
     request = urllib.request.Request(url, headers={"User-Agent": "fastmm"})
     with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as reply:
-        while chunk := reply.read(1 << 20):
+        for chunk in iter(lambda: reply.read(1 << 20), b""):
             file.write(chunk)
             if file.tell() > MAX_DOWNLOAD_BYTES:
                 raise RowError(

@@ -1,9 +1,8 @@
-"""Any way of giving a video, to a bounded number of evenly spaced frames with their true times."""
+"""Loads a video, however it is given, as a bounded number of evenly spaced frames with their true times."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import av
 import numpy as np
@@ -13,15 +12,17 @@ from transformers.video_utils import VideoMetadata
 
 from fastmm.media.audio import Sound
 from fastmm.media.images import load_image, shrunk_size
-from fastmm.media.sources import is_file, opened, reading
+from fastmm.media.sources import Source, is_file, opened, reading
 
-MIN_FRAMES, MAX_FRAMES = 2, 2048  # Qwen's towers take frames in pairs
+MIN_FRAMES, MAX_FRAMES = 2, 2048  # Qwen's vision encoders take frames in pairs
 MIN_PIXELS = 64 * 64
 SEEK_SECONDS = 5.0  # without an index of key frames: a nearer frame is reached by decoding, and a farther by seeking
 
 
 @dataclass(frozen=True)
 class FrameSampling:
+    """Which frames of a video to take, and how large they may be."""
+
     fps: float
     max_frames: int
     max_pixels: int
@@ -30,12 +31,16 @@ class FrameSampling:
     end: float | None = None
 
     def count(self, seconds: float, available: float) -> int:
+        """Return the even number of frames to take from a stretch of `seconds` that has `available` frames."""
         wanted = self.num_frames or min(seconds * self.fps, self.max_frames)
-        return max(MIN_FRAMES, 2 * min(round(wanted / 2), int(min(available, MAX_FRAMES) / 2)))
+        pairs = min(round(wanted / 2), int(min(available, MAX_FRAMES) / 2))
+        return max(MIN_FRAMES, 2 * pairs)
 
 
 @dataclass(frozen=True, eq=False)
 class Clip:
+    """The sampled frames of one video, and its sound if the model is to hear it."""
+
     frames: np.ndarray  # (frames, height, width, 3) uint8
     times: tuple[float, ...]  # each frame's own, in seconds from the start of the clip
     fps: float  # the rate of sampling
@@ -46,10 +51,14 @@ class Clip:
 
     @property
     def pixels(self) -> int:
+        """The area of one frame."""
         return math.prod(self.frames.shape[1:3])
 
     def metadata(self) -> VideoMetadata:
-        """Processors take times as frame numbers over a rate. Counting milliseconds keeps a variable rate true."""
+        """Return the times as processors take them, which is as frame numbers over a rate.
+
+        Counting in milliseconds keeps the times of a variable frame rate true.
+        """
         return VideoMetadata(
             total_num_frames=round(1000 * len(self.frames) / self.fps),
             fps=1000.0,
@@ -60,14 +69,14 @@ class Clip:
         )
 
     def reduced(self, stride: int, max_pixels: float) -> "Clip":
-        """Every `stride`-th frame, at no more than `max_pixels`."""
+        """Return a clip of every `stride`-th frame, at no more than `max_pixels`."""
         stride = max(1, min(stride, len(self.frames) // MIN_FRAMES))
         frames = _stacked([Image.fromarray(frame) for frame in self.frames[::stride]], max(MIN_PIXELS, max_pixels))
         return replace(self, frames=frames, times=self.times[::stride], fps=self.fps / stride, shrunk=True)
 
 
-def load_video(source: Any, sampling: FrameSampling) -> Clip:
-    """A file is sampled at `sampling.fps`. Ready frames are taken to be at that rate already."""
+def load_video(source: Source, sampling: FrameSampling) -> Clip:
+    """Load a file, sampled at `sampling.fps`, or a sequence of frames, which is taken to have that rate."""
     source = getattr(source, "_hf_encoded", source)  # what a `datasets` Video column decodes to
     with reading("video", source):
         if not is_file(source):
@@ -78,14 +87,16 @@ def load_video(source: Any, sampling: FrameSampling) -> Clip:
             return _from_file(container, sampling)
 
 
-def _from_frames(frames: Sequence[Any], sampling: FrameSampling) -> Clip:
+def _from_frames(frames: Sequence[Source], sampling: FrameSampling) -> Clip:
     if not len(frames):
         raise ValueError("it has no frames")
-    seconds, most = len(frames) / sampling.fps, min(sampling.num_frames or sampling.max_frames, MAX_FRAMES)
+    seconds = len(frames) / sampling.fps
+    most = min(sampling.num_frames or sampling.max_frames, MAX_FRAMES)
     count = max(MIN_FRAMES, min(len(frames), most))
     chosen = [index * len(frames) // count for index in range(count)]
     pictures, shrunk = [], False
-    for picture in (load_image(frames[index]) for index in chosen):
+    for index in chosen:
+        picture = load_image(frames[index])
         pictures.append(picture.resize(shrunk_size(picture.size, sampling.max_pixels), Image.Resampling.BICUBIC))
         shrunk |= pictures[-1].size != picture.size
     times = tuple(index / sampling.fps for index in chosen)
@@ -101,10 +112,12 @@ def _from_file(container: av.container.InputContainer, sampling: FrameSampling) 
     seconds = min(_duration(container, stream), sampling.end or math.inf) - sampling.start
     if seconds <= 0:
         raise ValueError(f"it has nothing after {sampling.start:g} s")
-    count = sampling.count(seconds, seconds * float(stream.average_rate or stream.guessed_rate or 30) + 1e-3)
+    file_fps = float(stream.average_rate or stream.guessed_rate or 30)
+    count = sampling.count(seconds, seconds * file_fps + 1e-3)
+    wanted_times = [origin + index * seconds / count for index in range(count)]
 
     pictures, times = [], []
-    for frame in _frames_at(container, stream, [origin + index * seconds / count for index in range(count)]):
+    for frame in _frames_at(container, stream, wanted_times):
         width = frame.width * float(stream.sample_aspect_ratio or 1)
         size = shrunk_size((round(width), frame.height), sampling.max_pixels)
         # PyAV's own scaler outlives the call, with threads that a forked process would wait on for ever.
@@ -112,17 +125,27 @@ def _from_file(container: av.container.InputContainer, sampling: FrameSampling) 
         picture = Image.fromarray(scaled.to_ndarray())
         pictures.append(load_image(picture.rotate(frame.rotation, expand=True)))
         times.append(max(0.0, frame.time - origin))
-    frames, shrunk = _stacked(pictures, sampling.max_pixels), stream.width * stream.height > sampling.max_pixels
-    return Clip(frames, tuple(times), count / seconds, seconds, None, bool(container.streams.audio), shrunk)
+    return Clip(
+        _stacked(pictures, sampling.max_pixels),
+        tuple(times),
+        fps=count / seconds,
+        seconds=seconds,
+        has_sound_track=bool(container.streams.audio),
+        shrunk=stream.width * stream.height > sampling.max_pixels,
+    )
 
 
 def _duration(container: av.container.InputContainer, stream: av.VideoStream) -> float:
     tick = float(stream.time_base or 0)
-    if stream.duration or container.duration:
-        return stream.duration * tick if stream.duration else (container.duration or 0) / av.time_base
+    if stream.duration:
+        return stream.duration * tick
+    if container.duration:
+        return container.duration / av.time_base
     # A recording that was never finalised states no length. Reading its packets decodes nothing.
-    ends = (packet.pts + (packet.duration or 0) for packet in container.demux(stream) if packet.pts is not None)
-    end = max(ends, default=0)
+    end = 0
+    for packet in container.demux(stream):
+        if packet.pts is not None:
+            end = max(end, packet.pts + (packet.duration or 0))
     container.seek(0)
     return (end - (stream.start_time or 0)) * tick
 
@@ -130,7 +153,7 @@ def _duration(container: av.container.InputContainer, stream: av.VideoStream) ->
 def _frames_at(
     container: av.container.InputContainer, stream: av.VideoStream, times: list[float]
 ) -> Iterator[av.VideoFrame]:
-    """The frame that is on screen at each of `times`, which ascend. Two frames are held at once."""
+    """Yield the frame that is on screen at each of `times`, which ascend. Two frames are held at once."""
     frames = container.decode(stream)
     shown, following = next(frames, None), next(frames, None)
     if shown is None or shown.time is None:
@@ -142,13 +165,15 @@ def _frames_at(
             following = next(frames, None)
         while following is not None and following.time <= time:
             shown, following = following, next(frames, None)
-        if following is None and time > shown.time + max(SEEK_SECONDS, float(shown.duration * (shown.time_base or 0))):
-            raise ValueError(f"it ends at {shown.time:.1f} s, before its stated length")
+        if following is None:
+            shown_for = float(shown.duration * (shown.time_base or 0))
+            if time > shown.time + max(SEEK_SECONDS, shown_for):
+                raise ValueError(f"it ends at {shown.time:.1f} s, before its stated length")
         yield shown
 
 
 def _worth_seeking(stream: av.VideoStream, now: float, time: float) -> bool:
-    """Whether a key frame lies on the way."""
+    """Return whether a key frame lies between `now` and `time`."""
     tick, index = float(stream.time_base or 1), stream.index_entries
     if time <= now:
         return False
@@ -161,7 +186,7 @@ def _worth_seeking(stream: av.VideoStream, now: float, time: float) -> bool:
 def _seek(
     container: av.container.InputContainer, stream: av.VideoStream, time: float
 ) -> tuple[av.VideoFrame, Iterator[av.VideoFrame]]:
-    """A frame at or before `time`, and those after it. Some containers land late, so back off until one is found."""
+    """Return a frame at or before `time`, and those after it. Some containers land late, so this backs off."""
     tick, margin = float(stream.time_base or 1), 0.0
     while True:
         container.seek(max(0, int((time - margin) / tick)), stream=stream)
@@ -171,7 +196,7 @@ def _seek(
             return first, frames
         if margin > time:
             raise ValueError(f"it has no frame at {time:.1f} s")
-        margin = 2 * margin or 1.0
+        margin = max(1.0, 2 * margin)
 
 
 def _stacked(pictures: Sequence[Image.Image], max_pixels: float) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""From a dataset row to messages to a `Prompt`."""
+"""Turns a dataset row into messages, and those into a `Prompt`. Start at `builder.py`."""

@@ -1,4 +1,4 @@
-"""From a dataset row to a conversation in which every medium stands where it belongs.
+"""Turns a dataset row into a conversation in which every medium stands where it belongs.
 
 A conversation is a list of messages, and a medium is a part such as `{"type": "image", "image": source}`.
 """
@@ -14,13 +14,16 @@ import torch
 from PIL import Image
 
 from fastmm.errors import RowError
+from fastmm.media.sources import Source
 from fastmm.modalities import MEDIA
 
-Part = dict[str, Any]
-Conversation = list[dict[str, Any]]
-
+Row = dict[str, Any]  # a prompt, its media columns, and any columns for the reward functions
+Part = dict[str, Any]  # a `type`, and the text or the medium under that name
+Message = dict[str, Any]  # a `role` and a `content`, which is a string or a list of parts
+Conversation = list[Message]
 
 _STILL = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)$", re.IGNORECASE)
+_AXES = {"image": 3, "video": 4}  # of one medium's numbers
 
 
 class RenderedPrompt(str):
@@ -29,11 +32,12 @@ class RenderedPrompt(str):
     parts: Sequence[Part] = ()
 
 
-def column_media(row: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """The sources for each kind that the row has a column of. Either spelling may hold one source or a list."""
+def column_media(row: Mapping[str, object]) -> dict[str, list[Source]]:
+    """Return the sources for each kind that the row has a column of. Either spelling may hold one source or a list."""
     found = {}
     for kind in MEDIA:
-        plural, singular = (_sources(kind, row.get(column)) for column in (f"{kind}s", kind))
+        plural = _sources(kind, row.get(f"{kind}s"))
+        singular = _sources(kind, row.get(kind))
         if plural and singular and not same(plural, singular):
             raise RowError(f"The `{kind}` and `{kind}s` columns hold different media. Put them all in one column.")
         if kind in row or f"{kind}s" in row:
@@ -42,46 +46,59 @@ def column_media(row: Mapping[str, Any]) -> dict[str, list[Any]]:
 
 
 def prompt_with_media(row: Mapping[str, Any]) -> Conversation | str:
-    """The row's prompt, with the media of its columns in place."""
+    """Return the row's prompt, with the media of its columns in place."""
     prompt, columns = row.get("prompt"), column_media(row)
     if isinstance(prompt, str):
+        parts: list[Part] = []
+        for kind, sources in columns.items():
+            parts += _as_parts(kind, sources)
+        if not parts:
+            return prompt
         rendered = RenderedPrompt(prompt)
-        rendered.parts = [{"type": kind, kind: source} for kind, sources in columns.items() for source in sources]
-        return rendered if rendered.parts else prompt
-    if (
-        not prompt
-        or not isinstance(prompt, (list, tuple))
-        or not all(isinstance(m, Mapping) and "role" in m for m in prompt)
-    ):
+        rendered.parts = parts
+        return rendered
+    check_conversation(prompt, row)
+    return place_media(list(row["prompt"]), columns)
+
+
+def check_conversation(prompt: object, row: Mapping[str, object]) -> None:
+    """Raise a `RowError` unless `prompt`, which comes from `row`, is a list of messages."""
+    if not isinstance(prompt, (list, tuple)) or not prompt or not all(map(_is_message, prompt)):
         raise RowError(
             f"`prompt` must be a string or a list of messages with a `role`, but is {prompt!r:.80}. The row's columns "
             f"are {list(row)}. fastmm.load_data converts other layouts."
         )
-    return place_media(list(prompt), columns)
 
 
 def with_parts(conversation: Conversation) -> Conversation:
-    """A copy in which each content is a list of parts, each source stands under its kind, and nothing is None."""
+    """Return a copy in which each content is a list of parts, each source is under its kind, and nothing is None."""
     messages = []
     for message in conversation:
-        message = {key: value for key, value in message.items() if value is not None}
+        message = without_none(message)
         content = message.get("content", "")
-        parts = content if isinstance(content, (list, tuple)) else [content]
-        messages.append({**message, "content": [_tidy(part) for part in parts]})
+        if not isinstance(content, (list, tuple)):
+            content = [content]
+        messages.append({**message, "content": [_normal_part(part) for part in content]})
     return messages
 
 
-def place_media(conversation: Conversation, columns: Mapping[str, list[Any]]) -> Conversation:
+def without_none(fields: Mapping[str, object]) -> dict[str, Any]:
+    """Return the fields that have a value. Arrow gives every record of a column the fields of all the others."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def place_media(conversation: Conversation, columns: Mapping[str, list[Source]]) -> Conversation:
     """Put each column's media at the tags or placeholders of their kind, or else before the first user turn's text."""
     messages = with_parts(conversation)
-    for message in messages if columns else ():
-        message["content"] = [piece for part in message["content"] for piece in _split_at_tags(part, list(columns))]
+    if columns:
+        for message in messages:
+            message["content"] = _split_at_tags(message["content"], list(columns))
     leading: list[Part] = []
     for kind in MEDIA:
         sources = columns.get(kind, [])
         empty = [part for part in _parts(messages) if part["type"] == kind and kind not in part]
         if not empty:
-            leading += [{"type": kind, kind: source} for source in sources]
+            leading += _as_parts(kind, sources)
         elif len(empty) != len(sources):
             raise RowError(
                 f"The prompt has {len(empty)} {kind} placeholder(s) or <{kind}> tag(s), but the row has "
@@ -91,42 +108,44 @@ def place_media(conversation: Conversation, columns: Mapping[str, list[Any]]) ->
             for part, source in zip(empty, sources, strict=True):
                 part[kind] = source
     if leading:
-        first = next((message for message in messages if message.get("role") == "user"), None)
-        if first is None:
-            raise RowError("The row has media, but its prompt has no user turn to put them in. Add one.")
+        first = _first_user_turn(messages)
         first["content"] = leading + first["content"]
     return messages
 
 
 def media_parts(prompt: Conversation | str) -> list[Any]:
-    """The media in a prompt, in order."""
+    """Return the media parts of a prompt, in order."""
     if isinstance(prompt, str):
         return list(getattr(prompt, "parts", ()))
     return [part for part in _parts(with_parts(prompt)) if part["type"] in MEDIA]
 
 
 def ends_in_answer(prompt: Conversation | str) -> bool:
+    """Return whether the prompt's last turn is the assistant's."""
     return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
 
 
 def idle_tags(prompt: Conversation | str) -> list[str]:
-    """The kinds whose tags are still in the text, because the row has no column of that kind."""
-    texts = [] if isinstance(prompt, str) else [part.get("text", "") for part in _parts(with_parts(prompt))]
-    return [kind for kind in MEDIA if any(f"<{kind}>" in text for text in texts)]
+    """Return the kinds whose tags are still in the text, because the row has no column of that kind."""
+    if isinstance(prompt, str):
+        return []
+    text = "\n".join(part.get("text", "") for part in _parts(with_parts(prompt)))
+    return [kind for kind in MEDIA if f"<{kind}>" in text]
 
 
 def text_only(conversation: Conversation) -> Conversation:
-    """A copy without media, each content one string, as the template of a text model expects."""
-    return [
-        {**message, "content": "".join(part["text"] for part in tidied["content"] if part["type"] == "text")}
-        if isinstance(message.get("content"), (list, dict))
-        else message
-        for message, tidied in zip(conversation, with_parts(conversation), strict=True)
-    ]
+    """Return a copy without media and with each content as one string, as the template of a text model expects."""
+    messages = []
+    for message, normal in zip(conversation, with_parts(conversation), strict=True):
+        if isinstance(message.get("content"), (list, dict)):
+            texts = [part["text"] for part in normal["content"] if part["type"] == "text"]
+            message = {**message, "content": "".join(texts)}
+        messages.append(message)
+    return messages
 
 
-def same(left: Any, right: Any) -> bool:
-    """Equality that looks inside lists, dicts, images and arrays."""
+def same(left: Source, right: Source) -> bool:
+    """Return whether two values are equal, looking inside lists, dicts, images and arrays."""
     if left is right:
         return True
     if isinstance(left, Mapping) and isinstance(right, Mapping):
@@ -138,55 +157,100 @@ def same(left: Any, right: Any) -> bool:
     return bool(left == right)
 
 
-def _sources(kind: str, cell: Any) -> list[Any]:
-    listed = isinstance(cell, (list, tuple)) and not _is_one_medium(kind, cell)
-    return [
-        item for item in (cell if listed else [cell]) if item is not None and not (isinstance(item, str) and not item)
-    ]
+def is_given(cell: object) -> bool:
+    """Return whether a cell holds something. An array has no truth value, so `bool` cannot tell."""
+    if isinstance(cell, str):
+        return cell != ""
+    return cell is not None
 
 
-def _is_one_medium(kind: str, items: Sequence[Any]) -> bool:
-    """Whether a list is one medium, as its numbers or its frames, and not a list of media."""
-    depth, first = 0, items
-    while isinstance(first, (list, tuple)) and first:
-        depth, first = depth + 1, first[0]
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _first_user_turn(messages: Conversation) -> Message:
+    for message in messages:
+        if message.get("role") == "user":
+            return message
+    raise RowError("The row has media, but its prompt has no user turn to put them in. Add one.")
+
+
+def _as_parts(kind: str, sources: Sequence[Source]) -> list[Part]:
+    return [{"type": kind, kind: source} for source in sources]
+
+
+def _sources(kind: str, cell: object) -> list[Source]:
+    """Return the sources in a cell, which holds one medium, a list of them or nothing."""
+    if isinstance(cell, (list, tuple)) and not _is_one_medium(kind, cell):
+        return list(filter(is_given, cell))
+    return list(filter(is_given, [cell]))
+
+
+def _is_one_medium(kind: str, items: Sequence[object]) -> bool:
+    """Return whether a list is one medium, as its numbers or its frames, and not a list of media."""
     if kind == "audio":  # samples, or an array and its rate. Stereo lists must be wrapped in one more list.
         return any(isinstance(item, numbers.Number) for item in items[:2])
+    depth = 0
+    first: object = items
+    while isinstance(first, (list, tuple)) and first:
+        depth, first = depth + 1, first[0]
     if isinstance(first, numbers.Number):
-        return depth <= (3 if kind == "image" else 4)
-    is_still = isinstance(first, (str, os.PathLike)) and _STILL.search(os.fspath(first))
-    return (
-        kind == "video"
-        and depth == 1
-        and bool(is_still or isinstance(first, Image.Image) or getattr(first, "ndim", 0) == 3)
-    )
+        return depth <= _AXES[kind]
+    return kind == "video" and depth == 1 and _is_frame(first)
 
 
-def _split_at_tags(part: Part, kinds: Sequence[str]) -> list[Part]:
-    pieces = re.split(f"<({'|'.join(kinds)})>", part.get("text", "")) if part["type"] == "text" else []
-    if len(pieces) < 2:
-        return [part]
-    return [{"type": piece} if at % 2 else {"type": "text", "text": piece} for at, piece in enumerate(pieces) if piece]
+def _is_frame(item: object) -> bool:
+    if isinstance(item, (str, os.PathLike)):
+        return _STILL.search(os.fspath(item)) is not None
+    return isinstance(item, Image.Image) or getattr(item, "ndim", 0) == 3
+
+
+def _split_at_tags(parts: Sequence[Part], kinds: Sequence[str]) -> list[Part]:
+    """Return `parts` with each tag such as `<image>` in their text as an empty part of that kind."""
+    tag = re.compile(f"<({'|'.join(kinds)})>")
+    result = []
+    for part in parts:
+        if part["type"] != "text" or not tag.search(part.get("text", "")):
+            result.append(part)
+            continue
+        for index, piece in enumerate(tag.split(part["text"])):  # text and kinds alternate
+            if index % 2:
+                result.append({"type": piece})
+            elif piece:
+                result.append({"type": "text", "text": piece})
+    return result
 
 
 def _parts(messages: Conversation) -> Iterator[Part]:
-    return (part for message in messages for part in message["content"])
+    for message in messages:
+        yield from message["content"]
 
 
-def _tidy(part: Part | str) -> Part:
+def _normal_part(part: Part | str) -> Part:
+    """Return the part in one spelling: `{"type": kind, kind: source}`."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise RowError(f"A message's content holds {part!r:.80}. Use a string, or a list of parts with a `type`.")
-    if hasattr(part, "medium"):  # already tidied and decoded
+    if hasattr(part, "medium"):  # a decoded part has this spelling already
         return part
-    part = {key: value for key, value in part.items() if value is not None}  # Arrow gives every part every field
-    kind = part.get("type") or next((key for key in (*MEDIA, "text") if key in part), None)
-    if kind is None:
-        raise RowError(f"A content part has no `type`; its keys are {list(part)}. Use one of text, {', '.join(MEDIA)}.")
-    kind = part["type"] = kind.removesuffix("_url")
-    for alias in (f"{kind}_url", "url", "path", "base64") if kind in MEDIA else ():
+    part = without_none(part)
+    kind = part["type"] = _kind_of(part)
+    if kind not in MEDIA:
+        return part
+    for alias in (f"{kind}_url", "url", "path", "base64"):
         if alias in part:
             source = part.pop(alias)
-            part.setdefault(kind, source["url"] if isinstance(source, Mapping) and "url" in source else source)
+            if isinstance(source, Mapping) and "url" in source:
+                source = source["url"]
+            part.setdefault(kind, source)
     return part
+
+
+def _kind_of(part: Part) -> str:
+    if part.get("type"):
+        return part["type"].removesuffix("_url")
+    for kind in (*MEDIA, "text"):
+        if kind in part:
+            return kind
+    raise RowError(f"A content part has no `type`; its keys are {list(part)}. Use one of text, {', '.join(MEDIA)}.")

@@ -1,4 +1,4 @@
-"""From a text and a voice to a Qwen3-TTS `Prompt`, in the model's non-streaming layout."""
+"""Builds a Qwen3-TTS `Prompt` from a text and a voice, in the model's non-streaming layout."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.audio_utils import mel_filter_bank
 
 from fastmm.errors import RowError
 from fastmm.media.audio import load_audio
-from fastmm.media.sources import describe
+from fastmm.media.sources import Source, describe
 from fastmm.modalities import NO_CODE, SPEAKER
 from fastmm.prompts.budget import Budget, OverBudget
+from fastmm.prompts.messages import is_given
 from fastmm.prompts.prompt import Prompt
 
 RATE, WINDOW, HOP, MELS = 24_000, 1024, 256, 128
@@ -27,91 +29,118 @@ class Utterance(str):
 
     encoded: Prompt
 
-    def __deepcopy__(self, memo: Any) -> "Utterance":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Utterance":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return str, (str(self),)
 
 
 @dataclass(frozen=True)
 class SpeechPromptBuilder:
-    tokenizer: Any
-    config: Any
+    """Turns rows into prompts for one Qwen3-TTS checkpoint."""
+
+    tokenizer: PreTrainedTokenizerBase
+    config: PretrainedConfig
     budget: Budget = field(default_factory=Budget)
 
     def utterance(self, row: Mapping[str, Any]) -> Utterance:
-        """A row has `prompt` or `text`; `ref_audio` (or `audio`) or `speaker`; and perhaps `language`."""
+        """Build a prompt from `prompt` or `text`, `ref_audio` (or `audio`) or `speaker`, and any `language`."""
         text = row.get("prompt") or row.get("text")
         if not isinstance(text, str) or not text.strip():
             raise RowError(f"A speech row needs its sentence as a string in `prompt` or `text`, and has {text!r:.60}.")
-        recording = next((row[key] for key in ("ref_audio", "audio") if _is_given(row.get(key))), None)
-        speaker = str(row["speaker"]).lower() if _is_given(row.get("speaker")) else None
-        notes = {
-            f"unused {key}": f"`{key}` is not used: a prompt is a speaker vector and the text to say."
-            for key in ("ref_text", "instruct")
-            if row.get(key)
-        }
-        hears = self.config.tts_model_type == "base"
-        speakers = self.config.talker_config.get("spk_id") or {}
-        if recording is not None and hears:
-            voice, media, speaker = SPEAKER, {"input_features": _reference(recording, notes)}, None
-        elif speaker in speakers:
-            voice, media = speakers[speaker], {}
-            notes |= {"unused recording": "This checkpoint takes no recording."} if recording is not None else {}
+        recording = _recording(row)
+        speaker = None
+        if is_given(row.get("speaker")):
+            speaker = str(row["speaker"]).lower()
+        notes = {}
+        for key in ("ref_text", "instruct"):
+            if row.get(key):
+                notes[f"unused {key}"] = f"`{key}` is not used: a prompt is a speaker vector and the text to say."
+
+        media = {}
+        if recording is not None and self._clones_voices:
+            voice, speaker = SPEAKER, None
+            media["input_features"] = _log_mel(recording, notes)
+        elif speaker is not None and speaker in self._speakers:
+            voice = self._speakers[speaker]
+            if recording is not None:
+                notes["unused recording"] = "This checkpoint takes no recording."
         else:
-            ways = ["a recording in `ref_audio`"] * hears + [f"a `speaker` out of {sorted(speakers)}"] * bool(speakers)
-            raise RowError(
-                f"The row has no voice that this checkpoint takes (speaker={speaker!r}). "
-                f"Give it {' or '.join(ways) or 'to a Base or CustomVoice checkpoint'}."
-            )
-        utterance = Utterance(text)
-        prompt = self._laid_out(text, voice, self._language(row.get("language"), speaker))
+            raise self._no_voice(speaker)
+
+        prompt = self._prompt(text, voice, self._language(row.get("language"), speaker))
         if len(prompt) > self.budget.limit:
             message = f"The text makes {len(prompt)} tokens, but {self.budget.explain(self.budget.limit)}. Split it."
             raise OverBudget(message, prompt)
+        utterance = Utterance(text)
         utterance.encoded = replace(prompt, media=media, notes=notes)
         return utterance
 
-    def _language(self, named: Any, speaker: str | None) -> int | None:
+    @property
+    def _clones_voices(self) -> bool:
+        return self.config.tts_model_type == "base"
+
+    @property
+    def _speakers(self) -> Mapping[str, int]:
+        return self.config.talker_config.get("spk_id") or {}
+
+    def _no_voice(self, speaker: str | None) -> RowError:
+        ways = []
+        if self._clones_voices:
+            ways.append("a recording in `ref_audio`")
+        if self._speakers:
+            ways.append(f"a `speaker` out of {sorted(self._speakers)}")
+        remedy = " or ".join(ways) or "to a Base or CustomVoice checkpoint"
+        return RowError(f"The row has no voice that this checkpoint takes (speaker={speaker!r}). Give it {remedy}.")
+
+    def _language(self, named: object, speaker: str | None) -> int | None:
+        """Return the language's code, or None if the model is to choose."""
         talker, language = self.config.talker_config, str(named or "auto").lower()
         known = talker.get("codec_language_id") or {}
         if language != "auto" and language not in known:
             raise RowError(f"The language {named!r} is not known. Use 'auto' or one of {sorted(known)}.")
-        dialect = (talker.get("spk_is_dialect") or {}).get(speaker)
-        return known.get(dialect if dialect and language in ("auto", "chinese") else language)
+        dialects = talker.get("spk_is_dialect") or {}
+        if dialects.get(speaker) and language in ("auto", "chinese"):
+            language = dialects[speaker]
+        return known.get(language)
 
-    def _laid_out(self, text: str, voice: int, language: int | None) -> Prompt:
-        config, ids = self.config, self.tokenizer(_TEMPLATE.format(text.strip()))["input_ids"]
+    def _prompt(self, text: str, voice: int, language: int | None) -> Prompt:
+        """Lay out the positions, each of which has a text token and a code."""
+        config = self.config
+        ids = self.tokenizer(_TEMPLATE.format(text.strip()))["input_ids"]
+        role, words = ids[:3], ids[3:-5]
 
         def code(name: str) -> int:
             return config.talker_config[f"codec_{name}_id"]
 
-        thinking = (
-            [code("nothink"), code("think_bos")] if language is None else [code("think"), code("think_bos"), language]
-        )
-        pairs = [  # (text side, codec side)
-            *((token, NO_CODE) for token in ids[:3]),
-            *((config.tts_pad_token_id, token) for token in (*thinking, code("think_eos"), voice)),
-            *((token, code("pad")) for token in (config.tts_bos_token_id, *ids[3:-5], config.tts_eos_token_id)),
-            (config.tts_pad_token_id, code("bos")),
-        ]
-        texts, codes = torch.tensor(pairs).T
-        padding = torch.tensor(config.tts_pad_token_id)
+        if language is None:
+            thinking = [code("nothink"), code("think_bos")]
+        else:
+            thinking = [code("think"), code("think_bos"), language]
+        header = [*thinking, code("think_eos"), voice]
+        sentence = [config.tts_bos_token_id, *words, config.tts_eos_token_id]
+
+        pad_id = config.tts_pad_token_id
+        text_ids = role + [pad_id] * len(header) + sentence + [pad_id]
+        codes = [NO_CODE] * len(role) + header + [code("pad")] * len(sentence) + [code("bos")]
         return Prompt(
-            codes,
-            per_token_inputs={"text_ids": texts},
-            per_token_fill={"text_ids": padding},
-            tokens={"text": len(pairs)},
+            torch.tensor(codes),
+            per_token_inputs={"text_ids": torch.tensor(text_ids)},
+            per_token_fill={"text_ids": torch.tensor(pad_id)},
+            tokens={"text": len(codes)},
         )
 
 
-def _is_given(cell: Any) -> bool:
-    return cell is not None and not (isinstance(cell, str) and not cell)
+def _recording(row: Mapping[str, object]) -> Source:
+    for key in ("ref_audio", "audio"):
+        if is_given(row.get(key)):
+            return row[key]
+    return None
 
 
-def _reference(source: Any, notes: dict[str, str]) -> Tensor:
-    """The `(1, time, 128)` log-mel spectrogram that the speaker encoder was trained on."""
+def _log_mel(source: Source, notes: dict[str, str]) -> Tensor:
+    """Return the `(1, time, 128)` log-mel spectrogram that the speaker encoder was trained on."""
     sound = load_audio(source, RATE, MAX_REFERENCE_SECONDS)
     if sound.seconds_cut >= 0.05:
         notes["audio cut"] = f"The voice of {describe(source)} is taken from its first {MAX_REFERENCE_SECONDS:g} s."
@@ -120,7 +149,8 @@ def _reference(source: Any, notes: dict[str, str]) -> Tensor:
     edge = (WINDOW - HOP) // 2
     samples = pad(torch.from_numpy(sound.samples)[None], (edge, edge), "reflect")
     spectrum = torch.stft(samples, WINDOW, HOP, window=torch.hann_window(WINDOW), center=False, return_complex=True)
-    return ((spectrum.abs().square() + 1e-9).sqrt().mT @ _filters()).clamp(min=1e-5).log()
+    magnitudes = (spectrum.abs().square() + 1e-9).sqrt()
+    return (magnitudes.mT @ _filters()).clamp(min=1e-5).log()
 
 
 @cache
