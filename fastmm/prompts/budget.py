@@ -1,4 +1,4 @@
-"""Counting a prompt's tokens against the room that there is. Video is made smaller to fit; no medium is ever cut."""
+"""The token budget of a prompt. Video is made smaller to fit it, and no medium is ever cut."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,12 +6,16 @@ from dataclasses import dataclass, replace
 
 from fastmm.errors import RowError
 from fastmm.media.video import MIN_FRAMES, MIN_PIXELS, Clip
-from fastmm.prompts.media_loader import Decoded
+from fastmm.prompts.decoded import Decoded, clips_of
 from fastmm.prompts.prompt import Prompt
+
+Build = Callable[[Sequence[Decoded]], Prompt]  # makes the same prompt again, with these media
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The limits on the number of tokens in a prompt."""
+
     context: int | None = None  # the model's own limit
     completion: int = 0
     max_prompt_length: int | None = None  # a limit, like the context
@@ -20,93 +24,112 @@ class Budget:
     @property
     def limit(self) -> float:
         """The most tokens that a prompt may have."""
-        return min(
-            math.inf if self.context is None else self.context - self.completion, self.max_prompt_length or math.inf
-        )
+        limit = self.max_prompt_length or math.inf
+        if self.context is None:
+            return limit
+        return min(self.context - self.completion, limit)
 
     @property
     def target(self) -> float:
-        return min(self.limit, math.inf if self.max_seq_length is None else self.max_seq_length - self.completion)
+        """The number of tokens above which a prompt's video is made smaller."""
+        if self.max_seq_length is None:
+            return self.limit
+        return min(self.limit, self.max_seq_length - self.completion)
 
     def explain(self, room: float) -> str:
+        """Say which setting gives `room`, which is either `limit` or `target`."""
         if room == self.max_prompt_length:
             return f"max_prompt_length is {room}"
-        whole = (
-            f"the model's context of {self.context}" if room == self.limit else f"max_seq_length={self.max_seq_length}"
-        )
+        if room == self.limit:
+            whole = f"the model's context of {self.context}"
+        else:
+            whole = f"max_seq_length={self.max_seq_length}"
         return f"{whole} leaves {room} after max_completion_length={self.completion}"
 
 
 class OverBudget(RowError):
+    """A prompt has too many tokens, and cannot be made smaller."""
+
     def __init__(self, message: str, prompt: Prompt) -> None:
         super().__init__(message)
         self.prompt = prompt
 
 
-def fit(prompt: Prompt, budget: Budget, encode: Callable[[Sequence[Decoded]], Prompt]) -> Prompt:
-    """`prompt`, or what `encode` makes of its parts with smaller videos."""
+def fit(prompt: Prompt, budget: Budget, build: Build) -> Prompt:
+    """Return `prompt` if it fits the budget, and otherwise what `build` makes of its parts with smaller videos."""
     if len(prompt) <= budget.target:
         return prompt
-    for room in dict.fromkeys((budget.target, budget.limit)):
-        if len(prompt) <= room:
-            return _noted(
-                prompt,
-                "over max_seq_length",
-                f"{_excess(prompt, budget, budget.target)}. It runs whole, and takes more memory.",
-            )
-        if smaller := _shrunk(prompt, room, encode):
-            before, after = (_clips(version)[0] for version in (prompt, smaller))
-            message = (
-                f"{_excess(prompt, budget, room)}. Its video was lowered from {_format(before)} to {_format(after)}, "
-                f"which gives {len(smaller)} tokens. To choose for yourself, set video_max_frames and "
-                "video_max_pixels, or give the prompt more room."
-            )
-            return replace(_noted(smaller, "video lowered", message), wanted_tokens=prompt.tokens)
-    if not prompt.parts and budget.limit == budget.max_prompt_length:  # which is what that setting has always meant
-        end = slice(-int(budget.limit), None)
-        per_token_inputs = {name: mark[end] for name, mark in prompt.per_token_inputs.items()}
-        cut = replace(
-            prompt, ids=prompt.ids[end], per_token_inputs=per_token_inputs, tokens={"text": int(budget.limit)}
-        )
-        return _noted(cut, "text cut", f"{_excess(prompt, budget, budget.limit)}. Such text loses its beginning.")
+    lowered = _lowered(prompt, budget, budget.target, build)
+    if lowered is not None:
+        return lowered
+    if len(prompt) <= budget.limit:
+        message = f"{_excess(prompt, budget, budget.target)}. It runs whole, and takes more memory."
+        return _noted(prompt, "over max_seq_length", message)
+    if budget.limit > budget.target:
+        lowered = _lowered(prompt, budget, budget.limit, build)
+        if lowered is not None:
+            return lowered
+
+    excess = _excess(prompt, budget, budget.limit)
+    if not prompt.parts and budget.limit == budget.max_prompt_length:  # TRL gives that setting this meaning
+        return _noted(_last_tokens(prompt, int(budget.limit)), "text cut", f"{excess}. Such text loses its beginning.")
     raise OverBudget(
-        f"{_excess(prompt, budget, budget.limit)}. It is not cut to fit. Use fewer or smaller media or less "
-        "text, or give it more room.",
-        prompt,
+        f"{excess}. It is not cut to fit. Use fewer or smaller media or less text, or give it more room.", prompt
     )
 
 
-def _shrunk(prompt: Prompt, room: float, encode: Callable[[Sequence[Decoded]], Prompt]) -> Prompt | None:
-    """About the largest version that fits. Each processor rounds and rescales in its own way, so this searches."""
-    if not _clips(prompt):
+def _last_tokens(prompt: Prompt, count: int) -> Prompt:
+    per_token_inputs = {name: values[-count:] for name, values in prompt.per_token_inputs.items()}
+    return replace(prompt, ids=prompt.ids[-count:], per_token_inputs=per_token_inputs, tokens={"text": count})
+
+
+def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Prompt | None:
+    """Return the prompt with its videos lowered to fit `room` and a notice of that, or None if they cannot be."""
+    smaller = _largest_that_fits(prompt, room, build)
+    if smaller is None:
+        return None
+    before, after = clips_of(prompt.parts)[0], clips_of(smaller.parts)[0]
+    message = (
+        f"{_excess(prompt, budget, room)}. Its video was lowered from {_format(before)} to {_format(after)}, "
+        f"which gives {len(smaller)} tokens. To choose for yourself, set video_max_frames and "
+        "video_max_pixels, or give the prompt more room."
+    )
+    return replace(_noted(smaller, "video lowered", message), wanted_tokens=prompt.tokens)
+
+
+def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | None:
+    """Bisect over the share of its pixels that a video keeps, since each processor rounds in its own way."""
+    clips = clips_of(prompt.parts)
+    if not clips:
         return None
 
     def version(share: float) -> Prompt:
-        return encode([_reduced(part, share) if part["type"] == "video" else part for part in prompt.parts])
+        return build([_reduced(part, share) for part in prompt.parts])
 
-    low, high = min(MIN_FRAMES * MIN_PIXELS / (len(clip.frames) * clip.pixels) for clip in _clips(prompt)), 1.0
+    most_pixels = max(len(clip.frames) * clip.pixels for clip in clips)
+    low, high = MIN_FRAMES * MIN_PIXELS / most_pixels, 1.0
     best = version(min(low, high))
     if len(best) > room:
         return None
     while high > 1.1 * low and len(best) < 0.9 * room:
         middle = math.sqrt(low * high)
-        if len(candidate := version(middle)) <= room:
-            low, best = middle, max(best, candidate, key=len)
+        candidate = version(middle)
+        if len(candidate) <= room:
+            low = middle
+            best = max(best, candidate, key=len)
         else:
             high = middle
     return best
 
 
 def _reduced(part: Decoded, share: float) -> Decoded:
-    """`share` of the video's pixels, taken about equally from its frame rate and its frame size."""
+    """Keep `share` of a video's pixels, taken about equally from its frame rate and its frame size."""
     clip = part.medium
+    if not isinstance(clip, Clip):
+        return part
     stride = round(max(share**-0.5, MIN_PIXELS / clip.pixels / share))
     stride = max(1, min(stride, len(clip.frames) // MIN_FRAMES))
     return Decoded(part, clip.reduced(stride, clip.pixels * share * stride), part.notes)
-
-
-def _clips(prompt: Prompt) -> list[Clip]:
-    return [part.medium for part in prompt.parts if part["type"] == "video"]
 
 
 def _format(clip: Clip) -> str:

@@ -1,21 +1,21 @@
-"""Decoding the media in a conversation's parts."""
+"""Decodes the media in a conversation's parts, at the sizes and rates that the processor and the settings ask for."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from PIL import Image
 
 from fastmm.errors import RowError
 from fastmm.media.audio import Sound, load_audio
 from fastmm.media.images import load_image, shrunk_size
-from fastmm.media.sources import describe, is_file
+from fastmm.media.sources import Source, describe, is_file
 from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, FrameSampling, load_video
 from fastmm.modalities import MEDIA
+from fastmm.prompts import processors
+from fastmm.prompts.decoded import Decoded
 from fastmm.prompts.messages import Conversation, Part, with_parts
-from fastmm.stack import V5
+from fastmm.stack import Processor
 
-MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window of its own
 _PART_KEYS = {
     "image": {"max_pixels", "resized_height", "resized_width"},
     "video": {
@@ -34,7 +34,7 @@ _PART_KEYS = {
 
 @dataclass(frozen=True)
 class MediaSettings:
-    """These are also fields of `GRPOConfig`, and options of `fastmm check`."""
+    """How video is sampled. These are also fields of `GRPOConfig`, and options of `fastmm check`."""
 
     video_fps: float = field(default=2.0, metadata={"help": "Frames sampled per second of video."})
     video_max_frames: int = field(default=64, metadata={"help": "A longer video is sampled more sparsely."})
@@ -50,55 +50,43 @@ class MediaSettings:
             raise ValueError(f"video_max_frames={self.video_max_frames} must be from {MIN_FRAMES} to {MAX_FRAMES}.")
 
 
-class Decoded(dict[str, Any]):
-    """A part as the row gave it, which also holds its decoded medium, and what the user should know about that."""
-
-    def __init__(self, part: Part, medium: Any, notes: Mapping[str, str]) -> None:
-        super().__init__(part)
-        self.medium = medium  # a PIL image, a Clip or a Sound
-        self.notes = notes  # topic -> message
-
-    def __deepcopy__(self, memo: Any) -> "Decoded":
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
 @dataclass(frozen=True)
 class MediaLoader:
     """Turns sources into what one processor takes. It keeps no state, so threads may share it."""
 
-    processor: Any
+    processor: Processor
     settings: MediaSettings = field(default_factory=MediaSettings)
 
     @property
     def kinds(self) -> list[str]:
-        parts = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
-        return [kind for kind in MEDIA if getattr(self.processor, parts[kind], None) is not None]
-
-    @property
-    def hears_video(self) -> bool:
-        return hasattr(self.processor, "replace_video_with_audio_token")
+        """The kinds of media that the processor takes."""
+        return processors.media_kinds(self.processor)
 
     def conversation(self, conversation: Conversation) -> Conversation:
+        """Return a copy in which each content is a list of parts, and each medium is decoded."""
         return [{**message, "content": self.parts(message["content"])} for message in with_parts(conversation)]
 
-    def parts(self, parts: Sequence[Part]) -> list[Any]:
-        return [self._part(part) if part["type"] in MEDIA and not isinstance(part, Decoded) else part for part in parts]
+    def parts(self, parts: Sequence[Part]) -> list[Part]:
+        """Return `parts` with each medium decoded, and the others as they are."""
+        result: list[Part] = []
+        for part in parts:
+            if part["type"] in MEDIA:
+                result.append(self.decode(part))
+            else:
+                result.append(part)
+        return result
 
-    def _part(self, part: Part) -> Decoded:
-        kind, notes = part["type"], dict[str, str]()
-        if kind not in self.kinds:
-            raise RowError(
-                f"The row holds {kind}, but {type(self.processor).__name__} takes only "
-                f"{', '.join([*self.kinds, 'text'])}. Use a model that takes {kind}, or remove it from the row."
-            )
-        if kind != "image" and not V5 and not type(self.processor).__name__.startswith("Qwen2_5_VL"):
-            raise RowError(f"On transformers 4, fastmm reads images, and Qwen2.5-VL's video. This {kind} needs 5.")
+    def decode(self, part: Part) -> Decoded:
+        """Decode one image, video or audio part, unless that has been done."""
+        if isinstance(part, Decoded):
+            return part
+        kind = part["type"]
+        processors.check_takes(self.processor, kind)
         if kind not in part:
             raise RowError(f"The prompt has a placeholder for {kind}, but nothing to fill it. Add a `{kind}s` column.")
-        if unknown := sorted(part.keys() - {"type", kind} - _PART_KEYS[kind]):
+        notes: dict[str, str] = {}
+        unknown = sorted(part.keys() - {"type", kind} - _PART_KEYS[kind])
+        if unknown:
             notes[f"unknown {kind} keys"] = f"{unknown} on {kind} parts have no effect. {sorted(_PART_KEYS[kind])} do."
         if kind == "image":
             return Decoded(part, _image(part), notes)
@@ -132,11 +120,12 @@ class MediaLoader:
         if (isinstance(source, (list, tuple)) or hasattr(source, "shape")) and "fps" not in part:
             notes["frame rate assumed"] = f"A video given as frames is taken to run at video_fps={sampling.fps:g}."
 
+        hears_video = processors.hears_video(self.processor)
         if not part.get("use_audio_in_video", settings.use_audio_in_video):
-            if clip.has_sound_track and self.hears_video:
+            if clip.has_sound_track and hears_video:
                 notes["unheard"] = f"The sound of {describe(source)} is not used. use_audio_in_video=True adds it."
             return clip
-        if not self.hears_video:
+        if not hears_video:
             raise RowError(
                 f"{type(self.processor).__name__} cannot hear a video's sound. Set use_audio_in_video=False."
             )
@@ -147,11 +136,12 @@ class MediaLoader:
             )
         return replace(clip, sound=self._sound(source, notes, sampling.start, sampling.start + clip.seconds))
 
-    def _sound(self, source: Any, notes: dict[str, str], start: float = 0.0, end: float | None = None) -> Sound:
-        sound = load_audio(source, self.processor.feature_extractor.sampling_rate, self._audio_window, start, end)
+    def _sound(self, source: Source, notes: dict[str, str], start: float = 0.0, end: float | None = None) -> Sound:
+        window = processors.audio_window(self.processor)
+        sound = load_audio(source, self.processor.feature_extractor.sampling_rate, window, start, end)
         if sound.seconds_cut >= 0.05:
             notes["audio cut"] = (
-                f"The model hears at most {self._audio_window:g} s of a sound, so the last {sound.seconds_cut:.1f} s "
+                f"The model hears at most {window:g} s of a sound, so the last {sound.seconds_cut:.1f} s "
                 f"of {describe(source)} are cut. Split long recordings into several audios."
             )
         if sound.rate_assumed:
@@ -161,18 +151,12 @@ class MediaLoader:
             )
         return sound
 
-    @property
-    def _audio_window(self) -> float:
-        processor = self.processor
-        if hasattr(processor, "audio_seq_length"):  # Gemma: a fixed number of tokens, each of 160 ms
-            return min(30.0, 0.16 * processor.audio_seq_length)
-        if getattr(processor, "audio_kwargs", {}).get("truncation") is False:
-            return MAX_AUDIO_SECONDS
-        return float(getattr(processor.feature_extractor, "chunk_length", MAX_AUDIO_SECONDS))
-
 
 def _image(part: Part) -> Image.Image:
     image = load_image(part["image"])
     size = part.get("resized_width", image.width), part.get("resized_height", image.height)
-    size = shrunk_size(size, part["max_pixels"]) if "max_pixels" in part else size
-    return image if size == image.size else image.resize(size, Image.Resampling.BICUBIC)
+    if "max_pixels" in part:
+        size = shrunk_size(size, part["max_pixels"])
+    if size == image.size:
+        return image
+    return image.resize(size, Image.Resampling.BICUBIC)
