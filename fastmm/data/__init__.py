@@ -1,1 +1,1 @@
-"""Files and datasets in any known layout, to rows. Start at `loading.py`."""
+"""Turns files and datasets in any known layout into TRL's rows. Start at `loading.py`."""

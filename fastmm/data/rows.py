@@ -1,28 +1,32 @@
-"""Datasets as the trainer reads them."""
+"""Prepares a user's rows for the trainer's data loader."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from itertools import chain
+from typing import Any, TypeAlias
 
 import datasets
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from datasets.table import InMemoryTable
 from PIL import Image
 
-from fastmm.data.loading import without_decoding
+from fastmm.data.features import without_decoding
 from fastmm.errors import RowError
 from fastmm.media.images import load_image
 from fastmm.media.sources import describe
-from fastmm.prompts.messages import column_media
+from fastmm.prompts.messages import Row, column_media
+
+# A list, a `Dataset`, an `IterableDataset`, a torch dataset, or a dict of those by the name of the split.
+Rows: TypeAlias = Any
 
 NUMBER = "fastmm_row"  # the entry that tells a row's place in its dataset
-_PICTURES = "fastmm_pictures"  # in a stream's row: the image columns, which are still to be decoded
+_IMAGE_COLUMNS = "fastmm_pictures"  # in a stream's row: the columns that are still to be decoded
 READ_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # from an image column, which decodes as it is read
 
 
 class ListDataset(Dataset):
     """A Python list as a `Dataset`. The rows are not converted to Arrow, so they may hold anything."""
 
-    def __init__(self, rows: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, rows: Sequence[Mapping[str, object]]) -> None:
         if not rows:
             raise ValueError("The dataset is an empty list. Give it at least one row.")
         for number, row in enumerate(rows):
@@ -30,45 +34,60 @@ class ListDataset(Dataset):
                 raise TypeError(f"Row {number} is a {type(row).__name__}. Each row must be a dict with a `prompt`.")
         super().__init__(InMemoryTable.from_pydict({"prompt": [None] * len(rows)}))
         self._rows = rows
-        self._columns = dict.fromkeys(column for row in rows for column in row)  # TRL expects each in every row
+        self._columns = dict.fromkeys(chain.from_iterable(rows))  # TRL expects each column in every row
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         return {**self._columns, **self._rows[index]}
 
-    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+    def __getitems__(self, indices: Sequence[int]) -> list[Row]:
         return [self[index] for index in indices]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return (self[index] for index in range(len(self)))
+    def __iter__(self) -> Iterator[Row]:
+        for index in range(len(self)):
+            yield self[index]
 
 
-def as_dataset(rows: Any) -> Any:
+def as_dataset(rows: Rows) -> Rows:
+    """Return the rows as a dataset that TRL takes, and that leaves the decoding of audio and video to fastmm."""
     if isinstance(rows, dict):
         return {name: as_dataset(split) for name, split in rows.items()}
-    if isinstance(rows, datasets.IterableDataset):
-        # A picture that failed inside a stream would end it, so pictures are left to `with_pictures`.
-        rows = without_decoding(rows)
-        raw = without_decoding(rows, (datasets.Image,))
-        columns = [name for name, kind in (rows.features or {}).items() if kind != raw.features[name]]
-        return raw.map(lambda _, number: {NUMBER: number, _PICTURES: columns}, with_indices=True)
-    if isinstance(rows, Dataset) and rows.format["type"] != "custom":  # a transform expects what it was written for
+    if isinstance(rows, (list, tuple)):
+        return ListDataset(rows)
+    if isinstance(rows, IterableDataset):
+        return _numbered_stream(without_decoding(rows))
+    if _can_be_recast(rows):
         return without_decoding(rows)
-    return ListDataset(rows) if isinstance(rows, (list, tuple)) else rows
+    return rows
 
 
-def with_pictures(row: Mapping[str, Any]) -> dict[str, Any]:
-    """A stream's row, with its image columns as pictures."""
+def with_pictures(row: Mapping[str, Any]) -> Row:
+    """Return a stream's row with its image columns decoded. Any other row is only copied."""
     row = dict(row)
-    for name in row.pop(_PICTURES, ()):
+    for name in row.pop(_IMAGE_COLUMNS, ()):
         cell = row[name]
-        row[name] = [load_image(item) for item in cell] if isinstance(cell, list) else cell and load_image(cell)
+        if isinstance(cell, list):
+            row[name] = list(map(load_image, cell))
+        elif cell:
+            row[name] = load_image(cell)
     return row
 
 
-def unreadable(rows: Any, number: int, error: Exception) -> RowError:
-    """Pillow's message does not name the file, so read the row again without decoding it."""
+def unreadable(rows: Rows, number: int, error: Exception) -> RowError:
+    """Return the error for a row whose image column failed. Pillow names no file, so the row is read undecoded."""
     names = []
-    if isinstance(rows, Dataset) and rows.format["type"] != "custom":
+    if _can_be_recast(rows):
         row = without_decoding(rows.select([number]), (datasets.Image,))[0]
-        names = [describe(source) for source in column_media(row).get("image", ())]
+        names = list(map(describe, column_media(row).get("image", ())))
     return RowError(f"An image cannot be read ({error}). Repair or replace it: {', '.join(names) or 'see the row'}.")
+
+
+def _numbered_stream(stream: IterableDataset) -> IterableDataset:
+    """Number the rows, and leave their images to `with_pictures`: one that failed inside the stream would end it."""
+    undecoded = without_decoding(stream, (datasets.Image,))
+    columns = [name for name, feature in (stream.features or {}).items() if feature != undecoded.features[name]]
+    return undecoded.map(lambda _, number: {NUMBER: number, _IMAGE_COLUMNS: columns}, with_indices=True)
+
+
+def _can_be_recast(rows: Rows) -> bool:
+    """A dataset with a `set_transform` cannot be, since the transform expects the types that it was written for."""
+    return isinstance(rows, Dataset) and rows.format["type"] != "custom"
