@@ -1,0 +1,95 @@
+"""Stores rows as a `Dataset` on disk, without changing any value to suit the type of its column."""
+
+import base64
+import datetime
+import decimal
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import datasets
+from datasets.exceptions import DatasetGenerationError
+from datasets.features.features import FeatureType
+from datasets.fingerprint import Hasher
+from PIL import Image
+
+from fastmm.data.layouts import MEDIA_KEYS
+from fastmm.errors import RowError
+from fastmm.notices import warn_once
+from fastmm.prompts.messages import Row
+
+_SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
+
+
+def store(
+    rows: Callable[[], Iterable[Row]], name: str, identity: object, known_features: Mapping[str, FeatureType]
+) -> datasets.Dataset | list[Row]:
+    """Go through `rows()` once to learn each column's type, and again to write them.
+
+    `name` is what errors call the source. `identity` changes whenever the source does, and so renews the cached copy.
+    """
+    if not hasattr(datasets, "Json"):
+        warn_once(
+            "This version of `datasets` cannot store such rows unchanged, so load_data returns a list, in memory."
+        )
+        return list(rows())
+
+    types: defaultdict[str, set[type]] = defaultdict(set)
+    digest = Hasher()  # of the prompts and paths, which depend on where media were found
+    path_columns = [column for column in MEDIA_KEYS if column not in known_features]
+    for row in rows():
+        for column, value in row.items():
+            types[column].add(_type_of(value))
+        digest.update([row["prompt"], *map(row.get, path_columns)])
+    if not types:
+        raise RowError(f"{name} has no rows.")
+
+    features = datasets.Features()
+    for column, found in types.items():
+        features[column] = known_features.get(column) or _feature(found - {type(None)})
+
+    def write() -> Iterator[Row]:
+        for row in rows():
+            yield _encoded(row, features)
+
+    fingerprint = Hasher.hash([identity, digest.hexdigest(), repr(features)])
+    try:
+        return datasets.Dataset.from_generator(write, features, fingerprint=fingerprint)
+    except DatasetGenerationError as error:
+        raise RowError(f"{name} cannot be stored ({error.__cause__}). Pass its rows as a list.") from error
+
+
+def _type_of(value: object) -> type:
+    if type(value) is int and abs(value) >= 2**63:  # too large for Arrow
+        return object
+    return type(value)
+
+
+def _feature(types: set[type]) -> FeatureType:
+    """A column of one scalar type keeps that type. Any other holds JSON."""
+    if not types:
+        return datasets.Value("string")
+    if len(types) == 1 and types <= _SCALARS.keys():
+        return datasets.Value(_SCALARS[types.pop()])
+    return datasets.Json()
+
+
+def _encoded(row: Row, features: datasets.Features) -> Row:
+    """Return the row with a value for every column, and with text in the JSON columns."""
+    encoded = {}
+    for column, feature in features.items():
+        value = row.get(column)
+        if value is not None and isinstance(feature, datasets.Json):
+            value = json.dumps(value, default=_as_text)
+        encoded[column] = value
+    return encoded
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, Image.Image):
+        value = datasets.features.image.image_to_bytes(value)
+    if isinstance(value, bytes):
+        return f"data:application/octet-stream;base64,{base64.b64encode(value).decode()}"
+    if isinstance(value, (datetime.date, datetime.time, decimal.Decimal)):
+        return str(value)
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
