@@ -1,26 +1,29 @@
-"""Batches for supervised training, from rows that are read by the same code as GRPO's."""
+"""Makes batches for supervised training, from rows that are read by the same code as GRPO's."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.data.layouts import as_message
 from fastmm.data.rows import with_pictures
 from fastmm.errors import RowError
-from fastmm.models.structure import ModelStructure, context_length
+from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
-from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import Conversation
+from fastmm.prompts.messages import Conversation, Row, check_conversation, column_media, place_media, text_only
+from fastmm.prompts.processors import media_kinds, render, tokenizer_of
 from fastmm.prompts.prompt import Prompt
-from fastmm.sft.responses import IGNORED, Turns
+from fastmm.sft.responses import IGNORE_INDEX, ResponseMasker
+from fastmm.stack import Processor
 
-_ANSWERS = ("completion", "response", "answer")
+_ANSWER_KEYS = ("completion", "response", "answer")
 
 
 class VisionDataCollator:
@@ -33,10 +36,10 @@ class VisionDataCollator:
 
     def __init__(
         self,
-        model: Any,
-        processor: Any,
+        model: nn.Module,
+        processor: Processor,
         max_seq_length: int | None = None,
-        formatting_func: Any = None,
+        formatting_func: Callable[[Row], Row] | None = None,
         resize: int | tuple[int, int] | str = "max",
         train_on_responses_only: bool = False,
         instruction_part: str | None = None,
@@ -44,89 +47,112 @@ class VisionDataCollator:
         completion_only_loss: bool = True,
         **media: Any,
     ) -> None:
-        self._structure = ModelStructure(model)
-        self.processor, self._format, self._completion_only = processor, formatting_func, completion_only_loss
-        self.turns = Turns(processor, instruction_part, response_part) if train_on_responses_only else None
         if resize != "max":
             warn_once(f"resize={resize!r} is not applied: the processor sizes images, exactly as it will in GRPO.")
-        base = self._structure.base
-        wish = max_seq_length or getattr(base, "max_seq_length", None)
-        budget = Budget(context_length(base.config), max_seq_length=wish)
-        self._encoder = PromptBuilder(processor, self._structure.placeholder_ids, MediaSettings(**media), budget)
-        self._tokenizer = getattr(processor, "tokenizer", processor)
-        self._untrained, self._dtype = torch.tensor(self._structure.never_sampled, dtype=torch.long), base.dtype
-        del self._structure  # loader workers get a copy of this object, and must not get one of the model
+        self.processor = processor
+        self.response_masker: ResponseMasker | None = None
+        if train_on_responses_only:
+            self.response_masker = ResponseMasker(processor, instruction_part, response_part)
+        self._tokenizer = tokenizer_of(processor)
+        self._formatting_func = formatting_func
+        self._completion_only_loss = completion_only_loss
+
+        # The model is not kept, because each of the data loader's workers gets a copy of this object.
+        structure = ModelStructure(model)
+        budget = Budget(max_seq_length=max_seq_length or getattr(structure.base, "max_seq_length", None))
+        self._builder = PromptBuilder.for_model(structure.base.config, processor, MediaSettings(**media), budget)
+        self._media_token_ids = torch.tensor(structure.never_sampled, dtype=torch.long)
+        self._dtype = structure.base.dtype
 
     def __call__(self, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        examples = [self._example(with_pictures(row)) for row in rows]
-        fill = {"input_ids": self._tokenizer.pad_token_id, "labels": IGNORED}
-        names = dict.fromkeys(name for example in examples for name in example)
-        return {
-            name: _joined(name, [one[name] for one in examples if name in one], fill.get(name, 0)) for name in names
-        }
+        """Process each row alone, and join their inputs into one batch."""
+        columns = defaultdict(list)
+        for row in rows:
+            for name, value in self._inputs(with_pictures(row)).items():
+                columns[name].append(value)
+        padding = {"input_ids": self._tokenizer.pad_token_id, "labels": IGNORE_INDEX}
+        return {name: _collate(name, values, padding.get(name, 0)) for name, values in columns.items()}
 
-    def _example(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        """One row's inputs, made alone."""
-        row = self._format(row) if self._format else row
-        prompt, answer = _split(row)
-        whole = messages.prompt_with_media({**row, "prompt": [*prompt, *answer]})
-        encoded = self._encoder.encode(whole, add_generation_prompt=False)
-        for topic, note in encoded.notes.items():
+    def _inputs(self, row: Row) -> dict[str, Any]:
+        """Return the model's arguments for one row, with its labels."""
+        if self._formatting_func:
+            row = self._formatting_func(row)
+        question, answer = _split(row)
+        conversation = place_media([*question, *answer], column_media(row))
+        example = self._builder.encode(conversation, add_generation_prompt=False)
+        for topic, note in example.notes.items():
             warn_once(note, topic)
-        trained = ~torch.isin(encoded.ids, self._untrained)
-        if self.turns is not None:
-            trained &= torch.tensor(self.turns.responses(encoded.ids.tolist()))
-        if answer and self._completion_only:
-            trained[: len(encoded) - self._answer_length(whole, len(prompt))] = False
+
+        trained = ~torch.isin(example.ids, self._media_token_ids)
+        if self.response_masker is not None:
+            trained &= torch.tensor(self.response_masker.mask(example.ids.tolist()))
+        if answer and self._completion_only_loss:
+            trained[: len(example) - self._answer_length(conversation, len(question))] = False
         if not trained[1:].any():
-            hint = f" Does response_part={self.turns.response_part!r} suit the chat template?" if self.turns else ""
-            raise RowError(f"A row has no token to train on: {self._tail(encoded)!r}.{hint}")
-        inputs = encoded.inputs(torch.device("cpu"), self._dtype)
-        return {**inputs, "labels": encoded.ids.masked_fill(~trained, IGNORED)[None]}
+            raise self._nothing_to_train_on(example)
+        labels = example.ids.masked_fill(~trained, IGNORE_INDEX)
+        return {**example.inputs(torch.device("cpu"), self._dtype), "labels": labels[None]}
 
-    def _answer_length(self, whole: Any, turns: int) -> int:
-        """In tokens. An answer is text, so the media need not be processed again to count it."""
-        whole = whole if hasattr(self.processor, "tokenizer") else messages.text_only(whole)
-        texts = [
-            self.processor.apply_chat_template(shown, tokenize=False, add_generation_prompt=opened)
-            for shown, opened in ((whole[:turns], True), (whole, False))
-        ]
-        opened, closed = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
-        differing = (at for at, pair in enumerate(zip(opened, closed, strict=False)) if pair[0] != pair[1])
-        return len(closed) - next(differing, len(opened))
+    def _answer_length(self, conversation: Conversation, question_turns: int) -> int:
+        """Count the answer's tokens. An answer is text, so the media need not be processed again."""
+        if not media_kinds(self.processor):
+            conversation = text_only(conversation)
+        question = render(self.processor, conversation[:question_turns], add_generation_prompt=True)
+        whole = render(self.processor, conversation, add_generation_prompt=False)
+        question_ids, whole_ids = self._tokenizer([question, whole], add_special_tokens=False)["input_ids"]
+        shared = 0
+        for left, right in zip(question_ids, whole_ids, strict=False):
+            if left != right:
+                break
+            shared += 1
+        return len(whole_ids) - shared
 
-    def _tail(self, prompt: Prompt) -> str:
-        return self._tokenizer.decode(prompt.ids[-60:])
+    def _nothing_to_train_on(self, example: Prompt) -> RowError:
+        message = f"A row has no token to train on: {self._tokenizer.decode(example.ids[-60:])!r}."
+        if self.response_masker is not None:
+            message += f" Does response_part={self.response_masker.response_part!r} suit the chat template?"
+        return RowError(message)
 
 
-def _split(row: Mapping[str, Any]) -> tuple[Conversation, Conversation]:
-    """The turns that are given, and those that answer them if the row holds them apart."""
+def _split(row: Row) -> tuple[Conversation, Conversation]:
+    """Return the turns that are given, and those that answer them if the row holds them apart."""
     for key in ("messages", "conversations"):
         if row.get(key):
-            return [as_message(turn) for turn in row[key]], []
-    prompt, answer = row.get("prompt"), next((row[key] for key in _ANSWERS if row.get(key) is not None), None)
-    if not prompt or answer is None:
+            return list(map(as_message, row[key])), []
+    question = row.get("prompt")
+    answers = [row[key] for key in _ANSWER_KEYS if row.get(key) is not None]
+    if not question or not answers:
         raise RowError(
-            f"A row needs `messages`, or a `prompt` with one of {', '.join(_ANSWERS)}. Its columns are {list(row)}."
+            f"A row needs `messages`, or a `prompt` with one of {', '.join(_ANSWER_KEYS)}. Its columns are {list(row)}."
         )
-    is_chat = isinstance(answer, list) and all(isinstance(turn, Mapping) for turn in answer)
-    return (
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt),
-        answer if is_chat else [{"role": "assistant", "content": str(answer)}],
-    )
+    if isinstance(question, str):
+        question = [{"role": "user", "content": question}]
+    answer = answers[0]
+    if not isinstance(answer, list) or not all(isinstance(turn, Mapping) for turn in answer):
+        answer = [{"role": "assistant", "content": str(answer)}]
+    check_conversation([*question, *answer], row)
+    return list(question), answer
 
 
-def _joined(name: str, values: Sequence[Any], fill: int) -> Any:
-    """End to end, with every other axis padded on the right. That is how each family's processor makes a batch."""
-    if isinstance(values[0], list):
-        return [item for value in values for item in value]
-    if not isinstance(values[0], Tensor) or not values[0].ndim:
-        if any(value != values[0] for value in values):
-            raise RowError(f"The rows of a batch differ in `{name}`. Give them one value, or use a batch size of 1.")
-        return values[0]
-    shape = [max(sizes) for sizes in zip(*(value.shape for value in values), strict=True)]
-    widths = (
-        [side for axis in range(value.ndim - 1, 0, -1) for side in (0, shape[axis] - value.shape[axis])]
-        for value in values
-    )
-    return torch.cat([pad(value, width, value=fill) for value, width in zip(values, widths, strict=True)])
+def _collate(name: str, values: Sequence[Any], padding: int) -> object:
+    """Join the rows' values of one input, in the way that each family's processor makes a batch."""
+    first = values[0]
+    if isinstance(first, list):
+        return list(chain.from_iterable(values))
+    if isinstance(first, Tensor) and first.ndim:
+        return _pad_and_concatenate(values, padding)
+    if any(value != first for value in values):
+        raise RowError(f"The rows of a batch differ in `{name}`. Give them one value, or use a batch size of 1.")
+    return first
+
+
+def _pad_and_concatenate(tensors: Sequence[Tensor], padding: int) -> Tensor:
+    """Concatenate along the first axis, with every other axis padded on the right."""
+    largest = torch.tensor([tensor.shape for tensor in tensors]).amax(0).tolist()
+    padded = []
+    for tensor in tensors:
+        widths = []
+        for axis in range(tensor.ndim - 1, 0, -1):  # `pad` starts at the last axis
+            widths += [0, largest[axis] - tensor.shape[axis]]
+        padded.append(pad(tensor, widths, value=padding))
+    return torch.cat(padded)

@@ -1,78 +1,94 @@
-"""Training on the assistant's turns alone."""
+"""Finds the assistant's responses in a row of tokens, so that they alone are trained on."""
 
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, zip_longest
 
-IGNORED = -100
+from fastmm.prompts.processors import render, text_message, tokenizer_of
+from fastmm.stack import Processor
+
+IGNORE_INDEX = -100  # the label of a token that has no loss
+
+_PROBE_TURNS = {"FIRST": "user", "SECOND": "assistant", "THIRD": "user", "FOURTH": "assistant", "FIFTH": "user"}
 
 
-class Turns:
-    """Finds the responses in a row of tokens, by the texts that open a user's turn and an assistant's."""
+class ResponseMasker:
+    """Finds responses by the texts that open a user's turn and an assistant's, which default to the template's own."""
 
-    def __init__(self, processor: Any, instruction_part: str | None = None, response_part: str | None = None) -> None:
+    def __init__(
+        self, processor: Processor, instruction_part: str | None = None, response_part: str | None = None
+    ) -> None:
         if instruction_part is None or response_part is None:
-            found = _from_template(processor)
-            instruction_part, response_part = instruction_part or found[0], response_part or found[1]
+            own_instruction, own_response = _markers_of_template(processor)
+            instruction_part = instruction_part or own_instruction
+            response_part = response_part or own_response
         if not instruction_part.strip() or not response_part.strip():
             raise ValueError("instruction_part and response_part must each hold more than white space.")
         self.response_part = response_part
-        self._tokenizer = getattr(processor, "tokenizer", processor)
-        self._opening = re.compile(
-            "|".join(f"({re.escape(_bare(part))})" for part in (response_part, instruction_part))
-        )
-        self._texts: dict[int, str] = {}
+        self._tokenizer = tokenizer_of(processor)
+        response, instruction = re.escape(_no_spaces(response_part)), re.escape(_no_spaces(instruction_part))
+        self._marker = re.compile(f"(?P<response>{response})|{instruction}")
+        self._token_texts: dict[int, str] = {}
 
-    def responses(self, ids: Sequence[int]) -> list[bool]:
-        """Which tokens belong to a response, its end token included.
+    def mask(self, ids: Sequence[int]) -> list[bool]:
+        """Return whether each token belongs to a response, its end token included.
 
-        Texts are compared, without white space: the same words are other tokens beside other neighbours.
+        Texts are compared, without white space, because the same words are other tokens beside other neighbours.
         """
-        pieces = [self._text(token) for token in ids]
-        ends = list(accumulate(len(_bare(piece)) for piece in pieces))
-        openings = list(self._opening.finditer(_bare("".join(pieces))))
-        inside = [False] * len(ids)
-        for opening, following in zip(openings, [*openings[1:], None], strict=False):
-            if opening[1] is None:
+        pieces = list(map(self._token_text, ids))
+        bare_pieces = list(map(_no_spaces, pieces))
+        ends = list(accumulate(map(len, bare_pieces)))
+        markers = list(self._marker.finditer("".join(bare_pieces)))
+        mask = [False] * len(ids)
+        for marker, following in zip_longest(markers, markers[1:]):
+            if marker["response"] is None:
                 continue
-            start = bisect_left(ends, opening.end()) + 1
-            stop = len(ids) if following is None else bisect_left(ends, following.start() + 1)
-            spaces = len(self.response_part) - len(self.response_part.rstrip())
-            spaces -= len(pieces[start - 1]) - len(pieces[start - 1].rstrip())
-            while start < stop and not pieces[start].strip() and len(pieces[start]) <= spaces:
-                spaces, start = spaces - len(pieces[start]), start + 1
-            inside[start:stop] = [True] * (stop - start)
-        return inside
+            stop = len(ids)
+            if following is not None:
+                stop = bisect_left(ends, following.start() + 1)
+            start = self._past_marker_spaces(pieces, bisect_left(ends, marker.end()) + 1, stop)
+            mask[start:stop] = [True] * (stop - start)
+        return mask
 
-    def _text(self, token: int) -> str:
-        if token not in self._texts:
-            self._texts[token] = self._tokenizer.decode([token], clean_up_tokenization_spaces=False)
-        return self._texts[token]
+    def _past_marker_spaces(self, pieces: Sequence[str], start: int, stop: int) -> int:
+        """Move `start` past the tokens that are only the white space at the end of `response_part`."""
+        spaces = len(_trailing_spaces(self.response_part)) - len(_trailing_spaces(pieces[start - 1]))
+        while start < stop and not pieces[start].strip() and len(pieces[start]) <= spaces:
+            spaces -= len(pieces[start])
+            start += 1
+        return start
+
+    def _token_text(self, token: int) -> str:
+        if token not in self._token_texts:
+            self._token_texts[token] = self._tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        return self._token_texts[token]
 
 
-def _bare(text: str) -> str:
-    return "".join(text.split())
-
-
-def _from_template(processor: Any) -> tuple[str, str]:
-    """Render a made-up conversation, and take what stands before each turn's words."""
-    words = ["FIRST", "SECOND", "THIRD", "FOURTH", "FIFTH"]
-    messages = [
-        {
-            "role": "assistant" if turn % 2 else "user",
-            "content": [{"type": "text", "text": word}] if hasattr(processor, "tokenizer") else word,
-        }
-        for turn, word in enumerate(words)
-    ]
-    between = re.split("|".join(words), processor.apply_chat_template(messages, tokenize=False))
-    if len(between) == len(words) + 1:
+def _markers_of_template(processor: Processor) -> tuple[str, str]:
+    """Return the texts that open a user's turn and an assistant's, from the rendering of a made-up conversation."""
+    messages = [text_message(processor, role, word) for word, role in _PROBE_TURNS.items()]
+    between = re.split("|".join(_PROBE_TURNS), render(processor, messages))
+    if len(between) == len(messages) + 1:
         closing = between[-1].strip()  # of a user's turn, and nearly always of an assistant's too
-        parts = [text.strip().removeprefix(closing).lstrip() + text[len(text.rstrip()) :] for text in between[1:3]]
-        if all(part.strip() for part in parts) and between[2].strip().startswith(closing):
-            return parts[1], parts[0]
+        response_part = _after_closing(between[1], closing)
+        instruction_part = _after_closing(between[2], closing)
+        if response_part.strip() and instruction_part.strip() and between[2].strip().startswith(closing):
+            return instruction_part, response_part
     raise ValueError(
         "The chat template's turn markers could not be worked out. Give instruction_part and response_part, "
         "such as '<|im_start|>user\\n' and '<|im_start|>assistant\\n'."
     )
+
+
+def _after_closing(text: str, closing: str) -> str:
+    """Return what stands between the end of one turn and the words of the next."""
+    return text.strip().removeprefix(closing).lstrip() + _trailing_spaces(text)
+
+
+def _no_spaces(text: str) -> str:
+    return "".join(text.split())
+
+
+def _trailing_spaces(text: str) -> str:
+    return text[len(text.rstrip()) :]

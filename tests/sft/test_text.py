@@ -7,7 +7,7 @@ from trl import SFTConfig, SFTTrainer
 
 from fastmm import RowError
 from fastmm.chat_templates import get_chat_template, standardize_sharegpt, train_on_responses_only
-from fastmm.sft.responses import Turns
+from fastmm.sft.responses import ResponseMasker
 from support.runs import load
 
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]
@@ -35,7 +35,7 @@ def sft(checkpoint, tmp_path, rows, **settings):
 def test_responses_are_found_by_a_real_templates_own_markers(smollm, texts):
     turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
     ids = smollm(smollm.apply_chat_template(turns, tokenize=False))["input_ids"]
-    kept = [token for token, inside in zip(ids, Turns(smollm).responses(ids), strict=True) if inside]
+    kept = [token for token, inside in zip(ids, ResponseMasker(smollm).mask(ids), strict=True) if inside]
     assert smollm.decode(kept) == "".join(f"{text}<|im_end|>\n" for text in texts[1::2])
 
 
