@@ -9,7 +9,7 @@ from accelerate.utils import gather_object
 from fastmm.engine.generation.sampler import Completion
 from fastmm.media.sources import describe
 from fastmm.modalities import MEDIA
-from fastmm.patches.grpo.intake import Intake
+from fastmm.patches.grpo.rows import Intake
 from fastmm.patches.grpo.microbatches import PROMPTS
 from fastmm.patches.grpo.token_ids import PromptIds
 from fastmm.prompts import messages

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastmm.engine import phases
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.notices import warn_once
-from fastmm.patches.grpo import skipping, speech
+from fastmm.patches.grpo import speech, zero_advantage
 from fastmm.patches.grpo.microbatches import prompts_to_keep
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
@@ -49,8 +49,8 @@ def score(
     if engine.runner.structure.frames:
         whole = speech.replaying(whole)
     training = torch.is_grad_enabled() and engine is trainer.fastmm.policy
-    idle = skipping.idle_rows(trainer, whole) if training else []
-    rows = skipping.without(whole, idle)
+    idle = zero_advantage.idle_rows(trainer, whole) if training else []
+    rows = zero_advantage.without(whole, idle)
     size = batch_size or len(prompts)
     if not torch.is_grad_enabled() and not with_aux_loss:
         size = max(size, NO_GRAD_TOKENS // input_ids.shape[1])
@@ -63,9 +63,9 @@ def score(
             chunks.append(engine.score(rows[start : start + size], [*needed_later, *following], with_aux_loss))
         logprobs, entropy = torch.cat([c.logprobs for c in chunks]), torch.cat([c.entropy for c in chunks])
         if idle:
-            known = skipping.for_the_metrics(trainer, engine, whole, idle)
+            known = zero_advantage.for_the_metrics(trainer, engine, whole, idle)
             logprobs, entropy = logprobs + known.logprobs, entropy + known.entropy
-        if training and (zero := skipping.zero_gradients(trainer, engine, rows)) is not None:
+        if training and (zero := zero_advantage.zero_gradients(trainer, engine, rows)) is not None:
             logprobs = logprobs + zero
         aux_loss = torch.stack([_aux_loss(engine, chunk) for chunk in chunks]).mean() if with_aux_loss else None
         return logprobs, entropy if with_entropy else None, aux_loss

@@ -10,7 +10,7 @@ from typing import Any
 from fastmm.engine.engine import ScoringBatch
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
-from fastmm.patches.grpo.intake import Intake
+from fastmm.patches.grpo.rows import Intake
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech.evaluation import describe

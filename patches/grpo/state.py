@@ -15,7 +15,7 @@ from fastmm.models.quantization import keep_weights_trainable
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 from fastmm.patches.grpo.callbacks import Watch
-from fastmm.patches.grpo.intake import Intake
+from fastmm.patches.grpo.rows import Intake
 from fastmm.patches.grpo.speech import SpeechIntake
 from fastmm.stack import checkpointing_field, switch_checkpointing
 
