@@ -21,7 +21,7 @@ from fastmm.patches.grpo.callbacks import saving_on_error
 from fastmm.patches.grpo.dataloader import loader
 from fastmm.patches.grpo.failures import failing_together
 from fastmm.patches.grpo.microbatches import PROMPTS, grouped_order, order_matters, trains_next
-from fastmm.patches.grpo.prompts import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
+from fastmm.patches.grpo.prompt_lookup import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
 from fastmm.patches.grpo.scoring import engine_takes, holds_prompts, score
 from fastmm.patches.grpo.state import Attachment
 from fastmm.prompts.prompt import Prompt
