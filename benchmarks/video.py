@@ -83,7 +83,7 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
     watch = Stopwatch()
     trainer = TakingTurns(model, reward, args, rows, processing_class=processor, callbacks=[watch])
     trainer.train()
-    prompt = trainer.fastmm.watch.prompts[0]
+    prompt = trainer.fastmm.rollout.prompts[0]
     assert trainer.fastmm.policy.path == "shared" and len(prompt.parts[0].medium.frames) == 16
     return np.diff(watch.per_token_inputs)[1:].tolist(), len(prompt)
 

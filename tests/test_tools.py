@@ -3,7 +3,7 @@ import trl
 
 from fastmm.__main__ import main
 from fastmm.kernels import layer_ops, lora
-from fastmm.patches.grpo.edits import EDITS
+from fastmm.patches.grpo.patch import applied_edits
 from support.processes import ROOT, python
 
 
@@ -11,7 +11,7 @@ from support.processes import ROOT, python
 def test_the_doctor_reports_versions_patches_and_kernels():
     report = python("-m", "fastmm", "doctor", TRITON_INTERPRET=None)
     assert f"trl {trl.__version__}" in report and "Default dtype" in report and "grpo_trainer_" in report
-    assert all(f"  applied: {edit.name}" in report for edit in EDITS) and report.count("matches PyTorch") == 4
+    assert all(f"  applied: {name}" in report for name in applied_edits()[1]) and report.count("matches PyTorch") == 4
 
 
 def test_the_doctor_fails_on_a_wrong_kernel(capsys, monkeypatch):

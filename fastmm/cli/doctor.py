@@ -1,6 +1,5 @@
 """`fastmm doctor`: what a bug report needs."""
 
-import inspect
 import os
 import platform
 from importlib import import_module
@@ -12,7 +11,7 @@ import fastmm
 from fastmm.kernels import logprobs, lora
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.models.hardware import choose_dtype
-from fastmm.patches.grpo.patch import installed_edits
+from fastmm.patches.grpo.patch import applied_edits
 from fastmm.patches.rewriter.ast_edits import PatchError
 
 _PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
@@ -51,15 +50,12 @@ def _describe(device: torch.device) -> str:
 
 def _patches() -> tuple[list[str], bool]:
     try:
-        module = import_module("trl.trainer.grpo_trainer")
+        import_module("trl.trainer.grpo_trainer")
     except (PatchError, ImportError) as error:
         return [f"Patches: NOT APPLIED. {error}"], False
-    edits = installed_edits()
-    files = {edit: inspect.unwrap(vars(module.GRPOTrainer)[edit.method]).__code__.co_filename for edit in edits}
-    applied = {f"{edit.name} ({edit.method})": file != module.__file__ for edit, file in files.items()}
-    applied["fastmm's settings (GRPOConfig)"] = hasattr(module.GRPOConfig, "use_vision")
+    file, applied = applied_edits()
     lines = [f"  {'applied' if done else 'NOT APPLIED'}: {name}" for name, done in applied.items()]
-    return [f"Patches, with their source in {files[edits[0]]}", *lines], all(applied.values())
+    return [f"Patches, with their source in {file}", *lines], all(applied.values())
 
 
 def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]:

@@ -7,15 +7,14 @@ import ast
 import inspect
 import sys
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastmm.notices import warn_once
 from fastmm.patches.rewriter.apply import rewrite_in_place
-from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace, assigns, calls, statement
-from fastmm.stack import V5
+from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace
+from fastmm.patches.rewriter.matchers import assigns, calls, statement
 
 EDITS = (
     Edit("let attention take an integer mask", "forward", Prepend("attention_mask = _fastmm.usable(attention_mask)")),
@@ -29,25 +28,37 @@ EDITS = (
     ),
 )
 
+Mask = Tensor | dict[str, Tensor] | None  # a dict holds one for each kind of layer
+
 
 def patch(module: ModuleType) -> None:
-    for name, model in () if V5 else list(vars(module).items()):
+    this_module = sys.modules[__name__]
+    for name, model in list(vars(module).items()):
         if not isinstance(model, type) or not {"forward", "get_rope_index"} <= vars(model).keys():
             continue
-        source = inspect.getsource(model.forward)  # type: ignore[attr-defined]
+        source = inspect.getsource(vars(model)["forward"])
         if "finfo" in source and "is_floating_point" not in source:
             try:
-                rewrite_in_place(module, name, EDITS, sys.modules[__name__], __name__)
+                rewrite_in_place(module, name, EDITS, this_module, this_module)
             except NoMatch as reason:
                 warn_once(f"{name} may fail on a boolean attention mask, and could not be patched: {reason}.")
 
 
-def usable(mask: Any) -> Any:
+def usable(mask: Mask) -> Mask:
+    """The mask, with a 4D one of integers made boolean."""
     if isinstance(mask, dict):
-        return {kind: usable(inner) for kind, inner in mask.items()}
-    return mask.bool() if isinstance(mask, Tensor) and mask.ndim == 4 and not mask.is_floating_point() else mask
+        return {kind: _boolean_if_integer(inner) for kind, inner in mask.items()}
+    return mask if mask is None else _boolean_if_integer(mask)
+
+
+def _boolean_if_integer(mask: Tensor) -> Tensor:
+    if isinstance(mask, Tensor) and mask.ndim == 4 and not mask.is_floating_point():
+        return mask.bool()
+    return mask
 
 
 def padding(diagonal: Tensor) -> Tensor:
     """1.0 for each token that does not see itself."""
-    return diagonal / torch.finfo(diagonal.dtype).min if diagonal.is_floating_point() else (~diagonal).float()
+    if diagonal.is_floating_point():
+        return diagonal / torch.finfo(diagonal.dtype).min
+    return (~diagonal).float()

@@ -8,13 +8,14 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from transformers import TrainingArguments
 
 from fastmm.models.hardware import is_bfloat16_supported
 from fastmm.patches.compat.arguments import translating, whole_groups
 from fastmm.prompts.media_loader import MediaSettings
 
 
-def _option(default: Any, text: str) -> Any:
+def _option(default: object, text: str) -> Any:
     return dataclasses.field(default=default, metadata={"help": text})
 
 
@@ -39,34 +40,45 @@ def patch(module: ModuleType) -> None:
     config = module.GRPOConfig
     if "use_vision" in config.__dataclass_fields__:
         return
-    own = set(config.__dataclass_fields__)  # before TRL 1, max_prompt_length is among them, and is 512
     added = {field.name: copy.copy(field) for field in dataclasses.fields(_Additions)}
+    already_known = added.keys() & config.__dataclass_fields__.keys()  # some releases have a max_prompt_length of 512
     for name, field in added.items():
         field.kw_only = True
         setattr(config, name, field.default)
-        config.__dataclass_fields__[name], config.__annotations__[name] = field, field.type
-    original_init, original_post_init = config.__init__, config.__post_init__
+        config.__dataclass_fields__[name] = field
+        config.__annotations__[name] = field.type
+    original_init = config.__init__
+    original_post_init = config.__post_init__
 
     @wraps(original_init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        vars(self).update({name: kwargs.pop(name, field.default) for name, field in added.items()})
-        original_init(self, *args, **kwargs, **{name: getattr(self, name) for name in own & added.keys()})
+    def __init__(self: TrainingArguments, *args: object, **kwargs: object) -> None:
+        for name, field in added.items():
+            vars(self)[name] = kwargs.pop(name, field.default)
+        for name in already_known:
+            kwargs[name] = getattr(self, name)
+        original_init(self, *args, **kwargs)
 
     @wraps(original_post_init)
-    def __post_init__(self: Any) -> None:
-        _Additions(**{name: getattr(self, name) for name in added})
+    def __post_init__(self: TrainingArguments) -> None:
+        _Additions(**{name: getattr(self, name) for name in added})  # which checks them
         _default_precision(self)
         original_post_init(self)
 
-    signature = inspect.signature(original_init)
-    kept = (parameter for name, parameter in signature.parameters.items() if name not in added)
-    keywords = (new.replace(kind=new.KEYWORD_ONLY) for new in inspect.signature(_Additions).parameters.values())
-    vars(__init__)["__signature__"] = signature.replace(parameters=[*kept, *keywords])
-    config.__init__, config.__post_init__ = __init__, __post_init__
+    vars(__init__)["__signature__"] = _with_additions(inspect.signature(original_init))
+    config.__init__ = __init__
+    config.__post_init__ = __post_init__
     translating(config, whole_groups)
 
 
-def _default_precision(args: Any) -> None:
+def _with_additions(signature: inspect.Signature) -> inspect.Signature:
+    additions = inspect.signature(_Additions).parameters
+    parameters = [parameter for name, parameter in signature.parameters.items() if name not in additions]
+    for parameter in additions.values():
+        parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+    return signature.replace(parameters=parameters)
+
+
+def _default_precision(args: TrainingArguments) -> None:
     """TRL defaults to bf16 everywhere: an error without a GPU, and slow emulation on a T4."""
     if args.bf16 is not None or args.fp16:
         return

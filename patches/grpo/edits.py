@@ -1,8 +1,10 @@
-"""Every change that fastmm makes to `GRPOTrainer`. `_fastmm` is the module `seams`, or before TRL 1 `older`.
+"""Every change that fastmm makes to `GRPOTrainer`, in one table for all releases of TRL.
 
 TRL keeps its loss, advantages, rewards, logging and checkpoints. What changes is how a prompt is processed, sampled
-from and scored. A row's `Prompt` travels in the place where TRL kept `pixel_values`, so that a subclass which hands
-that entry on keeps working.
+from and scored. No edit names a release. An edit that only some releases need has a trigger (`when`), and wherever the
+source has that trigger, the edit must fit.
+
+In the edited code, `_fastmm` is this package, and `self.fastmm` is the trainer's `RunState`.
 """
 
 import ast
@@ -10,178 +12,315 @@ import ast
 from fastmm.patches.rewriter.ast_edits import (
     Append,
     Before,
+    Delegate,
     Edit,
+    Forbid,
     Intercept,
     Prepend,
     Replace,
     ReplaceBody,
-    assigns,
-    calls,
-    mentions,
-    statement,
+    ReplaceElse,
 )
+from fastmm.patches.rewriter.matchers import assigns, calls, mentions, method, not_, statement, takes
 
-SUPPORTED = "0.20 to 0.24, and 1.20"
+INIT = "__init__"
+ROLLOUT = "_generate_and_score_completions"
+GENERATE = "_generate"
+TURN = "_generate_single_turn"
+TOKENIZE = "_tokenize_prompts"
+TOOL_LOOP = "_tool_call_loop"
+REWARDS = "_calculate_rewards"
+MICROBATCH = "_prepare_inputs"
+LOGPROBS = "_get_per_token_logps_and_entropies"
+FULL_LOGPROBS = "_full_logits_logps"
 
-_GENERATION = "_generate_and_score_completions"
-_SCORING = "_get_per_token_logps_and_entropies"
-_SAMPLING = statement(ast.With, calls("generate", "generation_config"))
-_SCORE = (
-    "if _fastmm.engine_takes(pixel_values): return _fastmm.score("
-    "self, model, pixel_values, input_ids, attention_mask, logits_to_keep, batch_size, compute_entropy{more})"
+# TRL has sampled in three ways: inside the rollout on padded tensors, in a method that takes messages, and in a method
+# that takes token ids. Exactly one of these triggers matches any source.
+SAMPLES_PADDED_BATCHES = not_(method(TURN))
+SAMPLES_FROM_TOKEN_IDS = method(TURN, takes("prompt_ids"))
+SAMPLES_FROM_MESSAGES = method(TURN, not_(takes("prompt_ids")))
+SAMPLES_LISTS = method(TURN)
+
+_VLLM_OR_TRANSFORMERS = statement(ast.If, mentions("use_vllm"), calls("generate", "generation_config"))
+_SECOND_PROCESSOR_PASS = statement(ast.If, assigns("forward_kwargs"), calls("processing_class"))
+_BF16_ADAPTER = statement(ast.If, mentions("requires_grad"), mentions("bfloat16"))
+
+# The batch's media, cut into rows. With fastmm, `pixel_values` holds each row's `Sample`, and these hold nothing.
+_MEDIA_ARGUMENTS = (
+    "image_grid_thw",
+    "image_position_ids",
+    "image_sizes",
+    "mm_token_type_ids",
+    "num_images",
+    "num_tiles",
+    "pixel_attention_mask",
+    "pixel_position_ids",
+    "spatial_shapes",
+    "token_type_ids",
 )
+_SCORE = Delegate(
+    "_fastmm.hooks.score(self.fastmm)",
+    passes=(
+        *("model", "input_ids", "attention_mask", "logits_to_keep", "batch_size"),
+        *("compute_entropy", "compute_aux_loss", "pixel_values", "sampling_mask"),
+    ),
+    ignores=_MEDIA_ARGUMENTS,
+    returns=("logps", "entropies", "aux_loss"),
+    only_if="_fastmm.hooks.can_score(pixel_values)",
+)
+_TURN_RESULTS = ("prompt_ids", "completion_ids", "logprobs", "sampling_mask", "extra_fields", "forward_kwargs")
 
-_EVERY_VERSION = (
+
+def _runs_the_processor(node: ast.AST) -> bool:
+    """A call of the processor, or of any of its parts, other than to decode tokens."""
+    if not isinstance(node, ast.Call):
+        return False
+    called = ast.unparse(node.func)
+    return called.startswith("self.processing_class") and not called.endswith("decode")
+
+
+_BUILDING_THE_TRAINER = (
     Edit(
         "accept a list as the dataset",
-        "__init__",
-        Prepend("train_dataset, eval_dataset = _fastmm.as_dataset(train_dataset), _fastmm.as_dataset(eval_dataset)"),
+        INIT,
+        Prepend(
+            "train_dataset = _fastmm.setup.as_dataset(train_dataset)\n"
+            "eval_dataset = _fastmm.setup.as_dataset(eval_dataset)"
+        ),
+    ),
+    Edit("switch off what the engine replaces", INIT, Prepend("_fastmm.setup.switch_off_replaced_features(args)")),
+    Edit(
+        "load an Omni model's thinker",
+        INIT,
+        Intercept("create_model_from_path", "_fastmm.setup.load_model()"),
+        when=calls("create_model_from_path"),
+    ),
+    Edit("keep the adapter's precision", INIT, Replace(_BF16_ADAPTER, ""), when=method(INIT, mentions("bfloat16"))),
+    Edit(
+        "need no record of warnings, which transformers 5 lacks",
+        INIT,
+        Replace(statement(ast.Assign, mentions("warnings_issued")), "_fastmm.setup.silence_token_estimate(model)"),
+        when=mentions("warnings_issued"),
     ),
     Edit(
         "suit the arguments to the machine and the model",
-        "__init__",
-        Before(statement(ast.Expr, calls("__init__")), "_fastmm.suit_arguments(args, model.config)"),
+        INIT,
+        Before(statement(ast.Expr, calls("__init__")), "_fastmm.setup.suit_arguments(args, model.config)"),
     ),
-    Edit("attach the engine", "__init__", Append("_fastmm.attach(self)")),
-    Edit("save before an evaluation fails", "prediction_step", Intercept("_prepare_inputs", "guarded")),
-    Edit("take the rows in", _GENERATION, Prepend("inputs = _fastmm.take(self, inputs)")),
-    Edit("check each reward", "_calculate_rewards", Intercept("reward_func", "call_reward")),
-    Edit("watch the rewards", _GENERATION, Intercept("_calculate_rewards", "watch_rewards")),
-    Edit("cut no media into rows", "_prepare_inputs", Intercept("split_pixel_values_by_grid", "unless_whole")),
-    Edit("join no media", "_prepare_inputs", Intercept("unsplit_pixel_values_by_grid", "unless_whole")),
-)
-
-_NO_IMAGE_TWICE = Edit(
-    "place no image twice",
-    _GENERATION,
-    Replace(statement(ast.If, assigns("images"), mentions("image"), mentions("images")), "images = None"),
-)
-
-EDITS = (
-    *_EVERY_VERSION,
     Edit(
         "suppress every placeholder token",
-        "__init__",
+        INIT,
         Replace(
             statement(ast.Assign, mentions("suppress_tokens"), mentions("image_token_id")),
-            "generation_kwargs['suppress_tokens'] = _fastmm.placeholder_tokens(model)",
+            "generation_kwargs['suppress_tokens'] = _fastmm.setup.placeholder_tokens(model)",
         ),
+        when=mentions("suppress_tokens"),
     ),
-    Edit("load an Omni model's thinker", "__init__", Intercept("create_model_from_path", "load_model")),
-    Edit("decode training rows ahead", "get_train_dataloader", Intercept("_get_dataloader", "loader")),
-    Edit("decode evaluation rows ahead", "get_eval_dataloader", Intercept("_get_dataloader", "loader")),
-    Edit("save before a step fails", "training_step", Intercept("training_step", "guarded")),
-    _NO_IMAGE_TWICE,
-    Edit("process each prompt alone", "_tokenize_prompts", ReplaceBody("return _fastmm.tokenize(self, prompts)")),
+    Edit("attach the engine", INIT, Append("_fastmm.setup.attach(self)")),
     Edit(
-        "sample through the engine",
-        "_generate_single_turn",
-        Replace(
-            _SAMPLING,
-            "completion_ids, logprobs, sampling_mask = "
-            "_fastmm.sample(self, prompt_ids, images), None, _fastmm.frames(self)",
-            whole_block=True,
-        ),
+        "build the training loader like any other",
+        "get_train_dataloader",
+        ReplaceBody("return self.fastmm.trl.train_dataloader()"),
+        when=method("get_train_dataloader", calls("DataLoader")),
     ),
-    Edit(
-        "reuse the sampled prompt",
-        _GENERATION,
-        Replace(
-            statement(ast.If, assigns("forward_kwargs"), calls("processing_class")),
-            "forward_kwargs, images = _fastmm.for_scoring("
-            "self, prompts, prompt_ids_list, completion_ids_list, sampling_per_token_logps_list, images)",
-        ),
-    ),
-    Edit("count no tiles", _GENERATION, Replace(statement(ast.If, assigns("num_tiles")), "")),
-    Edit("rebuild no token types", _GENERATION, Replace(statement(ast.If, assigns("mm_ids")), "")),
-    Edit("leave checkpointing on", _GENERATION, Intercept("disable_gradient_checkpointing", "skip_context")),
-    Edit("check each async reward", "_calculate_rewards", Intercept("func", "call_reward")),
-    Edit("log video and audio by name", _GENERATION, Intercept("redact_secrets", "for_logs")),
-    Edit("keep a group's rows together", "_prepare_inputs", Intercept("permute_sequence_dict", "regroup")),
-    Edit("score through the engine", _SCORING, Prepend(_SCORE.format(more=", compute_aux_loss, sampling_mask"))),
 )
 
-_BEFORE_1 = (
-    *_EVERY_VERSION,
-    Edit("decode training rows ahead", "get_train_dataloader", ReplaceBody("return _fastmm.train_loader(self)")),
-    Edit("measure KL from the starting adapter", _GENERATION, Intercept("disable_adapter", "reference")),
-    Edit("keep a group's rows together", "_prepare_inputs", Intercept("shuffle_sequence_dict", "regroup")),
-    Edit("score through the engine", _SCORING, Prepend(_SCORE.format(more=""))),
-)
-
-_LISTS = (
-    *_BEFORE_1,
-    _NO_IMAGE_TWICE,
+_PROMPTS_AND_SAMPLING = (
+    Edit("take the rows in", ROLLOUT, Prepend("inputs = _fastmm.hooks.load_prompts(self.fastmm, inputs)")),
+    Edit(
+        "place no image twice",
+        ROLLOUT,
+        Replace(statement(ast.If, assigns("images"), mentions("image"), mentions("images")), "images = None"),
+        when=SAMPLES_LISTS,
+    ),
+    *(
+        Edit(
+            "render no prompt twice",
+            name,
+            Replace(
+                statement(ast.Assign, calls("maybe_apply_chat_template")),
+                "prompts_text = _fastmm.prompt_lookup.as_texts(self.fastmm.row_loader, self.fastmm.rows)",
+            ),
+            when=method(name, calls("maybe_apply_chat_template")),
+        )
+        for name in (ROLLOUT, TURN)
+    ),
+    Edit(
+        "process each prompt alone",
+        TOKENIZE,
+        ReplaceBody(
+            Delegate(
+                "_fastmm.hooks.tokenize(self.fastmm)",
+                passes=("prompts",),
+                returns=("prompt_ids", "images", "multimodal_fields"),
+            )
+        ),
+        when=SAMPLES_FROM_TOKEN_IDS,
+    ),
     Edit(
         "sample through the engine",
-        "_generate_single_turn",
-        Prepend("if not self.use_vllm: return _fastmm.sample_lists(self, prompts)"),
-    ),
-    Edit(
-        "reuse the sampled prompt",
-        _GENERATION,
-        Before(
-            statement(ast.Assign, assigns("num_images")),
-            "forward_kwargs, images = _fastmm.for_scoring("
-            "self, prompts, prompt_ids_list, completion_ids_list, sampling_per_token_logps_list, images)",
+        TURN,
+        ReplaceElse(
+            _VLLM_OR_TRANSFORMERS,
+            Delegate(
+                "_fastmm.hooks.generate(self.fastmm)",
+                passes=("prompt_ids", "images"),
+                ignores=("multimodal_fields", "num_generations", "has_tool_images"),
+                returns=_TURN_RESULTS,
+            ),
         ),
+        when=SAMPLES_FROM_TOKEN_IDS,
     ),
     Edit(
-        "count a row without images",
-        _GENERATION,
+        "sample through the engine",
+        TURN,
+        ReplaceElse(
+            _VLLM_OR_TRANSFORMERS,
+            Delegate(
+                "_fastmm.hooks.tokenize_and_generate(self.fastmm)",
+                passes=("prompts",),
+                ignores=("images",),
+                returns=_TURN_RESULTS,
+            ),
+        ),
+        when=SAMPLES_FROM_MESSAGES,
+    ),
+    Edit(
+        "process no tool's image twice",
+        TOOL_LOOP,
         Replace(
-            statement(ast.Assign, assigns("num_images")),
-            "images = images and [img_list or [] for img_list in images]\n"
-            "num_images = images and [len(img_list) for img_list in images]",
+            statement(ast.If, assigns("loop_multimodal_fields"), calls("image_processor")),
+            "loop_multimodal_fields = {}",
         ),
+        when=method(TOOL_LOOP, calls("image_processor")),
     ),
     *(
         Edit(
             "know every end token",
-            method,
-            Replace(
-                statement(ast.Assign, assigns("eos_and_pad")), "eos_and_pad = [*self.eos_token_ids, self.pad_token_id]"
-            ),
+            name,
+            Replace(statement(ast.Assign, assigns("eos_and_pad")), "eos_and_pad = self.fastmm.trl.eos_and_pad"),
+            when=SAMPLES_LISTS,
         )
-        for method in ("_generate", _GENERATION)
+        for name in (GENERATE, ROLLOUT)
     ),
+    Edit(
+        "reuse the sampled prompt",
+        ROLLOUT,
+        Before(
+            statement(ast.Assign, assigns("num_images"), calls("len")),
+            "forward_kwargs, images = _fastmm.hooks.collect_rollout("
+            "self.fastmm, prompts, prompt_ids_list, completion_ids_list, sampling_per_token_logps_list, images)",
+        ),
+        when=SAMPLES_LISTS,
+    ),
+    Edit(
+        "process no prompt twice",
+        ROLLOUT,
+        Replace(_SECOND_PROCESSOR_PASS, ""),
+        when=method(TURN, not_(assigns("forward_kwargs"))),
+    ),
+    Edit(
+        "process no prompt twice",
+        TURN,
+        Replace(_SECOND_PROCESSOR_PASS, "forward_kwargs = {}"),
+        when=method(TURN, assigns("forward_kwargs")),
+    ),
+    Edit("count no tiles", ROLLOUT, Replace(statement(ast.If, assigns("num_tiles")), ""), when=assigns("num_tiles")),
+    Edit("rebuild no token types", ROLLOUT, Replace(statement(ast.If, assigns("mm_ids")), ""), when=assigns("mm_ids")),
 )
 
-_PADDED = (
-    *_BEFORE_1,
-    Edit(
-        "place no image twice",
-        _GENERATION,
-        Replace(statement(ast.Assign, assigns("has_images")), "has_images = False"),
-    ),
-    Edit(
-        "render no prompt twice",
-        _GENERATION,
-        Replace(statement(ast.Assign, calls("maybe_apply_chat_template")), "prompts_text = _fastmm.prompt_texts(self)"),
-    ),
-    Edit(
-        "process each prompt alone",
-        _GENERATION,
-        Replace(
+_PADDED_BATCHES = tuple(
+    Edit(name, ROLLOUT, action, when=SAMPLES_PADDED_BATCHES)
+    for name, action in {
+        "place no image twice": Replace(statement(ast.Assign, assigns("has_images")), "has_images = False"),
+        "process each prompt alone": Replace(
             statement(ast.Assign, assigns("prompt_inputs"), calls("processing_class")),
-            "prompt_inputs = _fastmm.padded_prompts(self, prompts)",
+            "prompt_inputs = _fastmm.padded_batches.tokenize(self.fastmm, prompts)",
         ),
-    ),
-    Edit(
-        "sample through the engine",
-        _GENERATION,
-        Replace(
-            _SAMPLING,
-            "completion_ids, prompt_completion_ids = _fastmm.sample_padded(self, prompt_inputs)",
-            whole_block=True,
+        "sample through the engine": ReplaceElse(
+            _VLLM_OR_TRANSFORMERS,
+            "completion_ids, prompt_completion_ids = _fastmm.padded_batches.generate(self.fastmm, prompt_inputs)",
         ),
-    ),
-    Edit(
-        "know every end token",
-        _GENERATION,
-        Replace(statement(ast.Assign, assigns("is_eos")), "is_eos = _fastmm.ends(self, completion_ids)"),
-    ),
+        "know every end token": Replace(
+            statement(ast.Assign, assigns("is_eos")),
+            "is_eos = _fastmm.padded_batches.find_ends(self.fastmm, prompt_inputs, completion_ids)",
+        ),
+        "reuse the sampled prompt": Before(
+            statement(ast.Assign, assigns("logits_to_keep")),
+            "prompt_inputs = _fastmm.padded_batches.collect_rollout("
+            "self.fastmm, prompt_inputs, prompts, completion_ids_list)",
+        ),
+    }.items()
 )
 
-OLDER = {(0, 20): _PADDED, (0, 21): _PADDED, (0, 22): _PADDED, (0, 23): _PADDED, (0, 24): _LISTS}
-INHERITED = {"_get_dataloader": "loader", "training_step": "guarded"}  # method -> seam, in the older versions
+_REWARDS_AND_SCORING = (
+    Edit(
+        "log speech by its length",
+        ROLLOUT,
+        Before(
+            statement(ast.Assign, calls(REWARDS)),
+            "completions_text = _fastmm.speech.texts_to_log(self.fastmm.trl, completions, completions_text)",
+        ),
+        when=method(ROLLOUT, assigns("completions_text")),
+    ),
+    Edit("watch the rewards", ROLLOUT, Intercept(REWARDS, "_fastmm.hooks.compute_rewards(self.fastmm)")),
+    Edit("check each reward", REWARDS, Intercept("reward_func", "_fastmm.rewards.call_checked(self.fastmm)")),
+    Edit(
+        "check each async reward",
+        REWARDS,
+        Intercept("func", "_fastmm.rewards.call_checked(self.fastmm)"),
+        when=method(REWARDS, mentions("run_coroutine_threadsafe")),
+    ),
+    Edit("log video and audio by name", ROLLOUT, Intercept("gather_object", "_fastmm.prompt_lookup.gather_for_logs()")),
+    Edit(
+        "leave checkpointing on",
+        ROLLOUT,
+        Intercept("disable_gradient_checkpointing", "_fastmm.scoring.leave_checkpointing_on()"),
+        when=calls("disable_gradient_checkpointing"),
+    ),
+    *(
+        Edit(
+            "measure KL from the starting adapter",
+            ROLLOUT,
+            Intercept(switch, "_fastmm.hooks.use_reference(self.fastmm)"),
+            when=method(ROLLOUT, calls(switch)),
+        )
+        for switch in ("disable_adapter", "use_adapter")
+    ),
+    Edit(
+        "cut no media into rows",
+        MICROBATCH,
+        Intercept("split_pixel_values_by_grid", "_fastmm.microbatches.keep_media_whole()"),
+    ),
+    Edit(
+        "keep a group's rows together",
+        MICROBATCH,
+        Intercept("split_tensor_dict", "_fastmm.hooks.split_into_microbatches(self.fastmm)"),
+    ),
+    Edit(
+        "join no media",
+        MICROBATCH,
+        Intercept("unsplit_pixel_values_by_grid", "_fastmm.microbatches.keep_media_whole()"),
+    ),
+    Edit(
+        "know which micro-batches follow",
+        MICROBATCH,
+        Before(
+            statement(ast.Assign, assigns("inputs"), mentions("_buffered_inputs")),
+            "_fastmm.hooks.begin_microbatch(self.fastmm)",
+        ),
+    ),
+    Edit("score through the engine", LOGPROBS, Prepend(_SCORE), when=not_(method(FULL_LOGPROBS))),
+    Edit("score through the engine", FULL_LOGPROBS, Prepend(_SCORE), when=method(FULL_LOGPROBS)),
+)
+
+# A call that the edits above had missed would give scoring other tokens or media than sampling had.
+_LAST_CHECK = tuple(
+    Edit("leave no call of the processor in the step", name, Forbid(_runs_the_processor), when=method(name))
+    for name in (ROLLOUT, GENERATE, TURN)
+)
+
+EDITS = (*_BUILDING_THE_TRAINER, *_PROMPTS_AND_SAMPLING, *_PADDED_BATCHES, *_REWARDS_AND_SCORING, *_LAST_CHECK)
+
+# Some releases only inherit these methods, and so have no source for them. Each is wrapped by a function of `hooks`.
+WRAPPED = {"_get_dataloader": "get_dataloader", "training_step": "training_step", "prediction_step": "prediction_step"}

@@ -1,161 +1,212 @@
-"""What the edited trainer calls, under the name `_fastmm`."""
+"""One GRPO step, from top to bottom. The edited trainer calls these functions in the order in which they stand.
 
-import inspect
+    rows -> Prompt -> prefill -> generate -> Rollout -> rewards -> score -> loss -> backward through the prefix
+
+Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes a
+function, such as `calculate` or `split`, stands where TRL would have called that function.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
-from fastmm.data.rows import as_dataset
 from fastmm.engine import phases
-from fastmm.engine.generation.sampling_params import SamplingParams, sampling_params
-from fastmm.health.rewards import as_rewards
-from fastmm.models.checkpoint import Checkpoint, Location
-from fastmm.models.hardware import suit_arguments
-from fastmm.models.structure import ModelStructure
+from fastmm.engine.generation.sampling_params import sampling_params
 from fastmm.notices import warn_once
-from fastmm.patches.grpo import speech
-from fastmm.patches.grpo.callbacks import saving_on_error
-from fastmm.patches.grpo.dataloader import loader
-from fastmm.patches.grpo.failures import failing_together
-from fastmm.patches.grpo.microbatches import PROMPTS, grouped_order, order_matters, trains_next
-from fastmm.patches.grpo.prompt_lookup import Images, for_logs, for_scoring, prompts_for_sampling, tokenize
-from fastmm.patches.grpo.scoring import engine_takes, holds_prompts, score
-from fastmm.patches.grpo.state import Attachment
-from fastmm.prompts.prompt import Prompt
+from fastmm.patches.grpo import dataloader, diagnosis, microbatches, prompt_lookup, reference, scoring, speech
+from fastmm.patches.grpo.failures import saving_on_error
+from fastmm.patches.grpo.prompt_lookup import Images
+from fastmm.patches.grpo.rows import Messages
+from fastmm.patches.grpo.state import SAMPLES, Rollout, RunState, Sample, Tokenized, TokenScores, Turn, holds_samples
+from fastmm.patches.grpo.token_ids import CompletionIds, PromptIds, completion_of
+from fastmm.patches.grpo.trl_adapter import Batch
 from fastmm.scoped import override_attr
-from fastmm.speech.scorer import ScorerError
 
-# From other files.
-__all__ = ["as_dataset", "engine_takes", "for_logs", "for_scoring", "loader", "score", "suit_arguments", "tokenize"]
-
-Batch = dict[str, Any]
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
 
 
-def attach(trainer: Any) -> None:
-    trainer.fastmm = Attachment(trainer)
-    trainer.add_callback(trainer.fastmm)
-    trainer.add_callback(trainer.fastmm.watch)
+# 1. The data loader fetches each row once, and decodes its media in the background.
 
 
-def load_model(trainer: Any, load: Callable[..., Any], name: str, **options: Any) -> Any:
-    """Of an Omni checkpoint, the thinker alone. A speech model has no class that TRL could find."""
-    access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
-    checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
-    if checkpoint.is_speech:
-        return _Architecture(checkpoint).from_pretrained(name, **{"dtype": torch.float32, **options})
-    return load(name, architecture=_Architecture(checkpoint) if checkpoint.is_omni else None, **options)
+def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]], *args: Any, **kwargs: Any) -> Any:
+    return dataloader.prefetching(trainer, trainer.fastmm.row_loader.decode, build, *args, **kwargs)
 
 
-@dataclass(frozen=True)
-class _Architecture:
-    """Stands in for a model class."""
-
-    checkpoint: Checkpoint
-
-    def from_pretrained(self, name: str, **options: Any) -> Any:
-        own = ("trust_remote_code", *self.checkpoint.weights.access)
-        return self.checkpoint.load_model(**{key: value for key, value in options.items() if key not in own})
+# 2. Everything below runs within a step, and an error in it costs no finished step.
 
 
-def take(trainer: Any, rows: Sequence[Batch]) -> list[Batch]:
-    trainer.fastmm.refresh_towers()
-    with trainer.fastmm.policy.phases.running(phases.MEDIA):
-        return trainer.fastmm.intake.take(rows)
+def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    run: RunState = trainer.fastmm
+    with saving_on_error(run.trl), run.policy.phases.running(phases.BACKWARD):  # every other phase names itself
+        return step(*args, **kwargs)
 
 
-def guarded(trainer: Any, function: Callable[..., Any], *args: Any) -> Any:
-    # Every other phase names itself.
-    with saving_on_error(trainer), trainer.fastmm.policy.phases.running(phases.BACKWARD):
-        return function(*args)
+def prediction_step(trainer: GRPOTrainer, step: Callable[..., object], *args: object, **kwargs: object) -> object:
+    with saving_on_error(trainer.fastmm.trl):
+        return step(*args, **kwargs)
 
 
-def call_reward(trainer: Any, function: Callable[..., Any], **arguments: Any) -> Any:
-    """Call a reward function, sync or async, and check what it returns."""
-    if isinstance(function, torch.nn.Module):
-        return function(**arguments)
-    name = next(
-        name for name, known in zip(trainer.reward_func_names, trainer.reward_funcs, strict=True) if known is function
-    )
-    heard, rows = trainer.fastmm.heard, len(arguments["prompts"])
-    if heard and not inspect.iscoroutinefunction(function):
-        function = failing_together(ScorerError)(function)
-    result = function(**arguments | heard)
-
-    async def checked() -> list[float]:
-        return as_rewards(name, await result, rows)
-
-    return checked() if inspect.isawaitable(result) else as_rewards(name, result, rows)
+# 3. Each row becomes a `Prompt`. It is processed alone and once, and all the rows of its group share it.
 
 
-def watch_rewards(trainer: Any, calculate: Callable[..., Any], rows: Any, prompts: Any, texts: Any, ids: Any) -> Any:
-    with trainer.fastmm.policy.phases.running(phases.REWARD):
-        intake = trainer.fastmm.intake
-        with override_attr(
-            trainer.fastmm, "heard", intake.listen(texts) if isinstance(intake, speech.SpeechIntake) else {}
-        ):
-            rewards = calculate(rows, prompts, texts, ids)
-    trainer.fastmm.watch.rewarded(ids, texts, rewards)
+def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
+    """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
+    run.refresh_encoder_caches()
+    with run.policy.phases.running(phases.MEDIA):
+        run.rows = run.row_loader.load(rows)
+        return run.row_loader.for_trl(run.rows)
+
+
+def tokenize(run: RunState, prompts: Sequence[Messages]) -> Tokenized:
+    tools = run.trl.tools_of_rows(len(prompts))
+    found = prompt_lookup.from_messages(run.row_loader, run.rows, prompts, tools)
+    prompt_ids = [PromptIds(prompt.ids.tolist(), prompt) for prompt in found]
+    return Tokenized(prompt_ids, prompt_lookup.images_of(found))
+
+
+# 4. The engine prefills each prompt once, and decodes its group. After a tool call, TRL comes back here.
+
+
+def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> Turn:
+    trl = run.trl
+    batch = prompt_lookup.for_sampling(run.row_loader.builder, prompt_ids, images)
+    sampling = sampling_params(trl.model, trl.generation_settings, trl.eos_token_ids)
+    with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast():
+        completions = run.policy.generate(batch, sampling, trl.tokenizer, microbatches.can_reuse_prefill(run))
+
+    run.sampled_tokens += sum(len(completion.tokens) for completion in completions)
+    frames = [completion.frames for completion in completions if completion.frames]
+    return Turn(prompt_ids, list(map(CompletionIds, completions)), frames or None)
+
+
+def tokenize_and_generate(run: RunState, prompts: Sequence[Messages]) -> Turn:
+    """For releases that do both in one method."""
+    if run.trl.has_rollout_func:
+        raise ValueError(
+            "This release of TRL calls a rollout_func only with use_vllm=True, and would otherwise ignore it. "
+            "Set use_vllm=True, or pip install --upgrade trl."
+        )
+    tokenized = tokenize(run, prompts)
+    return generate(run, tokenized.prompt_ids, tokenized.images)
+
+
+# 5. The finished rows make a `Rollout`. Its samples travel in TRL's batch, where TRL would have put pixels.
+
+
+def collect_rollout(
+    run: RunState,
+    prompts: Sequence[Messages],
+    prompt_ids: Sequence[list[int]],
+    completion_ids: Sequence[list[int]],
+    logprobs: Sequence[list[float]] | None,
+    images: Images,
+) -> tuple[Batch, Images]:
+    """Returns what TRL passes to `score`, and the images to log. `logprobs` are vLLM's or a `rollout_func`'s."""
+    found = prompt_lookup.for_scoring(run.row_loader.builder, prompts, prompt_ids, completion_ids, images)
+    is_repeatable = run.trl.is_training and not run.trl.tools and not run.has_dropout
+    version = run.weights_version if is_repeatable else None
+    samples = []
+    for row, prompt in enumerate(found):
+        completion = completion_of(completion_ids[row], logprobs[row] if logprobs else None)
+        samples.append(Sample(prompt, completion, version))
+
+    run.rollout = Rollout(samples)
+    return {SAMPLES: samples}, prompt_lookup.images_to_log(found, images)
+
+
+# 6. With a KL term, TRL scores the rollout under the reference policy. That pass goes through `score` too.
+
+
+def use_reference(
+    run: RunState, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
+) -> AbstractContextManager[None]:
+    """The reference is the adapter that training started from. `switch` is TRL's way to turn an adapter off."""
+    if run.starting_weights:
+        return reference.holding(run.starting_weights)
+    return switch(*args, **kwargs)
+
+
+# 7. TRL runs the reward functions, and makes advantages of their results.
+
+
+def compute_rewards(
+    run: RunState,
+    calculate: Callable[..., Tensor],
+    rows: list[Batch],
+    prompts: list[Messages],
+    completions: list[Any],
+    completion_ids: list[list[int]],
+) -> Tensor:
+    """Returns `(rows of all processes, reward functions)`."""
+    assert run.rollout is not None
+    with run.policy.phases.running(phases.REWARD):
+        sound = speech.listen(run.policy.runner.structure, run.rollout.completions, completions)
+        with override_attr(run, "reward_inputs", sound):
+            rewards = calculate(rows, prompts, completions, completion_ids)
+    diagnosis.observe_rewards(run, run.rollout, completions, rewards)
     return rewards
 
 
-def placeholder_tokens(model: Any) -> list[int]:
-    return ModelStructure(model).never_sampled
+# 8. TRL shuffles the rows and splits them into micro-batches. Within an optimizer step, each group is put together.
 
 
-def sample(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[list[int]]:
-    return sample_from(trainer, prompts_for_sampling(trainer, ids, images))
+def split_into_microbatches(
+    run: RunState, split: Callable[[Batch, int], list[Batch]], batch: Batch, count: int
+) -> list[Batch]:
+    return split(microbatches.with_groups_together(run, batch), count)
 
 
-def sample_from(trainer: Any, prompts: Sequence[Prompt]) -> list[list[int]]:
-    # transformers 4 leaves out a top_k of 50, which is its default.
-    settings = {**trainer.generation_config.to_diff_dict(), "top_k": trainer.generation_config.top_k}
-    settings.pop("transformers_version", None)
-    structure = trainer.fastmm.policy.runner.structure
-    if structure.frames:
-        sampling = sampling_params(structure.base, settings)
-    else:
-        sampling = SamplingParams.from_settings(settings, stop=trainer.eos_token_ids, never=structure.never_sampled)
-    with trainer.fastmm.policy.phases.running(phases.DECODE), trainer.accelerator.autocast():
-        completions = trainer.fastmm.policy.generate(prompts, sampling, trainer._tokenizer, trains_next(trainer))
-    trainer.fastmm.watch.sampled(prompts, completions)
-    trainer.fastmm.completions = completions
-    trainer.fastmm.sampled_tokens += sum(len(completion.tokens) for completion in completions)
-    return [completion.tokens for completion in completions]
+def begin_microbatch(run: RunState) -> None:
+    run.microbatch = microbatches.current(run.trl)
 
 
-def frames(trainer: Any) -> list[list[list[int]]] | None:
-    """Of the completions that were just sampled, if the model has frames."""
-    return [done.frames for done in trainer.fastmm.completions if done.frames] or None
+# 9. The engine scores a micro-batch's completions on top of their prompts' keys and values, and TRL computes its loss.
+# 10. Each backward pass stops at those keys and values. A group's last one goes on through the prompt, once.
 
 
-def skip_context(trainer: Any, context: Any, *args: Any) -> AbstractContextManager[None]:
-    """Nothing is checkpointed without gradients anyway, and each switch back on leaves a hook on the model."""
-    return nullcontext()
+def can_score(pixel_values: object) -> bool:
+    if holds_samples(pixel_values):
+        return True
+    warn_once(
+        "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
+        "should pass pixel_values=inputs['pixel_values'] to _get_per_token_logps_and_entropies."
+    )
+    return False
 
 
-def unless_whole(trainer: Any, reshape_media: Callable[[Batch], Batch], batch: Batch) -> Batch:
-    return batch if holds_prompts(batch.get(PROMPTS)) else reshape_media(batch)
+def score(
+    run: RunState,
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    logits_to_keep: int,
+    pixel_values: list[Sample],
+    batch_size: int | None,
+    compute_entropy: bool,
+    compute_aux_loss: bool = False,
+    sampling_mask: Tensor | None = None,
+) -> TokenScores:
+    """Score the last `logits_to_keep` tokens of each row. The parameters have the names of TRL's own."""
+    engine = run.engine(model)
+    lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
+    batch = scoring.scoring_batch(engine, pixel_values, input_ids[:, -logits_to_keep:], lengths, sampling_mask)
+    chunk_size = scoring.chunk_size(batch_size or len(pixel_values), input_ids.shape[1], compute_aux_loss)
+
+    def compute() -> TokenScores:
+        return scoring.score_in_chunks(run, engine, pixel_values, batch, chunk_size, compute_aux_loss)
+
+    is_reference_pass = run.trl.is_training and run.trl.beta and not torch.is_grad_enabled()
+    phase = phases.REFERENCE if is_reference_pass else phases.POLICY
+    with run.policy.phases.running(phase), run.trl.accelerator.autocast():
+        scores = scoring.as_forward_of(model, compute, input_ids)
+    return TokenScores(scores.logps, scores.entropies if compute_entropy else None, scores.aux_loss)
 
 
-def regroup(trainer: Any, reorder: Callable[..., Batch], batch: Batch, *args: Any) -> Batch:
-    """After TRL has ordered the rows, bring each group together, unless that would change the loss."""
-    batch = reorder(batch, *args)
-    if not holds_prompts(batch.get(PROMPTS)):
-        return batch
-    if setting := order_matters(trainer):
-        warn_once(
-            f"With {setting}, the loss depends on which rows share a micro-batch. The rows stay in TRL's order, so "
-            "the update is TRL's, and a prompt may be read more than once."
-        )
-        return batch
-    order = grouped_order(trainer, batch[PROMPTS])
-    return {name: _picked(entry, order) for name, entry in batch.items()}
-
-
-def _picked(entry: Any, rows: list[int]) -> Any:
-    if isinstance(entry, torch.Tensor):
-        return entry[rows] if entry.ndim else entry
-    return entry and [entry[row] for row in rows]
+# 11. The optimizer steps. Just before it does, `callbacks.StepCallback` drops everything that the old weights made.

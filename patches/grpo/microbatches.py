@@ -1,74 +1,100 @@
-"""Which rows share a micro-batch, and which prompts stay read between micro-batches."""
+"""Which rows share a micro-batch, and which prompts stay prefilled between micro-batches."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
+from torch import Tensor
+
+from fastmm.notices import warn_once
+from fastmm.patches.grpo.state import SAMPLES, Microbatch, RunState, Sample, holds_samples
+from fastmm.patches.grpo.trl_adapter import Batch, TrlAdapter
 from fastmm.prompts.prompt import Prompt
-from fastmm.stack import checkpointing_field
-
-PROMPTS = "pixel_values"  # the entry of TRL's batch that holds each row's Prompt
 
 
-def order_matters(trainer: Any) -> str | None:
-    """The setting, if any, that makes the loss depend on which rows share a micro-batch."""
-    settings = {
-        "loss_type='bnpo'": trainer.loss_type == "bnpo" and trainer.args.per_device_train_batch_size > 1,
-        "top_entropy_quantile": trainer.top_entropy_quantile < 1.0,
-        "the entropy bonus": trainer.entropy_coef != 0.0 or trainer.use_adaptive_entropy,
-        "the mixture-of-experts auxiliary loss": trainer.aux_loss_enabled,
-    }
-    return next((name for name, on in settings.items() if on), None)
-
-
-def trains_next(trainer: Any) -> bool:
+def can_reuse_prefill(run: RunState) -> bool:
     """Whether sampling may keep one prompt's graph for the policy pass.
 
-    That is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
+    That graph is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
     """
-    checkpointing = getattr(trainer.args, checkpointing_field(trainer.args))
-    suits = checkpointing and trainer.accelerator.num_processes == 1 and not trainer.tools
-    return bool(suits and trainer.model.training and not trainer.fastmm.has_dropout and not order_matters(trainer))
+    trl = run.trl
+    if not trl.is_training or not trl.checkpoints_gradients or trl.accelerator.num_processes > 1:
+        return False
+    return not (run.has_dropout or trl.tools or trl.order_dependent_setting)
 
 
-def grouped_order(trainer: Any, prompts: Sequence[Prompt]) -> list[int]:
-    """A permutation that brings each prompt's rows together, and leaves every row in its optimizer step."""
-    args = trainer.args
-    start = trainer._step - trainer._step % (args.steps_per_generation * trainer.num_iterations)
-    first_seen = {
-        prompt: rank for rank, prompt in enumerate(dict.fromkeys([*trainer.fastmm.policy.prefilled, *prompts]))
-    }
+def with_groups_together(run: RunState, batch: Batch) -> Batch:
+    """Reorder the rows that TRL has shuffled, unless that would change the loss."""
+    samples = batch.get(SAMPLES)
+    if not holds_samples(samples):
+        return batch
+    setting = run.trl.order_dependent_setting
+    if setting is not None:
+        warn_once(
+            f"With {setting}, the loss depends on which rows share a micro-batch. The rows stay in TRL's order, so "
+            "the update is TRL's, and a prompt may be read more than once."
+        )
+        return batch
+    order = _grouped_order(run.trl, samples, run.policy.prefilled)
+    return {name: _reordered(entry, order) for name, entry in batch.items()}
+
+
+def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], prefilled: Collection[Prompt]) -> list[int]:
+    """A permutation that brings each prompt's rows together, and leaves every row in its optimizer steps."""
+    microbatches = trl.args.steps_per_generation
+    rows_each = len(samples) // microbatches
+    first_micro_step = trl.micro_step - trl.micro_step % (microbatches * trl.num_iterations)
+
+    prompt_ranks: dict[Prompt, int] = {}  # a prompt that sampling has prefilled with its graph goes first
+    for prompt in [*prefilled, *(sample.prompt for sample in samples)]:
+        prompt_ranks.setdefault(prompt, len(prompt_ranks))
 
     def place(row: int) -> tuple[list[int], int]:
-        micro_step = start + row // (len(prompts) // args.steps_per_generation)
-        visits = (micro_step + visit * args.steps_per_generation for visit in range(trainer.num_iterations))
-        return [visit // args.gradient_accumulation_steps for visit in visits], first_seen[prompts[row]]
+        optimizer_steps = []
+        for iteration in range(trl.num_iterations):
+            micro_step = first_micro_step + iteration * microbatches + row // rows_each
+            optimizer_steps.append(micro_step // trl.args.gradient_accumulation_steps)
+        return optimizer_steps, prompt_ranks[samples[row].prompt]
 
-    return sorted(range(len(prompts)), key=place)
+    return sorted(range(len(samples)), key=place)
 
 
-def prompts_to_keep(trainer: Any, prompts: Sequence[Prompt], kept: Collection[Prompt]) -> list[Prompt]:
-    """Those of this micro-batch's `prompts`, and of the ones `kept`, that are needed again before the weights change.
+def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor | list[object] | None:
+    if isinstance(entry, list):
+        return [entry[row] for row in order]
+    if entry is None or entry.ndim == 0:  # the same for all rows
+        return entry
+    return entry[order]
+
+
+def current(trl: TrlAdapter) -> Microbatch | None:
+    """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
+    batches = trl.microbatches
+    batch = batches[trl.micro_step % len(batches)]
+    if not holds_samples(batch.get(SAMPLES)):
+        return None
+
+    upcoming: list[Prompt] = []
+    if not trl.accelerator.sync_gradients:
+        generate_every = len(batches) * trl.num_iterations
+        step = trl.micro_step + 1
+        while step % generate_every and step % trl.args.gradient_accumulation_steps:
+            upcoming += [sample.prompt for sample in batches[step % len(batches)][SAMPLES]]
+            step += 1
+    return Microbatch(batch[SAMPLES], batch["advantages"], list(dict.fromkeys(upcoming)))
+
+
+def prompts_to_keep(microbatch: Microbatch, kept: Collection[Prompt]) -> list[Prompt]:
+    """Those of this micro-batch's prompts, and of the ones `kept`, that are needed again before the weights change.
 
     With groups together that is one prompt at most. It is never more than a micro-batch has rows, which is how many
     prompts TRL itself would hold.
     """
-    if trainer.accelerator.sync_gradients or current_batch(trainer, prompts) is None:
-        return []
-    args, buffer, step = trainer.args, trainer._buffered_inputs, _micro_step(trainer)
-    upcoming: list[Prompt] = []
-    step += 1
-    while step % (len(buffer) * trainer.num_iterations) and step % args.gradient_accumulation_steps:
-        upcoming += buffer[step % len(buffer)][PROMPTS]
-        step += 1
-    return [prompt for prompt in dict.fromkeys(upcoming) if prompt in prompts or prompt in kept][: len(prompts)]
+    available = {*kept, *(sample.prompt for sample in microbatch.samples)}
+    needed = [prompt for prompt in microbatch.upcoming_prompts if prompt in available]
+    return needed[: len(microbatch.samples)]
 
 
-def current_batch(trainer: Any, prompts: Sequence[Prompt]) -> dict[str, Any] | None:
-    """The micro-batch that is being trained on, if these are its prompts."""
-    buffer = trainer._buffered_inputs
-    batch = buffer[_micro_step(trainer) % len(buffer)] if buffer else {}
-    return batch if batch.get(PROMPTS) is prompts else None
-
-
-def _micro_step(trainer: Any) -> int:
-    return trainer._step - trainer.fastmm.before_trl_1  # those versions count a micro-step before its loss
+def keep_media_whole(reshape_media: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """TRL cuts flat media tensors into rows and joins them again. Samples need neither."""
+    if holds_samples(batch.get(SAMPLES)):
+        return batch
+    return reshape_media(batch)

@@ -1,136 +1,61 @@
-"""What the edited trainer calls on TRL 0.20 to 0.24: the usual seams, in the shapes that those versions use."""
+"""The hooks for releases of TRL that sample on the processor's padded tensors, and not on lists of ids."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-from peft import PeftModel
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastmm.errors import RowError
-from fastmm.models.lora import changes_nothing
-from fastmm.notices import warn_once
 from fastmm.patches.grpo import hooks
-from fastmm.patches.grpo.microbatches import PROMPTS
-from fastmm.prompts import messages
+from fastmm.patches.grpo.rows import Messages
+from fastmm.patches.grpo.state import RunState
+from fastmm.patches.grpo.token_ids import PromptIds
+from fastmm.patches.grpo.trl_adapter import Batch
 
-# What later versions added, at the values that leave each feature off.
-_ADDED_LATER: dict[str, Any] = {
-    "tools": None,
-    "rollout_func": None,
-    "environment_factories": None,
-    "chat_template": None,
-    "chat_template_kwargs": {},
-    "entropy_coef": 0.0,
-    "use_adaptive_entropy": False,
-    "aux_loss_enabled": False,
-}
+# Entries that fastmm adds to the processor's batch, and that TRL does not look at.
+_PROMPTS = "fastmm_prompts"
+_COMPLETION_IDS = "fastmm_completion_ids"  # absent when vLLM samples
 
 
-def __getattr__(name: str) -> Any:
-    return getattr(hooks, name)
-
-
-def attach(trainer: Any) -> None:
-    for name, value in _ADDED_LATER.items():
-        vars(trainer).setdefault(name, value)
-    trainer._tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    ends = trainer.model.generation_config.eos_token_id or []
-    trainer.eos_token_ids = list(dict.fromkeys([trainer.eos_token_id, *([ends] if isinstance(ends, int) else ends)]))
-    trainer.max_prompt_length = None  # TRL would cut through media. The intake keeps to the budget instead.
-    for name, instead in (("use_liger_loss", "chunked log-probs"), ("use_transformers_paged", "sampling loop")):
-        if getattr(trainer, name):
-            warn_once(f"{name}=True is not needed: fastmm's own {instead} run instead.")
-            setattr(trainer, name, False)
-    hooks.attach(trainer)
-    trainer.fastmm.before_trl_1 = True
-    if isinstance(trainer.model, PeftModel) and trainer.beta and not changes_nothing(trainer.model):
-        trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
-        trainer.fastmm.starting_point = {weight: weight.detach().clone() for weight in trained}
-
-
-def reference(trainer: Any, disable_adapter: Callable[[], Any]) -> AbstractContextManager[None]:
-    """These versions measure KL from the bare base, even when training starts from a warmed-up adapter."""
-    return _holding(trainer.fastmm.starting_point) if trainer.fastmm.starting_point else disable_adapter()
-
-
-@contextmanager
-def _holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    own = {weight: weight.data for weight in values}
-    try:
-        for weight, value in values.items():
-            weight.data = value.to(weight)
-        yield
-    finally:
-        for weight, value in own.items():
-            weight.data = value
-
-
-def take(trainer: Any, rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    rows = hooks.take(trainer, rows)
-    for row in rows:
-        if trainer.use_vllm and messages.media_parts(row["prompt"]):
-            raise RowError("Before TRL 1.20, fastmm sends only text through vLLM. Set use_vllm=False.")
-        if messages.ends_in_answer(row["prompt"]):  # TRL joins this turn to the completion, as a string
-            row["prompt"][-1:] = messages.text_only(row["prompt"][-1:])
-    return rows
-
-
-def train_loader(trainer: Any) -> Any:
-    if trainer.train_dataset is None:
-        raise ValueError("Training needs a train_dataset.")
-    return trainer._get_dataloader(
-        dataset=trainer.train_dataset,
-        description="Training",
-        batch_size=trainer._train_batch_size * trainer.args.steps_per_generation,
-        sampler_fn=trainer._get_train_sampler,
-        is_training=True,
-    )
-
-
-def score(*args: Any) -> tuple[Tensor, Tensor | None]:
-    return hooks.score(*args)[:2]
-
-
-def sample_lists(trainer: Any, prompts: Sequence[Any]) -> tuple[Any, ...]:
-    """TRL 0.24 processes and samples in one method."""
-    ids, images, _ = hooks.tokenize(trainer, prompts)
-    return ids, hooks.sample(trainer, ids, images), None, {}
-
-
-def padded_prompts(trainer: Any, prompts: Sequence[Any]) -> dict[str, Any]:
-    """Until 0.23, TRL works on the processor's padded batch."""
-    ids, _, _ = hooks.tokenize(trainer, prompts)
-    trainer.fastmm.watch.prompts = [row.prompt for row in ids]
+def tokenize(run: RunState, conversations: Sequence[Messages]) -> Batch:
+    prompt_ids = hooks.tokenize(run, conversations).prompt_ids
+    masks = [[1] * len(ids) for ids in prompt_ids]
     return {
-        "input_ids": _padded(ids, trainer.pad_token_id, "left"),
-        "attention_mask": _padded([[1] * len(row) for row in ids], 0, "left"),
-        PROMPTS: trainer.fastmm.watch.prompts,
+        "input_ids": _padded(prompt_ids, run.trl.tokenizer.pad_token_id, "left"),
+        "attention_mask": _padded(masks, 0, "left"),
+        _PROMPTS: [ids.prompt for ids in prompt_ids],
     }
 
 
-def prompt_texts(trainer: Any) -> list[str]:
-    """For TRL's logs, or in full for vLLM."""
-    ids = [taken.prompt.ids for taken in trainer.fastmm.intake.taken]
-    return trainer._tokenizer.batch_decode(ids, skip_special_tokens=not trainer.use_vllm)
-
-
-def sample_padded(trainer: Any, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+def generate(run: RunState, batch: Batch) -> tuple[Tensor, Tensor]:
     """The completions, and the whole rows."""
-    completions = _padded(hooks.sample_from(trainer, batch[PROMPTS]), trainer.pad_token_id, "right").to(
-        batch["input_ids"].device
-    )
+    completion_ids = hooks.generate(run, _prompt_ids(batch), None).completion_ids
+    batch[_COMPLETION_IDS] = completion_ids
+    completions = _padded(completion_ids, run.trl.tokenizer.pad_token_id, "right").to(batch["input_ids"].device)
     return completions, torch.cat([batch["input_ids"], completions], 1)
 
 
-def ends(trainer: Any, completions: Tensor) -> Tensor:
+def find_ends(run: RunState, batch: Batch, completions: Tensor) -> Tensor:
     """Where each row stopped. TRL knows one end token, and would train on the padding after any other."""
-    found = torch.isin(completions, completions.new_tensor(trainer.eos_token_ids))
-    for row, done in enumerate(() if trainer.use_vllm else trainer.fastmm.completions):
-        found[row, len(done.tokens) - 1] |= len(done.tokens) < trainer.max_completion_length
-    return found
+    is_end = torch.isin(completions, completions.new_tensor(run.trl.eos_token_ids))
+    limit = run.trl.max_completion_length
+    for row, ids in enumerate(batch.get(_COMPLETION_IDS, ())):
+        if limit is None or len(ids) < limit:
+            is_end[row, len(ids) - 1] = True
+    return is_end
+
+
+def collect_rollout(
+    run: RunState, batch: Batch, conversations: Sequence[Messages], completion_ids: Sequence[list[int]]
+) -> Batch:
+    """What TRL passes to scoring, in place of the processor's batch."""
+    completion_ids = batch.get(_COMPLETION_IDS, completion_ids)
+    forward_kwargs, _ = hooks.collect_rollout(run, conversations, _prompt_ids(batch), completion_ids, None, None)
+    return forward_kwargs
+
+
+def _prompt_ids(batch: Batch) -> list[PromptIds]:
+    return [PromptIds(prompt.ids.tolist(), prompt) for prompt in batch[_PROMPTS]]
 
 
 def _padded(rows: Sequence[Sequence[int]], value: int, side: str) -> Tensor:

@@ -1,49 +1,55 @@
-"""Choosing the edits for the installed TRL, and making them."""
+"""Making the edits in the installed `GRPOTrainer`, and reporting on them."""
 
+import inspect
 import sys
-from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
+from packaging.version import Version
+
+from fastmm.notices import warn_once
+from fastmm.patches import grpo
+from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.patches.grpo import edits
-from fastmm.patches.rewriter.apply import rewrite_in_place
-from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, PatchError
+from fastmm.patches.rewriter import apply
+from fastmm.patches.rewriter.ast_edits import NoMatch, PatchError, triggered
 
 CLASS = "GRPOTrainer"
-
-
-def installed_edits() -> Sequence[Edit]:
-    """A newer TRL gets the newest edits, which say so if they do not fit."""
-    version = tuple(map(int, sys.modules["trl"].__version__.split(".")[:2]))
-    if version >= (1, 20):
-        return edits.EDITS
-    if version not in edits.OLDER:
-        raise NoMatch("fastmm has no edits for this version")
-    return edits.OLDER[version]
+HOOK_MODULES = ("setup", "hooks", "prompt_lookup", "padded_batches", "speech", "rewards", "scoring", "microbatches")
+OLDEST_TESTED, NEWEST_TESTED = (0, 20), (1, 20)  # for messages alone: the source decides what is edited
 
 
 def patch(module: ModuleType) -> None:
+    """Make every edit that this release of TRL needs, or none. Safe to call again."""
+    release = sys.modules["trl"].__version__
+    oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST_TESTED, NEWEST_TESTED))
+    for name in HOOK_MODULES:  # the edited code finds them as attributes of the package
+        import_module(f"{grpo.__name__}.{name}")
     try:
-        chosen = installed_edits()
-        seams = "fastmm.patches.grpo.hooks" if chosen is edits.EDITS else "fastmm.patches.grpo.padded_batches"
-        rewrite_in_place(module, CLASS, chosen, edits, seams)
+        apply.rewrite_in_place(module, CLASS, edits.EDITS, edits, grpo)
     except NoMatch as reason:
         raise PatchError(
-            f"fastmm cannot patch TRL {sys.modules['trl'].__version__}: {reason}. TRL was left as it is, and would "
-            f"train on media wrongly. fastmm supports TRL {edits.SUPPORTED}: pip install 'trl==1.20.*'"
+            f"fastmm cannot patch TRL {release}: {reason}. TRL was left as it is, and would train on media wrongly. "
+            f"fastmm supports TRL {oldest} to {newest}: pip install 'trl>={oldest},<={newest}.99'"
         ) from None
-    if chosen is not edits.EDITS:
-        older = import_module(seams)
-        import_module("fastmm.patches.compat.kbit").leave_adapters_trainable()
-        for name, seam in edits.INHERITED.items():
-            _override(getattr(module, CLASS), name, getattr(older, seam))
+    for method, hook in edits.WRAPPED.items():
+        apply.wrap_method(getattr(module, CLASS), method, getattr(sys.modules[f"{grpo.__name__}.hooks"], hook))
+    leave_adapters_trainable()
+    if not OLDEST_TESTED <= Version(release).release[:2] <= NEWEST_TESTED:
+        warn_once(
+            f"TRL {release} is outside the releases that fastmm was tested on ({oldest} to {newest}). "
+            "Every edit fits it, so training goes on."
+        )
 
 
-def _override(owner: type, name: str, seam: Callable[..., Any]) -> None:
-    """As `Intercept`, for a method that the class only inherits, and so has no source to edit."""
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return seam(self, getattr(super(owner, self), name), *args, **kwargs)
-
-    setattr(owner, name, method)
+def applied_edits() -> tuple[str, dict[str, bool]]:
+    """The file that holds the rewritten source, and whether each change that this TRL needs is in effect."""
+    module = import_module("trl.trainer.grpo_trainer")
+    trainer = getattr(module, CLASS)
+    applied = {}
+    for edit in triggered(inspect.getsource(module), CLASS, edits.EDITS):
+        applied[f"{edit.name} ({edit.method})"] = apply.is_rewritten(module, CLASS, edit.method)
+    for method in edits.WRAPPED:
+        applied[f"wrap the method ({method})"] = apply.is_wrapped(trainer, method)
+    applied["fastmm's settings (GRPOConfig)"] = hasattr(module.GRPOConfig, "use_vision")
+    return apply.source_file(trainer, edits.ROLLOUT), applied

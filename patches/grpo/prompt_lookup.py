@@ -1,127 +1,145 @@
-"""The seams at which TRL would run the processor."""
+"""Finding each row's `Prompt` at the places where TRL would run the processor again."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from accelerate.utils import gather_object
+from PIL.Image import Image
 
-from fastmm.engine.generation.sampler import Completion
 from fastmm.media.sources import describe
-from fastmm.modalities import MEDIA
-from fastmm.patches.grpo.rows import Intake
-from fastmm.patches.grpo.microbatches import PROMPTS
-from fastmm.patches.grpo.token_ids import PromptIds
+from fastmm.patches.grpo.rows import LoadedRow, Messages, RowLoader
+from fastmm.patches.grpo.token_ids import prompt_of
+from fastmm.patches.grpo.trl_adapter import Tools
 from fastmm.prompts import messages
+from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.messages import Part
 from fastmm.prompts.prompt import Prompt
 
-Images = Sequence[Sequence[Any] | None] | None  # as TRL holds them: a list for each row
+RowImages = Sequence[Image] | None
+Images = Sequence[RowImages] | None  # as TRL holds them
 Result = TypeVar("Result")
 
 
-def tokenize(trainer: Any, prompts: Sequence[Any]) -> tuple[list[PromptIds], Images, dict[str, Any]]:
-    """Each row's ids and images. The empty dict is where TRL would hold the batch's media tensors."""
-    intake: Intake = trainer.fastmm.intake
-    if trainer.environment_factories is None:
-        tools = [trainer.tools] * len(prompts)
-    else:
-        tools = [trainer._env_tools[name] for name in trainer._batch_environments]
-    taken = intake.taken if len(intake.taken) == len(prompts) else [None] * len(prompts)
+def from_messages(
+    loader: RowLoader, rows: Sequence[LoadedRow], conversations: Sequence[Messages], tools: Sequence[Tools]
+) -> list[Prompt]:
+    """The loaded rows' prompts, or new ones where an environment, a tool or a subclass has changed the messages."""
 
-    def encode(prompt: Any, parts: Sequence[Part], tools: Any, taken: Any) -> Prompt:
-        """The intake has already done this, unless an environment or a subclass has changed the prompt since."""
-        if taken and taken.prompt and messages.same(_comparable(prompt), _comparable(taken.row["prompt"])):
-            return taken.prompt
-        return intake.encode(prompt, tools)
+    def find(conversation: Messages, _media: list[Part], tools: Tools, row: LoadedRow | None) -> Prompt:
+        if row is not None and row.prompt is not None and _same_messages(conversation, row.fields["prompt"]):
+            return row.prompt
+        return loader.encode(conversation, tools)
 
-    encoded = _once_per_run(encode, zip(prompts, map(messages.media_parts, prompts), tools, taken, strict=True))
-    return [PromptIds(prompt.ids.tolist(), prompt) for prompt in encoded], _images(encoded), {}
+    known = rows if len(rows) == len(conversations) else [None] * len(conversations)
+    media = map(messages.media_parts, conversations)  # equal strings may stand for different media
+    return _once_per_group(find, zip(conversations, media, tools, known, strict=True))
 
 
-def prompts_for_sampling(trainer: Any, ids: Sequence[list[int]], images: Images) -> list[Prompt]:
-    """The handles on `ids`. After a tool call there are more tokens, and perhaps more images."""
+def for_sampling(builder: PromptBuilder, prompt_ids: Sequence[list[int]], images: Images) -> list[Prompt]:
+    """The prompts behind `prompt_ids`. After a tool call they have more tokens, and perhaps more images."""
 
-    def find(ids: list[int], handle: Prompt | None, images: Sequence[Any] | None) -> Prompt:
-        added = _added_images(handle, images)
-        if handle is None or added:
-            return trainer.fastmm.intake.encoder.adopt(ids, [*(handle.parts if handle else ()), *added])
-        return handle if len(ids) == len(handle) else handle.continued(ids[len(handle) :])
+    def find(ids: list[int], prompt: Prompt | None, row_images: RowImages) -> Prompt:
+        added = _added_images(prompt, row_images)
+        if prompt is None:
+            return builder.adopt(ids, added)
+        if added:
+            return builder.adopt(ids, [*prompt.parts, *added])
+        if len(ids) > len(prompt):
+            return prompt.continued(ids[len(prompt) :])
+        return prompt
 
-    return _once_per_run(find, zip(ids, _handles(ids), images or [None] * len(ids), strict=True))
+    handles = map(prompt_of, prompt_ids)
+    return _once_per_group(find, zip(prompt_ids, handles, images or [None] * len(prompt_ids), strict=True))
 
 
 def for_scoring(
-    trainer: Any,
-    prompts: Sequence[Any],
-    ids: Sequence[list[int]],
-    completions: Sequence[list[int]],
-    logprobs: Any,
+    builder: PromptBuilder,
+    conversations: Sequence[Messages],
+    prompt_ids: Sequence[list[int]],
+    completion_ids: Sequence[list[int]],
     images: Images,
-) -> tuple[dict[str, list[Prompt]], Images]:
-    """The very prompts that were sampled from, in place of TRL's second pass of the processor; and images to log."""
-    encoder = trainer.fastmm.intake.encoder
+) -> list[Prompt]:
+    """The very prompts that were sampled from, with the images that tools have returned since."""
 
-    def find(ids: list[int], handle: Prompt | None, parts: Sequence[Part]) -> Prompt:
-        return encoder.adopt(ids, parts) if handle is None else handle  # a rollout_func makes its own ids
+    def find(ids: list[int], prompt: Prompt | None, media: list[Part]) -> Prompt:
+        return builder.adopt(ids, media) if prompt is None else prompt
 
-    found = _once_per_run(find, zip(ids, _handles(ids), map(messages.media_parts, prompts), strict=True))
-    for row, seen in enumerate(images or ()):
-        if added := _added_images(found[row], seen):
-            whole = encoder.adopt([*ids[row], *completions[row]], [*found[row].parts, *added])
+    handles = map(prompt_of, prompt_ids)
+    found = _once_per_group(find, zip(prompt_ids, handles, map(messages.media_parts, conversations), strict=True))
+    for row, row_images in enumerate(images or ()):
+        added = _added_images(found[row], row_images)
+        if added:
+            whole = builder.adopt([*prompt_ids[row], *completion_ids[row]], [*found[row].parts, *added])
             found[row] = replace(whole, ids=found[row].ids, media_in_completion=True)
-    trainer.fastmm.watch.prompts = found
-    trainer.fastmm.watch.sampled(
-        found, list(map(Completion, completions, logprobs or ()))
-    )  # vLLM's or a rollout_func's
-    # TRL gathers the images only if there are some, so every process must agree on that, or they hang.
-    images = images or _images(found) or [None] * len(found)
-    return {PROMPTS: found}, images if any(gather_object([any(images)])) else None
+    return found
 
 
-def for_logs(trainer: Any, redact: Callable[[Any], Any], entries: Any) -> Any:
-    """TRL's tables know only images, and cannot store a video or a sound. These are logged by name."""
-
-    def named(entry: Any) -> Any:
-        if isinstance(entry, list):
-            return [named(item) for item in entry]
-        if isinstance(entry, dict) and entry.get("type") in MEDIA[1:]:
-            return {"type": entry["type"], entry["type"]: describe(entry.get(entry["type"]))}
-        return (
-            {**entry, "content": named(entry["content"])} if isinstance(entry, dict) and "content" in entry else entry
-        )
-
-    return redact(named(entries))
-
-
-def _comparable(prompt: Any) -> Any:
-    return prompt if isinstance(prompt, str) else messages.with_parts(prompt)
-
-
-def _handles(ids: Sequence[list[int]]) -> list[Prompt | None]:
-    return [getattr(row, "prompt", None) for row in ids]
-
-
-def _pictures(prompt: Prompt | None) -> list[Any]:
-    return [part.medium for part in (prompt.parts if prompt else ()) if part["type"] == "image"]
-
-
-def _images(prompts: Sequence[Prompt]) -> Images:
-    """For TRL's logs and for vLLM."""
+def images_of(prompts: Sequence[Prompt]) -> Images:
     images = [_pictures(prompt) or None for prompt in prompts]
     return images if any(images) else None
 
 
-def _added_images(prompt: Prompt | None, images: Sequence[Any] | None) -> list[Part]:
+def images_to_log(prompts: Sequence[Prompt], images: Images) -> Images:
+    """A list for each row. TRL gathers them only if there are some, so all processes must agree, or they hang."""
+    lists = [list(row_images or ()) for row_images in images or map(_pictures, prompts)]
+    if any(gather_object([any(lists)])):
+        return lists
+    return None
+
+
+def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
+    """For releases that render the prompts first: in full for vLLM, and otherwise only for the logs."""
+    texts = []
+    for row in rows:
+        assert row.prompt is not None  # those releases have no environments
+        texts.append(loader.trl.tokenizer.decode(row.prompt.ids, skip_special_tokens=not loader.trl.uses_vllm))
+    return texts
+
+
+def gather_for_logs(gather: Callable[[Any], Any], entries: object) -> object:
+    """TRL's tables know only images, and cannot store a video or a sound. These are logged by name."""
+    return gather(_with_media_named(entries))
+
+
+def _with_media_named(entry: object) -> object:
+    if isinstance(entry, list):
+        return [_with_media_named(item) for item in entry]
+    if not isinstance(entry, dict):
+        return entry
+    kind = entry.get("type")
+    if kind in ("video", "audio"):
+        return {"type": kind, kind: describe(entry.get(kind))}
+    if "content" in entry:
+        return {**entry, "content": _with_media_named(entry["content"])}
+    return entry
+
+
+def _same_messages(left: Messages, right: Messages) -> bool:
+    """Text counts the same, whether it is a message's whole content or its one part."""
+    if isinstance(left, str) or isinstance(right, str):
+        return messages.same(left, right)
+    return messages.same(messages.with_parts(left), messages.with_parts(right))
+
+
+def _pictures(prompt: Prompt) -> list[Image]:
+    return [part.medium for part in prompt.parts if part["type"] == "image"]
+
+
+def _added_images(prompt: Prompt | None, images: RowImages) -> list[Part]:
     """TRL appends the images that tools return to the prompt's own."""
-    return [{"type": "image", "image": image} for image in (images or ())[len(_pictures(prompt)) :]]
+    own = 0 if prompt is None else len(_pictures(prompt))
+    return [{"type": "image", "image": image} for image in (images or ())[own:]]
 
 
-def _once_per_run(function: Callable[..., Result], arguments: Iterable[tuple[Any, ...]]) -> list[Result]:
-    """`function(*a)` for each `a`. TRL repeats a row for its group, and an equal `a` gets the very same result."""
+def _once_per_group(function: Callable[..., Result], calls: Iterable[tuple[object, ...]]) -> list[Result]:
+    """Call `function` with each tuple of arguments. The equal rows of a group all get the very same result."""
     results: list[Result] = []
     previous = None
-    for current in arguments:
-        results.append(results[-1] if messages.same(current, previous) else function(*current))
-        previous = current
+    for arguments in calls:
+        if messages.same(arguments, previous):
+            results.append(results[-1])
+        else:
+            results.append(function(*arguments))
+        previous = arguments
     return results

@@ -9,144 +9,199 @@ from accelerate.utils import gather_object
 from fastmm.errors import RowError
 from fastmm.models.structure import ModelStructure, context_length
 from fastmm.notices import logger, warn_once
-from fastmm.patches.grpo.dataloader import TICKET, Ticket
+from fastmm.patches.grpo.dataloader import PENDING, PendingRow
 from fastmm.patches.grpo.failures import failing_together
+from fastmm.patches.grpo.trl_adapter import Batch, Tools, TrlAdapter
 from fastmm.prompts import messages
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import RenderedPrompt
+from fastmm.prompts.messages import Conversation, RenderedPrompt
 from fastmm.prompts.prompt import Prompt
 
 MAX_SKIPS_IN_A_ROW = 100
 MAX_SKIPS_NAMED = 10
 
+Messages = Conversation | str  # what TRL calls a prompt
+
 
 @dataclass(frozen=True, eq=False)
-class Taken:
-    row: dict[str, Any]  # its prompt has the decoded media in place
+class LoadedRow:
+    """A dataset's row, which all the rows of its group share."""
+
+    fields: Batch  # its "prompt" has the decoded media in place
     prompt: Prompt | None  # None when a rollout_func or an environment has the last word on it
 
 
-class Intake:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, args, structure = trainer, trainer.args, ModelStructure(trainer.model)
-        settings = MediaSettings(**{field.name: getattr(args, field.name) for field in fields(MediaSettings)})
-        self.template_options = dict(trainer.chat_template_kwargs)
-        for spelling in ("use_audio_in_video", "load_audio_from_video"):
-            if self.template_options.pop(spelling, False):
-                settings = replace(settings, use_audio_in_video=True)
-        wish = getattr(structure.base, "max_seq_length", None)
-        budget = Budget(
-            context_length(structure.base.config), args.max_completion_length or 1, args.max_prompt_length, wish
-        )
-        self.encoder = PromptBuilder(
-            trainer.processing_class, structure.placeholder_ids, settings, _leaving_room(budget)
-        )
-        self.taken: list[Taken] = []  # the batch that is being generated for
-        self.skipped = 0
-        self._last_good: Taken | None = None
+class RowLoader:
+    """Turns rows into prompts under the trainer's settings, and applies `on_bad_row`."""
 
-    def prepare(self, row: Mapping[str, Any]) -> Any:
-        """The row's prompt with its media in place and decoded. This runs in a background thread."""
-        if "prompt" not in row and self._trainer.environment_factories is not None:  # the environment writes it
+    def __init__(self, trl: TrlAdapter) -> None:
+        self.trl = trl
+        self._template_options = trl.chat_template_kwargs
+        settings = MediaSettings(**{field.name: getattr(trl.args, field.name) for field in fields(MediaSettings)})
+        for spelling in ("use_audio_in_video", "load_audio_from_video"):
+            if self._template_options.pop(spelling, False):
+                settings = replace(settings, use_audio_in_video=True)
+        model = ModelStructure(trl.model).base
+        self.builder = PromptBuilder.for_model(model.config, trl.processor, settings, _budget(trl))
+        self._skipped = 0
+        self._last_good: LoadedRow | None = None
+
+    def decode(self, row: Mapping[str, Any]) -> Messages | None:
+        """The row's messages, with its media in place and decoded. This runs in a background thread."""
+        if "prompt" not in row and self.trl.environments_write_prompts:
             if not any(messages.column_media(row).values()):
                 return None
             row = {**row, "prompt": [{"role": "user", "content": ""}]}
-        prompt, decoder = messages.prompt_with_media(row), self.encoder.media_loader
+        prompt = messages.prompt_with_media(row)
+        media_loader = self.builder.media_loader
+
         if not messages.media_parts(prompt):
-            for kind in set(messages.idle_tags(prompt)) & set(decoder.kinds):
+            for kind in set(messages.idle_tags(prompt)) & set(media_loader.kinds):
                 warn_once(f"A prompt has the tag <{kind}>, but the data have no `{kind}s` column, so it stays as text.")
             return row["prompt"]
-        if self._trainer.args.use_vision is False:
+        if self.trl.args.use_vision is False:
             warn_once("use_vision=False: the dataset holds media, and training uses its text alone.")
             return str(prompt) if isinstance(prompt, str) else messages.text_only(prompt)
-        if not decoder.kinds:
+        if not media_loader.kinds:
             raise RowError(
-                f"The row holds media, but processing_class is a {type(decoder.processor).__name__}, which reads "
+                f"The row holds media, but processing_class is a {type(self.trl.processor).__name__}, which reads "
                 "only text. Pass the model's processor, or set use_vision=False to train on the text alone."
             )
         if not isinstance(prompt, str):
-            return decoder.conversation(prompt)
+            return media_loader.conversation(prompt)
         rendered = RenderedPrompt(prompt)
-        rendered.parts = decoder.parts(messages.media_parts(prompt))
+        rendered.parts = media_loader.parts(messages.media_parts(prompt))
         return rendered
 
-    def encode(self, prompt: Any, tools: Any) -> Prompt:
-        options = {"tools": tools or None, "chat_template": self._trainer.chat_template, **self.template_options}
-        if self._trainer.fastmm.before_trl_1 and messages.ends_in_answer(prompt):  # as TRL before 1 does
+    def encode(self, conversation: Messages, tools: Tools) -> Prompt:
+        """Run the processor on one conversation."""
+        options = {"tools": tools or None, "chat_template": self.trl.chat_template, **self._template_options}
+        if self._is_continued(conversation):
             options["continue_final_message"] = True
-        encoded = self.encoder.encode(prompt, **options)
-        for topic, note in encoded.notes.items():
-            warn_once(note, topic)
-        return encoded
+        return announced(self.builder.encode(conversation, **options))
 
-    def take(self, rows: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        """The rows as TRL should see them. If one process finds a bad row, all raise, so that all can save."""
-        self.taken = []
+    def load(self, rows: Sequence[Batch]) -> list[LoadedRow]:
+        """If one process finds a bad row, all of them raise, so that all can take part in saving."""
+        loaded: list[LoadedRow] = []
         with failing_together(RowError):
-            for at, row in enumerate(rows):
-                repeated = at > 0 and (
-                    row[TICKET] is rows[at - 1][TICKET] if TICKET in row else messages.same(row, rows[at - 1])
-                )
-                self.taken.append(self.taken[-1] if repeated else self._take_or_skip(row))
-        if self._trainer.args.on_bad_row == "skip":
-            mode = "train" if self._trainer.model.training else "eval"
-            self._trainer._metrics[mode]["skipped_rows"] = [max(gather_object([self.skipped]))]
+            for position, row in enumerate(rows):
+                if position > 0 and _same_row(row, rows[position - 1]):
+                    loaded.append(loaded[-1])
+                else:
+                    loaded.append(self._load_or_skip(row))
+        if self.trl.args.on_bad_row == "skip":
+            self.trl.metrics["skipped_rows"] = [max(gather_object([self._skipped]))]
+        return loaded
 
-        # As in TRL, if any row has media then every content is a list. Each row gets its own list, for tools to extend.
-        with_media = any(messages.media_parts(taken.row.get("prompt", "")) for taken in dict.fromkeys(self.taken))
-        rows = [dict(taken.row) for taken in self.taken]
+    def for_trl(self, loaded: Sequence[LoadedRow]) -> list[Batch]:
+        """A copy of each row with messages of its own, which tools and environments may add to."""
+        has_media = any(messages.media_parts(row.fields.get("prompt", "")) for row in dict.fromkeys(loaded))
+        rows = [dict(row.fields) for row in loaded]
         for row in rows:
-            if isinstance(row.get("prompt"), list):
-                row["prompt"] = messages.with_parts(row["prompt"]) if with_media else list(row["prompt"])
+            conversation = row.get("prompt")
+            if not isinstance(conversation, list):
+                continue
+            if has_media:  # as in TRL, every content is then a list of parts
+                conversation = messages.with_parts(conversation)
+            conversation = list(map(_own_message, conversation))
+            if self._is_continued(conversation):  # TRL joins this turn to the completion, as a string
+                conversation[-1:] = messages.text_only(conversation[-1:])
+            row["prompt"] = conversation
         return rows
 
-    def _take_or_skip(self, row: Mapping[str, Any]) -> Taken:
-        for candidate in self._with_substitutes(row):
+    def _is_continued(self, conversation: Messages) -> bool:
+        return messages.ends_in_answer(conversation) and self.trl.continues_final_answer
+
+    def _load_or_skip(self, row: Batch) -> LoadedRow:
+        for candidate in _with_substitutes(row):
             try:
-                self._last_good = self._take(candidate)
+                self._last_good = self._load(candidate)
             except RowError as error:
-                number = getattr(candidate.get(TICKET), "number", None)
-                fault = RowError(str(error) if number is None else f"Row {number}: {error}")
-                if self._trainer.args.on_bad_row != "skip":
+                fault = _naming_the_row(candidate, error)
+                if self.trl.args.on_bad_row != "skip":
                     raise RowError(f"{fault} To pass over such rows, set on_bad_row='skip'.") from error
-                self.skipped += 1
-                if self.skipped <= MAX_SKIPS_NAMED:
+                self._skipped += 1
+                if self._skipped <= MAX_SKIPS_NAMED:
                     logger.warning(f"{fault} It is skipped; the metric skipped_rows counts all such rows.")
             else:
                 return self._last_good
-        feed = getattr(row.get(TICKET), "feed", None)
-        if self._last_good is None or (feed is not None and feed.indexable):
-            raise RowError(f"No readable row was found to take a skipped row's place. {fault}")
-        return self._last_good  # a stream has no next row to give
 
-    def _with_substitutes(self, row: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-        yield row
-        ticket: Ticket | None = row.get(TICKET)
-        if ticket and ticket.feed.indexable and ticket.number is not None:
-            for distance in range(1, min(len(ticket.feed), MAX_SKIPS_IN_A_ROW)):
-                yield ticket.feed.row_after(ticket.number, distance)
+        is_streamed = PENDING not in row or not row[PENDING].dataset.is_indexable
+        if is_streamed and self._last_good is not None:  # a stream has no next row to give
+            return self._last_good
+        raise RowError(f"No readable row was found to take a skipped row's place. {fault}")
 
-    def _take(self, row: Mapping[str, Any]) -> Taken:
-        row, trainer = dict(row), self._trainer
-        ticket = row.pop(TICKET, None)
-        prompt = self.prepare(row) if ticket is None else ticket.prompt.result()
-        if prompt is not None:
-            row["prompt"] = prompt
-        if trainer.rollout_func is not None or trainer.environment_factories is not None:
-            return Taken(row, None)
-        if trainer.use_vllm and any(part["type"] != "image" for part in messages.media_parts(prompt)):
+    def _load(self, row: Batch) -> LoadedRow:
+        row = dict(row)
+        pending = row.pop(PENDING, None)
+        conversation = self.decode(row) if pending is None else pending.messages.result()
+        if conversation is None:
+            return LoadedRow(row, None)
+        row["prompt"] = conversation
+        if self.trl.has_rollout_func or self.trl.has_environments:
+            return LoadedRow(row, None)
+        if self.trl.uses_vllm:
+            self._refuse_what_vllm_would_miss(conversation)
+        return LoadedRow(row, self.encode(conversation, self.trl.tools))
+
+    def _refuse_what_vllm_would_miss(self, conversation: Messages) -> None:
+        kinds = {part["type"] for part in messages.media_parts(conversation)}
+        if kinds - {"image"}:
             raise RowError("TRL sends vLLM no video or audio, so it would sample without them. Set use_vllm=False.")
-        return Taken(row, self.encode(prompt, trainer.tools))
+        if kinds and not self.trl.sends_token_ids_to_vllm:
+            raise RowError(
+                "This release of TRL lets vLLM process images by itself, so fastmm sends it only text. "
+                "Set use_vllm=False, or pip install --upgrade trl."
+            )
 
 
-def _leaving_room(budget: Budget) -> Budget:
-    """A completion limit as long as the context means no limit. It must not leave every prompt without room."""
-    if budget.context is None or budget.completion < budget.context:
-        return budget
-    warn_once(
-        f"max_completion_length={budget.completion} is beyond the model's context of {budget.context}, "
-        "so completions end at the context."
-    )
-    return replace(budget, completion=budget.context // 2)
+def announced(prompt: Prompt) -> Prompt:
+    """Tell the user what was done to the prompt to make it fit."""
+    for topic, note in prompt.notes.items():
+        warn_once(note, topic)
+    return prompt
+
+
+def _budget(trl: TrlAdapter) -> Budget:
+    model = ModelStructure(trl.model).base
+    context = context_length(model.config)
+    completion = trl.args.max_completion_length or 1
+    if context is not None and completion >= context:  # that means no limit, and must leave the prompts some room
+        warn_once(
+            f"max_completion_length={completion} is beyond the model's context of {context}, "
+            "so completions end at the context."
+        )
+        completion = context // 2
+    return Budget(context, completion, trl.args.max_prompt_length, getattr(model, "max_seq_length", None))
+
+
+def _same_row(row: Batch, other: Batch) -> bool:
+    if PENDING in row:
+        return row[PENDING] is other[PENDING]
+    return messages.same(row, other)
+
+
+def _own_message(message: dict[str, Any]) -> dict[str, Any]:
+    """A copy that shares the media, and nothing that can be added to."""
+    message = dict(message)
+    if isinstance(message.get("content"), list):
+        message["content"] = list(message["content"])
+    return message
+
+
+def _with_substitutes(row: Batch) -> Iterator[Batch]:
+    """The row, and then those that follow it in its dataset."""
+    yield row
+    pending: PendingRow | None = row.get(PENDING)
+    if pending is None or pending.number is None or not pending.dataset.is_indexable:
+        return
+    for distance in range(1, min(len(pending.dataset), MAX_SKIPS_IN_A_ROW)):
+        yield pending.dataset.row_after(pending.number, distance)
+
+
+def _naming_the_row(row: Batch, error: RowError) -> str:
+    if PENDING in row and row[PENDING].number is not None:
+        return f"Row {row[PENDING].number}: {error}"
+    return str(error)

@@ -1,16 +1,16 @@
-"""The seam that gives TRL's loss its log-probs."""
+"""Scoring TRL's batch with the engine: in chunks, without the rows that cannot matter, and as one forward for DDP."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from fastmm.engine import phases
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.notices import warn_once
-from fastmm.patches.grpo import speech, zero_advantage
-from fastmm.patches.grpo.microbatches import prompts_to_keep
+from fastmm.engine.generation.sampler import Completion
+from fastmm.patches.grpo import diagnosis, microbatches, speech, zero_advantage
+from fastmm.patches.grpo.state import Microbatch, RunState, Sample, TokenScores
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
 
@@ -18,89 +18,124 @@ from fastmm.scoped import override_attr
 NO_GRAD_TOKENS = 8192
 
 
-def holds_prompts(entry: Any) -> bool:
-    return isinstance(entry, list) and bool(entry) and isinstance(entry[0], Prompt)
-
-
-def engine_takes(entry: Any) -> bool:
-    if not holds_prompts(entry):
-        warn_once(
-            "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
-            "should pass pixel_values=inputs['pixel_values'] to _get_per_token_logps_and_entropies."
-        )
-    return holds_prompts(entry)
-
-
-def score(
-    trainer: Any,
-    model: torch.nn.Module,
-    prompts: Sequence[Prompt],
-    input_ids: Tensor,
-    attention_mask: Tensor,
-    columns: int,
-    batch_size: int | None,
-    with_entropy: bool,
-    with_aux_loss: bool = False,
-    candidates: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Log-probs, entropies and the mixture-of-experts loss of the last `columns` tokens of each row."""
-    engine: Engine = trainer.fastmm.engine(model)
-    whole = ScoringBatch(prompts, input_ids[:, -columns:], attention_mask[:, -columns:].sum(1).tolist(), candidates)
+def scoring_batch(
+    engine: Engine, samples: Sequence[Sample], tokens: Tensor, lengths: list[int], candidates: Tensor | None
+) -> ScoringBatch:
+    prompts = [sample.prompt for sample in samples]
     if engine.runner.structure.frames:
-        whole = speech.replaying(whole)
-    training = torch.is_grad_enabled() and engine is trainer.fastmm.policy
-    idle = zero_advantage.idle_rows(trainer, whole) if training else []
-    rows = zero_advantage.without(whole, idle)
-    size = batch_size or len(prompts)
-    if not torch.is_grad_enabled() and not with_aux_loss:
-        size = max(size, NO_GRAD_TOKENS // input_ids.shape[1])
-    needed_later = prompts_to_keep(trainer, prompts, engine.kept) if torch.is_grad_enabled() else []
+        frames = speech.padded_frames([sample.completion for sample in samples], tokens, lengths)
+        return ScoringBatch(prompts, tokens, lengths, frames=frames)
+    return ScoringBatch(prompts, tokens, lengths, candidates)
 
-    def compute() -> tuple[Tensor, Tensor | None, Tensor | None]:
-        chunks = []
-        for start in range(0, len(prompts), size):
-            following = [] if torch.is_grad_enabled() else prompts[start + size : start + size + 1]
-            chunks.append(engine.score(rows[start : start + size], [*needed_later, *following], with_aux_loss))
-        logprobs, entropy = torch.cat([c.logprobs for c in chunks]), torch.cat([c.entropy for c in chunks])
-        if idle:
-            known = zero_advantage.for_the_metrics(trainer, engine, whole, idle)
-            logprobs, entropy = logprobs + known.logprobs, entropy + known.entropy
-        if training and (zero := zero_advantage.zero_gradients(trainer, engine, rows)) is not None:
-            logprobs = logprobs + zero
-        aux_loss = torch.stack([_aux_loss(engine, chunk) for chunk in chunks]).mean() if with_aux_loss else None
-        return logprobs, entropy if with_entropy else None, aux_loss
 
-    is_reference = trainer.model.training and not torch.is_grad_enabled() and trainer.beta
-    name = "reference" if is_reference else "policy"
-    with trainer.fastmm.policy.phases.running(getattr(phases, name.upper())), trainer.accelerator.autocast():
-        logprobs, entropy, aux_loss = _as_forward_of(model, compute, input_ids)
-        if torch.is_grad_enabled():
-            trainer.fastmm.watch.scored(rows, logprobs)
-            if not logprobs.requires_grad:  # no trainable weight was used: the backward has nothing to do
-                logprobs.requires_grad_()
-    return logprobs, entropy, aux_loss
+def chunk_size(batch_size: int, row_length: int, with_aux_loss: bool) -> int:
+    """How many rows to score at once. The auxiliary loss is a mean over chunks, so it needs TRL's own size."""
+    if torch.is_grad_enabled() or with_aux_loss:
+        return batch_size
+    return max(batch_size, NO_GRAD_TOKENS // row_length)
+
+
+def score_in_chunks(
+    run: RunState, engine: Engine, samples: list[Sample], batch: ScoringBatch, size: int, with_aux_loss: bool
+) -> TokenScores:
+    if torch.is_grad_enabled():
+        return _with_gradients(run, engine, samples, batch, size, with_aux_loss)
+    chunks = []
+    for start in range(0, len(samples), size):
+        next_prompt = batch.prompts[start + size : start + size + 1]  # its group may straddle the two chunks
+        chunks.append(engine.score(batch[start : start + size], next_prompt, with_aux_loss))
+    return _joined(engine, chunks, with_aux_loss)
+
+
+def _with_gradients(
+    run: RunState, engine: Engine, samples: list[Sample], batch: ScoringBatch, size: int, with_aux_loss: bool
+) -> TokenScores:
+    """The policy pass."""
+    is_policy = engine is run.policy
+    microbatch = _microbatch_of(run, samples)
+    skipped: list[int] = []
+    needed_later: list[Prompt] = []
+    if microbatch is not None:
+        needed_later = microbatches.prompts_to_keep(microbatch, engine.kept)
+        if is_policy:
+            skipped = zero_advantage.rows_to_skip(run.trl, microbatch, batch)
+    computed = zero_advantage.without(batch, skipped)
+
+    chunks = []
+    for start in range(0, len(samples), size):
+        chunks.append(engine.score(computed[start : start + size], needed_later, with_aux_loss))
+    scores = _joined(engine, chunks, with_aux_loss)
+    logprobs, entropies = scores.logps, scores.entropies
+    assert entropies is not None
+
+    if skipped:
+        known = zero_advantage.scores_for_metrics(engine, batch, skipped, _as_sampled(run, samples, batch))
+        logprobs = logprobs + known.logprobs
+        entropies = entropies + known.entropy
+    if is_policy:
+        logprobs = zero_advantage.with_zero_gradients(run, computed, logprobs)
+    if not logprobs.requires_grad:  # no trainable weight was used, and the backward pass has nothing to do
+        logprobs.requires_grad_()
+    if run.diagnosis is not None:
+        diagnosis.observe_logprobs(run, _as_sampled(run, samples, computed), logprobs)
+    return TokenScores(logprobs, entropies, scores.aux_loss)
+
+
+def _microbatch_of(run: RunState, samples: list[Sample]) -> Microbatch | None:
+    """None if a subclass scores other rows than those of the micro-batch that is being trained on."""
+    if run.microbatch is not None and run.microbatch.samples is samples:
+        return run.microbatch
+    return None
+
+
+def _as_sampled(run: RunState, samples: Sequence[Sample], batch: ScoringBatch) -> list[Completion | None]:
+    """For each row, what sampling found, if that was for these very tokens under the current weights."""
+    found: list[Completion | None] = []
+    for sample, tokens, length in zip(samples, batch.tokens.tolist(), batch.lengths, strict=True):
+        completion = sample.completion
+        is_current = sample.weights_version == run.weights_version
+        is_whole = completion.tokens == tokens[:length] and len(completion.logprobs or ()) == length
+        found.append(completion if is_current and is_whole else None)
+    return found
+
+
+def _joined(engine: Engine, chunks: Sequence[Scores], with_aux_loss: bool) -> TokenScores:
+    logprobs = torch.cat([chunk.logprobs for chunk in chunks])
+    entropies = torch.cat([chunk.entropy for chunk in chunks])
+    if not with_aux_loss:
+        return TokenScores(logprobs, entropies, None)
+    aux_losses = torch.stack([_aux_loss(engine, chunk) for chunk in chunks])
+    return TokenScores(logprobs, entropies, aux_losses.mean())
 
 
 def _aux_loss(engine: Engine, scores: Scores) -> Tensor:
-    """Over every row's prompt and completion, as if each row had been run whole."""
+    """The experts' load-balancing loss over every row's prompt and completion, as if each row had been run whole."""
     from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
     if not scores.routers:
         return scores.logprobs.new_zeros(())
-    chosen = engine.runner.structure.text_config.num_experts_per_tok
-    return load_balancing_loss_func(scores.routers, scores.routers[0].shape[1], chosen).to(scores.logprobs.device)
+    experts = scores.routers[0].shape[1]
+    experts_per_token = engine.runner.structure.text_config.num_experts_per_tok
+    return load_balancing_loss_func(scores.routers, experts, experts_per_token).to(scores.logprobs.device)
 
 
-def _as_forward_of(model: torch.nn.Module, compute: Callable[[], Any], example: Tensor) -> Any:
-    """DDP reduces gradients only if it saw one forward before the backward. Make `compute` that forward."""
+def as_forward_of(model: nn.Module, compute: Callable[[], TokenScores], example: Tensor) -> TokenScores:
+    """DDP reduces gradients only if it saw one forward pass before the backward pass. Make `compute` that pass."""
     model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, torch.nn.parallel.DistributedDataParallel) or not torch.is_grad_enabled():
+    if not isinstance(model, DistributedDataParallel) or not torch.is_grad_enabled():
         return compute()
-    inner, own_forward = model.module, model.module.forward
+    inner = model.module
+    own_forward = inner.forward
 
-    def forward(_: Tensor) -> Any:
+    def forward(_: Tensor) -> tuple[Tensor | None, ...]:
         with override_attr(inner, "forward", own_forward):
-            return compute()
+            scores = compute()
+        return scores.logps, scores.entropies, scores.aux_loss  # DDP looks for tensors in a tuple
 
     with override_attr(inner, "forward", forward):
-        return model(example)
+        return TokenScores(*model(example))
+
+
+def leave_checkpointing_on(switch_off: Callable[..., object], *args: object) -> AbstractContextManager[None]:
+    """Nothing is checkpointed without gradients anyway, and each switch back on leaves a hook on the model."""
+    return nullcontext()

@@ -1,122 +1,140 @@
-"""What fastmm keeps beside one trainer, and the settings that it reconciles when the trainer is built."""
+"""The values that one stage of a step hands to the next, and the state that lives beside a trainer."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeGuard
 
-import torch
-from transformers import TrainerCallback
+from torch import Tensor, nn
 
-from fastmm.engine import phases
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion
-from fastmm.models.fused import install_kernels
-from fastmm.models.gradient_checkpointing import checkpointing_setting
-from fastmm.models.hardware import avoid_quadratic_attention
-from fastmm.models.quantization import keep_weights_trainable
-from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
-from fastmm.patches.grpo.callbacks import Watch
-from fastmm.patches.grpo.rows import Intake
-from fastmm.patches.grpo.speech import SpeechIntake
-from fastmm.stack import checkpointing_field, switch_checkpointing
+from fastmm.health.diagnosis import Diagnosis
+from fastmm.patches.grpo.prompt_lookup import Images
+from fastmm.patches.grpo.rows import LoadedRow, RowLoader
+from fastmm.patches.grpo.token_ids import CompletionIds, PromptIds
+from fastmm.patches.grpo.trl_adapter import Batch, TrlAdapter
+from fastmm.prompts.prompt import Prompt
+
+# The entry of TRL's batch that holds each row's `Sample`. TRL shuffles and splits it with the rows, and passes it back
+# whenever it needs log-probs, and so does any subclass that was written for images.
+SAMPLES = "pixel_values"
 
 
-class Attachment(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._engines: dict[torch.nn.Module, Engine] = {}
-        self._optimizer: Any = None
-        self.before_trl_1 = False
-        self.starting_point: dict[torch.Tensor, torch.Tensor] = {}  # of the adapter, where TRL keeps no copy
-        self.completions: list[Completion] = []  # the latest
-        self.sampled_tokens = 0  # in this step
-        self.left_out: set[str] = set()  # the media, and "text", of this step's rows that were not computed
-        self.heard: dict[str, Any] = {}  # while the rewards run: the sound of a speech model's completions
-        self.intake = SpeechIntake(trainer) if ModelStructure(trainer.model).frames else Intake(trainer)
-        self.watch = Watch(trainer)
-        _refuse_unsupported(trainer)
-        _reconcile_checkpointing(trainer)
-        keep_weights_trainable(trainer.model)
-        install_kernels(trainer.model)
-        avoid_quadratic_attention()
-        self.has_dropout = any(isinstance(module, torch.nn.Dropout) and module.p for module in trainer.model.modules())
-        if self.has_dropout:
-            warn_once(
-                "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
-                "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
-            )
+@dataclass(frozen=True)
+class Tokenized:
+    """A batch's prompts, ready to sample from. The fields have the names of TRL's own variables."""
+
+    prompt_ids: list[PromptIds]
+    images: Images  # for vLLM and the logs
+    multimodal_fields: Batch = field(default_factory=dict)  # empty, since each `Prompt` holds its own media
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One round of sampling. The fields have the names of TRL's own variables, of which each release takes some."""
+
+    prompt_ids: Sequence[list[int]]
+    completion_ids: list[CompletionIds]
+    sampling_mask: list[list[list[int]]] | None  # a speech model's frames, which subclasses may expect to find here
+    logprobs: None = None  # TRL would take any for another sampler's, and correct for the difference
+    extra_fields: Batch = field(default_factory=dict)
+    forward_kwargs: Batch = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One row of a rollout. The rows of a group hold the same `prompt` object."""
+
+    prompt: Prompt
+    completion: Completion
+    weights_version: int | None  # of the weights whose log-probs `completion` holds; None if scoring may find others
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """The completions of one generation batch, in the order that the reward functions see."""
+
+    samples: list[Sample]
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [sample.prompt for sample in self.samples]
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [sample.completion for sample in self.samples]
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """The rows that are being trained on."""
+
+    samples: list[Sample]
+    advantages: Tensor
+    upcoming_prompts: list[Prompt]  # those of the later micro-batches that come before the weights change
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """What TRL's loss is given, under the names of TRL's own variables."""
+
+    logps: Tensor  # (rows, columns)
+    entropies: Tensor | None  # (rows, columns)
+    aux_loss: Tensor | None
+
+
+def holds_samples(entry: object) -> TypeGuard[list[Sample]]:
+    return isinstance(entry, list) and bool(entry) and isinstance(entry[0], Sample)
+
+
+@dataclass
+class RunState:
+    """What lives beside one trainer, as `trainer.fastmm`. The edited methods pass it to each hook."""
+
+    trl: TrlAdapter
+    row_loader: RowLoader
+    has_dropout: bool
+    starting_weights: dict[Tensor, Tensor]  # of the adapter, where the KL term needs them and TRL keeps no copy
+
+    # The latest result of each stage that TRL gives no way to pass on.
+    rows: list[LoadedRow] = field(default_factory=list)
+    rollout: Rollout | None = None
+    microbatch: Microbatch | None = None
+    reward_inputs: Batch = field(default_factory=dict)  # while the rewards run: what they get besides TRL's arguments
+
+    weights_version: int = 0  # rises whenever the weights may have changed
+    sampled_tokens: int = 0  # in this step
+    skipped_inputs: set[str] = field(default_factory=set)  # "text", and the media, of this step's skipped rows
+    diagnosis: Diagnosis | None = None
+    _engines: dict[nn.Module, Engine] = field(default_factory=dict)
 
     @property
     def policy(self) -> Engine:
-        return self.engine(self._trainer.model)
+        return self.engine(self.trl.model)
 
-    def engine(self, wrapped: torch.nn.Module) -> Engine:
-        """The engine for the policy or a separate reference model, however accelerate has wrapped it."""
-        trainer = self._trainer
-        model, policy = (
-            trainer.accelerator.unwrap_model(m, keep_torch_compile=False) for m in (wrapped, trainer.model)
-        )
+    def engine(self, wrapped: nn.Module) -> Engine:
+        """The engine of the policy or of a separate reference model, however accelerate has wrapped it."""
+        model = self._unwrapped(wrapped)
         if model not in self._engines:
-            role = "policy" if model is policy else "reference"
-            head_in_fp32 = getattr(trainer.args, "cast_lm_head_to_fp32", False)
-            self._engines[model] = Engine(model, trainer.temperature, head_in_fp32, role)
-            self.refresh_towers()
+            role = "policy" if model is self._unwrapped(self.trl.model) else "reference"
+            head_in_fp32 = getattr(self.trl.args, "cast_lm_head_to_fp32", False)
+            self._engines[model] = Engine(model, self.trl.temperature, head_in_fp32, role)
+            self.refresh_encoder_caches()
         return self._engines[model]
 
-    def refresh_towers(self) -> None:
-        policy = self.policy.runner.encoder_cache
-        policy.refresh()
+    def refresh_encoder_caches(self) -> None:
+        """Drop the results of an encoder that has changed, and let the reference model share the policy's."""
+        shared = self.policy.runner.encoder_cache
+        shared.refresh()
         for engine in self._engines.values():
-            if engine.runner.encoder_cache is not policy:
-                engine.runner.encoder_cache.share_with(policy)
+            if engine.runner.encoder_cache is not shared:
+                engine.runner.encoder_cache.share_with(shared)
 
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.on_pre_optimizer_step()  # an interrupted run may have left prompts read
-        optimizer = self._trainer.optimizer
-        if optimizer is not self._optimizer:
-            self._optimizer, optimizer.step = optimizer, self.policy.phases.running(phases.OPTIMIZER)(optimizer.step)
-
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.policy.phases.read()  # an evaluation is no part of a step
-        self.sampled_tokens = 0
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        """This process's own figures, which TRL averages over the steps between two logs."""
-        seconds, metrics = self.policy.phases.read(), self._trainer._metrics["train"]
-        for name, value in seconds.items():
-            metrics[f"seconds/{name}"].append(value)
-        if self.sampled_tokens:
-            metrics["tokens_per_second/rollout"].append(self.sampled_tokens / seconds["rollout"])
-            metrics["tokens_per_second/step"].append(self.sampled_tokens / sum(seconds.values()))
-
-    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+    def weights_will_change(self) -> None:
+        """No keys, values or log-probs may outlive the weights that made them."""
+        self.weights_version += 1
         for engine in self._engines.values():
             engine.forget()
 
-
-def _refuse_unsupported(trainer: Any) -> None:
-    for name, enabled in (("DeepSpeed", trainer.is_deepspeed_enabled), ("FSDP", trainer.is_fsdp_enabled)):
-        if enabled:
-            raise NotImplementedError(
-                f"fastmm does not support {name}: it needs whole weights in each process. "
-                "Launch with plain DDP (accelerate launch --multi_gpu, or torchrun), or do not import fastmm."
-            )
-    if trainer.args.use_vision and not hasattr(trainer.processing_class, "tokenizer"):
-        raise ValueError(
-            f"use_vision=True needs a multimodal processor, but processing_class is a "
-            f"{type(trainer.processing_class).__name__}. Pass the processor from FastVisionModel.from_pretrained."
-        )
-
-
-def _reconcile_checkpointing(trainer: Any) -> None:
-    """It is on by default in the loader, so whichever of that and `GRPOConfig` departs from its default decides."""
-    args, setting = trainer.args, checkpointing_setting(trainer.model)
-    name = checkpointing_field(args)
-    if setting is False and getattr(args, name):
-        warn_once("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
-        vars(args).update({name: False, "gradient_checkpointing": False})
-    if setting and not getattr(args, name) and type(args).gradient_checkpointing is False:  # as in TRL 0.20
-        setattr(args, name, True)
-    if setting and not getattr(args, name):
-        switch_checkpointing(ModelStructure(trainer.model).base, False)
-    if getattr(args, name) and (getattr(args, f"{name}_kwargs") or {}).get("use_reentrant"):
-        warn_once("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")
+    def _unwrapped(self, model: nn.Module) -> nn.Module:
+        return self.trl.accelerator.unwrap_model(model, keep_torch_compile=False)

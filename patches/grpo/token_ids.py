@@ -1,12 +1,17 @@
-"""Token ids that TRL treats as a plain list, and that carry a handle to their `Prompt`."""
+"""Token ids that TRL treats as plain lists, and that carry a handle to what they came from."""
 
 from collections.abc import Iterable
-from typing import Any
 
+from fastmm.engine.generation.sampler import Completion
 from fastmm.prompts.prompt import Prompt
 
 
-class PromptIds(list[int]):
+class _TokenIds(list[int]):
+    def __reduce__(self) -> tuple[type, tuple[list[int]]]:
+        return list, (list(self),)  # other processes and vLLM get the ids alone
+
+
+class PromptIds(_TokenIds):
     """Token ids that begin with those of `prompt`. TRL's tool loop adds to them, and the handle stays."""
 
     def __init__(self, ids: Iterable[int], prompt: Prompt) -> None:
@@ -16,5 +21,22 @@ class PromptIds(list[int]):
     def __add__(self, more: list[int]) -> "PromptIds":  # type: ignore[override]
         return PromptIds([*self, *more], self.prompt)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)  # other processes and vLLM get the ids alone
+
+class CompletionIds(_TokenIds):
+    """The tokens of `completion`. A list that is cut or extended from these is a plain one."""
+
+    def __init__(self, completion: Completion) -> None:
+        super().__init__(completion.tokens)
+        self.completion = completion
+
+
+def prompt_of(ids: list[int]) -> Prompt | None:
+    """None for ids that vLLM or a `rollout_func` made."""
+    return ids.prompt if isinstance(ids, PromptIds) else None
+
+
+def completion_of(ids: list[int], logprobs: list[float] | None) -> Completion:
+    """All that the engine found while it sampled these tokens. For another sampler's tokens, its `logprobs`."""
+    if isinstance(ids, CompletionIds) and ids == ids.completion.tokens:
+        return ids.completion
+    return Completion(list(ids), logprobs)

@@ -1,62 +1,75 @@
-"""Leaving out the rows that cannot change the update: with no KL term, those whose advantage is 0."""
+"""Skipping the rows that cannot change the update: with no KL term, those whose advantage is 0."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
+from fastmm.engine.generation.sampler import Completion
 from fastmm.models.lora import is_audio
-from fastmm.patches.grpo.microbatches import current_batch
+from fastmm.models.structure import ModelStructure
+from fastmm.patches.grpo.state import Microbatch, RunState
+from fastmm.patches.grpo.trl_adapter import TrlAdapter
 
 
-def idle_rows(trainer: Any, rows: ScoringBatch) -> list[int]:
+def rows_to_skip(trl: TrlAdapter, microbatch: Microbatch, batch: ScoringBatch) -> list[int]:
     """Such a row adds a term of 0 to each of TRL's losses, and still counts in its normalisation."""
-    batch = current_batch(trainer, rows.prompts)
-    stock = next(owner for owner in reversed(type(trainer).__mro__) if "_compute_loss" in vars(owner))
-    own_loss = any(getattr(type(trainer), name) is not vars(stock)[name] for name in ("compute_loss", "_compute_loss"))
-    other_terms = trainer.beta or trainer.entropy_coef or trainer.use_adaptive_entropy or trainer.aux_loss_enabled
-    if batch is None or own_loss or other_terms or trainer.top_entropy_quantile < 1:
+    if trl.beta or trl.batch_dependent_term or trl.has_own_loss:
         return []
-    moving = batch["advantages"].reshape(len(rows.prompts), -1).any(1).tolist()
-    return [row for row, length in enumerate(rows.lengths) if length and not moving[row]]
+    has_advantage = microbatch.advantages.reshape(len(batch.prompts), -1).any(1).tolist()
+    return [row for row, length in enumerate(batch.lengths) if length and not has_advantage[row]]
 
 
-def without(rows: ScoringBatch, left_out: Sequence[int]) -> ScoringBatch:
-    return replace(rows, lengths=[0 if row in left_out else length for row, length in enumerate(rows.lengths)])
+def without(batch: ScoringBatch, rows: Collection[int]) -> ScoringBatch:
+    """The same batch, with these rows masked out."""
+    lengths = list(batch.lengths)
+    for row in rows:
+        lengths[row] = 0
+    return replace(batch, lengths=lengths)
 
 
-def for_the_metrics(trainer: Any, engine: Engine, rows: ScoringBatch, idle: Sequence[int]) -> Scores:
-    """The idle rows' values, and 0 for the others. Sampling found them, unless the weights have changed since."""
-    known = trainer.fastmm.watch.as_sampled(rows)
-    if any(known[row] is None or known[row].entropies is None for row in idle):
-        return engine.peek(without(rows, [row for row in range(len(known)) if row not in idle]))
-    values = torch.zeros(2, *rows.tokens.shape)
-    for row in idle:
-        values[:, row, : rows.lengths[row]] = torch.tensor([known[row].logprobs, known[row].entropies])
-    logprobs, entropy = values.to(rows.tokens.device)
+def scores_for_metrics(
+    engine: Engine, batch: ScoringBatch, skipped: Sequence[int], as_sampled: Sequence[Completion | None]
+) -> Scores:
+    """The skipped rows' values, and 0 for the others. Sampling found them, unless the weights have changed since."""
+    values = torch.zeros(2, *batch.tokens.shape)
+    for row in skipped:
+        completion = as_sampled[row]
+        if completion is None or completion.entropies is None:
+            others = set(range(len(batch.prompts))) - set(skipped)
+            return engine.peek(without(batch, others))
+        values[:, row, : batch.lengths[row]] = torch.tensor([completion.logprobs, completion.entropies])
+    logprobs, entropy = values.to(batch.tokens.device)
     return Scores(logprobs, entropy, ())
 
 
-def zero_gradients(trainer: Any, engine: Engine, rows: ScoringBatch) -> Tensor | None:
-    """In a step's last micro-batch: 0, as a function of the weights that the step's left-out rows would have used.
+def with_zero_gradients(run: RunState, computed: ScoringBatch, logprobs: Tensor) -> Tensor:
+    """In a step's last micro-batch, give a gradient of 0 to the weights that its skipped rows would have used.
 
     A gradient of 0 is not the same as none: Adam still moves with its momentum, and DDP waits for every gradient.
     """
-    kinds: set[str] = trainer.fastmm.left_out
-    for prompt, length in zip(rows.prompts, rows.lengths, strict=True):
-        kinds.update(() if length else ("text", *prompt.tokens))
-    if not kinds or not trainer.accelerator.sync_gradients:
-        return None
-    structure = engine.runner.structure
-    unused = (
-        module
-        for name, module in structure.media_modules.items()
-        if not structure.frames and not kinds & ({"audio"} if is_audio(name) else {"image", "video"})
-    )
-    spared = {weight for module in unused for weight in module.parameters()}
-    kinds.clear()
-    used = [weight for weight in structure.model.parameters() if weight.requires_grad and weight not in spared]
-    return 0 * torch.stack([w.reshape(-1)[0].float().to(rows.tokens.device) for w in used]).sum() if used else None
+    for prompt, length in zip(computed.prompts, computed.lengths, strict=True):
+        if not length:
+            run.skipped_inputs.update(["text", *prompt.tokens])
+    if not run.skipped_inputs or not run.trl.accelerator.sync_gradients:
+        return logprobs
+
+    weights = _weights_that_read(run.policy.runner.structure, run.skipped_inputs)
+    run.skipped_inputs.clear()
+    if not weights:
+        return logprobs
+    first_entries = [weight.reshape(-1)[0].float().to(logprobs.device) for weight in weights]
+    return logprobs + 0 * torch.stack(first_entries).sum()
+
+
+def _weights_that_read(structure: ModelStructure, inputs: set[str]) -> list[Tensor]:
+    """The trainable weights, without those of encoders that none of these kinds of input reaches."""
+    unused: set[Tensor] = set()
+    if not structure.frames:
+        for name, encoder in structure.media_modules.items():
+            accepted = {"audio"} if is_audio(name) else {"image", "video"}
+            if not inputs & accepted:
+                unused.update(encoder.parameters())
+    return [weight for weight in structure.model.parameters() if weight.requires_grad and weight not in unused]

@@ -1,12 +1,14 @@
-"""A small language for editing methods. It matches syntax trees, so formatting and comments do not count."""
+"""A small language for editing methods. It works on syntax trees, so formatting and comments do not count."""
 
 import ast
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-OURS = "_fastmm"  # the name under which edited code finds `seams`
+from fastmm.patches.rewriter.matchers import Matcher, is_call
 
-Test = Callable[[ast.AST], bool]
+HOOKS = "_fastmm"  # the global name under which edited code finds its hooks
+_RESULT = "_fastmm_result"
 
 
 class PatchError(RuntimeError):
@@ -17,31 +19,52 @@ class NoMatch(LookupError):
     """An edit does not fit the source."""
 
 
-def calls(name: str, *keywords: str) -> Test:
-    """Somewhere in the node is a call of the function or method `name`, with these keyword arguments."""
-    return lambda node: any(_is_call(inner, name, keywords) for inner in ast.walk(node))
+@dataclass(frozen=True)
+class Delegate:
+    """Code that hands a method's work to a hook, whatever the method's signature is.
+
+    The hook gets the method's own parameters by name, and returns an object. Of that object, the method returns the
+    attributes that its own `return` lists. A parameter or a result that is not named here is refused, since it may
+    stand for a feature that the hook would silently lose.
+    """
+
+    call: str  # the hook, with the arguments that come before the method's own
+    passes: tuple[str, ...]
+    returns: tuple[str, ...]
+    ignores: tuple[str, ...] = ()
+    only_if: str | None = None
+
+    def source(self, method: ast.FunctionDef) -> str:
+        parameters = _parameters(method)[1:]
+        results = _returned_names(method)
+        for kind, names, known in (
+            ("parameter", parameters, self.passes + self.ignores),
+            ("result", results, self.returns),
+        ):
+            unknown = sorted(set(names) - set(known))
+            if unknown:
+                raise NoMatch(f"fastmm does not know its {kind} {', '.join(unknown)}")
+
+        call = _parse_call(self.call)
+        for name in parameters:
+            if name in self.passes:
+                call.keywords.append(ast.keyword(name, ast.Name(name, ast.Load())))
+        returned = ", ".join(f"{_RESULT}.{name}" for name in results)
+        code = f"{_RESULT} = {ast.unparse(call)}; return {returned}"
+        return code if self.only_if is None else f"if {self.only_if}: {code}"
 
 
-def assigns(name: str) -> Test:
-    return lambda node: name in _names(node, ast.Store)
+Code = str | Delegate
 
 
-def mentions(word: str) -> Test:
-    """Somewhere in the node is an attribute, or a string, spelled `word`."""
-    return lambda node: any(
-        word == (inner.attr if isinstance(inner, ast.Attribute) else inner.value)
-        for inner in ast.walk(node)
-        if isinstance(inner, (ast.Attribute, ast.Constant))
-    )
-
-
-def statement(kind: type[ast.stmt], *tests: Test) -> Test:
-    return lambda node: isinstance(node, kind) and all(test(node) for test in tests)
+class Action(Protocol):
+    def apply(self, method: ast.FunctionDef) -> None:
+        """Change the method in place, or raise `NoMatch`."""
 
 
 @dataclass(frozen=True)
 class Prepend:
-    code: str
+    code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
         start = 0 if ast.get_docstring(method) is None else 1
@@ -50,7 +73,7 @@ class Prepend:
 
 @dataclass(frozen=True)
 class Append:
-    code: str
+    code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
         method.body += _parse(self.code, method)
@@ -58,7 +81,7 @@ class Append:
 
 @dataclass(frozen=True)
 class ReplaceBody:
-    code: str
+    code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
         method.body = _parse(self.code, method)
@@ -66,56 +89,100 @@ class ReplaceBody:
 
 @dataclass(frozen=True)
 class Replace:
-    """Replace the one outermost statement that passes `test`, or the whole block that it stands in."""
+    """Replace the one outermost statement that matches."""
 
-    test: Test
-    code: str
-    whole_block: bool = False
+    where: Matcher
+    code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
-        block, index = _only(method, self.test)
-        block[slice(None) if self.whole_block else slice(index, index + 1)] = _parse(self.code, method)
+        block, index = _find_one(method, self.where)
+        block[index : index + 1] = _parse(self.code, method)
+
+
+@dataclass(frozen=True)
+class ReplaceElse:
+    """Keep the first branch of the one outermost `if` that matches, and replace all its other branches."""
+
+    where: Matcher
+    code: Code
+
+    def apply(self, method: ast.FunctionDef) -> None:
+        block, index = _find_one(method, self.where)
+        branch = block[index]
+        assert isinstance(branch, ast.If)
+        branch.orelse = _parse(self.code, method)
 
 
 @dataclass(frozen=True)
 class Before:
-    test: Test
-    code: str
+    """Insert code before the one outermost statement that matches."""
+
+    where: Matcher
+    code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
-        block, index = _only(method, self.test)
+        block, index = _find_one(method, self.where)
         block[index:index] = _parse(self.code, method)
 
 
 @dataclass(frozen=True)
 class Intercept:
-    """Turn each call `function(...)` into `_fastmm.seam(self, function, ...)`."""
+    """Send each call of `function` through a hook: with `call="hook(a)"`, `function(b)` is `hook(a, function, b)`."""
 
     function: str
-    seam: str
+    call: str
 
     def apply(self, method: ast.FunctionDef) -> None:
-        found = [node for node in ast.walk(method) if isinstance(node, ast.Call) and _is_call(node, self.function)]
+        found = [node for node in ast.walk(method) if isinstance(node, ast.Call) and is_call(node, self.function)]
         if not found:
             raise NoMatch(f"it does not call {self.function}")
         for call in found:
-            call.args[:0] = [ast.Name("self", ast.Load()), call.func]
-            call.func = ast.Attribute(ast.Name(OURS, ast.Load()), self.seam, ast.Load())
+            hook = _parse_call(self.call)
+            call.args = [*hook.args, call.func, *call.args]
+            call.func = hook.func
+
+
+@dataclass(frozen=True)
+class Forbid:
+    """Change nothing, but refuse the method if the earlier edits have left a node that matches."""
+
+    what: Matcher
+
+    def apply(self, method: ast.FunctionDef) -> None:
+        for node in ast.walk(method):
+            if self.what(node):
+                raise NoMatch(f"it still has `{ast.unparse(node)[:100]}`")
 
 
 @dataclass(frozen=True)
 class Edit:
+    """One named change to one method.
+
+    An edit may be conditional, but is never optional: if `when` matches the unedited class, the edit must fit.
+    """
+
     name: str
     method: str
-    action: Prepend | Append | ReplaceBody | Replace | Before | Intercept
+    action: Action
+    when: Matcher | None = None
+
+
+def triggered(source: str, class_name: str, edits: Sequence[Edit]) -> list[Edit]:
+    """The edits that this source needs."""
+    owner = _find_class(source, class_name)
+    return [edit for edit in edits if edit.when is None or edit.when(owner)]
 
 
 def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
     """The edited methods of a class, without their decorators, as the source of a class of the same name."""
-    classes = [node for node in ast.parse(source).body if isinstance(node, ast.ClassDef) and node.name == class_name]
-    methods = {node.name: node for found in classes for node in found.body if isinstance(node, ast.FunctionDef)}
-    edited = {name: method for name, method in methods.items() if any(edit.method == name for edit in edits)}
-    with_cell = [method for method in edited.values() if _needs_class_cell(method)]
+    edits = triggered(source, class_name, edits)
+    edited_names = {edit.method for edit in edits}
+    methods = {}
+    for node in _find_class(source, class_name).body:
+        if isinstance(node, ast.FunctionDef) and node.name in edited_names:
+            methods[node.name] = node
+    had_class_cell = {name: _needs_class_cell(method) for name, method in methods.items()}
+
     for edit in edits:
         try:
             if edit.method not in methods:
@@ -124,50 +191,69 @@ def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
         except NoMatch as reason:
             raise NoMatch(f"the edit '{edit.name}' does not fit {class_name}.{edit.method}: {reason}") from None
 
-    for method in edited.values():
+    for name, method in methods.items():
         method.decorator_list = []
-        if method in with_cell and not _needs_class_cell(method):  # new code must have the old code's closure
+        if had_class_cell[name] and not _needs_class_cell(method):  # new code must have the old code's closure
             method.body.insert(0, ast.Expr(ast.Name("__class__", ast.Load())))
-    shell = ast.parse(f"class {class_name}: pass").body[0]
-    assert isinstance(shell, ast.ClassDef)
-    shell.body = list(edited.values())
+    shell = _find_class(f"class {class_name}: pass", class_name)
+    shell.body = list(methods.values())
     return ast.unparse(ast.fix_missing_locations(shell)) + "\n"
 
 
-def _parse(code: str, method: ast.FunctionDef) -> list[ast.stmt]:
+def _find_class(source: str, name: str) -> ast.ClassDef:
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            return node
+    raise NoMatch(f"there is no class {name}")
+
+
+def _parse(code: Code, method: ast.FunctionDef) -> list[ast.stmt]:
     """Parse new code, which may use only the names that the method already has."""
-    tree = ast.parse(code)
-    known = {OURS, *_names(method), *(node.arg for node in ast.walk(method) if isinstance(node, ast.arg))}
-    if missing := _names(tree) - known:
+    tree = ast.parse(code if isinstance(code, str) else code.source(method))
+    missing = _names(tree) - {HOOKS, _RESULT, *_names(method), *_parameters(method)}
+    if missing:
         raise NoMatch(f"it has no variable {', '.join(sorted(missing))}")
     return tree.body
 
 
-def _only(method: ast.FunctionDef, test: Test) -> tuple[list[ast.stmt], int]:
-    found = list(_outermost(method, test))
+def _parse_call(code: str) -> ast.Call:
+    call = ast.parse(code, mode="eval").body
+    assert isinstance(call, ast.Call)
+    return call
+
+
+def _find_one(method: ast.FunctionDef, where: Matcher) -> tuple[list[ast.stmt], int]:
+    """The block that holds the one outermost match, and the match's place in it."""
+    found = list(_outermost(method, where))
     if len(found) != 1:
         raise NoMatch(f"{len(found)} statements match, where one should")
     return found[0]
 
 
-def _outermost(node: ast.AST, test: Test) -> Iterator[tuple[list[ast.stmt], int]]:
+def _outermost(node: ast.AST, where: Matcher) -> Iterator[tuple[list[ast.stmt], int]]:
     for field in ("body", "orelse", "finalbody"):
         block = getattr(node, field, [])
         for index, child in enumerate(block):
-            if test(child):
+            if where(child):
                 yield block, index
             else:
-                yield from _outermost(child, test)
+                yield from _outermost(child, where)
 
 
-def _is_call(node: ast.AST, name: str, keywords: Sequence[str] = ()) -> bool:
-    if not isinstance(node, ast.Call) or name != getattr(node.func, "attr", getattr(node.func, "id", None)):
-        return False
-    return set(keywords) <= {keyword.arg for keyword in node.keywords}
+def _parameters(method: ast.FunctionDef) -> list[str]:
+    return [node.arg for node in ast.walk(method.args) if isinstance(node, ast.arg)]
 
 
-def _names(node: ast.AST, context: type[ast.expr_context] = ast.expr_context) -> set[str]:
-    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name) and isinstance(inner.ctx, context)}
+def _returned_names(method: ast.FunctionDef) -> list[str]:
+    """The variables that the method's last statement returns."""
+    last = method.body[-1]
+    if not isinstance(last, ast.Return) or not isinstance(last.value, ast.Tuple):
+        raise NoMatch("it does not end by returning a tuple")
+    return [ast.unparse(value) for value in last.value.elts]
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
 def _needs_class_cell(method: ast.FunctionDef) -> bool:

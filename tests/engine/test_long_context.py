@@ -101,7 +101,7 @@ def test_running_out_of_memory_names_the_phase_and_what_to_lower(checkpoint, mon
     here = {
         "sampling": lambda hidden: not model.training,
         "the reference pass": lambda hidden: model.active_adapter == "ref",
-        "the policy pass": lambda hidden: torch.is_grad_enabled() and trainer.fastmm.completions,
+        "the policy pass": lambda hidden: torch.is_grad_enabled() and trainer.fastmm.rollout,
     }.get(phase, lambda hidden: False)
     model.get_base_model().model.norm.register_forward_hook(lambda _, __, hidden: run_out() if here(hidden) else None)
     if phase == "the backward pass":

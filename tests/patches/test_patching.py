@@ -97,7 +97,7 @@ import fastmm
     "damage",
     [
         lambda text: text[: len(text) // 2],
-        lambda text: text.replace(b"_fastmm.attach(self)", b"pass"),
+        lambda text: text.replace(b"_fastmm.setup.attach(self)", b"pass"),
         lambda _: b"\xff",
     ],
     ids=["truncated", "edited", "binary"],
@@ -136,7 +136,7 @@ def test_a_traceback_shows_the_rewritten_line():
     with pytest.raises(TypeError) as caught:
         GRPOTrainer("unused", train_dataset=[1])
     frame = next(frame for frame in traceback.extract_tb(caught.tb) if frame.filename == patched_file())
-    assert "_fastmm.as_dataset(train_dataset)" in frame.line
+    assert "_fastmm.setup.as_dataset(train_dataset)" in frame.line
 
 
 def test_formatting_and_comments_do_not_change_the_rewrite():
@@ -151,10 +151,14 @@ def test_formatting_and_comments_do_not_change_the_rewrite():
         ("unwrapped_model.generate(", "unwrapped_model.produce(", "sample through the engine"),
         ("def _tokenize_prompts(", "def _encode(", "process each prompt alone"),
         ("prompt_ids_list", "ids_per_row", "reuse the sampled prompt"),
-        ("= permute_sequence_dict(", "= reorder(", "keep a group's rows together"),
+        ("= split_tensor_dict(", "= cut(", "keep a group's rows together"),
+        ("        compute_aux_loss=False,", "        compute_aux_loss=False, audio=None,", "score through.*audio"),
+        ("return completion_ids, logprobs, sampling_mask", "return completion_ids, routes", "sample through.*routes"),
+        ("dataset_images = images", "dataset_images = self.processing_class(images)", "no call of the processor"),
     ],
 )
-def test_a_missing_seam_is_named(old, new, edit):
+def test_an_edit_that_does_not_fit_is_named(old, new, edit):
+    assert old in SOURCE
     with pytest.raises(NoMatch, match=edit):
         rewrite(SOURCE.replace(old, new), "GRPOTrainer", EDITS)
 
@@ -162,7 +166,7 @@ def test_a_missing_seam_is_named(old, new, edit):
 @pytest.mark.slow
 def test_an_unknown_trl_is_refused_and_left_whole(tmp_path):
     shutil.copytree(Path(trl.__file__).parent, tmp_path / "trl")
-    (tmp_path / "trl/trainer/grpo_trainer.py").write_text(SOURCE.replace("= permute_sequence_dict(", "= reorder("))
+    (tmp_path / "trl/trainer/grpo_trainer.py").write_text(SOURCE.replace("= split_tensor_dict(", "= cut("))
     script = """
 import inspect
 from trl import GRPOConfig, GRPOTrainer
@@ -176,6 +180,16 @@ assert not hasattr(GRPOConfig, "use_vision")
 """
     message = python("-c", script, cwd=tmp_path)
     assert all(part in message for part in ("PatchError", "keep a group's rows", trl.__version__, "supports TRL"))
+
+
+def test_a_newer_release_that_every_edit_fits_trains_with_one_notice(checkpoint, monkeypatch, said):
+    patch.patch(grpo_trainer)
+    assert not said
+    monkeypatch.setattr(trl, "__version__", "1.21.0.dev0")
+    patch.patch(grpo_trainer)
+    patch.patch(grpo_trainer)
+    one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
+    assert sum("TRL 1.21.0.dev0 is outside the releases" in line for line in said) == 1
 
 
 @pytest.mark.slow

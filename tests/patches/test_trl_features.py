@@ -119,7 +119,7 @@ def test_an_environment_adds_its_observation_to_the_rows_images(checkpoint):
     processor.chat_template = qwen3_vl_chat_template
     trainer = make_trainer(model, processor, image_rows(2)[0], extra={"environment_factory": Room})
     trainer.train()
-    (prompt,) = set(trainer.fastmm.watch.prompts)
+    (prompt,) = set(trainer.fastmm.rollout.prompts)
     assert len(prompt.media["image_grid_thw"]) == 3 and "Look." in processor.decode(prompt.ids)
     assert trainer.fastmm.policy.path == "shared" and trainer.state.log_history[0]["grad_norm"] > 0
 

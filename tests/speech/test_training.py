@@ -65,6 +65,7 @@ def serving():
         server.server_close()
 
 
+@pytest.mark.every_family
 def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_checkpoints):
     model, tokenizer = load(speech_checkpoints / "base")
     nudge(model, 1)
@@ -107,7 +108,7 @@ def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_ch
     assert frames() == folded
 
 
-@pytest.mark.parametrize("kind", ["lora", "4-bit", "full"])
+@pytest.mark.parametrize("kind", [pytest.param("lora", marks=pytest.mark.every_family), "4-bit", "full"])
 def test_the_update_equals_a_plain_computation_one_row_at_a_time(speech_checkpoints, kind):
     def fresh(*seeds):
         options = {
@@ -126,7 +127,8 @@ def test_the_update_equals_a_plain_computation_one_row_at_a_time(speech_checkpoi
     def reward(waveforms, sample_rate, completions, **_):
         assert sample_rate == 24_000 and all(w.dtype == np.float32 and w.ndim == 1 for w in waveforms)
         assert completions[0] == f"({len(waveforms[0]) / 24_000:.2f} s of speech)"
-        seen.extend(zip(trainer.fastmm.watch.prompts, trainer.fastmm.completions, loudness(waveforms), strict=True))
+        rollout = trainer.fastmm.rollout
+        seen.extend(zip(rollout.prompts, rollout.completions, loudness(waveforms), strict=True))
         return loudness(waveforms)
 
     model, tokenizer = fresh(*start)

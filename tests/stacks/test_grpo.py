@@ -1,4 +1,4 @@
-"""GRPO on whichever stack is installed. `make test` runs this folder on each of the three."""
+"""GRPO on whichever stack is installed. `support/stacks.py` says which of these tests run on which stack."""
 
 import json
 import shutil
@@ -9,24 +9,28 @@ import trl
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
-from fastmm.cli.doctor import _patches
+from fastmm.patches.grpo.patch import applied_edits
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
 from support.media import frames
 from support.runs import Work, config, load, make_trainer, nudge, one_step, trainable
 
 FROZEN = {"finetune_vision_layers": False}
-before_trl_1 = pytest.mark.skipif(not trl.__version__.startswith("0."), reason="later versions do this themselves")
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava", "gemma3", "smolvlm"])
-def test_the_update_is_exact_for_0_1_and_3_images_with_lora_on_the_tower(checkpoint, family):
+def on_every_release(family):
+    return pytest.param(family, marks=pytest.mark.every_release)
+
+
+@pytest.mark.parametrize("family", [on_every_release("qwen2_5_vl"), "llava", "gemma3", "smolvlm"])
+def test_the_update_is_exact_for_0_1_and_3_images_with_lora_on_the_encoder(checkpoint, family):
     one_step(checkpoint(family), *image_rows(0, 1, 3), per_device_train_batch_size=3, temperature=0.8).assert_exact()
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "llava"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", on_every_release("llava")])
 def test_each_prompt_is_read_once_at_batch_size_one(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(2, 3), lora=FROZEN, per_device_train_batch_size=1)
     step.assert_exact()
@@ -58,6 +62,7 @@ def test_rows_from_a_file_in_another_layout(checkpoint, tmp_path):
     one_step(checkpoint("llava"), load_data(tmp_path / "rows.jsonl"), [[user("What?", picture(0))]]).assert_exact()
 
 
+@pytest.mark.every_release
 def test_a_model_given_by_name_trains_every_weight(checkpoint):
     one_step(checkpoint("llava"), *image_rows(2, 3), model=checkpoint("llava")).assert_exact()
 
@@ -78,14 +83,17 @@ def test_a_rendered_prompt_with_an_image_column(checkpoint):
     one_step(checkpoint("qwen2_5_vl"), rows, [meaning]).assert_exact()
 
 
-@before_trl_1
-def test_a_prompt_that_ends_in_the_assistants_turn_is_continued(checkpoint):
+@pytest.mark.every_release
+def test_a_prompt_that_ends_in_the_assistants_turn_is_continued_where_trl_does_that(checkpoint):
     turns = [user(picture(0), "What?"), {"role": "assistant", "content": [{"type": "text", "text": "It is"}]}]
     options = {"continue_final_message": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     meaning = [lambda processor: processor.apply_chat_template(turns, **options)]
+    if Version(trl.__version__) >= Version("0.26"):
+        meaning = [turns]
     one_step(checkpoint("llava"), [{"prompt": turns, "number": 0}], meaning).assert_exact()
 
 
+@pytest.mark.every_release
 def test_max_prompt_length_cuts_text_from_the_left_and_never_cuts_an_image(checkpoint, said):
     assert config().max_prompt_length is None
     rows, meanings = text_rows(2)
@@ -96,6 +104,7 @@ def test_max_prompt_length_cuts_text_from_the_left_and_never_cuts_an_image(check
         make_trainer(*load(checkpoint("llava")), image_rows(2)[0], max_prompt_length=16).train()
 
 
+@pytest.mark.every_release
 def test_any_of_the_checkpoints_end_tokens_counts_as_an_ending(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llava"), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 200))}))
@@ -104,6 +113,7 @@ def test_any_of_the_checkpoints_end_tokens_counts_as_an_ending(checkpoint, tmp_p
     assert step.trainer.state.log_history[0]["completions/clipped_ratio"] == 0
 
 
+@pytest.mark.every_release
 def test_evaluation_two_iterations_and_resuming(checkpoint, tmp_path):
     def trainer():
         settings = {"max_steps": 4, "num_iterations": 2, "learning_rate": 0.1, "beta": 0.1, "output_dir": str(tmp_path)}
@@ -120,6 +130,7 @@ def test_evaluation_two_iterations_and_resuming(checkpoint, tmp_path):
     torch.testing.assert_close(trainable(resumed.model), trainable(whole.model))
 
 
+@pytest.mark.every_release
 def test_a_bad_row_is_named_after_a_checkpoint_is_saved(checkpoint, tmp_path):
     rows = image_rows(1, 1)[0]
     rows[1]["images"] = [str(tmp_path / "gone.png")]
@@ -184,6 +195,7 @@ def _without_sharding(name):
     return create
 
 
-def test_the_doctor_finds_every_patch_applied():
-    lines, applied = _patches()
-    assert applied and len(lines) > 15
+@pytest.mark.every_release
+def test_every_edit_is_in_effect():
+    _, applied = applied_edits()
+    assert all(applied.values()) and len(applied) > 15

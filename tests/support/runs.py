@@ -50,16 +50,18 @@ def config(**settings):
 
 
 class Reward:
-    """Varies within each group, and remembers what it saw."""
+    """Varies within each group, apart from those of the rows in `constant_for`, and remembers what it saw."""
 
     __name__ = "reward"
 
-    def __init__(self):
+    def __init__(self, constant_for=()):
+        self.constant_for = constant_for
         self.seen = []  # (row number, completion ids, reward)
         self.prompts = []
 
     def __call__(self, prompts, completion_ids, number, **_):
         rewards = [float(sum(ids) % 5 + row % 2 / 2) for row, ids in enumerate(completion_ids)]
+        rewards = [1.0 if row in self.constant_for else reward for row, reward in zip(number, rewards, strict=True)]
         self.seen += zip(number, completion_ids, rewards, strict=True)
         self.prompts += prompts
         return rewards

@@ -81,6 +81,12 @@ RELEASES = {
     for release in releases.split()
 }
 
+# The other releases that the declared bounds admit. The edits are only fitted to these.
+EARLIER_PATCHES = [
+    *("0.22.0", "0.22.1", "0.23.0", "0.25.0", "0.26.0", "0.26.1", "0.27.0", "0.27.1", "0.29.0"),
+    *("1.5.0", "1.7.0", "1.9.0", "1.9.1", "1.14.0", "1.14.1"),
+]
+
 FEW_CASES = "tests/stacks -m every_release"
 ALL_CASES = "tests/stacks tests/sft"
 EVERY_FAMILY = "tests -m 'every_release or every_family'"

@@ -1,0 +1,61 @@
+"""Predicates on syntax trees, which say where an edit goes and whether it is needed."""
+
+import ast
+from collections.abc import Callable
+
+Matcher = Callable[[ast.AST], bool]
+
+
+def anywhere(matcher: Matcher) -> Matcher:
+    """Matches a node that is, or holds, a match of `matcher`."""
+    return lambda node: any(matcher(inner) for inner in ast.walk(node))
+
+
+def calls(name: str, *keywords: str) -> Matcher:
+    """The node holds a call of the function or method `name`, with these keyword arguments."""
+    return anywhere(lambda node: is_call(node, name, *keywords))
+
+
+def assigns(name: str) -> Matcher:
+    """The node assigns to the variable `name`."""
+    return anywhere(lambda node: isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store))
+
+
+def takes(name: str) -> Matcher:
+    """The node holds a parameter called `name`."""
+    return anywhere(lambda node: isinstance(node, ast.arg) and node.arg == name)
+
+
+def mentions(word: str) -> Matcher:
+    """The node holds an attribute, or a string, that is spelled `word`."""
+
+    def is_word(node: ast.AST) -> bool:
+        if isinstance(node, ast.Attribute):
+            return node.attr == word
+        return isinstance(node, ast.Constant) and node.value == word
+
+    return anywhere(is_word)
+
+
+def statement(kind: type[ast.stmt], *matchers: Matcher) -> Matcher:
+    """The node is a statement of this kind, and all of `matchers` match it."""
+    return lambda node: isinstance(node, kind) and all(matcher(node) for matcher in matchers)
+
+
+def method(name: str, *matchers: Matcher) -> Matcher:
+    """The node holds a method called `name`, and all of `matchers` match that method."""
+    is_function = statement(ast.FunctionDef, *matchers)
+    return anywhere(lambda node: getattr(node, "name", None) == name and is_function(node))
+
+
+def not_(matcher: Matcher) -> Matcher:
+    return lambda node: not matcher(node)
+
+
+def is_call(node: ast.AST, name: str, *keywords: str) -> bool:
+    """Whether the node itself is a call of the function or method `name`, with these keyword arguments."""
+    if not isinstance(node, ast.Call):
+        return False
+    called = getattr(node.func, "attr", getattr(node.func, "id", None))
+    given = {keyword.arg for keyword in node.keywords}
+    return called == name and given.issuperset(keywords)
