@@ -1,1 +1,1 @@
-"""Sampling completions and scoring them, reading each prompt once. Start at `engine.py`."""
+"""Generating completions and scoring them, with one prefill for each prompt. Start at `engine.py`."""

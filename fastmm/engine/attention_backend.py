@@ -1,9 +1,10 @@
-"""Handing the layers that mix tokens over to a `Phase`, for one forward and for its recomputation.
+"""Handing the layers that mix tokens over to an `AttentionBackend`, for one forward and for its recomputation.
 
 A decoder's tokens meet in two kinds of layer: attention, and the recurrent layers of a hybrid model. Everything else
-treats each token alone. So whoever controls those two can run a prompt and its completions separately.
+treats each token alone. So whoever controls those two can run a prompt and its completions separately. There are three
+backends: one for prefill, one for decoding (`KVCache`), and one for the completion forward (`packed_forward`).
 
-transformers' own cache object cannot do that: gradient checkpointing drops it, or appends to it twice.
+transformers' own cache object cannot do this: gradient checkpointing drops it, or appends to it twice.
 """
 
 import inspect
@@ -16,20 +17,25 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from fastmm.engine.errors import NotShareable
-from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.recurrent import RecurrentLayer, StateCache, recurrent_layers
+from fastmm.models.gradient_checkpointing import CheckpointedLayers
+from fastmm.models.structure import ModelStructure
 from fastmm.scoped import override_attr
-from fastmm.stack import query_count, query_range, rope_settings
+from fastmm.stack import MaskOptions, query_count, query_range, rope_settings
 
-NAME = "fastmm"
+NAME = "fastmm"  # of the attention implementation that is registered with transformers
 QUERY_BLOCK = 1024  # masks are built for this many queries at a time, so none grows with the square of the length
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp", "hybrid"}
-_HARMLESS = ("position_ids", "cache_position")
+_KNOWN_TENSOR_OPTIONS = ("s_aux", "position_ids", "cache_position")  # the sinks, and two that attention does not use
+_WITHOUT_SOFTCAP = ("sdpa", "xformers")  # these implementations ignore a soft cap, so the backends must too
 _lock = threading.RLock()  # a model split over GPUs is recomputed by one thread for each
+
+RecurrentForward = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
+BlockMask = Callable[[int, int], Tensor]  # the `(queries, all keys)` mask for the queries from `start` to `end`
 
 
 @dataclass(frozen=True)
@@ -41,148 +47,164 @@ class AttentionParams:
     softcap: float | None = None
     sinks: Tensor | None = None  # (heads,) logits that take weight and give no value
     dropout: float = 0.0
-    # In a long prompt whose mask is more than causal: the `(queries, all keys)` mask for a range of queries.
-    visible: Callable[[int, int], Tensor] | None = None
-    causal: bool = False  # in a long prompt whose mask is just causal
+    visible: BlockMask | None = None  # set in a long prompt whose mask is more than causal
+    causal: bool = False  # set in a long prompt whose mask is just causal
 
-
-Recur = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
+    @property
+    def fits_sdpa(self) -> bool:
+        """Whether PyTorch's `scaled_dot_product_attention` can compute it."""
+        return self.softcap is None and self.sinks is None
 
 
 class AttentionBackend(Protocol):
+    """What the layers that mix tokens do during one kind of forward."""
+
     def attend(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor | None:
-        """`(rows, heads, tokens, width)` in and out. None asks for the model's own attention."""
+        """Compute attention, with `(rows, heads, tokens, width)` in and out. None asks for the model's own."""
 
-    def recur(self, layer: nn.Module, run: Recur, hidden: Tensor) -> Tensor:
-        """`(rows, tokens, width)` in and out of a recurrent layer."""
+    def recur(self, layer: nn.Module, forward: RecurrentForward, hidden: Tensor) -> Tensor:
+        """Run a recurrent layer through `forward`, with `(rows, tokens, width)` in and out."""
 
 
 class AttentionDispatcher:
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
-        self._modules = set(runner.structure.decoder.modules())
-        configs = [runner.structure.text_config, *(vars(module).get("config") for module in self._modules)]
-        self._configs = list({id(config): config for config in configs if config is not None}.values())
-        self._recurrent = recurrent_layers(runner.structure.decoder)
+    """Sends a decoder's attention and recurrent layers to a backend, for the length of a `with` block."""
+
+    def __init__(self, structure: ModelStructure) -> None:
+        self._text_config = structure.text_config
+        self._configs = _decoder_configs(structure)
+        self._recurrent = recurrent_layers(structure.decoder)
+        self._checkpointed = CheckpointedLayers(structure.decoder.modules())
 
     def require_shareable(self) -> None:
-        """Refuse what shows only at lengths that a short comparison does not reach."""
-        config = self._runner.structure.text_config
-        if unknown := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
+        """Refuse what shows only at lengths that the parity check does not reach."""
+        unknown = set(getattr(self._text_config, "layer_types", None) or ()) - _LAYER_TYPES
+        if unknown:
             raise NotShareable(f"it has layers of type {', '.join(sorted(unknown))}")
-        rope = rope_settings(config)
-        for settings in (rope, *rope.values()):
+        rope = rope_settings(self._text_config)
+        for settings in (rope, *rope.values()):  # some models have settings for each type of layer
             if isinstance(settings, Mapping) and settings.get("rope_type") in ("dynamic", "longrope"):
                 raise NotShareable(f"its {settings['rope_type']} position encoding changes with the row's length")
 
     @contextmanager
-    def dispatching(self, phase: AttentionBackend, *, own_masks: bool = False) -> Iterator[None]:
-        """Route the forwards inside the block. `own_masks` lets the model build its masks, for its own attention."""
+    def dispatching(self, backend: AttentionBackend, *, own_masks: bool = False) -> Iterator[None]:
+        """Use `backend` for the forwards inside the block, and again when the backward recomputes their layers.
 
-        def again(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            with self._route(phase, masks):
-                return layer(*args, **kwargs)
-
-        def checkpoint(original: Callable[..., Any], layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return original(partial(again, layer), *args, **kwargs)
-
-        masks: list[Any] | None = [] if own_masks else None
-        with ExitStack() as stack:
-            stack.enter_context(self._route(phase, masks))
-            for module in self._modules.intersection(self._runner.checkpointed()):
-                dispatching = partial(checkpoint, module._gradient_checkpointing_func)
-                stack.enter_context(override_attr(module, "_gradient_checkpointing_func", dispatching))
+        With `own_masks` the model decides which tokens see which, as it must for a prompt. Otherwise the backend does.
+        """
+        install = partial(self._installed, backend, own_masks, [])
+        with install(), self._checkpointed.running_in(install):
             yield
 
     @contextmanager
-    def _route(self, phase: AttentionBackend, masks: list[Any] | None) -> Iterator[None]:
+    def _installed(self, backend: AttentionBackend, own_masks: bool, long_masks: list[MaskOptions]) -> Iterator[None]:
         with _lock, ExitStack() as stack:
-            if not any(config._attn_implementation == NAME for config in self._configs):
+            is_installed = any(config._attn_implementation == NAME for config in self._configs)
+            if not is_installed:
                 for config in self._configs:
-                    route = _Route(phase, config._attn_implementation, masks)
-                    stack.enter_context(override_attr(config, "_fastmm_route", route))
+                    dispatch = _Dispatch(backend, config._attn_implementation, own_masks, long_masks)
+                    stack.enter_context(override_attr(config, "_fastmm_dispatch", dispatch))
                     stack.enter_context(override_attr(config, "_attn_implementation_internal", NAME))
                 for layer in self._recurrent:
-                    forward = partial(_recur, layer.module.forward, layer, phase)
+                    forward = partial(_recur, layer.module.forward, layer, backend)
                     stack.enter_context(override_attr(layer.module, "forward", forward))
             yield
 
 
 @dataclass(frozen=True)
-class _Route:
-    phase: AttentionBackend
+class _Dispatch:
+    """What `_attention` and `_mask` need. It travels on the config, which transformers hands to both."""
+
+    backend: AttentionBackend
     implementation: str  # the model's own
-    masks: list[Any] | None  # the long masks that the model has asked for, unbuilt; None if the phase does its own
+    own_masks: bool
+    long_masks: list[MaskOptions]  # the arguments of each long mask that the model has asked for, which is not built
+
+
+def _decoder_configs(structure: ModelStructure) -> list[PretrainedConfig]:
+    """List each config object from which a part of the decoder reads its attention implementation."""
+    configs = {id(structure.text_config): structure.text_config}
+    for module in structure.decoder.modules():
+        config = vars(module).get("config")
+        if config is not None:
+            configs[id(config)] = config
+    return list(configs.values())
 
 
 def _attention(
-    layer: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: object, **options: Any
 ) -> tuple[Tensor, None]:
-    route = layer.config._fastmm_route
+    """The attention function that transformers calls."""
+    config: PretrainedConfig = layer.config
+    dispatch: _Dispatch = config._fastmm_dispatch
     if key.shape[2] != query.shape[2]:
         raise NotShareable("it attends to media through cross-attention")
     for name, option in options.items():
-        if isinstance(option, Tensor) and name not in ("s_aux", *_HARMLESS):
+        if isinstance(option, Tensor) and name not in _KNOWN_TENSOR_OPTIONS:
             raise NotShareable(f"its attention takes `{name}`")
     params = AttentionParams(
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
-        **(_from_token(attention_mask, route, query.device) if _is_token(attention_mask) else {}),
-        softcap=None if route.implementation in ("sdpa", "xformers") else options.get("softcap"),
+        softcap=None if dispatch.implementation in _WITHOUT_SOFTCAP else options.get("softcap"),
         sinks=options.get("s_aux"),
         dropout=options.get("dropout", 0.0),
+        **_mask_params(attention_mask, dispatch, query.device),
     )
-    output = route.phase.attend(layer, query, key, value, params)
+    output = dispatch.backend.attend(layer, query, key, value, params)
     if output is not None:
         return output.transpose(1, 2).contiguous(), None
+
     eager = getattr(inspect.getmodule(type(layer)), "eager_attention_forward", None)
-    own = AttentionInterface().get(route.implementation, eager)
-    with override_attr(layer.config, "_attn_implementation_internal", route.implementation):
-        return own(layer, query, key, value, attention_mask, **options)
+    own_attention = AttentionInterface().get(dispatch.implementation, eager)
+    with override_attr(config, "_attn_implementation_internal", dispatch.implementation):
+        return own_attention(layer, query, key, value, attention_mask, **options)
 
 
-def _mask(config: Any, **options: Any) -> Any:
-    """A real mask only for a short prompt. Otherwise an empty token, whose shape is `(0, 1, number, window)`.
+def _mask(config: PretrainedConfig, **options: Any) -> object:
+    """The mask function that transformers calls. Only a short prompt gets a real mask.
 
-    The model hands each layer the mask that is meant for it, so the token tells attention which one that is.
+    Anything else gets an empty placeholder of shape `(0, 1, number of the long mask, window)`. The model hands each
+    layer the mask that is meant for it, so the placeholder tells `_attention` which one that is.
     """
-    route = config._fastmm_route
-    if route.masks is None:
+    dispatch: _Dispatch = config._fastmm_dispatch
+    if not dispatch.own_masks:
         return torch.empty(0, 1, 0, options.get("local_size") or 0, dtype=torch.bool)
-    if query_count(options) > QUERY_BLOCK and route.implementation in ("sdpa", "eager", "xformers"):
-        route.masks.append(options)
-        return torch.empty(0, 1, len(route.masks), 0, dtype=torch.bool)
-    own = AttentionMaskInterface().get(route.implementation)
-    return None if own is None else own(config=config, **options)
+    if query_count(options) > QUERY_BLOCK and dispatch.implementation in ("sdpa", "eager", "xformers"):
+        dispatch.long_masks.append(options)
+        return torch.empty(0, 1, len(dispatch.long_masks), 0, dtype=torch.bool)
+    own_mask = AttentionMaskInterface().get(dispatch.implementation)
+    if own_mask is None:
+        return None
+    return own_mask(config=config, **options)
 
 
-def _is_token(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.ndim == 4 and len(mask) == 0
-
-
-def _from_token(token: Tensor, route: _Route, device: torch.device) -> dict[str, Any]:
-    if route.masks is None:
-        return {"window": token.shape[3] or None}
-    options = route.masks[token.shape[2] - 1]
+def _mask_params(mask: object, dispatch: _Dispatch, device: torch.device) -> dict[str, Any]:
+    """Return the fields of `AttentionParams` that a placeholder from `_mask` stands for. A real mask gives none."""
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or len(mask) > 0:
+        return {}
+    if not dispatch.own_masks:
+        return {"window": mask.shape[3] or None}
+    options = dispatch.long_masks[mask.shape[2] - 1]
     if options["mask_function"] is causal_mask_function:
         return {"causal": True}
+    return {"visible": partial(_mask_block, options, device)}
 
-    def visible(start: int, end: int) -> Tensor:
-        block = {**query_range(options, start, end), "allow_is_causal_skip": False}
-        return sdpa_mask(**{**options, **block, "allow_is_bidirectional_skip": False})[0, 0].to(device)
 
-    return {"visible": visible}
+def _mask_block(options: MaskOptions, device: torch.device, start: int, end: int) -> Tensor:
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    mask = sdpa_mask(**{**options, **query_range(options, start, end), **never_skip})
+    return mask[0, 0].to(device)
 
 
 def _recur(
     forward: Callable[..., Tensor],
     layer: RecurrentLayer,
-    phase: AttentionBackend,
+    backend: AttentionBackend,
     hidden_states: Tensor,
     **options: object,
 ) -> Tensor:
-    return phase.recur(layer.module, partial(layer.run, forward, options), hidden_states)
+    """What stands in for a recurrent layer's `forward`."""
+    return backend.recur(layer.module, partial(layer.run, forward, options), hidden_states)
 
 
 AttentionInterface.register(NAME, _attention)

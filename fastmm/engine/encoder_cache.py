@@ -1,12 +1,14 @@
-"""Running a frozen tower once per prompt, for sampling, the reference and the policy together."""
+"""The encoder cache: a frozen encoder runs once for a prompt, for generation, the reference and the policy together.
+
+Its output is kept on the `Prompt` for the step, and in a `HostCache` for later prompts that have the same media.
+"""
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial, wraps
-from typing import Any
 
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -19,109 +21,153 @@ from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
 
-Seam = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
+CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
 
 
 class EncoderCache:
-    """Keeps, on each `Prompt`, what the frozen part of a model makes of its media."""
+    """Keeps what the frozen part of a model makes of each prompt's media."""
 
     def __init__(self, structure: ModelStructure) -> None:
         self._structure = structure
-        self._owner = self  # models with the same towers have the same owner, and share results
-        self._host_cache, self._weights = HostCache(), list[Any]()
-        self._seams: list[Seam] = []
+        self._owner = self  # models with the same encoders have the same owner, and share results
+        self._host_cache = HostCache()
+        self._weight_versions: list[tuple[int, int]] = []
+        self._methods: list[CachedMethod] = []
         self.refresh()
 
     def refresh(self) -> None:
-        """Look again at what is frozen: a callback may have changed that."""
-        base = self._structure.base
-        parts = (*self._structure.media_modules.values(), base.get_input_embeddings())
-        frozen = [weight for part in parts for weight in part.parameters() if not weight.requires_grad]
-        weights = [(weight.data_ptr(), weight._version) for weight in frozen]
-        if weights != self._weights:
-            self._host_cache, self._weights = HostCache(), weights
-        # Some models embed image codes with the text embeddings.
+        """Look again at what is frozen, and at whether its weights have changed. A callback may change either."""
+        # Some models embed image codes with the text embeddings, so those count too.
+        parts = [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
+        versions = []
+        for part in parts:
+            for weight in part.parameters():
+                if not weight.requires_grad:
+                    versions.append((weight.data_ptr(), weight._version))
+        if versions != self._weight_versions:
+            self._host_cache = HostCache()
+            self._weight_versions = versions
+
         if all(map(_is_frozen, parts)):
-            self._seams = self._feature_methods()
+            self._methods = self._feature_methods()
         else:
-            self._seams = [(tower, "forward") for tower in self._structure.encoders if _is_frozen(tower)]
+            self._methods = [(encoder, "forward") for encoder in self._structure.encoders if _is_frozen(encoder)]
 
     def share_with(self, policy: "EncoderCache") -> None:
-        """Let a separate reference model use the policy's results, if its towers have the same weights."""
-        self._owner, self._seams = self, []
-        mine, theirs = (dict(towers._structure.base.named_modules()) for towers in (self, policy))
-        names = {module: name for name, module in theirs.items()}
-        media = policy._structure.media_modules
-        frozen = [name for name, module in media.items() if _is_frozen(module)]
-        if all(name in mine and _same_weights(mine[name], media[name]) for name in frozen):
-            self._owner = policy._owner
-            self._seams = [(mine[names[module]], method) for module, method in policy._seams]
+        """Let a separate reference model use the policy's results, if its encoders have the same weights."""
+        self._owner = self
+        self._methods = []
+        own_modules = dict(self._structure.base.named_modules())
+        for name, module in policy._structure.media_modules.items():
+            if _is_frozen(module) and not (name in own_modules and _same_weights(own_modules[name], module)):
+                return
+
+        self._owner = policy._owner
+        policy_names = {module: name for name, module in policy._structure.base.named_modules()}
+        for module, method in policy._methods:
+            self._methods.append((own_modules[policy_names[module]], method))
 
     @contextmanager
-    def remembering(self, prompt: Prompt) -> Iterator[None]:
-        """Within one forward of `prompt`, answer each call of a seam from memory if it was made before."""
-        calls: Counter[Any] = Counter()
-        busy = False
-
-        def remembered(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-            @wraps(method)
-            def call(*args: Any, **kwargs: Any) -> Any:
-                nonlocal busy
-                if busy:  # one seam calling another: the outer result covers both
-                    return method(*args, **kwargs)
-                first = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
-                site = (self._owner, name, None if first is None else first.shape)
-                calls[site] += 1
-                key = (*site, calls[site])
-                if key not in prompt.encoded:
-                    busy = True
-                    prompt.encoded[key] = self._owner._result(prompt, key, partial(method, *args, **kwargs))
-                    busy = False
-                return copy.copy(prompt.encoded[key]) if isinstance(prompt.encoded[key], dict) else prompt.encoded[key]
-
-            return call
-
+    def serving(self, prompt: Prompt) -> Iterator[None]:
+        """For one forward of `prompt`, answer each call of a frozen encoder from the cache if it was made before."""
         with ExitStack() as stack:
-            for module, name in self._seams if prompt.media else ():
-                label = f"{type(module).__name__}.{name}" if name == "forward" else name
-                stack.enter_context(override_attr(module, name, remembered(label, getattr(module, name))))
+            if prompt.media:
+                calls = _CachedCalls(self._owner, prompt)
+                for module, name in self._methods:
+                    stack.enter_context(override_attr(module, name, calls.wrap(module, name)))
             yield
 
     @contextmanager
     def as_if_frozen(self, prompt: Prompt) -> Iterator[Prompt]:
-        """For passes between which no weight changes. What a tower in training makes is kept on a copy of `prompt`."""
-        if self._seams:
+        """Cache even an encoder that is being trained, for passes between which no weight changes.
+
+        Its output is kept on the copy of `prompt` that this yields, and is gone with it.
+        """
+        if self._methods:
             yield prompt
-        else:
-            with (
-                override_attr(self, "_seams", self._feature_methods()),
-                override_attr(self._owner, "_host_cache", HostCache()),
-            ):
-                yield replace(prompt, encoded={})
+            return
+        with (
+            override_attr(self, "_methods", self._feature_methods()),
+            override_attr(self._owner, "_host_cache", HostCache()),
+        ):
+            yield replace(prompt, encoded={})
 
     @torch.no_grad()
-    def _result(self, prompt: Prompt, call: tuple[Any, ...], compute: Callable[[], Any]) -> Any:
-        """From an earlier prompt with the same media, if it is still held."""
-        key = (digest(prompt.media), *call[1:], torch.is_autocast_enabled(self._structure.base.device.type))
-        if (result := self._host_cache.get(key)) is None:
-            self._host_cache.put(key, result := compute())
+    def fetch_or_compute(self, prompt: Prompt, call: Hashable, compute: Callable[[], object]) -> object:
+        """Return the result of this call for an earlier prompt with the same media, or else compute and store it."""
+        key = (digest(prompt.media), call, torch.is_autocast_enabled(self._structure.base.device.type))
+        result = self._host_cache.get(key)
+        if result is None:
+            result = compute()
+            self._host_cache.put(key, result)
         return result
 
-    def _feature_methods(self) -> list[Seam]:
-        owners = (self._structure.base, *self._structure.base.children())
-        names = [f"get_{kind}_features" for kind in MEDIA]
-        return [(owner, name) for owner in owners for name in names if hasattr(owner, name)]
+    def _feature_methods(self) -> list[CachedMethod]:
+        """Find `get_image_features` and its like, which cover an encoder together with its projector."""
+        methods = []
+        for module in (self._structure.base, *self._structure.base.children()):
+            for kind in MEDIA:
+                if hasattr(module, f"get_{kind}_features"):
+                    methods.append((module, f"get_{kind}_features"))
+        return methods
+
+
+class _CachedCalls:
+    """The encoder calls of one forward. A call is known by its method, its input's shape, and its turn among those."""
+
+    def __init__(self, cache: EncoderCache, prompt: Prompt) -> None:
+        self._cache = cache
+        self._prompt = prompt
+        self._counts: Counter[Hashable] = Counter()
+        self._is_computing = False
+
+    def wrap(self, module: nn.Module, name: str) -> Callable[..., object]:
+        method = getattr(module, name)
+        if name == "forward":
+            name = f"{type(module).__name__}.forward"
+
+        @wraps(method)
+        def cached(*args: object, **kwargs: object) -> object:
+            if self._is_computing:  # one cached method calls another, and the outer result covers both
+                return method(*args, **kwargs)
+            return self._result((name, _input_shape(args, kwargs)), partial(method, *args, **kwargs))
+
+        return cached
+
+    def _result(self, site: Hashable, compute: Callable[[], object]) -> object:
+        self._counts[site] += 1
+        call = (site, self._counts[site])
+        key = (self._cache, call)
+        if key not in self._prompt.encoded:
+            self._is_computing = True
+            self._prompt.encoded[key] = self._cache.fetch_or_compute(self._prompt, call, compute)
+            self._is_computing = False
+        result = self._prompt.encoded[key]
+        if isinstance(result, dict):  # a `ModelOutput`, whose fields the model may go on to replace
+            return copy.copy(result)
+        return result
+
+
+def _input_shape(args: tuple[object, ...], kwargs: Mapping[str, object]) -> torch.Size | None:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            return value.shape
+    return None
 
 
 def _is_frozen(part: nn.Module) -> bool:
     """Even a frozen adapter counts as training, since the reference pass switches it off."""
-    adapted = any(isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)) for module in part.modules())
-    return not adapted and not any(weight.requires_grad for weight in part.parameters())
+    has_adapter = any(isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)) for module in part.modules())
+    return not has_adapter and not any(weight.requires_grad for weight in part.parameters())
 
 
 def _same_weights(left: nn.Module, right: nn.Module) -> bool:
-    ours, theirs = left.state_dict(), right.state_dict()
-    return ours.keys() == theirs.keys() and all(
-        (value.dtype, value.device) == (theirs[name].dtype, theirs[name].device) and torch.equal(value, theirs[name])
-        for name, value in ours.items()
-    )
+    left_weights = left.state_dict()
+    right_weights = right.state_dict()
+    if left_weights.keys() != right_weights.keys():
+        return False
+    for name, weight in left_weights.items():
+        other = right_weights[name]
+        if weight.dtype != other.dtype or weight.device != other.device or not torch.equal(weight, other):
+            return False
+    return True

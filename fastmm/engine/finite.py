@@ -1,9 +1,9 @@
 """Finding where NaN or infinity comes from."""
 
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +14,29 @@ from fastmm.prompts.prompt import Prompt
 
 
 class NotFinite(FloatingPointError):
-    """Going on would put NaN into the weights."""
+    """A weight, logit or gradient is NaN or infinite, and going on would damage the weights."""
 
 
 def damaged_weights(model: nn.Module) -> list[str]:
+    """Return the names of the weights that hold NaN or infinity."""
     return not_finite({name: weight for name, weight in model.named_parameters() if not weight.is_meta})
 
 
-def not_finite(tensors: dict[str, Tensor]) -> list[str]:
-    """The names of those that hold NaN or infinity. Only the two extremes of each are looked at."""
-    floats = {
-        name: tensor.detach() for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()
-    }
-    sound = [torch.stack(tensor.aminmax()).isfinite().all() for tensor in floats.values()]
-    flags = torch.stack([flag.to(sound[0].device) for flag in sound]).tolist() if sound else []
-    return [name for name, flag in zip(floats, flags, strict=True) if not flag]
+def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    """Return the names of the tensors that hold NaN or infinity. Only the two extremes of each are looked at."""
+    checks = {}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            checks[name] = torch.stack(tensor.detach().aminmax()).isfinite().all()
+    if not checks:
+        return []
+    device = next(iter(checks.values())).device
+    results = torch.stack([check.to(device) for check in checks.values()]).tolist()  # one wait for a GPU
+    return [name for name, is_finite in zip(checks, results, strict=True) if not is_finite]
 
 
 def bad_weights_error(names: list[str]) -> NotFinite:
+    """Build the error for the weights that `damaged_weights` has found."""
     return NotFinite(
         f"The weight {names[0]} holds NaN or infinity ({len(names)} tensor(s) do). If the checkpoint is whole, it "
         "overflowed on loading: use dtype=torch.bfloat16 or torch.float32. Otherwise load an earlier checkpoint."
@@ -39,22 +44,12 @@ def bad_weights_error(names: list[str]) -> NotFinite:
 
 
 def bad_logits_error(runner: ModelRunner, prompt: Prompt, completion: Tensor | None = None) -> NotFinite:
-    """Run the row again, to name the first module that gives such a value."""
+    """Build the error for a row whose logits are not finite. It names the weight or the module where that begins."""
     base = runner.structure.base
-    if names := damaged_weights(base):
+    names = damaged_weights(base)
+    if names:
         return bad_weights_error(names)
-    culprits: list[str] = []
-
-    def watch(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        first = output[0] if isinstance(output, tuple) and output else output
-        if not culprits and isinstance(first, Tensor) and not_finite({name: first}):
-            culprits.append(name)
-
-    with ExitStack() as stack, torch.no_grad():
-        for name, module in base.named_modules():
-            stack.enter_context(module.register_forward_hook(partial(watch, name)))
-        runner.read(replace(prompt, encoded={}), completion)
-    where = f"the output of {culprits[0]}" if culprits else "the logits"
+    where = _first_bad_output(runner, prompt, completion)
     if torch.float16 in (base.dtype, compute_dtype(base.get_input_embeddings().weight)):
         remedy = (
             "The model runs in float16, which overflows at 65,504. Use dtype=torch.bfloat16 with bf16=True, or on a "
@@ -65,3 +60,22 @@ def bad_logits_error(runner: ModelRunner, prompt: Prompt, completion: Tensor | N
     return NotFinite(
         f"The logits are NaN or infinite, beginning in {where}, for a prompt of {prompt.summary}. {remedy}"
     )
+
+
+def _first_bad_output(runner: ModelRunner, prompt: Prompt, completion: Tensor | None) -> str:
+    """Run the row again, and say which module is the first to give NaN or infinity."""
+    bad_modules: list[str] = []
+
+    def check(name: str, module: nn.Module, args: object, output: object) -> None:
+        if isinstance(output, tuple) and output:
+            output = output[0]
+        if not bad_modules and isinstance(output, Tensor) and not_finite({name: output}):
+            bad_modules.append(name)
+
+    with ExitStack() as stack, torch.no_grad():
+        for name, module in runner.structure.base.named_modules():
+            stack.enter_context(module.register_forward_hook(partial(check, name)))
+        runner.forward_row(replace(prompt, encoded={}), completion)
+    if bad_modules:
+        return f"the output of {bad_modules[0]}"
+    return "the logits"

@@ -1,88 +1,133 @@
-"""Sampling on the plain path: the model's own `generate`, one prompt at a time."""
+"""The transformers fallback: the model's own `generate`, a prompt at a time, and its own `forward`, a row at a time."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import GenerationConfig, StoppingCriteria
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCriteria
+from transformers.utils import ModelOutput
 
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.sampler import Completion, policy_scores
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
 from fastmm.prompts.prompt import Prompt, runs
 from fastmm.scoped import override_attr
 from fastmm.stack import encodes_media_once
 
 
 def generate_with_transformers(
-    runner: ModelRunner, prompts: Sequence[Prompt], sampling: SamplingParams, temperature: float, tokenizer: Any
+    runner: ModelRunner,
+    prompts: Sequence[Prompt],
+    sampling: SamplingParams,
+    temperature: float,
+    tokenizer: PreTrainedTokenizerBase | None,
 ) -> list[Completion]:
-    """One completion for each entry of `prompts`."""
-    model, base = runner.structure.model, runner.structure.base
-    # Such a model encodes the media once and repeats the result. Any other is given a copy for each row.
-    repeats_itself = sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base)
+    """Sample one completion for each entry of `prompts`. `temperature` is the policy's, for its log-probs."""
     completions = []
     for prompt, rows in runs(prompts):
-        inputs = runner.inputs(prompt)
-        if not repeats_itself:
-            inputs = {name: _repeated(value, rows) for name, value in inputs.items()}
-        config = GenerationConfig(
-            **{"disable_compile": True, "remove_invalid_values": True, **sampling.for_generate()},
-            use_cache=True,
-            num_return_sequences=rows if repeats_itself else 1,
-        )
-        if config.stop_strings:
-            inputs["tokenizer"] = tokenizer
-        recorder = _Recorder(runner, prompt, temperature)
-        with ExitStack() as stack:
-            stack.enter_context(base.register_forward_hook(recorder.see_logits))
-            stack.enter_context(runner.encoder_cache.remembering(prompt))
-            for owner in {model, base}:  # `generate` fills every unset option from the checkpoint's own config
-                stack.enter_context(override_attr(owner, "generation_config", GenerationConfig()))
-            output = model.generate(**inputs, generation_config=config, stopping_criteria=[recorder])
-        sequences = output if isinstance(output, Tensor) else output.sequences
-        in_step = "num_beams" not in sampling.other and len(recorder.logprobs) == sequences.shape[1] - len(prompt)
-        logprobs = torch.stack(recorder.logprobs, 1).tolist() if in_step else None
-        for row, padded in enumerate(sequences[:, len(prompt) :].tolist()):
+        recorder = _LogprobRecorder(runner, prompt, temperature)
+        new_tokens = _generate_group(runner, prompt, rows, sampling, tokenizer, recorder)
+        logprobs = None
+        if "num_beams" not in sampling.other and len(recorder.logprobs) == new_tokens.shape[1]:
+            logprobs = torch.stack(recorder.logprobs, 1).tolist()
+        for row, padded in enumerate(new_tokens.tolist()):
             tokens = _unpadded(padded, sampling)
             completions.append(Completion(tokens, logprobs and logprobs[row][: len(tokens)]))
     return completions
 
 
-class _Recorder(StoppingCriteria):
-    """Stops nothing. It is the one place where `generate` shows each token as it is drawn."""
+def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, routers: bool, as_logits: bool) -> BatchStates:
+    """Run each row whole. With `as_logits`, the states are the model's own logits and not its hidden states."""
+    predicting = []
+    router_pieces = []
+    for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
+        if not length and not routers:
+            continue
+        if prompt.media_in_completion and not length:
+            prompt = Prompt(prompt.ids[-1:])  # masked out, so the tokens that its media need are gone
+        if as_logits:
+            output = runner.forward_row(prompt, tokens[:length], logits_to_keep=length + 1, routers=routers)
+            states = output.logits
+        else:
+            output = runner.forward_row(prompt, tokens[:length], routers=routers)
+            states = output.hidden
+        predicting.append(states[0, -length - 1 : -1])
+        router_pieces.append(tuple(logits[0] for logits in output.routers))
+    return BatchStates(predicting, router_pieces)
+
+
+class _LogprobRecorder(StoppingCriteria):
+    """Records each sampled token's log-prob. It stops nothing, but only a stopping criterion is shown each token."""
 
     def __init__(self, runner: ModelRunner, prompt: Prompt, temperature: float) -> None:
-        self._runner, self._prompt, self._temperature = runner, prompt, temperature
+        self.logprobs: list[Tensor] = []  # (rows,) for each step
+        self._runner = runner
+        self._prompt = prompt
+        self._temperature = temperature
         self._logits = torch.empty(0)
-        self.logprobs: list[Tensor] = []
 
-    def see_logits(self, module: Any, args: Any, output: Any) -> None:
+    def after_forward(self, module: nn.Module, args: object, output: ModelOutput) -> None:
         self._logits = output.logits[:, -1]
 
-    def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, input_ids: Tensor, scores: object, **kwargs: object) -> Tensor:
         if len(self._logits) == len(input_ids):
             tokens = input_ids[:, -1].to(self._logits.device)
-            self.logprobs.append(policy_scores(self._logits, tokens, self._temperature)[:, 0])
-            if self.logprobs[-1].isnan().any():
-                row = int(self.logprobs[-1].isnan().int().argmax())
+            logprobs = policy_scores(self._logits, tokens, self._temperature)[:, 0]
+            if logprobs.isnan().any():
+                row = int(logprobs.isnan().int().argmax())
                 raise bad_logits_error(self._runner, self._prompt, input_ids[row, len(self._prompt) : -1])
+            self.logprobs.append(logprobs)
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
-def _repeated(value: Any, rows: int) -> Any:
-    """Whole copies, end to end: what a processor makes of a batch of equal prompts, however it packs them."""
+def _generate_group(
+    runner: ModelRunner,
+    prompt: Prompt,
+    rows: int,
+    sampling: SamplingParams,
+    tokenizer: PreTrainedTokenizerBase | None,
+    recorder: _LogprobRecorder,
+) -> Tensor:
+    """Return the `(rows, steps)` new tokens of one prompt, padded on the right."""
+    model = runner.structure.model
+    base = runner.structure.base
+    inputs = runner.row_inputs(prompt)
+    if sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base):
+        num_return_sequences = rows
+    else:
+        num_return_sequences = 1
+        inputs = {name: _repeated(value, rows) for name, value in inputs.items()}
+    settings = {"disable_compile": True, "remove_invalid_values": True, **sampling.for_generate()}
+    config = GenerationConfig(**settings, use_cache=True, num_return_sequences=num_return_sequences)
+    if config.stop_strings:
+        inputs["tokenizer"] = tokenizer
+
+    with ExitStack() as stack:
+        stack.enter_context(base.register_forward_hook(recorder.after_forward))
+        stack.enter_context(runner.encoder_cache.serving(prompt))
+        for owner in {model, base}:  # `generate` fills every unset option from the checkpoint's own config
+            stack.enter_context(override_attr(owner, "generation_config", GenerationConfig()))
+        output = model.generate(**inputs, generation_config=config, stopping_criteria=[recorder])
+    sequences = output if isinstance(output, Tensor) else output.sequences
+    return sequences[:, len(prompt) :]
+
+
+def _repeated(value: object, rows: int) -> object:
+    """Put whole copies end to end. That is what a processor makes of equal prompts, however it packs their media."""
     if isinstance(value, Tensor) and value.ndim:
         return value.repeat(rows, *[1] * (value.ndim - 1))
-    return value * rows if isinstance(value, list) else value
+    if isinstance(value, list):
+        return value * rows
+    return value
 
 
 def _unpadded(tokens: list[int], sampling: SamplingParams) -> list[int]:
     tokens = sampling.until_stop(tokens)
-    if "stop_strings" in sampling.other:  # a row that met one is padded, with no end token
-        while len(tokens) > 1 and tokens[-1] == sampling.pad_token_id not in sampling.eos_token_id:
+    # A row that met a stop string is padded, and has no end token.
+    if "stop_strings" in sampling.other and sampling.pad_token_id not in sampling.eos_token_id:
+        while len(tokens) > 1 and tokens[-1] == sampling.pad_token_id:
             tokens.pop()
     return tokens

@@ -1,67 +1,91 @@
-"""What frozen towers made of media that may come again, as they do in each epoch and each evaluation."""
+"""Encoder outputs in host memory, for media that come again, as they do in each epoch and each evaluation."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from transformers.utils import ModelOutput
 
 LIMIT = 1 << 30  # bytes of host memory
 
 
+@dataclass(frozen=True)
+class _HostTensor:
+    tensor: Tensor
+    device: torch.device  # where it came from
+
+
+@dataclass(frozen=True)
+class _Entry:
+    leaves: list[object]  # with a `_HostTensor` in place of each tensor
+    layout: TreeSpec
+    nbytes: int
+
+
 class HostCache:
-    """Holds results on the host, and drops the one that has gone unused the longest."""
+    """A least-recently-used cache of nested tensors, which wait on the host and return to their own devices."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self._entries: OrderedDict[Hashable, tuple[list[Any], list[Any], Any]] = OrderedDict()
+        self._entries: LRUCache[Hashable, _Entry] = LRUCache(LIMIT, getsizeof=attrgetter("nbytes"))
+
+    @property
+    def size(self) -> float:
+        """The bytes that are held."""
+        return self._entries.currsize
 
     def get(self, key: Hashable) -> Any:
-        if key not in self._entries:
+        """Return what was put under `key`, or None if it is not held."""
+        entry = self._entries.get(key)
+        if entry is None:
             return None
-        self._entries.move_to_end(key)
-        leaves, devices, layout = self._entries[key]
-        moved = [leaf if device is None else leaf.to(device) for leaf, device in zip(leaves, devices, strict=True)]
-        result, added = tree_unflatten(moved, layout)
-        for name, value in added.items():
+        result, extra_attributes = tree_unflatten(map(_from_host, entry.leaves), entry.layout)
+        for name, value in extra_attributes.items():
             setattr(result, name, value)
         return result
 
-    def put(self, key: Hashable, result: Any) -> None:
-        leaves, layout = tree_flatten((result, _added_to(result)))
-        if _bytes(leaves) > LIMIT or key in self._entries:
-            return
-        devices = [leaf.device if isinstance(leaf, Tensor) else None for leaf in leaves]
-        # A copy even on the host, since a view would keep a larger tensor alive.
-        stored = [leaf.to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        self._entries[key] = stored, devices, layout
-        self.size += _bytes(stored)
-        while self.size > LIMIT:
-            self.size -= _bytes(self._entries.popitem(last=False)[1][0])
+    def put(self, key: Hashable, result: object) -> None:
+        """Keep a copy of `result`, unless it is larger than the whole cache."""
+        leaves, layout = tree_flatten((result, _extra_attributes(result)))
+        nbytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        if nbytes <= self._entries.maxsize:
+            self._entries[key] = _Entry(list(map(_to_host, leaves)), layout, nbytes)
 
 
-def digest(media: Mapping[str, Any]) -> bytes:
-    """Of the processor's output, so that the file's name does not count, and every pixel and setting does."""
+def digest(media: Mapping[str, object]) -> bytes:
+    """Hash the processor's output, so that a file's name does not count, and every pixel and setting does."""
     leaves, layout = tree_flatten(dict(media))
     hashed = hashlib.sha256(str(layout).encode())
     for leaf in leaves:
         if isinstance(leaf, Tensor):
             hashed.update(f"{leaf.dtype}{leaf.shape}".encode())
             hashed.update(leaf.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        elif hasattr(leaf, "tobytes"):
+            hashed.update(leaf.tobytes())
         else:
-            hashed.update(leaf.tobytes() if hasattr(leaf, "tobytes") else repr(leaf).encode())
+            hashed.update(repr(leaf).encode())
     return hashed.digest()
 
 
-def _added_to(result: Any) -> dict[str, Any]:
+def _to_host(leaf: object) -> object:
+    if isinstance(leaf, Tensor):  # a copy even on the host, since a view would keep a larger tensor alive
+        return _HostTensor(leaf.to("cpu", copy=True), leaf.device)
+    return leaf
+
+
+def _from_host(leaf: object) -> object:
+    if isinstance(leaf, _HostTensor):
+        return leaf.tensor.to(leaf.device)
+    return leaf
+
+
+def _extra_attributes(result: object) -> dict[str, object]:
     """Some models set attributes on an output whose class does not declare them, and flattening would lose those."""
-    attributes = vars(result) if isinstance(result, ModelOutput) else {}
-    return {name: value for name, value in attributes.items() if name not in result and value is not None}
-
-
-def _bytes(leaves: list[Any]) -> int:
-    return sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+    if not isinstance(result, ModelOutput):
+        return {}
+    return {name: value for name, value in vars(result).items() if name not in result and value is not None}

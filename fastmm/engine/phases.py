@@ -10,9 +10,11 @@ import torch
 
 @dataclass(frozen=True)
 class Phase:
+    """One part of a training step."""
+
     metric: str | None  # its time is logged as `seconds/<metric>`
-    description: str
-    advice: str
+    description: str  # completes "Out of memory in ..."
+    advice: str  # what to lower then
 
 
 _PROMPT_SIZE = "the size of the prompts (video_max_frames, video_max_pixels, smaller images)"
@@ -56,6 +58,7 @@ class PhaseTracker:
 
     @contextmanager
     def running(self, phase: Phase) -> Iterator[None]:
+        """Count the block's time towards `phase`, and add the phase's advice to an out-of-memory error."""
         self._lap()
         self._running.append(phase)
         try:
@@ -69,12 +72,13 @@ class PhaseTracker:
             self._running.pop()
 
     def read(self) -> dict[str, float]:
-        """The seconds under each metric since the last reading."""
+        """Return the seconds under each metric since the last reading, and start again from 0."""
         seconds = self._seconds
         self._seconds = dict.fromkeys(METRICS, 0.0)
         return seconds
 
     def _lap(self) -> None:
+        """Give the time since the last change of phase to the innermost one."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         now = time.perf_counter()

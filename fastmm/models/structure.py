@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
+from peft import PeftModel
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from fastmm.modalities import MEDIA
 from fastmm.stack import rope_settings
@@ -23,96 +24,126 @@ class FrameModel(Protocol):
 
     @property
     def predictor(self) -> nn.Module:
-        """What `other_codes` runs."""
+        """The module that `other_codes` runs."""
 
     def logit_bias(self, early: bool) -> Tensor:
-        """`(vocabulary,)`, for a completion's first `early_steps` tokens or for the others."""
+        """Return the `(vocabulary,)` bias for a completion's first `early_steps` tokens, or for the later ones."""
 
     def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """`(rows, codes_per_frame - 1)`. `draw(n, logits)` samples code `n`."""
+        """Return the `(rows, codes_per_frame - 1)` codes after the first. `draw(n, logits)` samples code `n`."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModelStructure:
-    model: Any  # as the user holds it: a transformers model, or a PeftModel around one
+    """The decoder, head and encoders of one model."""
+
+    model: "PreTrainedModel | PeftModel"  # as the user holds it
 
     @cached_property
-    def base(self) -> Any:
-        """The transformers model."""
-        model = getattr(self.model, "_orig_mod", self.model)  # torch.compile's wrapper
-        return model.get_base_model() if hasattr(model, "get_base_model") else model
+    def base(self) -> PreTrainedModel:
+        """The transformers model, without PEFT's wrapper or torch.compile's."""
+        model = getattr(self.model, "_orig_mod", self.model)
+        if hasattr(model, "get_base_model"):
+            return model.get_base_model()
+        return model
 
     @cached_property
-    def decoder(self) -> Any:
-        """The language model, without its head: the innermost model that holds the token embeddings."""
-        table = self.base.get_input_embeddings()
-        models = (module for module in self.base.modules() if isinstance(module, PreTrainedModel))
-        return [model for model in models if table in model.modules()][-1]
+    def decoder(self) -> PreTrainedModel:
+        """The language model without its head: the innermost model that holds the token embeddings."""
+        embeddings = self.base.get_input_embeddings()
+        decoder = self.base
+        for module in self.base.modules():
+            if isinstance(module, PreTrainedModel) and embeddings in module.modules():
+                decoder = module
+        return decoder
 
     @cached_property
     def around_decoder(self) -> list[nn.Module]:
         """The modules that hold the decoder, and hand it its inputs."""
-        outer = (module for module in self.base.modules() if module is not self.decoder)
-        return [module for module in outer if self.decoder in module.modules()]
+        holders = []
+        for module in self.base.modules():
+            if module is not self.decoder and self.decoder in module.modules():
+                holders.append(module)
+        return holders
 
     @property
-    def encoders(self) -> list[nn.Module]:
-        """The media modules that are encoders of their own, which a projector is not."""
-        modules = self.media_modules.items()
-        return [module for name, module in modules if isinstance(module, PreTrainedModel) or name.endswith("_encoder")]
-
-    @property
-    def head(self) -> Any:
+    def head(self) -> nn.Linear:
+        """The output layer. PEFT may have wrapped it."""
         return self.base.get_output_embeddings()
+
+    @cached_property
+    def text_config(self) -> PretrainedConfig:
+        """The decoder's config."""
+        return self.base.config.get_text_config()
 
     @property
     def frames(self) -> FrameModel | None:
-        return self.base if hasattr(self.base, "codes_per_frame") else None
-
-    @cached_property
-    def text_config(self) -> Any:
-        return self.base.config.get_text_config()
+        """The model itself if its tokens are frames, and otherwise None."""
+        if hasattr(self.base, "codes_per_frame"):
+            return self.base
+        return None
 
     @cached_property
     def media_modules(self) -> dict[str, nn.Module]:
-        """The towers and projectors, by name: the largest modules that hold neither the decoder nor the head."""
-        language = (self.decoder, self.head, self.base.get_input_embeddings())
+        """The encoders and projectors, by name: the largest modules that hold neither the decoder nor the head."""
+        language_parts = {self.decoder, self.head, self.base.get_input_embeddings()}
         found = {}
 
         def visit(name: str, module: nn.Module) -> None:
-            if module in language:
+            if module in language_parts:
                 return
-            if any(inner in language for inner in module.modules()):
+            if not language_parts.isdisjoint(module.modules()):
                 for child_name, child in module.named_children():
                     visit(f"{name}.{child_name}".lstrip("."), child)
             elif next(module.parameters(), None) is not None:
                 found[name] = module
 
-        if self.text_config is not self.base.config or hasattr(self.base.config, "vision_config"):
+        is_multimodal = self.text_config is not self.base.config or hasattr(self.base.config, "vision_config")
+        if is_multimodal:
             visit("", self.base)
         return found
 
+    @property
+    def encoders(self) -> list[nn.Module]:
+        """The media modules that are encoders, and not projectors."""
+        encoders = []
+        for name, module in self.media_modules.items():
+            if isinstance(module, PreTrainedModel) or name.endswith("_encoder"):
+                encoders.append(module)
+        return encoders
+
     @cached_property
     def placeholder_ids(self) -> dict[str, int]:
+        """The token that stands for each medium's features."""
         return placeholder_ids(self.base.config)
 
     @cached_property
     def never_sampled(self) -> list[int]:
         """The placeholders, and the tokens after which Qwen's position code expects one."""
-        openers = (getattr(self.base.config, f"{kind}_start_token_id", None) for kind in ("vision", "audio"))
-        return [*self.placeholder_ids.values(), *(token for token in openers if token is not None)]
+        tokens = list(self.placeholder_ids.values())
+        for kind in ("vision", "audio"):
+            opener = getattr(self.base.config, f"{kind}_start_token_id", None)
+            if opener is not None:
+                tokens.append(opener)
+        return tokens
 
 
-def placeholder_ids(config: Any) -> dict[str, int]:
-    """The token that stands for each medium's features."""
-    ids = {kind: getattr(config, f"{kind}_token_id", None) for kind in MEDIA}
-    return {kind: token for kind, token in ids.items() if token is not None}
+def placeholder_ids(config: PretrainedConfig) -> dict[str, int]:
+    """Return the token that stands for each medium's features."""
+    ids = {}
+    for kind in MEDIA:
+        token = getattr(config, f"{kind}_token_id", None)
+        if token is not None:
+            ids[kind] = token
+    return ids
 
 
-def context_length(config: Any) -> int | None:
-    """The most tokens that the model takes. Scaled position encodings reach beyond the trained length."""
-    text = config.get_text_config()
-    length, rope = getattr(text, "max_position_embeddings", None), rope_settings(text)
+def context_length(config: PretrainedConfig) -> int | None:
+    """Return the most tokens that the model takes. Scaled position encodings reach beyond the trained length."""
+    text_config = config.get_text_config()
+    length = getattr(text_config, "max_position_embeddings", None)
+    rope = rope_settings(text_config)
     if length and rope.get("rope_type") in ("yarn", "dynamic", "linear") and rope.get("factor"):
-        return max(length, int(rope["factor"] * rope.get("original_max_position_embeddings", length)))
+        trained_length = rope.get("original_max_position_embeddings", length)
+        return max(length, int(rope["factor"] * trained_length))
     return length

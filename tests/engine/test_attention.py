@@ -41,5 +41,5 @@ def test_half_precision_gradients_collect_in_fp32_and_pass_through_the_prompt_on
     for _ in range(7):  # in fp16, 2048 + 1 is 2048
         prefix.borrow().hidden.sum().backward()
     assert weight.grad is None
-    prefix.settle().hidden.sum().backward()
+    prefix.release().hidden.sum().backward()
     assert weight.grad.item() == 2056 and len(passes) == 1

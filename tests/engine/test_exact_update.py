@@ -30,12 +30,12 @@ def test_two_images_at_batch_size_one_with_a_kl_term(checkpoint, family):
 
 @pytest.mark.every_family
 @pytest.mark.parametrize("family", [*NAMED, "gemma3n", "qwen2_5_omni", "llava_next", "internvl"])
-def test_rows_of_0_1_and_3_images_with_lora_on_the_tower_under_checkpointing(checkpoint, family):
+def test_rows_of_0_1_and_3_images_with_lora_on_the_encoder_under_checkpointing(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(0, 1, 3), per_device_train_batch_size=3, temperature=0.8)
     step.assert_exact()
     assert is_checkpointing(step.trainer.model)
-    tower = {name: grad for name, grad in step.expected.items() if "vis" in name}
-    assert oracle.relative_error({name: step.change[name] for name in tower}, tower) < 1e-4
+    encoder = {name: grad for name, grad in step.expected.items() if "vis" in name}
+    assert oracle.relative_error({name: step.change[name] for name in encoder}, encoder) < 1e-4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
@@ -85,7 +85,7 @@ def test_a_head_trained_beside_lora(checkpoint):
     ("family", "rows", "reason"),
     [("mllama", image_rows(1, 2), "cross-attention"), ("growing_rope", text_rows(2), "dynamic")],
 )
-def test_a_model_that_cannot_share_trains_exactly_on_the_plain_path(checkpoint, said, family, rows, reason):
+def test_a_model_that_cannot_share_trains_exactly_on_the_transformers_fallback(checkpoint, said, family, rows, reason):
     one_step(checkpoint(family), *rows).assert_exact("fallback")
     (line,) = [line for line in said if " runs on " in line]
     assert "transformers fallback" in line and reason in line
@@ -165,7 +165,7 @@ def test_a_model_that_fastmm_did_not_load(checkpoint, given):
 
 
 @pytest.mark.parametrize("family", NAMED)
-def test_a_frozen_tower_runs_once_per_prompt_per_step(checkpoint, family):
+def test_a_frozen_encoder_runs_once_per_prompt_per_step(checkpoint, family):
     model, processor = load(checkpoint(family), **FROZEN)
     trainer = make_trainer(model, processor, image_rows(2, 1, 3)[0], max_steps=3, beta=0.1, learning_rate=0.01)
     work = Work(model)
@@ -174,7 +174,7 @@ def test_a_frozen_tower_runs_once_per_prompt_per_step(checkpoint, family):
 
 
 @pytest.mark.parametrize("frozen", ["visual", "visual.blocks"])
-def test_full_fine_tuning_shares_a_frozen_tower_with_the_reference_model(checkpoint, frozen):
+def test_full_fine_tuning_shares_a_frozen_encoder_with_the_reference_model(checkpoint, frozen):
     model, processor = FastModel.from_pretrained(checkpoint("qwen3_vl"), dtype=torch.float32, full_finetuning=True)
     model.model.get_submodule(frozen).requires_grad_(False)
     step = one_step(checkpoint("qwen3_vl"), *image_rows(2), model=model, processor=processor)
@@ -185,7 +185,7 @@ def test_full_fine_tuning_shares_a_frozen_tower_with_the_reference_model(checkpo
         assert (step.work.encoder_calls, reference.encoder_calls) == (1, 0)
 
 
-def test_a_frozen_tower_under_a_trained_projector(checkpoint):
+def test_a_frozen_encoder_under_a_trained_projector(checkpoint):
     step = one_step(checkpoint("llava"), *image_rows(2, 1), lora={"target_modules": r".*(language_model|projector).*"})
     step.assert_exact()
     assert any("projector" in name for name in step.expected)

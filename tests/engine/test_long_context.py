@@ -35,7 +35,7 @@ def short_blocks(monkeypatch):
 
     def shorten(size):
         monkeypatch.setattr(attention_backend, "QUERY_BLOCK", size)
-        monkeypatch.setattr(parity_check, "LONG", size)
+        monkeypatch.setattr(parity_check, "LONG_PROMPT", size)
 
     return shorten
 
@@ -72,7 +72,7 @@ def test_memory_grows_with_the_length_and_not_with_its_square(checkpoint, short_
 def test_checkpointed_activations_move_only_when_the_device_needs_the_room(
     checkpoint, monkeypatch, setting, free, moves
 ):
-    monkeypatch.setattr(memory, "memory", lambda device: (free, 10**12))
+    monkeypatch.setattr(memory, "gpu_memory", lambda device: memory.GPUMemory(free, 10**12))
     monkeypatch.setattr(activations, "MIN_BYTES", 1)
     model, processor = load(checkpoint("qwen3_5"), use_gradient_checkpointing=setting)
     inputs, layer = [], model.get_base_model().get_decoder().layers[1]

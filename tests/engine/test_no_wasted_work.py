@@ -15,16 +15,16 @@ from support.runs import Reward, Work, load, make_trainer, nudge, one_step, trai
 FROZEN = {"finetune_vision_layers": False}
 
 
-class Flat(Reward):
+class ConstantReward(Reward):
     """The same for every completion of these rows."""
 
-    def __init__(self, *flat):
+    def __init__(self, *constant):
         super().__init__()
-        self.flat = flat
+        self.constant = constant
 
     def __call__(self, completion_ids, number, **_):
         rows = list(enumerate(zip(number, completion_ids, strict=True)))
-        rewards = [1.0 if row in self.flat else at % 4 + sum(ids) % 3 / 7 for at, (row, ids) in rows]
+        rewards = [1.0 if row in self.constant else at % 4 + sum(ids) % 3 / 7 for at, (row, ids) in rows]
         self.seen += zip(number, completion_ids, rewards, strict=True)
         return rewards
 
@@ -37,13 +37,13 @@ class OwnLoss(GRPOTrainer):
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
-@pytest.mark.parametrize(("flat", "batch"), [((0,), 2), ((1,), 3), ((0, 2), 1), ((2,), 12)])
-def test_flat_groups_and_padding_are_not_computed(checkpoint, family, flat, batch):
-    options = {"per_device_train_batch_size": batch, "extra": {"reward_funcs": Flat(*flat)}}
+@pytest.mark.parametrize(("constant", "batch"), [((0,), 2), ((1,), 3), ((0, 2), 1), ((2,), 12)])
+def test_zero_variance_groups_and_padding_are_not_computed(checkpoint, family, constant, batch):
+    options = {"per_device_train_batch_size": batch, "extra": {"reward_funcs": ConstantReward(*constant)}}
     step = one_step(checkpoint(family), *image_rows(2, 1, 3), beta=0.0, **options)
     step.assert_exact()
     assert len({len(ids) for _, ids, _ in step.samples}) > 1
-    assert step.work.trained_tokens == sum(len(ids) - 1 for row, ids, _ in step.samples if row not in flat)
+    assert step.work.trained_tokens == sum(len(ids) - 1 for row, ids, _ in step.samples if row not in constant)
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
@@ -57,8 +57,8 @@ def test_equal_completions_of_a_prompt_are_computed_once(checkpoint, family):
     assert 2 < len(fed) <= 8 and step.work.trained_tokens == 2 * len(fed)
 
 
-def test_with_a_kl_term_a_flat_group_still_counts(checkpoint):
-    step = one_step(checkpoint("llava"), *image_rows(2, 1), extra={"reward_funcs": Flat(0)})
+def test_with_a_kl_term_a_zero_variance_group_still_counts(checkpoint):
+    step = one_step(checkpoint("llava"), *image_rows(2, 1), extra={"reward_funcs": ConstantReward(0)})
     step.assert_exact()
     assert step.work.trained_tokens == sum(len(ids) - 1 for _, ids, _ in step.samples)
 
@@ -70,7 +70,7 @@ def test_skipping_keeps_adams_momentum_and_trls_metrics(checkpoint, settings):
         model, processor = load(checkpoint("qwen2_5_vl"))
         nudge(model, 1)
         options = {"optim": "adamw_torch", "adam_epsilon": 1e-4, "learning_rate": 0.01, "max_steps": 4, **settings}
-        extra = {"reward_funcs": Flat(1, 3)}
+        extra = {"reward_funcs": ConstantReward(1, 3)}
         trainer = make_trainer(
             model, processor, image_rows(2, 1, 0, 0)[0], trainer_class=trainer_class, extra=extra, **options
         )
@@ -85,7 +85,7 @@ def test_skipping_keeps_adams_momentum_and_trls_metrics(checkpoint, settings):
         assert {name: ours[name] for name in timeless} == pytest.approx(timeless, rel=1e-3, abs=1e-5)
 
 
-def test_a_frozen_tower_knows_media_by_their_content(checkpoint):
+def test_a_frozen_encoder_knows_media_by_their_content(checkpoint):
     rows, meanings = image_rows(2, 2, 2)
     rows[1]["images"] = [image.copy() for image in rows[0]["images"]]
     rows[2]["images"] = [image.copy() for image in rows[0]["images"]]
@@ -97,7 +97,7 @@ def test_a_frozen_tower_knows_media_by_their_content(checkpoint):
     assert step.work.encoder_calls == 2
 
 
-def test_new_tower_weights_empty_the_cache(checkpoint):
+def test_new_encoder_weights_empty_the_cache(checkpoint):
     model, processor = load(checkpoint("llava"), **FROZEN)
     trainer, work = make_trainer(model, processor, image_rows(1)[0], max_steps=2, learning_rate=0.01), Work(model)
     trainer.train()
@@ -119,7 +119,7 @@ def test_the_cache_is_bounded_and_drops_what_has_gone_unused_longest(monkeypatch
     assert cache.size == 80
 
 
-def test_the_cache_keeps_what_a_model_adds_to_its_towers_output():
+def test_the_cache_keeps_what_a_model_adds_to_its_encoders_output():
     output, cache = BaseModelOutput(last_hidden_state=torch.zeros(2)), host_cache.HostCache()
     output.pooler_output = [torch.ones(3)]
     cache.put("a", output)
@@ -138,7 +138,7 @@ def test_layers_are_recomputed_only_as_far_as_memory_needs_it(checkpoint, monkey
             layer.mlp.register_forward_pre_hook(lambda *_, calls=calls: calls.append(torch._C._current_graph_task_id()))
         one_step(checkpoint(family), *image_rows(2), model=model, processor=processor).assert_exact()
         runs.append(sum(task != -1 for task in calls))  # those that ran inside a backward
-        assert model.fastmm_activations.held == 0
+        assert model.fastmm_activations.budget.held == 0
     assert 0 == runs[0] < runs[1] < runs[2]
 
 

@@ -96,7 +96,7 @@ def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_ch
     model, tokenizer = load(speech_checkpoints / "base")
     base, used = model.get_base_model(), set()
     prompts = [SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
-    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: used.update(product.layers))
+    spy(monkeypatch, merged_weights.MergedProjection, "multiply", lambda product, _: used.update(product.layers))
 
     def frames():
         torch.manual_seed(0)
@@ -204,7 +204,7 @@ def test_only_grpo_config_decides_how_code_0_is_sampled(speech_checkpoints, monk
     monkeypatch.setattr(Engine, "generate", lambda *args: (given.append(args[2]), own(*args))[1])
     options = {"generation_kwargs": {"subtalker_top_k": 7}, "extra": {"reward_funcs": loudness}}
     make_trainer(*load(speech_checkpoints / "custom_voice"), [{"prompt": "Hi", "speaker": "ada"}], **options).train()
-    policy, rest = given[0], given[0].for_the_rest
+    policy, rest = given[0], given[0].other_codes
     assert (policy.top_k, policy.temperature, policy.repetition_penalty, rest.top_k, rest.temperature) == (
         0,
         1,

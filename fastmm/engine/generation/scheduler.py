@@ -1,4 +1,4 @@
-"""Sampling on the shared path: prompts are read, and then decode together in waves that fit in memory."""
+"""The scheduler: it prefills prompts, and decodes as many of their groups together as fit in memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -20,64 +20,84 @@ from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.models import memory
 from fastmm.prompts.prompt import Prompt, runs
 
-MERGE_FROM = 16  # new tokens: fewer would not repay the copy
-TRIAL = 8  # tokens drawn before anything is folded or recorded, since short answers are over by then
+MERGE_FROM = 16  # new tokens: fewer would not repay merging the weights
+EAGER_TOKENS = 8  # are decoded before weights are merged or a graph is captured, since short answers are over by then
+_BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 
 
 @dataclass(frozen=True)
 class Scheduler:
+    """Generation on the shared path."""
+
     runner: ModelRunner
     dispatcher: AttentionDispatcher
     graphs: CudaGraphRunner
     phases: PhaseTracker
     temperature: float  # the policy's, for its log-probs
 
-    def sample(
-        self, prompts: Sequence[Prompt], sampling: SamplingParams, already_read: Mapping[Prompt, Prefix]
+    def generate(
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, prefilled: Mapping[Prompt, Prefix]
     ) -> list[Completion]:
-        """One completion for each entry of `prompts`. Each row has random numbers of its own, whatever its wave."""
+        """Sample one completion for each entry of `prompts`. Those in `prefilled` are not prefilled again.
+
+        Each row has random numbers of its own, so its completion does not depend on how the rows are batched.
+        """
         seed = int(torch.randint(1 << 62, ()))
-        chances = (np.random.default_rng([seed, row]) for row in range(len(prompts)))
-        worth_folding = (sampling.max_new_tokens or MERGE_FROM) >= MERGE_FROM
-        may_be_short = bool(sampling.eos_token_id) and sampling.min_new_tokens < TRIAL
-        folded, completions = None, []
-        for groups in self._waves(prompts, sampling, already_read):
-            wave = DecodeLoop(self.runner, groups, sampling, self.temperature, chances)
-            with self.dispatcher.dispatching(wave.decoding), wave.watching():
+        rngs = (np.random.default_rng([seed, row]) for row in range(len(prompts)))
+        may_be_short = bool(sampling.eos_token_id) and sampling.min_new_tokens < EAGER_TOKENS
+        may_be_long = (sampling.max_new_tokens or MERGE_FROM) >= MERGE_FROM
+        structure = self.runner.structure
+        merged = None
+        completions = []
+        for groups in self._batches(prompts, sampling, prefilled):
+            loop = DecodeLoop(self.runner, groups, sampling, self.temperature, rngs)
+            with self.dispatcher.dispatching(loop.cache), loop.keeping_hidden_states():
                 if may_be_short:
-                    wave.run(CudaGraphRunner(None), until=TRIAL)
-                if folded is None and worth_folding and not wave.done:
-                    folded = MergedWeights(self.runner.structure, compute_dtype(self.runner.structure.head.weight))
-                with folded.in_use() if folded else nullcontext():
-                    wave.run(self.graphs)
-            completions += wave.completions()
-            del wave  # before the next one's prompts are read
+                    loop.run(CudaGraphRunner(None), until=EAGER_TOKENS)
+                if merged is None and may_be_long and not loop.done:
+                    merged = MergedWeights(structure, compute_dtype(structure.head.weight))
+                with merged.in_use() if merged else nullcontext():
+                    loop.run(self.graphs)
+            completions += loop.completions()
+            del loop  # frees its KV cache before the next batch is prefilled
         return completions
 
-    def _waves(
-        self, prompts: Sequence[Prompt], sampling: SamplingParams, already_read: Mapping[Prompt, Prefix]
+    def _batches(
+        self, prompts: Sequence[Prompt], sampling: SamplingParams, prefilled: Mapping[Prompt, Prefix]
     ) -> Iterator[list[Group]]:
-        """As many groups as would fit if every row ran to the limit, and at least one."""
-        budget, per_token, per_row = memory.free(self.runner.device), 0.0, 0.0
+        """Prefill and yield as many groups at a time as would fit if every row ran to the limit, and at least one."""
+        budget = memory.decode_budget(self.runner.device)
         groups: list[Group] = []
         for prompt, rows in runs(prompts):
-            longest = max(len(member) for member in (prompt, *(group.prompt for group in groups)))
-            total = rows + sum(group.rows for group in groups)
-            tokens = (1 + len(groups)) * longest + total * (sampling.max_new_tokens or longest)
-            if groups and tokens * per_token + total * per_row > budget:
+            if groups and _bytes_needed(groups, prompt, rows, sampling) > budget:
                 yield groups
                 groups = []
-            with self.phases.running(PREFILL):
-                prefix = already_read.get(prompt) or prefill(self.runner, self.dispatcher, prompt)
-            per_token, per_row = _costs(prefix)
-            groups.append(Group(prompt, replace(prefix, layers=dict(prefix.layers)), rows))  # the copy gets emptied
-            del prefix
+            groups.append(Group(prompt, self._prefix(prompt, prefilled), rows))
         yield groups
 
+    def _prefix(self, prompt: Prompt, prefilled: Mapping[Prompt, Prefix]) -> Prefix:
+        if prompt in prefilled:  # the KV cache empties the prefix that it is given, and scoring still needs this one
+            return replace(prefilled[prompt], layers=dict(prefilled[prompt].layers))
+        with self.phases.running(PREFILL):
+            return prefill(self.runner, self.dispatcher, prompt)
 
-def _costs(prefix: Prefix) -> tuple[float, float]:
-    """Bytes for each cached token, and for each row: its recurrent states, and a few copies of its logits."""
-    recorded = [(name, tensor) for record in prefix.layers.values() for name, tensor in record.items()]
-    per_token = sum(tensor.nbytes / tensor.shape[2] for name, tensor in recorded if name in ("keys", "values"))
-    states = sum(tensor.nbytes for name, tensor in recorded if name not in ("keys", "values"))
-    return per_token, states + 32 * prefix.logits.numel()
+
+def _bytes_needed(groups: Sequence[Group], prompt: Prompt, rows: int, sampling: SamplingParams) -> float:
+    """Estimate the memory for decoding `groups` together with `rows` rows of one more prompt."""
+    prefix = groups[-1].prefix
+    bytes_per_token = 0.0
+    bytes_per_row = _BYTES_PER_LOGIT * prefix.logits.numel()
+    for record in prefix.layers.values():
+        for name, tensor in record.items():
+            if name in ("keys", "values"):
+                bytes_per_token += tensor.nbytes / tensor.shape[2]
+            else:
+                bytes_per_row += tensor.nbytes
+
+    longest_prompt = len(prompt)
+    for group in groups:
+        longest_prompt = max(longest_prompt, len(group.prompt))
+        rows += group.rows
+    prompt_tokens = (len(groups) + 1) * longest_prompt
+    completion_tokens = rows * (sampling.max_new_tokens or longest_prompt)
+    return (prompt_tokens + completion_tokens) * bytes_per_token + rows * bytes_per_row

@@ -1,1 +1,1 @@
-"""Log-probs of whole completions, and their gradient through the shared prefix. Start at `packed_forward.py`."""
+"""Log-probs of whole completions, and their gradient through the shared prefix. Start at `shared_forward.py`."""

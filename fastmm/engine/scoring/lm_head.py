@@ -1,14 +1,15 @@
-"""From hidden states to log-probs, through the chunked kernel."""
+"""From hidden states to log-probs, through the chunked kernel that never holds all the logits."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
 from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
+from fastmm.models.structure import FrameModel
 from fastmm.prompts.prompt import Prompt
 
 
@@ -16,9 +17,10 @@ from fastmm.prompts.prompt import Prompt
 class LMHead:
     """A model's output layer, and what the model does to its result."""
 
-    layer: Any
+    layer: nn.Linear  # or PEFT's wrapper around one
     transform: LogitTransform
     in_fp32: bool = False
+    frames: FrameModel | None = None
 
     @classmethod
     def measure(cls, runner: ModelRunner, temperature: float, in_fp32: bool) -> "LMHead | None":
@@ -28,66 +30,116 @@ class LMHead:
         place of the layer's output, and the logits that come out are fitted.
         """
         layer = runner.structure.head
-        inner = getattr(layer, "original_module", layer)  # PEFT's wrapper for modules_to_save
-        if type(inner) is not nn.Linear or inner.weight.is_meta:
+        linear = getattr(layer, "original_module", layer)  # PEFT's wrapper for modules_to_save
+        if type(linear) is not nn.Linear or linear.weight.is_meta:
             return None
-        tiny, huge = 2.0**-12, 2.0**40
-        ramp = torch.linspace(-50, 50, inner.out_features, device=inner.weight.device)
+        tiny = 2.0**-12  # a soft cap leaves this unchanged, so it shows the scale
+        huge = 2.0**40  # and this shows the cap
+        ramp = torch.linspace(-50, 50, linear.out_features, device=linear.weight.device)
         ramp[:2] = ramp.new_tensor([tiny, huge])
         with torch.no_grad(), layer.register_forward_hook(lambda *_: ramp.clone()[None, None]):
-            logits = runner.read(Prompt(torch.zeros(2, dtype=torch.long))).logits[0, -1].float().to(ramp.device)
+            output = runner.forward_row(Prompt(torch.zeros(2, dtype=torch.long)))
+        logits = output.logits[0, -1].float().to(ramp.device)
 
-        scale, limit = float(logits[0]) / tiny, float(logits[1])
-        transform = LogitTransform(scale, limit if limit < scale * huge / 2 else None)
+        scale = float(logits[0]) / tiny
+        largest = float(logits[1])
+        softcap = largest if largest < scale * huge / 2 else None
+        transform = LogitTransform(scale, softcap)
         if logits.shape != ramp.shape or not torch.allclose(logits, transform(ramp), rtol=1e-5, atol=1e-5):
             return None
-        return cls(layer, replace(transform, temperature=temperature), in_fp32)
+        return cls(layer, replace(transform, temperature=temperature), in_fp32, runner.structure.frames)
 
     def logprobs(
+        self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, columns: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return `(tokens,)` log-probs and entropies. `columns` is each token's index within its completion."""
+        if self.frames is None:
+            return self._logprobs(hidden, targets, candidates)
+        logprobs, entropy = self._logprobs(hidden, targets, None, self.frames.logit_bias(early=False))
+        early = (columns < self.frames.early_steps).nonzero(as_tuple=True)
+        early_bias = self.frames.logit_bias(early=True)
+        early_logprobs, early_entropy = self._logprobs(hidden[early], targets[early], None, early_bias)
+        return logprobs.index_put(early, early_logprobs), entropy.index_put(early, early_entropy)
+
+    def _logprobs(
         self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, extra_bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`(tokens,)` log-probs and entropies from `(tokens, width)`."""
-        weight, bias = self.layer.weight, self.layer.bias  # read now: PEFT swaps them for the reference pass
-        if extra_bias is not None:
-            bias = extra_bias if bias is None else bias + extra_bias
+        weight = self.layer.weight  # read at each call: PEFT swaps it for the reference pass
+        bias: Tensor | None = self.layer.bias
+        if bias is None:
+            bias = extra_bias
+        elif extra_bias is not None:
+            bias = bias + extra_bias
         dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
-        hidden, targets = hidden.to(weight.device, dtype), targets.to(weight.device)
+        hidden = hidden.to(weight.device, dtype)
+        targets = targets.to(weight.device)
         logprobs, entropy = token_logprobs(hidden, weight, bias, targets, self.transform)
         if candidates is not None:
             logprobs = candidate_logprobs(hidden, weight, bias, targets, candidates.to(weight.device), self.transform)
         return logprobs, entropy
 
 
-def logprobs_from_logits(
+def batch_logprobs(
+    head: LMHead | None, states: BatchStates, rows: ScoringBatch, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Return `(rows, columns)` log-probs and entropies, with 0 on padding. Without a head, `states` holds logits."""
+    is_token = torch.arange(rows.tokens.shape[1]) < torch.tensor(rows.lengths)[:, None]
+    zeros = torch.zeros(is_token.shape, device=rows.tokens.device)
+    if not is_token.any():
+        return zeros, zeros
+
+    where = is_token.nonzero(as_tuple=True)
+    predicting = torch.cat(states.predicting)
+    targets = rows.tokens[where]
+    candidates = None if rows.candidates is None else rows.candidates[where]
+    if head is None:
+        logprobs, entropy = _logprobs_from_logits(predicting, targets, candidates, temperature)
+    else:
+        logprobs, entropy = head.logprobs(predicting, targets, candidates, columns=where[1])
+
+    def padded(values: Tensor) -> Tensor:
+        return zeros.to(values.dtype).index_put(where, values.to(zeros.device))
+
+    return padded(logprobs), padded(entropy)
+
+
+def _logprobs_from_logits(
     logits: Tensor, targets: Tensor, candidates: Tensor | None, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """The same as `Head.logprobs`, from `(tokens, vocabulary)` logits, for a model whose head cannot be measured."""
-    everything = (logits.float() / temperature).clamp(min=FLOOR).log_softmax(1)
-    logprobs = everything.gather(1, targets.to(logits.device)[:, None])[:, 0]
+    """The same as `LMHead.logprobs`, from `(tokens, vocabulary)` logits."""
+    distribution = (logits.float() / temperature).clamp(min=FLOOR).log_softmax(1)
+    logprobs = distribution.gather(1, targets.to(logits.device)[:, None])[:, 0]
     if candidates is not None:
         candidates = candidates.to(logits.device)
-        logprobs = logprobs - everything.gather(1, candidates.clamp(min=0)).masked_fill(
-            candidates < 0, FLOOR
-        ).logsumexp(1)
-    return logprobs, -(everything.exp() * everything).sum(1)
+        of_candidates = distribution.gather(1, candidates.clamp(min=0)).masked_fill(candidates < 0, FLOOR)
+        logprobs = logprobs - of_candidates.logsumexp(1)
+    entropy = -(distribution.exp() * distribution).sum(1)
+    return logprobs, entropy
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
-    """The dtype in which a matrix product with `tensor` runs here."""
+    """Return the dtype in which a matrix product with `tensor` runs, under the current autocast setting."""
     device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
 
 
 def precision(runner: ModelRunner) -> torch.dtype:
-    """The coarsest floating-point type that the model computes in, here. int8 counts as bf16, and TF32 as fp16."""
+    """Return the coarsest floating-point type that the model computes in. int8 counts as bf16, and TF32 as fp16."""
     base = runner.structure.base
     dtypes = {base.dtype, compute_dtype(base.get_input_embeddings().weight), torch.float32}
     if getattr(base, "is_loaded_in_4bit", False):
         dtypes.add(base.config.quantization_config.bnb_4bit_compute_dtype)
     if getattr(base, "is_loaded_in_8bit", False):
         dtypes.add(torch.bfloat16)
-    matmul = torch.backends.cuda.matmul
-    tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32  # torch < 2.9
-    if runner.device.type == "cuda" and tf32:
+    if runner.device.type == "cuda" and _uses_tf32():
         dtypes.add(torch.float16)
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def _uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32

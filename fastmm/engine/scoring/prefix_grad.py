@@ -1,8 +1,8 @@
 """One backward through a prompt, however many micro-batches its completions are spread over.
 
-Every micro-batch but the last borrows the prefix: its backward stops there, and leaves a gradient behind. The last
-one settles: its backward adds those gradients to its own, and goes on through the prompt. That is still an ordinary
-`loss.backward()`, so DDP's reduction and the fp16 gradient scaler see nothing unusual.
+Every micro-batch but the last borrows the prefix: its backward stops there, and the gradient is accumulated. The last
+one releases it: its backward adds the accumulated gradient to its own, and goes on through the prompt. That is still an
+ordinary `loss.backward()`, so DDP's reduction and the fp16 gradient scaler see nothing unusual.
 """
 
 from typing import Any
@@ -14,40 +14,54 @@ from fastmm.engine.prefill import Prefix
 
 
 class OpenPrefix:
-    """A prefix whose graph is waiting for its backward."""
+    """A prefix whose autograd graph is waiting for its backward."""
 
     def __init__(self, prefix: Prefix) -> None:
         self._prefix = prefix
-        self._owed: dict[int, Tensor] = {}  # in fp32: many small fp16 terms would round away
+        self._gradients: dict[int, Tensor] = {}  # in fp32: many small fp16 terms would round away
 
     def borrow(self) -> Prefix:
-        return self._through_junction(settle=False)
+        """Return the prefix for a micro-batch whose backward stops at it."""
+        return self._through_accumulator(is_last=False)
 
-    def settle(self) -> Prefix:
-        return self._through_junction(settle=True)
+    def release(self) -> Prefix:
+        """Return the prefix for the last micro-batch, whose backward goes on through the prompt."""
+        return self._through_accumulator(is_last=True)
 
-    def _through_junction(self, settle: bool) -> Prefix:
+    def _through_accumulator(self, is_last: bool) -> Prefix:
         tensors = self._prefix.tensors()
-        live = [tensor if settle else tensor.detach().requires_grad_() for tensor in tensors if tensor.requires_grad]
-        joined = iter(_Junction.apply(self._owed, settle, *live) if live else ())
-        return self._prefix.with_tensors(next(joined) if tensor.requires_grad else tensor for tensor in tensors)
+        indices = []
+        inputs = []
+        for index, tensor in enumerate(tensors):
+            if tensor.requires_grad:
+                indices.append(index)
+                inputs.append(tensor if is_last else tensor.detach().requires_grad_())
+        if inputs:
+            outputs = _AccumulateGradients.apply(self._gradients, is_last, *inputs)
+            for index, output in zip(indices, outputs, strict=True):
+                tensors[index] = output
+        return self._prefix.with_tensors(tensors)
 
 
-class _Junction(torch.autograd.Function):
-    """The identity. It is one node for all the tensors, so using any of them settles them all."""
+class _AccumulateGradients(torch.autograd.Function):
+    """The identity. It is one node for all the tensors, so a backward through any of them passes on every gradient."""
 
     @staticmethod
-    def forward(ctx: Any, owed: dict[int, Tensor], settle: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.owed, ctx.settle = owed, settle
+    def forward(ctx: Any, gradients: dict[int, Tensor], is_last: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradients = gradients
+        ctx.is_last = is_last
         ctx.set_materialize_grads(False)
-        return tuple(tensor.detach() for tensor in tensors)
+        return tuple(map(Tensor.detach, tensors))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        owed: dict[int, Tensor] = ctx.owed
+        accumulated: dict[int, Tensor] = ctx.gradients
+        passed_on: list[Tensor | None] = [None] * len(grads)
         for index, grad in enumerate(grads):
-            if grad is not None and index in owed:
-                owed[index] += grad
+            if grad is not None and index in accumulated:
+                accumulated[index] += grad
             elif grad is not None:
-                owed[index] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
-        return None, None, *(owed.pop(index, None) if ctx.settle else None for index in range(len(grads)))
+                accumulated[index] = grad.to(torch.promote_types(grad.dtype, torch.float32), copy=True)
+            if ctx.is_last:
+                passed_on[index] = accumulated.pop(index, None)
+        return None, None, *passed_on

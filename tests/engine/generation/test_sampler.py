@@ -90,7 +90,7 @@ def test_the_sampled_distribution_is_the_one_that_transformers_defines(settings)
     torch.manual_seed(0)
     batch = logits.repeat(draws, 1)
     sampler = Sampler(SamplingParams(1, (), 0, **settings), 6, batch.device, [Prompt(prompt)] * draws)
-    tokens = sampler.draw(batch, torch.rand(draws, dtype=torch.float64), torch.tensor(0))
+    tokens = sampler.sample(batch, torch.rand(draws, dtype=torch.float64), torch.tensor(0))
     share = tokens.bincount(minlength=6) / draws
     assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / draws).sqrt()).all()
 

@@ -1,4 +1,4 @@
-"""The sampling loop: its cache, its batch, its recordings and its folded weights."""
+"""The decode loop: its cache, its batch, its CUDA graphs and its merged weights."""
 
 from collections import Counter
 
@@ -49,24 +49,24 @@ def gemma(checkpoint):
 
 @settings(max_examples=10)
 @given(
-    stretch=st.integers(2, 9), block=st.integers(1, 40), budget=st.sampled_from([0, 2e5, 1e9]), seed=st.integers(0, 9)
+    interval=st.integers(2, 9), block=st.integers(1, 40), budget=st.sampled_from([0, 2e5, 1e9]), seed=st.integers(0, 9)
 )
-def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, stretch, block, budget, seed):
+def test_a_seed_gives_the_same_tokens_however_the_work_is_divided(gemma, interval, block, budget, seed):
     expected = sample(*gemma, limit=40, seed=seed, **FILTERS)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(decode_loop.STRETCH, "cpu", stretch)
+        patch.setitem(decode_loop.SYNC_INTERVAL, "cpu", interval)
         patch.setattr(kv_cache, "BLOCK", block)
-        patch.setattr(memory, "free", lambda device: budget)
+        patch.setattr(memory, "decode_budget", lambda device: budget)
         assert tokens(sample(*gemma, limit=40, seed=seed, **FILTERS)) == tokens(expected)
 
 
-@pytest.mark.parametrize(("budget", "waves"), [(0, [3, 2, 3]), (1e9, [8])])
-def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, waves):
+@pytest.mark.parametrize(("budget", "batches"), [(0, [3, 2, 3]), (1e9, [8])])
+def test_prompts_decode_together_within_the_memory_budget(gemma, monkeypatch, budget, batches):
     sizes = []
-    monkeypatch.setattr(memory, "free", lambda device: budget)
-    spy(monkeypatch, decode_loop.DecodeLoop, "completions", lambda self: sizes.append(len(self._results)))
+    monkeypatch.setattr(memory, "decode_budget", lambda device: budget)
+    spy(monkeypatch, decode_loop.DecodeLoop, "completions", lambda self: sizes.append(len(self._sequences)))
     sample(*gemma)
-    assert sizes == waves
+    assert sizes == batches
 
 
 def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_rows(checkpoint, monkeypatch):
@@ -84,12 +84,12 @@ def test_the_cache_holds_each_prompt_once_grows_in_blocks_and_loses_finished_row
     assert sum(rows for _, rows, _ in shapes) == sum(lengths) - len(lengths)
 
 
-def test_the_host_looks_once_in_each_stretch(gemma, monkeypatch):
-    looks = []
-    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 8)
-    spy(monkeypatch, decode_loop.DecodeLoop, "_look", lambda _, count: looks.append(count))
+def test_the_host_syncs_once_in_each_interval(gemma, monkeypatch):
+    syncs = []
+    monkeypatch.setitem(decode_loop.SYNC_INTERVAL, "cpu", 8)
+    spy(monkeypatch, decode_loop.DecodeLoop, "_sync", lambda _, count: syncs.append(count))
     sample(*gemma, ends=0)
-    assert looks == [8, 8, 4]
+    assert syncs == [8, 8, 4]
 
 
 class Waits(TorchDispatchMode):
@@ -109,40 +109,40 @@ def as_a_graph(step):
     """What a CUDA graph does, on a CPU: the same operations on the same tensors, with no Python in between."""
     with Waits():
         step()
-    as_a_graph.recordings += 1
+    as_a_graph.captures += 1
     return make_fx(lambda: step())()
 
 
 @pytest.mark.parametrize("family", [*VISION, "softcapped", "convolutional"])
-def test_a_step_waits_for_nothing_and_its_recording_can_be_replayed(checkpoint, monkeypatch, said, family):
-    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 4)
+def test_a_step_waits_for_nothing_and_its_graph_can_be_replayed(checkpoint, monkeypatch, said, family):
+    monkeypatch.setitem(decode_loop.SYNC_INTERVAL, "cpu", 4)
     monkeypatch.setattr(kv_cache, "BLOCK", 8)
-    monkeypatch.setattr(scheduler, "TRIAL", 0)  # record from the first token, while all the rows are there
-    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)  # as on a GPU
+    monkeypatch.setattr(scheduler, "EAGER_TOKENS", 0)  # capture from the first token, while all the rows are there
+    monkeypatch.setattr(merged_weights, "_prepacks", lambda *_: False)  # as on a GPU
     engine, prompts = prepared(checkpoint(family), family)
     expected = sample(engine, prompts, limit=16, **FILTERS)
-    engine.scheduler.graphs._record, as_a_graph.recordings = as_a_graph, 0
+    engine.scheduler.graphs._capture, as_a_graph.captures = as_a_graph, 0
     found = sample(engine, prompts, limit=16, **FILTERS)
-    assert engine.scheduler.graphs.enabled and 2 <= as_a_graph.recordings <= 4, said
+    assert engine.scheduler.graphs.enabled and 2 <= as_a_graph.captures <= 4, said
     assert tokens(found) == tokens(expected)
     assert [row.logprobs for row in found] == [pytest.approx(row.logprobs, abs=1e-4) for row in expected]
 
 
-def test_recording_begins_after_the_trial_and_goes_on_from_it(checkpoint, monkeypatch):
-    monkeypatch.setitem(decode_loop.STRETCH, "cpu", 8)
-    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)
+def test_capture_begins_after_the_eager_tokens_and_goes_on_from_them(checkpoint, monkeypatch):
+    monkeypatch.setitem(decode_loop.SYNC_INTERVAL, "cpu", 8)
+    monkeypatch.setattr(merged_weights, "_prepacks", lambda *_: False)
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, ends=1)
-    engine.scheduler.graphs._record, as_a_graph.recordings = as_a_graph, 0
+    engine.scheduler.graphs._capture, as_a_graph.captures = as_a_graph, 0
     sample(engine, prompts, ends=250)
-    assert as_a_graph.recordings == 0
+    assert as_a_graph.captures == 0
     assert tokens(sample(engine, prompts, ends=1)) == tokens(expected)
-    assert engine.scheduler.graphs.enabled and as_a_graph.recordings == 1
+    assert engine.scheduler.graphs.enabled and as_a_graph.captures == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl", "qwen3_5", "gemma3"])
 def test_a_step_traces_with_no_graph_break(checkpoint, monkeypatch, family):
-    monkeypatch.setattr(merged_weights, "_packs", lambda *_: False)
+    monkeypatch.setattr(merged_weights, "_prepacks", lambda *_: False)
     engine, prompts = prepared(checkpoint(family), family)
     expected, graphs = sample(engine, prompts, limit=16, ends=0, **FILTERS), []
     torch.compiler.reset()
@@ -159,11 +159,11 @@ def fails(step):
     raise RuntimeError("called a synchronizing CUDA operation")
 
 
-@pytest.mark.parametrize(("record", "reason"), [(fails, "synchronizing"), (lambda step: lambda: None, "differs")])
-def test_a_recording_that_fails_its_check_is_dropped_with_one_notice(checkpoint, said, record, reason):
+@pytest.mark.parametrize(("capture", "reason"), [(fails, "synchronizing"), (lambda step: lambda: None, "differs")])
+def test_a_graph_that_fails_its_check_is_dropped_with_one_notice(checkpoint, said, capture, reason):
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, **FILTERS)
-    engine.scheduler.graphs._record = record
+    engine.scheduler.graphs._capture = capture
     assert tokens(sample(engine, prompts, **FILTERS)) == tokens(expected)
     assert [reason in line for line in said if "CUDA graphs" in line] == [True]
 
@@ -174,19 +174,21 @@ def test_cuda_graphs_sample_what_the_eager_loop_does(checkpoint, said, family):
     engine, prompts = prepared(checkpoint(family), family)
     found = sample(engine, prompts, limit=80, ends=0, **FILTERS)
     assert engine.scheduler.graphs.enabled, said
-    engine.scheduler.graphs._record = None
+    engine.scheduler.graphs._capture = None
     assert tokens(found) == tokens(sample(engine, prompts, limit=80, ends=0, **FILTERS))
 
 
 @pytest.mark.parametrize("bits", [None, 4, 8])
 @pytest.mark.parametrize("fits", [True, False])
-def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint, monkeypatch, bits, fits):
+def test_merged_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint, monkeypatch, bits, fits):
     options = {"dtype": torch.float32, "load_in_4bit": bits == 4, "load_in_8bit": bits == 8}
     model = FastModel.get_peft_model(FastModel.from_pretrained(checkpoint("qwen2_5_vl"), **options)[0])
     engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
     monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 1 << 30 if fits else 1000)
     before, calls = [weight.clone() for weight in model.parameters()], Counter()
-    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: calls.update([len(product.layers)]))
+    spy(
+        monkeypatch, merged_weights.MergedProjection, "multiply", lambda product, _: calls.update([len(product.layers)])
+    )
     done = sample(engine, prompts, ends=0)
     assert (calls[3], calls[2]) == ((2 * 19, 2 * 19) if fits else (0, 0))  # two layers, and 19 steps
     assert all(map(torch.equal, model.parameters(), before))
@@ -196,20 +198,22 @@ def test_folded_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
 
 
 @pytest.mark.parametrize("short", [True, False])
-def test_weights_are_folded_only_for_answers_that_turn_out_long(gemma, monkeypatch, short):
+def test_weights_are_merged_only_for_answers_that_turn_out_long(gemma, monkeypatch, short):
     (engine, prompts), calls = gemma, Counter()
-    spy(monkeypatch, merged_weights._Product, "__init__", lambda *_: calls.update(["copies"]))
-    spy(monkeypatch, merged_weights._Product, "_multiply", lambda product, _: calls.update([product]))
+    spy(monkeypatch, merged_weights.MergedProjection, "__init__", lambda *_: calls.update(["copies"]))
+    spy(monkeypatch, merged_weights.MergedProjection, "multiply", lambda product, _: calls.update([product]))
     done = sample(engine, prompts, ends=250 if short else 1)
     longest = max(map(len, tokens(done)))
-    assert longest < scheduler.TRIAL if short else longest == 20
-    assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (set() if short else {20 - scheduler.TRIAL})
+    assert longest < scheduler.EAGER_TOKENS if short else longest == 20
+    assert bool(calls.pop("copies", 0)) != short and set(calls.values()) == (
+        set() if short else {20 - scheduler.EAGER_TOKENS}
+    )
     monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 0)
     assert tokens(sample(engine, prompts, ends=250 if short else 1)) == tokens(done)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_an_update_smaller_than_a_16_bit_step_survives_folding(dtype):
+def test_an_update_smaller_than_a_16_bit_step_survives_merging(dtype):
     torch.manual_seed(0)
     base, update = torch.randn(500, 500).to(dtype), torch.finfo(dtype).eps / 100
     exact = base.float() + update * base.float().abs()
