@@ -322,5 +322,5 @@ _LAST_CHECK = tuple(
 
 EDITS = (*_BUILDING_THE_TRAINER, *_PROMPTS_AND_SAMPLING, *_PADDED_BATCHES, *_REWARDS_AND_SCORING, *_LAST_CHECK)
 
-# Some releases only inherit these methods, and so have no source for them. Each is wrapped by a function of `hooks`.
-WRAPPED = {"_get_dataloader": "get_dataloader", "training_step": "training_step", "prediction_step": "prediction_step"}
+# TRL may only inherit these methods, and have no source for them. The function of the same name in `hooks` wraps each.
+WRAPPED = ("_load_from_checkpoint", "_get_dataloader", "training_step", "prediction_step")

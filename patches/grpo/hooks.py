@@ -32,6 +32,16 @@ if TYPE_CHECKING:
     from trl import GRPOTrainer
 
 
+# 0. A resumed run first loads its checkpoint.
+
+
+def load_from_checkpoint(
+    trainer: GRPOTrainer, load: Callable[..., None], resume_from_checkpoint: str, *args: object, **kwargs: object
+) -> None:
+    load(resume_from_checkpoint, *args, **kwargs)
+    reference.load_trained_adapter(trainer.fastmm.trl, resume_from_checkpoint)
+
+
 # 1. The data loader fetches each row once, and decodes its media in the background.
 
 

@@ -32,8 +32,9 @@ def patch(module: ModuleType) -> None:
             f"fastmm cannot patch TRL {release}: {reason}. TRL was left as it is, and would train on media wrongly. "
             f"fastmm supports TRL {oldest} to {newest}: pip install 'trl>={oldest},<={newest}.99'"
         ) from None
-    for method, hook in edits.WRAPPED.items():
-        apply.wrap_method(getattr(module, CLASS), method, getattr(sys.modules[f"{grpo.__name__}.hooks"], hook))
+    hooks = import_module(f"{grpo.__name__}.hooks")
+    for method in edits.WRAPPED:
+        apply.wrap_method(getattr(module, CLASS), method, getattr(hooks, method.lstrip("_")))
     leave_adapters_trainable()
     if not OLDEST_TESTED <= Version(release).release[:2] <= NEWEST_TESTED:
         warn_once(

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 from peft import PeftModel
+from peft.utils import CONFIG_NAME
 from torch import Tensor
 
 from fastmm.models.lora import changes_nothing
@@ -16,6 +18,16 @@ def starting_weights(trl: TrlAdapter) -> dict[Tensor, Tensor]:
     if not trl.beta or not isinstance(model, PeftModel) or trl.has_reference_adapter or changes_nothing(model):
         return {}
     return {weight: weight.detach().clone() for weight in model.parameters() if weight.requires_grad}
+
+
+def load_trained_adapter(trl: TrlAdapter, checkpoint: str) -> None:
+    """A checkpoint has the trained adapter at its top, and TRL's copy in a folder below. On finding such a folder,
+    many releases of transformers load that alone, and silently resume with an untrained adapter."""
+    has_other_adapters = any(Path(checkpoint).glob(f"*/{CONFIG_NAME}"))
+    if isinstance(trl.model, PeftModel) and has_other_adapters and Path(checkpoint, CONFIG_NAME).exists():
+        active = trl.model.active_adapter
+        trl.model.load_adapter(checkpoint, "default", is_trainable=active == "default")
+        trl.model.set_adapter(active)
 
 
 @contextmanager

@@ -87,6 +87,7 @@ def attach(trainer: GRPOTrainer) -> None:
     logger.info(summary(trl))
 
     trl.leave_prompts_uncut()
+    trl.scale_loss_once()
     _reconcile_checkpointing(trl)
     keep_weights_trainable(trl.model)
     install_kernels(trl.model)

@@ -258,6 +258,10 @@ class TrlAdapter:
         """The values that TRL averages at its next log."""
         return self._trainer._metrics["train" if self.is_training else "eval"]
 
+    def scale_loss_once(self) -> None:
+        """TRL's loss allows for gradient accumulation. Some releases of transformers make accelerate divide again."""
+        self.accelerator.gradient_accumulation_steps = 1
+
     def train_dataloader(self) -> DataLoader[Batch]:
         """For releases that build this loader by hand: the same one, built the way that all other loaders are."""
         trainer = self._trainer
