@@ -96,6 +96,9 @@ def _prompt_key(row: Row) -> str:
     for key in PROMPT_KEYS:
         if row.get(key) is not None and str(row[key]):
             return key
+    for key in PROMPT_KEYS:
+        if key in row:
+            raise RowError(f"It has no prompt: `{key}` is empty. Fill it in, or remove the row.")
     raise RowError(f"It has no prompt: its fields are {list(row)}. Fill one of {', '.join(PROMPT_KEYS)}.")
 
 

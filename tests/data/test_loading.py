@@ -121,6 +121,7 @@ def test_an_edited_file_is_read_again(tmp_path):
         ("a.json", '[{"messages": [{"role": "narrator", "content": "a"}]}]', "role 'narrator'"),
         ("a.csv", "problem,answer\na,b\nc,d,e\n", "line 3 has more cells"),
         ("a.csv", "problem,answer\na,b\nc\n", "line 3 has fewer cells"),
+        ("a.csv", "problem,answer\n,cm\na,b\n", r"\(line 2\): It has no prompt: `problem` is empty"),
         ("a.csv", "a,b\n1,2\n", "no header with a column for the prompt"),
         ("a.jsonl", "\n", "has no rows"),
         ("a.xlsx", "", "no known format"),
