@@ -13,7 +13,7 @@ from support import oracle
 from support.data import picture, user
 from support.media import all_frames, all_samples, frames, tone, write_audio, write_video
 from support.runs import load, make_trainer, one_step
-from support.tiny_models import whole_omni
+from support.tiny_models import V5, whole_omni
 
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
 WATCHING = [*OMNI, "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"]
@@ -28,22 +28,28 @@ def film(tmp_path_factory):
     return write_video(tmp_path_factory.mktemp("media") / "film.mp4", frames(8), sound=tone(2))
 
 
-def watching(video, *before, sound=None):
+def watching(video, sound=None):
     """Every second one of 8 frames at 4 a second, described to the processor in its own terms."""
     metadata = {"total_num_frames": 8, "fps": 4.0, "duration": 2.0, "frames_indices": [0, 2, 4, 6]}
     options = {"video_metadata": [metadata], "do_sample_frames": False}
-    conversation = [user(*before, {"type": "video", "video": video}, "What happens?")]
+    conversation = [user({"type": "video", "video": video}, "What happens?")]
 
     def encode(processor):
-        timed = {**options, "fps": 2.0} if "Omni" in type(processor).__name__ else options
-        if sound is None:
-            return oracle.encode(processor, conversation, processor_kwargs=timed)
         text = processor.apply_chat_template(conversation, add_generation_prompt=True)
-        heard = {"audio": [sound], "audio_from_video_indices": [0], "load_audio_from_video": True}
-        return {
-            **processor(text=text, videos=[video], **heard, **timed, return_tensors="pt"),
-            "use_audio_in_video": True,
-        }
+        name, arguments = type(processor).__name__, {**options, "videos": [[video]], "return_tensors": "pt"}
+        if "Qwen3VL" in name:  # it marks each pair of frames, and some releases would keep the template's markers too
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        if "Omni" in name:
+            arguments["fps"] = 2.0
+        if not V5:
+            arguments = {"videos": [video], "fps": 2.0, "return_tensors": "pt"}
+        if sound is None:
+            return processor(text=[text], **arguments)
+        if hasattr(processor, "replace_video_with_audio_token"):
+            arguments |= {"audio_from_video_indices": [0], "load_audio_from_video": True}
+        else:
+            arguments["use_audio_in_video"] = True
+        return {**processor(text=[text], audio=[sound], **arguments), "use_audio_in_video": True}
 
     return encode
 
@@ -56,6 +62,7 @@ def numbered(*rows):
     return [{"prompt": ASK, **row, "number": number} for number, row in enumerate(rows)]
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", WATCHING)
 def test_video_files_and_arrays_beside_image_and_text_rows(checkpoint, film, family):
     array = frames(4, seed=1)
@@ -70,6 +77,7 @@ def test_video_files_and_arrays_beside_image_and_text_rows(checkpoint, film, fam
     one_step(checkpoint(family), rows, meanings, num_generations=3, **NO_AUX).assert_exact()
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", HEARING)
 def test_audio_files_and_arrays_beside_image_and_text_rows(checkpoint, tmp_path, family):
     wav, mp3, flac = (
@@ -92,6 +100,7 @@ def test_audio_files_and_arrays_beside_image_and_text_rows(checkpoint, tmp_path,
     assert any("audio_tower" in name for name in step.expected)
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", OMNI)
 def test_a_video_with_its_own_sound_beside_every_other_kind_of_row(checkpoint, film, family):
     rows = numbered({"videos": [film]}, {"audio": (tone(1), 16_000)}, {"image": picture(0)}, {})
@@ -138,11 +147,12 @@ def test_changing_only_the_sound_changes_the_log_probs(checkpoint, tmp_path, fam
     assert (low - high).abs().max() > 1e-3
 
 
-def test_frozen_towers_run_once_for_a_video_with_sound(checkpoint, film):
+def test_frozen_encoders_run_once_for_a_video_with_sound(checkpoint, film):
     model, processor = load(checkpoint("qwen2_5_omni"), finetune_vision_layers=False)
-    calls, inner = [], model.get_base_model().model
-    for layer in (inner.audio_tower.layers[0], inner.visual.blocks[0]):
-        layer.register_forward_hook(lambda module, *_: calls.append(module))
+    calls = []
+    for name, layer in model.named_modules():
+        if name.endswith(("audio_tower.layers.0", "visual.blocks.0")):
+            layer.register_forward_hook(lambda module, *_: calls.append(module))
     make_trainer(model, processor, numbered({"video": film}), use_audio_in_video=True, beta=0.1).train()
     assert len(calls) == len(set(calls)) == 2
 
