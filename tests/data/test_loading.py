@@ -66,6 +66,7 @@ FORMS = {
 }
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("form", FORMS)
 def test_every_layout_in_every_format_gives_the_same_rows(tmp_path, form):
     for number, (name, record) in enumerate(LAYOUTS.items()):
@@ -77,6 +78,7 @@ def test_every_layout_in_every_format_gives_the_same_rows(tmp_path, form):
         assert found == [[ASKED, [str(tmp_path / f"pictures/{row}.png")], "7", "7", "easy"] for row in range(2)], name
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     "wrap", [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset()]
 )
@@ -96,6 +98,7 @@ def test_system_history_and_input_become_turns():
     ]
 
 
+@pytest.mark.every_family
 def test_values_of_mixed_types_and_missing_fields_are_kept_as_they_are(tmp_path):
     answers = [7, "7", [1, "a"], 0.5, "007", 2**62, False]
     records = [{"problem": "?", "answer": answer} for answer in answers]

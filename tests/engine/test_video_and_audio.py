@@ -147,6 +147,7 @@ def test_changing_only_the_sound_changes_the_log_probs(checkpoint, tmp_path, fam
     assert (low - high).abs().max() > 1e-3
 
 
+@pytest.mark.every_family
 def test_frozen_encoders_run_once_for_a_video_with_sound(checkpoint, film):
     model, processor = load(checkpoint("qwen2_5_omni"), finetune_vision_layers=False)
     calls = []

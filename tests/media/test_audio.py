@@ -38,6 +38,7 @@ def test_a_stretch_of_a_file_starts_where_it_should(tmp_path):
     assert np.allclose(load_audio(path, 16_000, 30, start=3.5, end=4.5).samples, tone(6)[56_000:72_000], atol=1e-3)
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     ("family", "note"), [("qwen2_5_omni", "the last 2.0 s"), ("gemma3n", "the last 9.4 s"), ("qwen3_omni_moe", None)]
 )

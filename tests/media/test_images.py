@@ -37,6 +37,7 @@ def served(tmp_path):
         server.shutdown()
 
 
+@pytest.mark.every_family
 def test_every_form_gives_the_same_pixels(tmp_path, served):
     data, path = encoded(ORIGINAL), tmp_path / "a.png"
     path.write_bytes(data)
@@ -76,6 +77,7 @@ def test_other_modes_become_the_same_colour_in_rgb(image, colour):
     assert load_image(encoded(image, "TIFF")).getpixel((4, 4)) == colour
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "llava", "smolvlm", "gemma3"])
 @pytest.mark.parametrize("size", [(1, 300), (300, 1), (1, 1)])
 def test_a_sliver_is_kept_whole_and_can_be_processed(checkpoint, family, size):

@@ -24,6 +24,7 @@ def encoder(checkpoint):
     )
 
 
+@pytest.mark.every_family
 @given(family=st.sampled_from(["qwen2_5_omni", "qwen2_5_vl", "qwen3_vl", "smolvlm"]), share=st.floats(0.5, 0.95))
 def test_video_is_lowered_to_fit_and_still_spans_the_clip(encoder, family, share):
     whole = encoder(family, Budget()).encode(VIDEO)

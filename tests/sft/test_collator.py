@@ -21,6 +21,7 @@ def trained_text(processor, batch):
     return [processor.tokenizer.decode(labels[labels != -100]) for labels in batch["labels"]]
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_batch_of_any_number_of_images_has_the_loss_of_its_rows_run_alone(checkpoint, family):
     model, processor = oracle.load_plain(checkpoint(family))
@@ -33,6 +34,7 @@ def test_a_batch_of_any_number_of_images_has_the_loss_of_its_rows_run_alone(chec
     assert float(model(**batch).loss) == pytest.approx(-float(torch.cat(expected).mean()), rel=1e-5)
 
 
+@pytest.mark.every_family
 def test_video_and_sound_are_read_as_in_grpo(checkpoint):
     model, processor = oracle.load_plain(checkpoint("qwen2_5_omni"))
     media = [{"video": frames(4, size=(56, 56))}, {"audio": torch.arange(8000).sin().numpy()}, {"image": picture(0)}]
@@ -42,6 +44,7 @@ def test_video_and_sound_are_read_as_in_grpo(checkpoint):
     assert float(model(**collator(rows)).loss) == pytest.approx(sum(alone) / 3, rel=1e-5) and len(set(alone)) == 3
 
 
+@pytest.mark.every_family
 def test_a_conversation_trains_all_its_text_or_only_its_responses(checkpoint):
     model, processor = oracle.load_plain(checkpoint("llava"))
     turns = [user(picture(0), "A?"), {"role": "assistant", "content": "a"}, user("B?"), {"from": "gpt", "value": "b"}]

@@ -39,6 +39,7 @@ def test_responses_are_found_by_a_real_templates_own_markers(smollm, texts):
     assert smollm.decode(kept) == "".join(f"{text}<|im_end|>\n" for text in texts[1::2])
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("packing", [False, True])
 def test_the_batches_train_on_responses_alone(checkpoint, tmp_path, packing):
     rows = [[{"role": "system", "content": "Be brief."}, *CHAT, *CHAT]] * 2
