@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from datasets import Audio, Dataset
+from trl import GRPOConfig
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
+from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
 from support import oracle
@@ -19,7 +21,8 @@ OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
 WATCHING = [*OMNI, "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"]
 HEARING = [*OMNI, "gemma3n"]
 ASK = [{"role": "user", "content": "What happens?"}]
-NO_AUX = {"router_aux_loss_coef": 0.0}  # the oracle has none; it is compared with TRL's elsewhere
+# The oracle has no auxiliary loss. It is compared with TRL's elsewhere.
+NO_AUX = {"router_aux_loss_coef": 0.0} if hasattr(GRPOConfig, "router_aux_loss_coef") else {}
 
 
 @pytest.fixture(scope="module")
@@ -116,9 +119,8 @@ def test_a_video_with_its_own_sound_beside_every_other_kind_of_row(checkpoint, f
 def logprobs(folder, part, **settings):
     model, processor = oracle.load_plain(folder)
     engine = Engine(model)
-    prompt = PromptBuilder(processor, engine.runner.structure.placeholder_ids, MediaSettings(**settings)).encode(
-        [user(part, "?")]
-    )
+    builder = PromptBuilder.for_model(model.config, processor, MediaSettings(**settings), Budget())
+    prompt = builder.encode([user(part, "?")])
     with torch.no_grad():
         return engine.score(ScoringBatch([prompt], torch.tensor([[5, 6, 7]]), [3])).logprobs
 
