@@ -22,10 +22,11 @@ GOOD = (200, '{"score": 2}')
 @pytest.fixture
 def scripted(monkeypatch):
     seen, over = SimpleNamespace(replies=[], requests=[], waits=[]), threading.Event()
-    monkeypatch.setattr(scorer, "time", SimpleNamespace(sleep=seen.waits.append))
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=seen.waits.append))
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
+            seen.path, seen.headers = self.path, self.headers
             seen.requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
             reply = seen.replies.pop(0)
             if reply == "hang":
@@ -46,7 +47,7 @@ def scripted(monkeypatch):
             reward = HttpScorer(f"http://127.0.0.1:{server.server_port}/score", timeout=2 if "hang" in replies else 60)
             return reward(prompts=["Hi"], waveforms=[SOUND], sample_rate=24_000, **columns)
 
-        seen.score = score
+        seen.score, seen.port = score, server.server_port
         yield seen
         over.set()
         server.shutdown()
@@ -107,6 +108,23 @@ def test_a_refused_connection_is_tried_again(scripted):
         with pytest.raises(ScorerError, match="refused"):
             HttpScorer(f"http://127.0.0.1:{held.getsockname()[1]}", retries=3)(["Hi"], [SOUND], 24_000)
     assert scripted.waits == [0.5, 1.0, 2.0]
+
+
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_the_environments_proxy_is_used(scripted, monkeypatch, bypassed):
+    """The scripted server is the proxy too. A proxy is sent the whole URL."""
+    monkeypatch.setenv("http_proxy", f"http://ada:a%20b@127.0.0.1:{scripted.port}")
+    monkeypatch.setenv("no_proxy", "127.0.0.1" if bypassed else "")
+    assert scripted.score(GOOD) == [2.0]
+    assert scripted.path == ("/score" if bypassed else f"http://127.0.0.1:{scripted.port}/score")
+    assert scripted.headers["Proxy-Authorization"] == (None if bypassed else "Basic YWRhOmEgYg==")
+
+
+def test_an_error_does_not_show_the_query(scripted):
+    scripted.replies[:] = ["hang up"]
+    with pytest.raises(ScorerError, match=r"/score failed 1 time") as caught:
+        HttpScorer(f"http://127.0.0.1:{scripted.port}/score?key=hidden", retries=0)(["Hi"], [SOUND], 24_000)
+    assert "hidden" not in f"{caught.value} {caught.value.__cause__}"
 
 
 def test_the_server_keeps_each_rows_score_and_refuses_a_bad_request():
