@@ -1,1 +1,1 @@
-"""The `fastmm` command, with one file for each subcommand."""
+"""The subcommands of `fastmm`, one to a file. Each imports torch only when it runs, so that `--help` is quick."""

@@ -1,71 +1,118 @@
-"""`fastmm doctor`: what a bug report needs."""
+"""`fastmm doctor`: the versions, devices, patches and kernel checks that a bug report needs."""
 
+import argparse
 import os
 import platform
-from importlib import import_module
+from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
 
-import torch
-
 import fastmm
-from fastmm.kernels import logprobs, lora
-from fastmm.kernels.logit_tiles import LogitTransform
-from fastmm.models.hardware import choose_dtype
-from fastmm.patches.grpo.patch import applied_edits
-from fastmm.patches.rewriter.ast_edits import PatchError
 
-_PACKAGES = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
-_OPTIONAL = ("flash-attn", "flash-linear-attention", "xformers", "vllm", "liger-kernel", "unsloth", "unsloth_zoo")
+SUMMARY = "Print versions, patches and kernel checks, for a bug report."
 
-
-def examine() -> tuple[str, bool]:
-    """The report, and whether all is well."""
-    installed = {name: _version(name) for name in (*_PACKAGES, *_OPTIONAL)}
-    lines = [f"fastmm {fastmm.__version__}, Python {platform.python_version()}, {platform.platform()}"]
-    lines.append(
-        ", ".join(f"{name} {found or 'MISSING'}" for name, found in installed.items() if found or name in _PACKAGES)
-    )
-    dtype = choose_dtype(None)
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
-    lines += ["", *map(_describe, devices), f"Default dtype: {dtype}"]
-    patches, patched = _patches()
-    kernels, passed = _kernels(devices[0], dtype)
-    return "\n".join([*lines, "", *patches, "", *kernels]), patched and passed
+_REQUIRED = ("torch", "transformers", "trl", "peft", "accelerate", "datasets", "bitsandbytes", "triton", "av")
+_OPTIONAL = (
+    "flash-attn",
+    "flash-linear-attention",
+    "xformers",
+    "torchao",
+    "vllm",
+    "liger-kernel",
+    "unsloth",
+    "unsloth_zoo",
+)
 
 
-def _version(name: str) -> str | None:
+@dataclass(frozen=True)
+class Section:
+    """One paragraph of the report."""
+
+    lines: list[str]
+    healthy: bool = True
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run() -> int:
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
+    sections = [_versions(), _devices(), _patches(), _kernels()]
+    print("\n\n".join("\n".join(section.lines) for section in sections))
+    return 0 if all(section.healthy for section in sections) else 1
+
+
+def _versions() -> Section:
+    packages = []
+    for name in (*_REQUIRED, *_OPTIONAL):
+        installed = _installed_version(name)
+        if installed or name in _REQUIRED:
+            packages.append(f"{name} {installed or 'MISSING'}")
+    system = f"fastmm {fastmm.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    return Section([system, ", ".join(packages)])
+
+
+def _installed_version(name: str) -> str | None:
     try:
         return version(name)
     except PackageNotFoundError:
         return None
 
 
-def _describe(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"Device: CPU, {os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}. No GPU is visible."
-    card = torch.cuda.get_device_properties(device)
-    size = f"{card.total_memory / 2**30:.0f} GiB"
-    return f"Device {device}: {card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
+def _devices() -> Section:
+    import torch
+
+    from fastmm.models.hardware import choose_dtype
+
+    lines = []
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        size = f"{card.total_memory / 2**30:.0f} GiB"
+        lines.append(
+            f"Device cuda:{index}: {card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
+        )
+    if not lines:
+        capability = torch.backends.cpu.get_cpu_capability()
+        lines.append(f"Device: CPU, {os.cpu_count()} cores, {capability}. No GPU is visible.")
+    return Section([*lines, f"Default dtype: {choose_dtype(None)}"])
 
 
-def _patches() -> tuple[list[str], bool]:
+def _patches() -> Section:
     try:
-        import_module("trl.trainer.grpo_trainer")
-    except (PatchError, ImportError) as error:
-        return [f"Patches: NOT APPLIED. {error}"], False
-    file, applied = applied_edits()
-    lines = [f"  {'applied' if done else 'NOT APPLIED'}: {name}" for name, done in applied.items()]
-    return [f"Patches, with their source in {file}", *lines], all(applied.values())
+        from fastmm.patches.grpo.patch import applied_edits
+
+        source_file, applied = applied_edits()
+    except (fastmm.PatchError, ImportError) as error:
+        return Section([f"Patches: NOT APPLIED. {error}"], healthy=False)
+    lines = [f"Patches, with their source in {source_file}"]
+    for name, in_effect in applied.items():
+        status = "applied" if in_effect else "NOT APPLIED"
+        lines.append(f"  {status}: {name}")
+    return Section(lines, healthy=all(applied.values()))
 
 
-def _kernels(device: torch.device, dtype: torch.dtype) -> tuple[list[str], bool]:
-    where = f"on {device}"
-    if device.type == "cpu":
-        where = "under Triton's interpreter, since on a CPU their PyTorch twins do the work"
-        if _version("triton") is None:
-            return ["Kernels: Triton is not installed, and on a CPU it is not needed."], True
+def _kernels() -> Section:
+    import torch
+
+    from fastmm.kernels import logprobs, lora
+    from fastmm.kernels.logit_tiles import LogitTransform
+    from fastmm.models.hardware import choose_dtype
+
+    if torch.cuda.is_available():
+        device = torch.device("cuda", 0)
+        where = f"on {device}"
+    elif _installed_version("triton"):
+        device = torch.device("cpu")
+        where = "under Triton's interpreter, since on a CPU their PyTorch reference implementations do the work"
+    else:
+        return Section(["Kernels: Triton is not installed, and on a CPU it is not needed."])
+    dtype = choose_dtype(None)
     problems = {"log-probs": logprobs.self_check(device, dtype, LogitTransform()), **lora.self_check(device, dtype)}
-    lines = [
-        f"  {name}: {'FAILED, ' + problem if problem else 'matches PyTorch'}" for name, problem in problems.items()
-    ]
-    return [f"Kernels, checked in {dtype} {where}", *lines], not any(problems.values())
+    lines = [f"Kernels, checked in {dtype} {where}"]
+    for name, problem in problems.items():
+        status = f"FAILED, {problem}" if problem else "matches PyTorch"
+        lines.append(f"  {name}: {status}")
+    return Section(lines, healthy=not any(problems.values()))
