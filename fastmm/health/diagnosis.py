@@ -1,7 +1,9 @@
-"""The signs of a run that does not learn. Each is explained once, and a healthy run shows none."""
+"""The signs of a run that does not learn. Each is explained once, and a healthy run shows none.
 
-import math
-from collections import Counter, defaultdict
+`Diagnosis` only observes. Training reads nothing from it, so `diagnose=False` changes no update.
+"""
+
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,19 +11,18 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.finite import NotFinite, not_finite
-from fastmm.health.rewards import void_error
+from fastmm.health.collapse import CollapseDetector
+from fastmm.health.rewards import no_rewards_error, varies
 from fastmm.notices import logger
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.prompt import Prompt
 
 PATIENCE_STEPS, PATIENCE_GROUPS = 5, 32  # at the start, a sign must last for either
-STALLED_STEPS, STALLED_GROUPS = 30, 100  # once rewards have varied, flat ones must last for both
-COLLAPSE_STEPS, COLLAPSE_GROUPS = 10, 20  # a collapse must last for both
-ALIKE, LOW = 0.8, 0.5  # it has at least these shares of groups that are one completion repeated, and of low rewards
-IDLE_STEPS = 3  # steps that should have had a gradient, before a first one that is all zeros is a sign
-EMPTY, CUT = 0.9, 0.5  # the shares of completions above which it is a sign
-CROWDED = 0.9  # a prompt this close to its limit is the likely reason for empty completions
-MISMATCH = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.3}  # nats per token, on average
+STALLED_STEPS, STALLED_GROUPS = 30, 100  # once rewards have varied, zero-variance groups must last for both
+ZERO_GRADIENT_STEPS = 3  # this many first steps that should have had a gradient, and had none, are a sign
+EMPTY_SHARE, TRUNCATED_SHARE = 0.9, 0.5  # of the completions, above which it is a sign
+FULL_CONTEXT_SHARE = 0.9  # a prompt this close to its limit is the likely reason for empty completions
+MAX_LOGPROB_GAP = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.3}  # nats per token, on average
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Generation:
 
 @dataclass(frozen=True)
 class Run:
+    """The settings of a run that decide what counts as a sign."""
+
     reward_names: Sequence[str]
     budget: Budget
     masks_truncated: bool = False
@@ -47,184 +50,214 @@ class Run:
 
 
 @dataclass(frozen=True)
-class _Groups:
-    """What is remembered of one generation, to tell a collapse."""
+class _Summary:
+    """What is kept of one generation. It holds no prompt, so that no media stay in memory for its sake."""
 
-    alike: list[bool]  # for each of this process's prompts, whether all its completions are the same
-    totals: Tensor
-
-
-def varies(rewards: Tensor) -> Tensor:
-    """Whether the rewards along dimension 1 differ, leaving NaN aside."""
-    return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
-
-
-def _long_enough(window: Sequence[_Groups]) -> bool:
-    return len(window) >= COLLAPSE_STEPS and sum(len(groups.totals) for groups in window) >= COLLAPSE_GROUPS
+    completions: int
+    empty: int
+    truncated: int
+    expects_gradient: bool
+    first_text: str
+    longest_prompt_length: int
+    longest_prompt_tokens: Mapping[str, int]  # by medium
+    longest_prompt_summary: str
 
 
 class Diagnosis:
+    """Is told of each generation, policy pass and optimizer step, and warns when a sign has lasted long enough."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._first_step: int | None = None
-        self._latest: Generation | None = None
-        self._groups = self._rows = 0
-        self._scored = torch.zeros(len(run.reward_names), dtype=torch.bool)
-        self._flat: list[Tensor] = []  # the rewards since they last varied
-        self._ever_varied = self._ever_moved = False
-        self._idle_steps = 0
-        self._window: list[_Groups] = []  # as few of the latest as would show a collapse
-        self._lowest, self._highest = math.inf, -math.inf  # of all total rewards
-        self._recent: list[tuple[int, int, int]] = []  # completions, empty ones and cut ones, for each generation
+        self._recent: deque[_Summary] = deque(maxlen=PATIENCE_STEPS)
+        self._groups = 0
+        self._completions = 0
+        self._silent_functions = list(range(len(run.reward_names)))  # that have returned only None or NaN
+        self._zero_variance_rewards: list[Tensor] = []  # of each generation since a group last varied
+        self._rewards_ever_varied = False
+        self._gradient_ever_nonzero = False
+        self._steps_expecting_gradient = 0
+        self._collapse = CollapseDetector()
 
     def generated(self, generation: Generation) -> None:
+        """Take in one batch of completions with their rewards."""
         self._first_step = self._first_step or generation.step
-        self._latest = generation
         self._groups += len(generation.rewards)
-        self._rows += generation.totals.numel()
-        self._scored |= ~generation.rewards.isnan().flatten(0, 1).all(0)
-        void = [name for name, scored in zip(self._run.reward_names, self._scored, strict=True) if not scored]
-        if not self._scored.any() or (void and self._groups >= (self._run.groups_per_epoch or torch.inf)):
-            raise void_error(void, self._rows)
+        self._completions += generation.totals.numel()
+        self._recent.append(self._summarize(generation))
+        self._require_rewards(generation.rewards)
 
         if varies(generation.totals).any():
-            self._flat, self._ever_varied = [], True
-        elif "flat" not in self._said:
-            self._flat.append(generation.rewards)
-        counts = len(generation.texts), sum(not text.strip() for text in generation.texts), sum(generation.cut)
-        self._recent = [*self._recent, counts][-PATIENCE_STEPS:]
-        self._watch_for_collapse(generation)
+            self._zero_variance_rewards = []
+            self._rewards_ever_varied = True
+        elif "zero variance" not in self._warned:
+            self._zero_variance_rewards.append(generation.rewards)
+        self._collapse.add(generation.prompts, generation.tokens, generation.texts, generation.totals)
+        if self._rewards_ever_varied:
+            self._warn("collapse", self._collapse.explanation())
         if self._groups >= PATIENCE_GROUPS:
             self.conclude()
 
     def stepped(self, step: int) -> None:
+        """Note that this optimizer step has ended."""
         if self._first_step is not None and step - self._first_step + 1 >= PATIENCE_STEPS:
             self.conclude()
 
     def conclude(self) -> None:
         """Explain what has shown so far."""
-        if self._latest is None:
+        if not self._recent:
             return
-        rows, empty, cut = map(sum, zip(*self._recent, strict=True))
-        if empty > EMPTY * rows:
-            self._say("empty", self._empty(self._latest, empty, rows))
-        elif cut > CUT * rows and not self._run.forces_length:
-            self._say("cut", self._cut(cut, rows))
-        stalled = len(self._flat) >= STALLED_STEPS and sum(map(len, self._flat)) >= STALLED_GROUPS
-        if self._flat and (stalled or not self._ever_varied) and empty <= EMPTY * rows:
-            self._say("flat", self._flat_rewards(self._latest))
-        for name, scored in zip(self._run.reward_names, self._scored, strict=True):
-            if not scored:
-                self._say(
-                    f"void {name}",
-                    f"The reward function '{name}' has returned None or NaN for all {self._rows} completions so far, "
-                    "so it has no effect. Check that it applies to these rows.",
-                )
+        completions = empty = truncated = 0
+        for summary in self._recent:
+            completions += summary.completions
+            empty += summary.empty
+            truncated += summary.truncated
+        if empty > EMPTY_SHARE * completions:
+            self._warn("empty", self._explain_empty(empty, completions))
+        else:
+            if truncated > TRUNCATED_SHARE * completions and not self._run.forces_length:
+                self._warn("truncated", self._explain_truncated(truncated, completions))
+            if self._is_stalled():
+                self._warn("zero variance", self._explain_zero_variance())
+        for name in self._silent_names():
+            self._warn(
+                f"no rewards from {name}",
+                f"The reward function '{name}' has returned None or NaN for all {self._completions} completions so "
+                "far, so it has no effect. Check that it applies to these rows.",
+            )
 
     def differentiated(self, gradients: Mapping[str, Tensor | None], scaled: bool) -> None:
-        """Before an optimizer step. `scaled`: the fp16 gradient scaler will skip an overflow by itself."""
+        """Check the gradients before an optimizer step. `scaled`: fp16's gradient scaler skips an overflow itself."""
         present = {name: grad for name, grad in gradients.items() if grad is not None}
-        if not scaled and (names := not_finite(present)):
-            raise NotFinite(
-                f"The gradient of {names[0]} is NaN or infinite ({len(names)} of {len(present)} are), so this step was "
-                "not applied. Lower learning_rate, and in float16 set fp16=True or load with dtype=torch.bfloat16."
-            )
-        self._ever_moved = self._ever_moved or any(grad.any() for grad in present.values())
-        self._idle_steps += self._should_move()
-        if not self._ever_moved and (not present or self._idle_steps >= IDLE_STEPS):
-            modules = Counter(".".join(name.removeprefix("base_model.model.").split(".")[:2]) for name in gradients)
-            listed = ", ".join(f"{module} ({count} tensors)" for module, count in modules.items()) or "nowhere"
-            self._say(
-                "no gradient",
-                f"In this step no trainable weight got a gradient. The trainable weights are in: {listed}. "
-                "If the rows do not use those modules, set finetune_language_layers=True or change target_modules.",
-            )
+        if not scaled:
+            _require_finite(present)
+        if self._gradient_ever_nonzero or any(grad.any() for grad in present.values()):
+            self._gradient_ever_nonzero = True
+            return
+        if self._recent and self._recent[-1].expects_gradient:
+            self._steps_expecting_gradient += 1
+        if not present or self._steps_expecting_gradient >= ZERO_GRADIENT_STEPS:
+            self._warn("no gradient", _explain_no_gradient(list(gradients)))
 
     def compared(self, pairs: Sequence[tuple[float, float]], dtype: torch.dtype) -> None:
-        """The log-probs of the same tokens under the same weights, from sampling and from the policy pass."""
-        gap = torch.tensor([sampled - scored for sampled, scored in pairs]).abs().nan_to_num(0.0)
-        if gap.numel() and gap.mean() > MISMATCH[dtype]:
-            self._say(
+        """Check the log-probs of the same tokens under the same weights, from sampling and from the policy pass."""
+        if not pairs:
+            return
+        sampled, scored = torch.tensor(pairs).unbind(1)
+        gap = (sampled - scored).abs().nan_to_num(0.0)
+        if gap.mean() > MAX_LOGPROB_GAP[dtype]:
+            self._warn(
                 "mismatch",
                 f"Sampling and training disagree about the same tokens by {gap.mean():.2f} nats on average, and by "
                 f"{gap.max():.2f} at most, so the update is for a policy other than the one sampled. Check that a "
                 "rollout_func or vLLM has the same prompt, media, temperature and weights; or try dtype=torch.float32.",
             )
 
-    def _watch_for_collapse(self, generation: Generation) -> None:
-        """A policy that has solved its task also repeats itself, but not with low rewards."""
-        answers = defaultdict(list)
-        for prompt, tokens, text in zip(generation.prompts, generation.tokens, generation.texts, strict=False):
-            answers[prompt].append(tuple(tokens) if text.strip() else ())  # empty ones are a sign of their own
-        alike = [len(group) > 1 and len(set(group)) == 1 and bool(group[0]) for group in answers.values()]
-        self._window.append(_Groups(alike, generation.totals))
-        self._lowest = min(self._lowest, float(generation.totals.nan_to_num(torch.inf).min()))
-        self._highest = max(self._highest, float(generation.totals.nan_to_num(-torch.inf).max()))
-        while _long_enough(self._window[1:]):
-            del self._window[0]
-        if not self._ever_varied or not _long_enough(self._window):
-            return
-        alike = [same for groups in self._window for same in groups.alike]
-        totals = torch.cat([groups.totals for groups in self._window])
-        low = (totals < (self._lowest + self._highest) / 2).float().mean()
-        if alike and sum(alike) >= ALIKE * len(alike) and low >= LOW:
-            self._say(
-                "collapse",
-                f"The policy has stopped exploring: in {sum(alike)} of the last {len(alike)} groups all completions "
-                f"were the same, while the mean reward is {totals.nanmean():.2f} of a possible {self._highest:g} or "
-                "more. Such groups teach nothing. Start again with more prompts in each step "
-                "(gradient_accumulation_steps), a lower learning_rate, or a higher temperature.",
-            )
+    def _summarize(self, generation: Generation) -> _Summary:
+        # A gradient of 0 is right for equal rewards, for equal completions, and for completions that are masked.
+        rewards_differ = bool(varies(generation.totals).any())
+        texts_differ = len(set(generation.texts)) > len(set(generation.prompts))
+        masked = self._run.masks_truncated and any(generation.cut)
+        longest = max(generation.prompts, key=len, default=Prompt(torch.empty(0)))
+        return _Summary(
+            completions=len(generation.texts),
+            empty=sum(not text.strip() for text in generation.texts),
+            truncated=sum(generation.cut),
+            expects_gradient=rewards_differ and texts_differ and not masked,
+            first_text=generation.texts[0],
+            longest_prompt_length=len(longest),
+            longest_prompt_tokens=longest.tokens,
+            longest_prompt_summary=longest.summary,
+        )
 
-    def _should_move(self) -> bool:
-        """A gradient of 0 is right for equal rewards, equal completions, or completions that are all masked."""
-        latest = self._latest
-        if latest is None or (self._run.masks_truncated and any(latest.cut)):
-            return False
-        return bool(varies(latest.totals).any()) and len(set(latest.texts)) > len(set(latest.prompts))
+    def _require_rewards(self, rewards: Tensor) -> None:
+        """Stop if no function has given a reward, or if one has given none over a whole epoch."""
+        silent_now = rewards.isnan().flatten(0, 1).all(0)
+        self._silent_functions = [index for index in self._silent_functions if silent_now[index]]
+        names = self._silent_names()
+        epoch_is_over = self._groups >= (self._run.groups_per_epoch or torch.inf)
+        if len(names) == len(self._run.reward_names) or (names and epoch_is_over):
+            raise no_rewards_error(names, self._completions)
 
-    def _empty(self, generation: Generation, empty: int, rows: int) -> str:
-        budget, prompt = self._run.budget, max(generation.prompts, key=len)
-        found = f"{empty} of the last {rows} completions are empty, so there is nothing to learn from."
-        if budget.context and len(prompt) >= CROWDED * (budget.context - budget.completion):
-            largest = max(prompt.tokens, key=prompt.tokens.__getitem__)
+    def _silent_names(self) -> list[str]:
+        return [self._run.reward_names[index] for index in self._silent_functions]
+
+    def _is_stalled(self) -> bool:
+        """Whether every group has had zero variance: since the start, or else for a long time."""
+        generations = self._zero_variance_rewards
+        if not self._rewards_ever_varied:
+            return bool(generations)
+        return len(generations) >= STALLED_STEPS and sum(map(len, generations)) >= STALLED_GROUPS
+
+    def _explain_empty(self, empty: int, completions: int) -> str:
+        budget = self._run.budget
+        latest = self._recent[-1]
+        length, tokens, prompt = (
+            latest.longest_prompt_length,
+            latest.longest_prompt_tokens,
+            latest.longest_prompt_summary,
+        )
+        found = f"{empty} of the last {completions} completions are empty, so there is nothing to learn from."
+        if budget.context and length >= FULL_CONTEXT_SHARE * (budget.context - budget.completion):
+            largest = max(tokens, key=tokens.__getitem__)
             remedy = "Lower video_max_frames or video_max_pixels" if largest == "video" else f"Use less {largest}"
-            return (
-                f"{found} A prompt has {prompt.summary}, which all but fills the context of {budget.context}. {remedy}."
-            )
+            return f"{found} A prompt has {prompt}, which all but fills the context of {budget.context}. {remedy}."
         return (
-            f"{found} The prompts are not too long: the longest has {prompt.summary}, in a context of "
+            f"{found} The prompts are not too long: the longest has {prompt}, in a context of "
             f"{budget.context}. The model ends at once, so the checkpoint or its chat template is likely broken. Try "
             "model.generate on one row, and check that the template ends by opening the assistant's turn."
         )
 
-    def _cut(self, cut: int, rows: int) -> str:
-        found = f"{cut} of the last {rows} completions were cut at max_completion_length={self._run.budget.completion}."
-        if self._run.masks_truncated:
-            left = f"only {rows - cut}" if cut < rows else "nothing"
-            return f"{found} mask_truncated_completions=True leaves {left} to learn from. Raise the limit."
-        return f"{found} The rewards are judging unfinished answers. Raise the limit, or ask for shorter ones."
+    def _explain_truncated(self, truncated: int, completions: int) -> str:
+        limit = self._run.budget.completion
+        found = f"{truncated} of the last {completions} completions were cut at max_completion_length={limit}."
+        if not self._run.masks_truncated:
+            return f"{found} The rewards are judging unfinished answers. Raise the limit, or ask for shorter ones."
+        left = f"only {completions - truncated}" if truncated < completions else "nothing"
+        return f"{found} mask_truncated_completions=True leaves {left} to learn from. Raise the limit."
 
-    def _flat_rewards(self, generation: Generation) -> str:
-        rewards, findings = torch.cat(self._flat), []
-        for name, column in zip(self._run.reward_names, rewards.unbind(2), strict=True):
-            values = column[~column.isnan()].unique()
+    def _explain_zero_variance(self) -> str:
+        rewards = torch.cat(self._zero_variance_rewards)
+        findings = []
+        for name, of_function in zip(self._run.reward_names, rewards.unbind(2), strict=True):
+            values = of_function[~of_function.isnan()].unique()
             if len(values) == 1:
                 findings.append(f"'{name}' always returns {float(values):g}")
+            elif varies(of_function).any():
+                findings.append(f"'{name}' is cancelled by its weight")
             elif len(values):
-                findings.append(
-                    f"'{name}' "
-                    + ("is cancelled by its weight" if varies(column).any() else "is constant within each group")
-                )
+                findings.append(f"'{name}' is constant within each group")
         return (
             f"In each of the last {len(rewards)} groups every completion got the same reward, so the advantages, the "
             f"loss and the gradient are 0: {'; '.join(findings) or 'no function applies'}. One completion was "
-            f"{generation.texts[0][:300]!r}. Check that the reward can read such a completion, give partial credit, or "
-            "raise temperature or num_generations."
+            f"{self._recent[-1].first_text[:300]!r}. Check that the reward can read such a completion, give partial "
+            "credit, or raise temperature or num_generations."
         )
 
-    def _say(self, sign: str, message: str) -> None:
-        if sign not in self._said:
-            self._said.add(sign)
+    def _warn(self, sign: str, message: str | None) -> None:
+        """Warn once in this run for each sign."""
+        if message and sign not in self._warned:
+            self._warned.add(sign)
             logger.warning(message)
+
+
+def _require_finite(gradients: Mapping[str, Tensor]) -> None:
+    names = not_finite(gradients)
+    if names:
+        raise NotFinite(
+            f"The gradient of {names[0]} is NaN or infinite ({len(names)} of {len(gradients)} are), so this step was "
+            "not applied. Lower learning_rate, and in float16 set fp16=True or load with dtype=torch.bfloat16."
+        )
+
+
+def _explain_no_gradient(trainable_names: Sequence[str]) -> str:
+    modules: Counter[str] = Counter()
+    for name in trainable_names:
+        path = name.removeprefix("base_model.model.").split(".")
+        modules[".".join(path[:2])] += 1
+    listed = ", ".join(f"{module} ({count} tensors)" for module, count in modules.items()) or "nowhere"
+    return (
+        f"In this step no trainable weight got a gradient. The trainable weights are in: {listed}. "
+        "If the rows do not use those modules, set finetune_language_layers=True or change target_modules."
+    )

@@ -2,14 +2,14 @@
 
 import os
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from fastmm.data.loading import load_data
-from fastmm.data.rows import READ_ERRORS, unreadable
+from fastmm.data.rows import READ_ERRORS, Rows, unreadable
 from fastmm.errors import RowError
 from fastmm.health import preview as previews
 from fastmm.health.report import Report
@@ -21,15 +21,17 @@ from fastmm.prompts.budget import Budget, OverBudget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
 from fastmm.prompts.messages import prompt_with_media
+from fastmm.prompts.prompt import Prompt
+from fastmm.stack import Processor
 
 PREVIEW_ROWS, TRIAL_GROUPS = 4, 4
 
 
 def check(
-    data: Any,
+    data: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
     model: str | os.PathLike[str],
     *,
-    reward: Callable[..., Any] | None = None,
+    reward: Callable[..., object] | None = None,
     preview: str | os.PathLike[str] | None = None,
     max_seq_length: int = 2048,
     max_completion_length: int = 512,
@@ -37,7 +39,7 @@ def check(
     num_generations: int = 8,
     load_in_4bit: bool = True,
     trust_remote_code: bool = False,
-    processor: Any = None,
+    processor: Processor | None = None,
     **media_settings: Any,
 ) -> Report:
     """Report unreadable files, placeholders that do not match, and tokens by medium against the budget.
@@ -51,7 +53,7 @@ def check(
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
     processor = processor or checkpoint.load_processor()
     budget = Budget(context_length(checkpoint.config), max_completion_length, max_prompt_length, max_seq_length)
-    encoder = PromptBuilder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
+    builder = PromptBuilder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
     report = Report(budget)
     try:
         rows = load_data(data, verify=False)
@@ -59,17 +61,16 @@ def check(
         report.add_fault(str(error))
         return report
 
-    drawn: list[Example] = []
+    drawn: list[tuple[int, Prompt]] = []
     tried: list[Example] = []
-    chance = random.Random(0)
-    for count, example in enumerate(_examples(rows, encoder, report)):
+    generator = random.Random(0)
+    for count, example in enumerate(_examples(rows, builder, report)):
         if preview is not None and example.prompt.parts and len(drawn) < PREVIEW_ROWS:
-            drawn.append(example)
-        if reward is not None:  # a uniform sample, since files are often sorted by difficulty
-            place = count if count < TRIAL_GROUPS else chance.randint(0, count)
-            tried[place : place + 1] = [example] if place < TRIAL_GROUPS else []
+            drawn.append((example.number, example.prompt))
+        if reward is not None:
+            _add_to_reservoir(tried, example, count, generator)
     if preview is not None:
-        previews.draw([(example.number, example.prompt) for example in drawn], processor, Path(preview))
+        previews.draw(drawn, processor, Path(preview))
         report.remarks.append(f"{preview} shows {len(drawn)} row(s) with media as the model gets them.")
     if reward is not None and tried:
         policy, _ = FastModel.from_pretrained(model, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
@@ -77,15 +78,27 @@ def check(
     return report
 
 
-def _examples(rows: Any, encoder: PromptBuilder, report: Report) -> Iterator[Example]:
+def _add_to_reservoir(sample: list[Example], example: Example, seen: int, generator: random.Random) -> None:
+    """Keep a uniform sample of the rows, and not the first few: files are often sorted by difficulty."""
+    if seen < TRIAL_GROUPS:
+        sample.append(example)
+        return
+    place = generator.randint(0, seen)
+    if place < TRIAL_GROUPS:
+        sample[place] = example
+
+
+def _examples(rows: Rows, builder: PromptBuilder, report: Report) -> Iterator[Example]:
     """The rows that can be trained on. All rows enter the report."""
+    # By index where that is possible, since an unreadable image would end an iteration.
     indexable = isinstance(rows, Sequence) or hasattr(rows, "num_rows")
-    for number, item in enumerate(tqdm(range(len(rows)) if indexable else rows, desc="Checking", unit="row")):
+    items = range(len(rows)) if indexable else rows
+    for number, item in enumerate(tqdm(items, desc="Checking", unit="row")):
         report.rows += 1
         try:
-            row = _fetched(rows, number) if indexable else item
+            row = _read_row(rows, number) if indexable else item
             row = {**row, "prompt": prompt_with_media(row)}
-            prompt = encoder.encode(row["prompt"])
+            prompt = builder.encode(row["prompt"])
         except RowError as error:
             report.add_fault(f"Row {number}: {error}")
             if isinstance(error, OverBudget):
@@ -95,7 +108,7 @@ def _examples(rows: Any, encoder: PromptBuilder, report: Report) -> Iterator[Exa
             yield Example(number, row, prompt)
 
 
-def _fetched(rows: Any, number: int) -> Mapping[str, Any]:
+def _read_row(rows: Rows, number: int) -> Mapping[str, Any]:
     try:
         return rows[number]
     except READ_ERRORS as error:

@@ -1,89 +1,130 @@
 """A picture of what the model is given, drawn from its input tensors and not from the files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+from transformers import BaseImageProcessor, ProcessorMixin
 
 from fastmm.prompts.prompt import Prompt
 
-WIDTH, GAP, CAPTION = 1600, 8, 22
+# In pixels.
+MIN_WIDTH, MAX_WIDTH = 480, 1600
+GAP = 8
+CAPTION_HEIGHT = 22
+CHARACTER_WIDTH = 8
+SPECTROGRAM_HEIGHT = 128
+
+FEATURES_PER_SECOND = 100
+_GRID_OF = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
 
 
-def draw(rows: Sequence[tuple[int, Prompt]], processor: Any, path: Path) -> None:
-    """Each picture at its true size, in lines. Sounds appear as their spectrograms."""
-    texts, pictures, top, right = [], [], GAP, 480
+def draw(rows: Sequence[tuple[int, Prompt]], processor: ProcessorMixin, path: Path) -> None:
+    """Draw each numbered row's pictures at their true size, in lines. Sounds appear as their spectrograms."""
+    captions, pictures = [], []
+    top, width = GAP, MIN_WIDTH
     for number, prompt in rows:
-        texts.append(((GAP, top), f"Row {number}: {prompt.summary}"))
-        left, top, height = GAP, top + CAPTION, 0
+        captions.append((f"Row {number}: {prompt.summary}", (GAP, top)))
+        top += CAPTION_HEIGHT
+        left, line_height = GAP, 0
         for label, picture in model_pictures(prompt, processor):
-            if left > GAP and left + picture.width > WIDTH:
-                left, top, height = GAP, top + height + GAP, 0
-            texts.append(((left, top), label))
-            pictures.append((picture, (left, top + CAPTION)))
-            left, height = left + max(picture.width, 8 * len(label)) + GAP, max(height, picture.height + CAPTION)
-            right = max(right, left)
-        top += height + 3 * GAP
-    sheet = Image.new("RGB", (right, top), "#dddddd")
+            if left > GAP and left + picture.width > MAX_WIDTH:
+                top += line_height + GAP
+                left, line_height = GAP, 0
+            captions.append((label, (left, top)))
+            pictures.append((picture, (left, top + CAPTION_HEIGHT)))
+            left += max(picture.width, CHARACTER_WIDTH * len(label)) + GAP
+            line_height = max(line_height, picture.height + CAPTION_HEIGHT)
+            width = max(width, left)
+        top += line_height + 3 * GAP
+
+    sheet = Image.new("RGB", (width, top), "#dddddd")
     for picture, corner in pictures:
         sheet.paste(picture, corner)
-    for corner, text in texts:
+    for text, corner in captions:
         ImageDraw.Draw(sheet).text(corner, text, "black", ImageFont.load_default(14))
     path.parent.mkdir(parents=True, exist_ok=True)
     sheet.save(path)
 
 
-def model_pictures(prompt: Prompt, processor: Any) -> Iterator[tuple[str, Image.Image]]:
-    media = prompt.media
-    times = [time for part in prompt.parts if part["type"] == "video" for time in part.medium.times]
-    for name, grids in (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")):
-        if name not in media:
+def model_pictures(prompt: Prompt, processor: ProcessorMixin) -> Iterator[tuple[str, Image.Image]]:
+    """Each image, video frame and spectrogram in the prompt's tensors, with a label."""
+    has_images = any(part["type"] == "image" for part in prompt.parts)
+    for name in _GRID_OF:
+        if name not in prompt.media:
             continue
-        is_video = name.endswith("videos") or not any(part["type"] == "image" for part in prompt.parts)
-        maker = processor.video_processor if is_video else processor.image_processor
-        values = media[name]
-        if grids in media and values.ndim == 2:
-            counts = [len(part.medium.frames) for part in prompt.parts if part["type"] == "video"] if is_video else None
-            planes = list(_unpatched(values, media[grids], maker, counts))
-        elif values.ndim >= 4 and values.shape[-3] == 3:
-            planes = [plane for plane in values.flatten(0, -4) if plane.any()]  # all zero is padding
-        else:
-            raise ValueError(
-                f"--preview cannot draw this model's {name}, of shape {tuple(values.shape)}. Leave it out."
-            )
-        for index, plane in enumerate(planes):
-            size = f"{plane.shape[2]}x{plane.shape[1]}"
-            yield f"{times[index]:.1f} s, {size}" if is_video else size, _picture(plane, maker)
-    if "input_features" in media:
-        yield from _spectrograms(media)
+        if name == "pixel_values" and has_images:
+            yield from _images(prompt, processor.image_processor)
+        else:  # SmolVLM keeps its video in pixel_values
+            yield from _video_frames(prompt, name, processor.video_processor)
+    if "input_features" in prompt.media:
+        yield from _spectrograms(prompt.media)
 
 
-def _unpatched(values: Tensor, grids: Tensor, maker: Any, counts: Sequence[int] | None) -> Iterator[Tensor]:
-    """Qwen's flat patches, back to `(3, height, width)` frames. An image is stored as a pair of equal frames."""
-    patch, merge, pair = maker.patch_size, maker.merge_size, maker.temporal_patch_size
-    for index, (flat, (t, h, w)) in enumerate(zip(values.split(grids.prod(1).tolist()), grids.tolist(), strict=True)):
-        blocks = flat.view(t, h // merge, w // merge, merge, merge, 3, pair, patch, patch)
+def _images(prompt: Prompt, processor: BaseImageProcessor) -> Iterator[tuple[str, Image.Image]]:
+    for frame in _frames(prompt.media, "pixel_values", processor, frame_counts=None):
+        picture = _to_picture(frame, processor)
+        yield f"{picture.width}x{picture.height}", picture
+
+
+def _video_frames(prompt: Prompt, name: str, processor: BaseImageProcessor) -> Iterator[tuple[str, Image.Image]]:
+    times, frame_counts = [], []
+    for part in prompt.parts:
+        if part["type"] == "video":
+            times += part.medium.times
+            frame_counts.append(len(part.medium.frames))
+    for index, frame in enumerate(_frames(prompt.media, name, processor, frame_counts)):
+        picture = _to_picture(frame, processor)
+        yield f"{times[index]:.1f} s, {picture.width}x{picture.height}", picture
+
+
+def _frames(
+    media: Mapping[str, Tensor], name: str, processor: BaseImageProcessor, frame_counts: Sequence[int] | None
+) -> list[Tensor]:
+    """`media[name]` as (3, height, width) tensors. `frame_counts` has each video's, and is None for images."""
+    values = media[name]
+    if _GRID_OF[name] in media and values.ndim == 2:
+        grids = media[_GRID_OF[name]]
+        return list(_unpatchify(values, grids, processor, frame_counts or [1] * len(grids)))
+    if values.ndim >= 4 and values.shape[-3] == 3:
+        return [frame for frame in values.flatten(0, -4) if frame.any()]  # all zero is padding
+    raise ValueError(f"--preview cannot draw this model's {name}, of shape {tuple(values.shape)}. Leave it out.")
+
+
+def _unpatchify(
+    values: Tensor, grids: Tensor, processor: BaseImageProcessor, frame_counts: Sequence[int]
+) -> Iterator[Tensor]:
+    """Qwen's flat patches, back to frames. Qwen repeats a last frame to fill a pair, and the repeat is left out."""
+    patch, merge, pair = processor.patch_size, processor.merge_size, processor.temporal_patch_size
+    patches_by_medium = values.split(grids.prod(1).tolist())
+    for patches, (t, h, w), count in zip(patches_by_medium, grids.tolist(), frame_counts, strict=True):
+        blocks = patches.view(t, h // merge, w // merge, merge, merge, 3, pair, patch, patch)
         frames = blocks.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(t * pair, 3, h * patch, w * patch)
-        yield from frames[: 1 if counts is None else counts[index]]
+        yield from frames[:count]
 
 
-def _picture(plane: Tensor, maker: Any) -> Image.Image:
-    pixels = plane.permute(1, 2, 0).float()
-    if maker.do_normalize:
-        pixels = pixels * torch.tensor(maker.image_std) + torch.tensor(maker.image_mean)
-    if maker.do_rescale:
-        pixels = pixels / maker.rescale_factor
+def _to_picture(frame: Tensor, processor: BaseImageProcessor) -> Image.Image:
+    """Undo the processor's normalisation."""
+    pixels = frame.permute(1, 2, 0).float()
+    if processor.do_normalize:
+        pixels = pixels * torch.tensor(processor.image_std) + torch.tensor(processor.image_mean)
+    if processor.do_rescale:
+        pixels = pixels / processor.rescale_factor
     return Image.fromarray(pixels.round().clamp(0, 255).byte().numpy())
 
 
-def _spectrograms(media: Any) -> Iterator[tuple[str, Image.Image]]:
-    whisper = "input_features_mask" not in media  # Whisper's features are bands x time, and Gemma's time x bands
-    masks = media.get("feature_attention_mask" if whisper else "input_features_mask")
-    for index, features in enumerate(media["input_features"]):
-        bands = (features if whisper else features.T)[:, : None if masks is None else int(masks[index].sum())].flip(0)
+def _spectrograms(media: Mapping[str, Tensor]) -> Iterator[tuple[str, Image.Image]]:
+    sounds = media["input_features"]  # Whisper's are (sounds, bands, time)
+    masks = media.get("feature_attention_mask")
+    if "input_features_mask" in media:  # Gemma's are (sounds, time, bands)
+        sounds = sounds.mT
+        masks = media["input_features_mask"]
+    for index, bands in enumerate(sounds):
+        if masks is not None:
+            bands = bands[:, : int(masks[index].sum())]
         levels = 255 * (bands - bands.min()) / (bands.max() - bands.min()).clamp(min=1e-6)
-        picture = Image.fromarray(levels.byte().numpy()).convert("RGB")
-        yield f"sound, {bands.shape[1] / 100:.1f} s", picture.resize((min(picture.width, WIDTH - 2 * GAP), 128))
+        picture = Image.fromarray(levels.flip(0).byte().numpy()).convert("RGB")
+        size = (min(picture.width, MAX_WIDTH - 2 * GAP), SPECTROGRAM_HEIGHT)
+        yield f"sound, {picture.width / FEATURES_PER_SECOND:.1f} s", picture.resize(size)

@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 from fastmm.media.video import MIN_FRAMES
 from fastmm.prompts.budget import Budget
@@ -13,7 +12,7 @@ MAX_LISTED = 50
 
 @dataclass
 class Report:
-    """Its size does not grow with the number of rows. `print` it, or read `ok`."""
+    """The result of `check`: `print` it, or read `ok`. Its size does not grow with the number of rows."""
 
     budget: Budget
     rows: int = 0
@@ -21,9 +20,11 @@ class Report:
     fault_count: int = 0
     over_budget: int = 0  # rows that do not fit as they are, whether they can be made to or not
     remarks: list[str] = field(default_factory=list)
+    # For each medium, how many rows have each count of tokens.
     _histograms: defaultdict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
-    _notes: dict[str, tuple[str, int]] = field(default_factory=dict)
-    _video: dict[str, int] = field(default_factory=dict)
+    _first_notes: dict[str, str] = field(default_factory=dict)  # by topic
+    _note_counts: Counter[str] = field(default_factory=Counter)
+    _video_settings: dict[str, int] = field(default_factory=dict)  # the lowest that any video was fitted to
 
     @property
     def ok(self) -> bool:
@@ -39,14 +40,7 @@ class Report:
         """Each is a change of settings under which the rows over budget would fit as they are."""
         if not self.over_budget:
             return []
-        budget, largest, found = self.budget, self.tokens["total"][1], []
-        if budget.context is None or largest + budget.completion <= budget.context:
-            found.append({"max_seq_length": largest + budget.completion})
-        elif largest < budget.context:
-            found.append({"max_seq_length": budget.context, "max_completion_length": budget.context - largest})
-        if found and largest > (budget.max_prompt_length or largest):
-            found[0]["max_prompt_length"] = largest
-        return [*found, self._video] if self._video else found
+        return list(filter(None, [self._length_settings(), self._video_settings]))
 
     def add_fault(self, message: str) -> None:
         self.fault_count += 1
@@ -59,29 +53,70 @@ class Report:
             self._histograms[kind][count] += 1
         self.over_budget += sum(tokens.values()) > self.budget.target
         for topic, note in prompt.notes.items():
-            first, count = self._notes.get(topic, (f"Row {number}: {note}", 0))
-            self._notes[topic] = first, count + 1
-        for clip in (part.medium for part in prompt.parts if part["type"] == "video" and prompt.wanted_tokens):
-            fitted = {"video_max_frames": max(MIN_FRAMES, len(clip.frames) // 2 * 2), "video_max_pixels": clip.pixels}
-            self._video = {name: min(value, self._video.get(name, value)) for name, value in fitted.items()}
+            self._first_notes.setdefault(topic, f"Row {number}: {note}")
+            self._note_counts[topic] += 1
+        if prompt.wanted_tokens:
+            self._add_fitted_videos(prompt)
+
+    def _add_fitted_videos(self, prompt: Prompt) -> None:
+        for part in prompt.parts:
+            if part["type"] != "video":
+                continue
+            even_frames = max(MIN_FRAMES, len(part.medium.frames) // 2 * 2)
+            for name, value in (("video_max_frames", even_frames), ("video_max_pixels", part.medium.pixels)):
+                self._video_settings[name] = min(value, self._video_settings.get(name, value))
+
+    def _length_settings(self) -> dict[str, int]:
+        """The limits that admit the longest prompt, or none if the model's context cannot hold it."""
+        budget = self.budget
+        _, longest = self.tokens["total"]
+        if budget.context is None or longest + budget.completion <= budget.context:
+            settings = {"max_seq_length": longest + budget.completion}
+        elif longest < budget.context:
+            settings = {"max_seq_length": budget.context, "max_completion_length": budget.context - longest}
+        else:
+            return {}
+        if budget.max_prompt_length and longest > budget.max_prompt_length:
+            settings["max_prompt_length"] = longest
+        return settings
 
     def __str__(self) -> str:
-        lines = [f"{'Tokens':<8}{'rows':>8}{'median':>9}{'largest':>9}"] if self._histograms else []
-        for kind, (median, largest) in sorted(self.tokens.items(), key=lambda item: (item[0] == "total", item[0])):
-            lines.append(f"{kind:<8}{self._histograms[kind].total():>8}{median:>9}{largest:>9}")
+        paragraphs = []
+        if self._histograms:
+            paragraphs.append(self._token_table())
         if self._histograms and self.budget.target < float("inf"):
-            lines += ["", f"{self.over_budget} row(s) over budget: {self.budget.explain(self.budget.target)}."]
-        for settings in self.suggestions:
-            lines.append("  This would fit: " + ", ".join(f"{name}={value}" for name, value in settings.items()))
-        lines += [f"\n{note} ({count} row(s) in all)" for note, count in self._notes.values()]
-        lines += [f"\n{remark}" for remark in self.remarks]
-        lines += [f"\nFAULT {fault}" for fault in self.faults]
+            paragraphs.append(self._budget_paragraph())
+        for topic, note in self._first_notes.items():
+            paragraphs.append(f"{note} ({self._note_counts[topic]} row(s) in all)")
+        paragraphs += self.remarks
+        for fault in self.faults:
+            paragraphs.append(f"FAULT {fault}")
         if self.fault_count > len(self.faults):
-            lines.append(f"\n... and {self.fault_count - len(self.faults)} more")
-        return "\n".join([*lines, f"\n{self.rows} row(s) checked, {self.fault_count} fault(s)."]).lstrip()
+            paragraphs.append(f"... and {self.fault_count - len(self.faults)} more")
+        paragraphs.append(f"{self.rows} row(s) checked, {self.fault_count} fault(s).")
+        return "\n\n".join(paragraphs)
+
+    def _token_table(self) -> str:
+        lines = [f"{'Tokens':<8}{'rows':>8}{'median':>9}{'largest':>9}"]
+        media = sorted(self._histograms.keys() - {"total"})
+        for kind in (*media, "total"):
+            counts = self._histograms[kind]
+            lines.append(f"{kind:<8}{counts.total():>8}{_median(counts):>9}{max(counts):>9}")
+        return "\n".join(lines)
+
+    def _budget_paragraph(self) -> str:
+        lines = [f"{self.over_budget} row(s) over budget: {self.budget.explain(self.budget.target)}."]
+        for settings in self.suggestions:
+            assignments = ", ".join(f"{name}={value}" for name, value in settings.items())
+            lines.append(f"  This would fit: {assignments}")
+        return "\n".join(lines)
 
 
-def _median(counts: Counter[int]) -> int:
-    values = sorted(counts)
-    below = accumulate(counts[value] for value in values)
-    return next(value for value, seen in zip(values, below, strict=True) if 2 * seen >= counts.total())
+def _median(histogram: Counter[int]) -> int:
+    """The lower median of the values that `histogram` counts."""
+    seen = 0
+    for value in sorted(histogram):
+        seen += histogram[value]
+        if 2 * seen >= histogram.total():
+            break
+    return value

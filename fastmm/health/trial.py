@@ -8,63 +8,94 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import TrainerState
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
-from fastmm.health.diagnosis import varies
 from fastmm.health.report import Report
-from fastmm.health.rewards import RewardError, as_rewards
+from fastmm.health.rewards import RewardError, as_rewards, varies
 from fastmm.prompts.prompt import Prompt
+from fastmm.stack import Processor
 
 
 @dataclass(frozen=True)
 class Example:
+    """A row that can be trained on, with its number in the data and its processed prompt."""
+
     number: int
     row: Mapping[str, Any]  # with its media in its prompt, as the trainer gives it to a reward function
     prompt: Prompt
 
 
 def try_reward(
-    reward: Callable[..., Any], model: Any, processor: Any, examples: Sequence[Example], group: int, report: Report
+    reward: Callable[..., object],
+    model: nn.Module,
+    processor: Processor,
+    examples: Sequence[Example],
+    group: int,
+    report: Report,
 ) -> None:
+    """Sample a group for each example, and add to `report` whether its rewards vary."""
     name = getattr(reward, "__name__", type(reward).__name__)
-    tokenizer, engine = getattr(processor, "tokenizer", processor), Engine(model)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    engine = Engine(model)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     sampling = sampling_params(model, settings, end_tokens(model, tokenizer))
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
-        ids = [completion.tokens for completion in engine.generate([example.prompt] * group, sampling, tokenizer)]
+        completions = engine.generate([example.prompt] * group, sampling, tokenizer)
+        ids = [completion.tokens for completion in completions]
         texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
         try:
-            groups.append(as_rewards(name, _call(reward, example.row, ids, texts), group))
+            groups.append(as_rewards(name, _call_as_trl_does(reward, example.row, ids, texts), group))
         except RewardError as error:
-            return report.add_fault(f"Row {example.number}: {error}")
+            report.add_fault(f"Row {example.number}: {error}")
+            return
+    _report_rewards(name, torch.tensor(groups), texts[0], report)
 
-    rewards = torch.tensor(groups)
-    sample = f"One completion was {texts[0][:300]!r}."
+
+def _report_rewards(name: str, rewards: Tensor, completion: str, report: Report) -> None:
+    """`rewards` is (groups, rows in a group)."""
+    quote = f"One completion was {completion[:300]!r}."
     if rewards.isnan().all():
-        return report.add_fault(f"The reward function '{name}' returned None or NaN for every completion. {sample}")
-    varied, known = int(varies(rewards).sum()), rewards[~rewards.isnan()]
-    found = f"'{name}' ran from {known.min():g} to {known.max():g}, with a mean of {known.mean():.3g}. {sample}"
-    if not varied:
-        return report.add_fault(
-            f"Rewards vary in none of {len(groups)} groups of {group}, so nothing would be learned. {found}"
-        )
-    return report.remarks.append(f"Rewards vary in {varied} of {len(groups)} groups of {group}. {found}")
+        report.add_fault(f"The reward function '{name}' returned None or NaN for every completion. {quote}")
+        return
+    known = rewards[~rewards.isnan()]
+    found = f"'{name}' ran from {known.min():g} to {known.max():g}, with a mean of {known.mean():.3g}. {quote}"
+    groups = f"{len(rewards)} groups of {rewards.shape[1]}"
+    varied = int(varies(rewards).sum())
+    if varied:
+        report.remarks.append(f"Rewards vary in {varied} of {groups}. {found}")
+    else:
+        report.add_fault(f"Rewards vary in none of {groups}, so nothing would be learned. {found}")
 
 
-def _call(reward: Callable[..., Any], row: Mapping[str, Any], ids: list[list[int]], texts: list[str]) -> Any:
-    """With the arguments that TRL gives."""
-    columns = {name: [value] * len(ids) for name, value in row.items() if name not in ("completion", "completion_ids")}
-    prompts = columns.pop("prompt")
-    completions = texts if isinstance(prompts[0], str) else [[{"role": "assistant", "content": text}] for text in texts]
-    logs = dict.fromkeys(("log_extra", "log_metric"), lambda *_, **__: None)
+def _call_as_trl_does(
+    reward: Callable[..., object], row: Mapping[str, Any], ids: list[list[int]], texts: list[str]
+) -> object:
+    columns = {}
+    for name, value in row.items():
+        if name not in ("prompt", "completion", "completion_ids"):
+            columns[name] = [value] * len(ids)
+    completions: Sequence[object] = texts
+    if not isinstance(row["prompt"], str):
+        completions = [[{"role": "assistant", "content": text}] for text in texts]
     result = reward(
-        prompts=prompts, completions=completions, completion_ids=ids, trainer_state=TrainerState(), **logs, **columns
+        prompts=[row["prompt"]] * len(ids),
+        completions=completions,
+        completion_ids=ids,
+        trainer_state=TrainerState(),
+        log_extra=_discard,
+        log_metric=_discard,
+        **columns,
     )
     if not inspect.iscoroutine(result):
         return result
     with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
         return thread.submit(asyncio.run, result).result()
+
+
+def _discard(*args: object, **kwargs: object) -> None:
+    """Stands for the logging functions that TRL gives a reward function."""

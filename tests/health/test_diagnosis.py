@@ -13,14 +13,14 @@ from support.media import frames, tone, write_video
 from support.runs import Reward, load, make_trainer, trainable
 
 SIGNS = {
-    "flat": "every completion got the same reward",
+    "zero variance": "every completion got the same reward",
     "collapse": "has stopped exploring",
     "empty": "completions are empty",
-    "cut": "were cut at",
+    "truncated": "were cut at",
     "lowered": "video was lowered",
     "no gradient": "no trainable weight got a gradient",
     "mismatch": "disagree about the same tokens",
-    "void": "so it has no effect",
+    "no rewards": "so it has no effect",
 }
 
 
@@ -101,7 +101,7 @@ def never(completions, **_):
 
 def test_a_reward_that_never_fires(omni, film_rows, said):
     text = run(*omni, film_rows, said, use_audio_in_video=True, extra={"reward_funcs": never})
-    assert signs(said) == ["flat"]
+    assert signs(said) == ["zero variance"]
     assert "'never' always returns 0" in text and "One completion was" in text
 
 
@@ -120,7 +120,7 @@ def test_completions_cut_at_the_limit(checkpoint, said, masked):
         max_completion_length=5,
         mask_truncated_completions=masked,
     )
-    assert signs(said) == ["cut"]
+    assert signs(said) == ["truncated"]
     assert "20 of the last 20 completions were cut at max_completion_length=5" in text
     assert ("mask_truncated_completions=True leaves nothing" in text) == masked
 
@@ -180,7 +180,7 @@ def test_an_unusable_reward_is_an_error_that_names_the_function(checkpoint, rewa
 def test_a_function_that_applies_to_no_row_is_a_warning_and_after_every_row_an_error(checkpoint, said):
     with pytest.raises(ValueError, match="'nothing' returned None or NaN for all 28"):
         run(*load(checkpoint("llama")), text_rows(7)[0], said, extra={"reward_funcs": [nothing, Reward()]})
-    assert signs(said) == ["void"]
+    assert signs(said) == ["no rewards"]
 
 
 def test_a_weight_that_is_not_finite_is_named(checkpoint):
@@ -216,7 +216,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied(checkpoint):
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])
-def test_lora_on_a_tower_that_no_row_uses(checkpoint, said, checkpointing):
+def test_lora_on_an_encoder_that_no_row_uses(checkpoint, said, checkpointing):
     model, processor = load(
         checkpoint("llava"), finetune_language_layers=False, use_gradient_checkpointing=checkpointing
     )
