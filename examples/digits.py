@@ -10,9 +10,11 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from peft import PeftModel
 from PIL import Image, ImageOps
 from sklearn.datasets import load_digits
 from tqdm.auto import tqdm
+from transformers import ProcessorMixin
 from trl import GRPOConfig, GRPOTrainer
 
 from fastmm import FastVisionModel
@@ -20,6 +22,7 @@ from fastmm import FastVisionModel
 OUTPUT = Path("outputs/digits")
 SEED = 0
 STEPS, PROMPTS_PER_STEP, GROUP, HELD_OUT = 50, 4, 16, 60
+TRAIN_PICTURES = 1400  # the others are held out
 ANSWER_TOKENS = 2  # a space and a digit
 
 digits = load_digits()
@@ -41,11 +44,13 @@ def is_right(text: str, answer: str) -> bool:
     return re.findall(r"\d", text) == [answer]
 
 
-def correct(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+def correct(completions: list[list[dict[str, str]]], answer: list[str], **_: object) -> list[float]:
+    """The reward: 1 for a reply that holds the right digit and no other."""
     return [float(is_right(reply[0]["content"], right)) for reply, right in zip(completions, answer, strict=True)]
 
 
-def accuracy(model: Any, processor: Any, rows: list[dict[str, Any]]) -> float:
+def accuracy(model: PeftModel, processor: ProcessorMixin, rows: list[dict[str, Any]]) -> float:
+    """The share of rows that greedy decoding gets right."""
     FastVisionModel.for_inference(model)
     right = 0
     for row in tqdm(rows, desc="held-out rows"):
@@ -60,10 +65,15 @@ def accuracy(model: Any, processor: Any, rows: list[dict[str, Any]]) -> float:
 
 
 random.seed(SEED)
-# Each pair is asked both questions. The frozen tower reads it only the first time.
-pairs = [random.sample(range(1400), 2) for _ in range(STEPS * PROMPTS_PER_STEP // 2)]
-train_rows = [make_row(pair, asked) for pair in pairs for asked in (0, 1)]
-held_out = [make_row(random.sample(range(1400, len(digits.images)), 2), row % 2) for row in range(HELD_OUT)]
+train_rows = []
+for _ in range(STEPS * PROMPTS_PER_STEP // 2):
+    # Each pair is asked both questions. The frozen vision encoder runs on it only the first time.
+    pair = random.sample(range(TRAIN_PICTURES), 2)
+    train_rows += [make_row(pair, asked=0), make_row(pair, asked=1)]
+held_out = []
+for number in range(HELD_OUT):
+    pair = random.sample(range(TRAIN_PICTURES, len(digits.images)), 2)
+    held_out.append(make_row(pair, asked=number % 2))
 
 model, processor = FastVisionModel.from_pretrained(
     "HuggingFaceTB/SmolVLM-256M-Instruct", load_in_4bit=False, use_gradient_checkpointing=False
@@ -98,12 +108,17 @@ trainer = GRPOTrainer(
 trainer.train()
 trainer.save_model(str(OUTPUT / "adapter"))
 
-logs = [log for log in trainer.state.log_history if "reward" in log]
-plt.plot([log["step"] for log in logs], [log["reward"] for log in logs], marker="o")
+steps, rewards = [], []
+for log in trainer.state.log_history:
+    if "reward" in log:
+        steps.append(log["step"])
+        rewards.append(log["reward"])
+plt.plot(steps, rewards, marker="o")
 plt.gca().set(
     xlabel="step", ylabel="mean training reward", ylim=(0, 1), title="Which digit is in the first/second image?"
 )
 plt.savefig(OUTPUT / "reward.png")
 
-print(f"Held-out accuracy on {HELD_OUT} rows: {before:.0%} before, {accuracy(model, processor, held_out):.0%} after")
+after = accuracy(model, processor, held_out)
+print(f"Held-out accuracy on {HELD_OUT} rows: {before:.0%} before, {after:.0%} after")
 print(f"The adapter is in {OUTPUT / 'adapter'}, and the reward plot is {OUTPUT / 'reward.png'}")

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import stats
-from transformers import TrainerCallback
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from fastmm.health.rewards import RewardError, as_rewards
 from fastmm.notices import logger
@@ -28,12 +29,16 @@ class SpeechEvaluation(TrainerCallback):
     def __init__(
         self,
         rows: Iterable[Mapping[str, Any]],
-        reward: Callable[..., Any],
+        reward: Callable[..., object],
         every: int = 50,
         seed: int = 0,
-        **settings: Any,
+        **settings: object,
     ) -> None:
-        self._rows, self._reward, self._every, self._seed, self._settings = list(rows), reward, every, seed, settings
+        self._rows = list(rows)
+        self._reward = reward
+        self._every = every
+        self._seed = seed
+        self._settings = settings
         if len(self._rows) < 2 or every < 1:
             raise ValueError(f"An interval needs at least 2 rows, not {len(self._rows)}, and {every=} must be above 0.")
         self._texts = [row.get("prompt") or row.get("text") for row in self._rows]
@@ -41,55 +46,90 @@ class SpeechEvaluation(TrainerCallback):
         self._baseline: list[float] = []
         self.results: list[dict[str, float]] = []
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.global_step == 0:
-            return self._evaluate(args, state, **given)
-        if not state.is_world_process_zero:
-            return None
-        path = _folder(args, 0) / "scores.json"
-        stored = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-        if stored.get("identity") != self._identity:
-            raise ValueError(
-                f"Training resumes, but {path} does not hold step 0 of these sentences and settings. Restore that "
-                "file, or train on without this callback."
-            )
-        self._baseline = stored["scores"]
-        return None
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if state.global_step % self._every == 0 or state.global_step == state.max_steps:
-            self._evaluate(args, state, **given)
-
-    def _evaluate(self, args: Any, state: Any, model: Any, processing_class: Any, **_: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        processing_class: PreTrainedTokenizerBase,
+        **_: object,
+    ) -> None:
         if not state.is_world_process_zero:
             return
-        step, folder = state.global_step, _folder(args, state.global_step)
+        if state.global_step == 0:
+            self._evaluate(args, state, model, processing_class)
+        else:
+            self._baseline = self._stored_baseline(args)
+
+    def on_step_end(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: nn.Module,
+        processing_class: PreTrainedTokenizerBase,
+        **_: object,
+    ) -> None:
+        due = state.global_step % self._every == 0 or state.global_step == state.max_steps
+        if due and state.is_world_process_zero:
+            self._evaluate(args, state, model, processing_class)
+
+    def _stored_baseline(self, args: TrainingArguments) -> list[float]:
+        """The scores of step 0, for a run that resumes."""
+        path = _folder(args, 0) / "scores.json"
+        if path.exists():
+            stored = json.loads(path.read_text(encoding="utf-8"))
+            if stored.get("identity") == self._identity:
+                return stored["scores"]
+        raise ValueError(
+            f"Training resumes, but {path} does not hold step 0 of these sentences and settings. Restore that "
+            "file, or train on without this callback."
+        )
+
+    def _evaluate(
+        self, args: TrainingArguments, state: TrainerState, model: nn.Module, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        settings = {"max_new_tokens": args.max_completion_length, **self._settings}
         with torch.random.fork_rng(range(torch.cuda.device_count())):
             torch.manual_seed(self._seed)
-            settings = {"max_new_tokens": args.max_completion_length, **self._settings}
-            waveforms, rate = speak(model, processing_class, self._rows, **settings)
+            waveforms, rate = speak(model, tokenizer, self._rows, **settings)
+
+        folder = _folder(args, state.global_step)
         folder.mkdir(parents=True, exist_ok=True)
         for number, waveform in enumerate(waveforms):
             _write_wav(folder / f"{number:03}.wav", waveform, rate)
         scores = self._score(waveforms, rate)
         record = {"identity": self._identity, "texts": self._texts, "scores": scores}
         (folder / "scores.json").write_text(json.dumps(record, ensure_ascii=False, indent=1), encoding="utf-8")
+        if state.global_step == 0:
+            self._baseline = scores
+        self._log(state, scores, folder)
 
-        self._baseline = self._baseline if step else scores
+    def _log(self, state: TrainerState, scores: Sequence[float], folder: Path) -> None:
+        step = state.global_step
+        mean = float(np.mean(scores))
         gain, low, high = paired_gain(self._baseline, scores)
-        result = {"mean": float(np.mean(scores)), "gain": gain, "gain_low": low, "gain_high": high}
+        result = {"mean": mean, "gain": gain, "gain_low": low, "gain_high": high}
         self.results.append({"step": step, **result})
-        state.log_history.append({"step": step, **{f"speech/{name}": value for name, value in result.items()}})
-        since = f", a paired gain of {gain:.3f} over step 0 (95% interval {low:.3f} to {high:.3f})" if step else ""
-        logger.info(f"Step {step}: {len(scores)} sentences score {result['mean']:.3f}{since}. Listen in {folder}")
+        metrics = {f"speech/{name}": value for name, value in result.items()}
+        state.log_history.append({"step": step, **metrics})
+        message = f"Step {step}: {len(scores)} sentences score {mean:.3f}"
+        if step:
+            message += f", a paired gain of {gain:.3f} over step 0 (95% interval {low:.3f} to {high:.3f})"
+        logger.info(f"{message}. Listen in {folder}")
 
     def _score(self, waveforms: list[np.ndarray], rate: int) -> list[float]:
-        names = {name for row in self._rows for name in row} - {"prompt"}
-        columns = {name: [row.get(name) for row in self._rows] for name in names}
+        """Call the reward function with the arguments that it gets in training."""
+        arguments: dict[str, object] = {}
+        for column in set().union(*self._rows) - {"prompt"}:
+            arguments[column] = [row.get(column) for row in self._rows]
         texts = [describe(waveform, rate) for waveform in waveforms]
+        arguments.update(prompts=self._texts, completions=texts, waveforms=waveforms, sample_rate=rate)
         name = getattr(self._reward, "__name__", "reward")
-        given = {**columns, "prompts": self._texts, "completions": texts, "waveforms": waveforms, "sample_rate": rate}
-        scores = as_rewards(name, self._reward(**given), len(waveforms))
+        scores = as_rewards(name, self._reward(**arguments), len(waveforms))
         if any(map(math.isnan, scores)):
             raise RewardError(f"The reward function '{name}' returned None or NaN. An evaluation needs every score.")
         return scores
@@ -98,16 +138,17 @@ class SpeechEvaluation(TrainerCallback):
 def paired_gain(before: Sequence[float], after: Sequence[float]) -> tuple[float, float, float]:
     """The mean difference, and the ends of its 95% interval by Student's t."""
     differences = np.subtract(after, before)
-    mean, margin = float(differences.mean()), float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
+    mean = float(differences.mean())
+    margin = float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
     return mean, mean - margin, mean + margin
 
 
 def describe(waveform: np.ndarray, rate: int) -> str:
-    """What stands for a completion's text."""
+    """The text that logs and reward functions get for a spoken completion."""
     return f"({len(waveform) / rate:.2f} s of speech)"
 
 
-def _folder(args: Any, step: int) -> Path:
+def _folder(args: TrainingArguments, step: int) -> Path:
     return Path(args.output_dir, "speech", f"step-{step}")
 
 

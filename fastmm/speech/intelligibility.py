@@ -1,5 +1,6 @@
 """A local reward: how much of the sentence a Whisper model hears."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,9 @@ from fastmm.models.hardware import default_device_map
 
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
 BATCH = 8
+MAX_SECONDS = 3600
+# Both of Whisper's normalisers drop what stands in brackets, which here is spoken like the rest.
+_PLAIN_PUNCTUATION = str.maketrans("()[]<>\u2019", "      '")
 
 
 class Intelligibility:
@@ -22,9 +26,14 @@ class Intelligibility:
     A row's `language` tells Whisper what to listen for. Without one, `language` does, or else Whisper guesses.
     """
 
-    def __init__(self, model: str = DEFAULT_MODEL, language: str | None = None, device: Any = None) -> None:
-        self.__name__, self._language = "intelligibility", language
-        device = torch.device(default_device_map()[""] if device is None else device)
+    def __init__(
+        self, model: str = DEFAULT_MODEL, language: str | None = None, device: torch.device | str | int | None = None
+    ) -> None:
+        self.__name__ = "intelligibility"
+        self._language = language
+        if device is None:
+            device = default_device_map()[""]
+        device = torch.device(device)
         self._processor = transformers.WhisperProcessor.from_pretrained(model)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self._model = transformers.WhisperForConditionalGeneration.from_pretrained(model).to(device, dtype)
@@ -32,23 +41,30 @@ class Intelligibility:
     def __call__(
         self, prompts: Sequence[str], waveforms: Sequence[np.ndarray], sample_rate: int, **columns: Any
     ) -> list[float]:
-        named = columns.get("language") or [None] * len(prompts)
-        languages = [self._language if str(name or "auto").lower() == "auto" else name.lower() for name in named]
-        heard: dict[int, str] = {}
-        for language in dict.fromkeys(languages):
-            rows = [row for row, own in enumerate(languages) if own == language]
-            for batch in (rows[start : start + BATCH] for start in range(0, len(rows), BATCH)):
-                texts = self.transcribe([waveforms[row] for row in batch], sample_rate, language)
-                heard.update(zip(batch, texts, strict=True))
-        return [max(0.0, 1 - character_error_rate(prompt, heard[row])) for row, prompt in enumerate(prompts)]
+        rows_by_language = defaultdict(list)
+        for row, language in enumerate(columns.get("language") or [None] * len(prompts)):
+            rows_by_language[self._whisper_language(language)].append(row)
+        scores = [0.0] * len(prompts)
+        for language, rows in rows_by_language.items():
+            for start in range(0, len(rows), BATCH):
+                batch = rows[start : start + BATCH]
+                transcripts = self.transcribe([waveforms[row] for row in batch], sample_rate, language)
+                for row, transcript in zip(batch, transcripts, strict=True):
+                    scores[row] = max(0.0, 1 - character_error_rate(prompts[row], transcript))
+        return scores
+
+    def _whisper_language(self, of_row: str | None) -> str | None:
+        if not of_row or of_row.lower() == "auto":
+            return self._language
+        return of_row.lower()
 
     @torch.no_grad()
     def transcribe(self, waveforms: Sequence[np.ndarray], sample_rate: int, language: str | None = None) -> list[str]:
         extractor = self._processor.feature_extractor
-        sounds = [
-            load_audio({"array": waveform, "sampling_rate": sample_rate}, extractor.sampling_rate, 3600).samples
-            for waveform in waveforms
-        ]
+        sounds = []
+        for waveform in waveforms:
+            source = {"array": waveform, "sampling_rate": sample_rate}
+            sounds.append(load_audio(source, extractor.sampling_rate, MAX_SECONDS).samples)
         long = max(map(len, sounds)) > extractor.n_samples  # Whisper then goes from window to window by its timestamps
         inputs = extractor(
             sounds,
@@ -58,17 +74,20 @@ class Intelligibility:
             return_attention_mask=True,
             return_tensors="pt",
         ).to(self._model.device, self._model.dtype)
-        options = {"language": language, "task": "transcribe"} if self._model.generation_config.is_multilingual else {}
-        return self._processor.batch_decode(
-            self._model.generate(**inputs, **options, return_timestamps=long), skip_special_tokens=True
-        )
+        options = {}
+        if self._model.generation_config.is_multilingual:
+            options = {"language": language, "task": "transcribe"}
+        tokens = self._model.generate(**inputs, **options, return_timestamps=long)
+        return self._processor.batch_decode(tokens, skip_special_tokens=True)
 
 
 def character_error_rate(said: str, heard: str) -> float:
-    # Both normalisers drop what stands in brackets, which here is spoken like the rest.
-    normalise = (
-        EnglishTextNormalizer({}) if all(c.isascii() or not c.isalpha() for c in said) else BasicTextNormalizer()
-    )
-    plain = str.maketrans("()[]<>\u2019", "      '")
-    wanted, found = ("".join(normalise(text.translate(plain)).split()) for text in (said, heard))
-    return Levenshtein.distance(wanted, found) / max(1, len(wanted))
+    """The edit distance between the normalised texts, over the length of `said`."""
+    letters = "".join(filter(str.isalpha, said))
+    normalize = EnglishTextNormalizer({}) if letters.isascii() else BasicTextNormalizer()
+
+    def characters(text: str) -> str:
+        return "".join(normalize(text.translate(_PLAIN_PUNCTUATION)).split())
+
+    wanted = characters(said)
+    return Levenshtein.distance(wanted, characters(heard)) / max(1, len(wanted))

@@ -4,7 +4,7 @@ import base64
 import json
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -16,7 +16,7 @@ MAX_REQUEST_BYTES = 256 << 20  # over half an hour at 24 kHz
 
 
 def make_server(reward: Callable[..., Sequence[float]], host: str = "127.0.0.1", port: int = 0) -> ThreadingHTTPServer:
-    """It has no authentication, so keep it on a network that you trust."""
+    """A server for `reward`. It has no authentication, so keep it on a network that you trust."""
     one_at_a_time = threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -27,7 +27,7 @@ def make_server(reward: Callable[..., Sequence[float]], host: str = "127.0.0.1",
                 size = int(self.headers.get("Content-Length", 0))
                 if not 0 < size <= MAX_REQUEST_BYTES:
                     raise ValueError(f"Content-Length must be from 1 to {MAX_REQUEST_BYTES}")
-                arguments = _arguments(json.loads(self.rfile.read(size)))
+                arguments = _reward_arguments(json.loads(self.rfile.read(size)))
             except (ValueError, LookupError, TypeError, AttributeError) as error:
                 return self._reply(400, {"error": f"Bad request ({type(error).__name__}: {error})"})
             try:
@@ -39,7 +39,7 @@ def make_server(reward: Callable[..., Sequence[float]], host: str = "127.0.0.1",
                 return self._reply(500, {"error": f"{type(error).__name__}: {error}"})
             return self._reply(200, {"score": score})
 
-        def _reply(self, status: int, content: dict[str, Any]) -> None:
+        def _reply(self, status: int, content: Mapping[str, object]) -> None:
             body = json.dumps(content).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
@@ -50,7 +50,8 @@ def make_server(reward: Callable[..., Sequence[float]], host: str = "127.0.0.1",
     return ThreadingHTTPServer((host, port), Handler)
 
 
-def _arguments(request: Any) -> dict[str, Any]:
+def _reward_arguments(request: Mapping[str, Any]) -> dict[str, Any]:
+    """Check one request, and turn it into a reward function's arguments for a batch of one."""
     if request["protocol_version"] != PROTOCOL:
         raise ValueError(f"protocol_version must be {PROTOCOL!r}")
     samples = np.frombuffer(base64.b64decode(request["waveform_f32_base64"], validate=True), "<f4").copy()
