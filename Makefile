@@ -67,6 +67,16 @@ benchmark: $(INSTALLED) $(MAKERS)/.installed
 	$(BIN)/python benchmarks/layer.py
 	$(BIN)/python benchmarks/speech.py $(MAKERS)/bin/python
 
-# Installs nothing and needs no network: it uses $(VENV) if that is there, and otherwise the Python that you have.
+# For a GPU machine with no network: see docs/gpu-check.md.
+WHEELS ?= .wheels
+.PHONY: gpu-wheels
+gpu-wheels: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu_wheels.py $(WHEELS) $(ARGS)
+
+# Installs nothing and needs no network. It uses $(VENV) if that is there, and otherwise your Python with $(WHEELS).
 gpu-check:
-	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+ifneq ($(wildcard $(INSTALLED)),)
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+else
+	$(PYTHON) benchmarks/gpu_check.py $(if $(wildcard $(WHEELS)/*.whl),--wheels $(WHEELS)) $(ARGS)
+endif

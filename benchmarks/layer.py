@@ -7,19 +7,19 @@ keeps, leaving weights aside, and are the same on any device. `gpu_check.py` tim
 """
 
 import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import peft
 import torch
 import transformers
-from measure import machine, table
+from measure import DEVICE, machine, table
+from peft import PeftModel
 
 from fastmm import FastModel
 from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPE_2B = {
+TOKENS = 256
+LAYER_2B = {
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_attention_heads": 16,
@@ -28,48 +28,51 @@ SHAPE_2B = {
 }
 
 
-def layers(shape: dict[str, Any], bits: int, dtype: torch.dtype, adapter_dtype: torch.dtype) -> dict[str, Any]:
-    """The same quantised one-layer model with LoRA, without and with the kernels."""
+def one_layer_models(
+    shape: Mapping[str, int], bits: int, dtype: torch.dtype, adapter_dtype: torch.dtype
+) -> tuple[PeftModel, PeftModel]:
+    """The same quantised one-layer model with LoRA: as bitsandbytes + PEFT run it, and with fastmm's kernels."""
+    options = {"dtype": dtype, "device_map": DEVICE, "quantization_config": bitsandbytes_config(bits, dtype)}
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.Qwen3Config(**shape, num_hidden_layers=1, vocab_size=8)
         transformers.Qwen3ForCausalLM(config).save_pretrained(folder)
-        options = {"dtype": dtype, "device_map": DEVICE, "quantization_config": bitsandbytes_config(bits, dtype)}
-        theirs, ours = (transformers.AutoModelForCausalLM.from_pretrained(folder, **options) for _ in range(2))
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+        ours = transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
     keep_weights_trainable(theirs)
-    models = {
-        "bitsandbytes + PEFT": peft.get_peft_model(theirs, peft.LoraConfig(r=16, target_modules="all-linear")),
-        "fastmm": FastModel.get_peft_model(ours, r=16, use_gradient_checkpointing=False),
-    }
-    for model in models.values():
-        for weight in (weight for weight in model.train().parameters() if weight.requires_grad):
+    theirs = peft.get_peft_model(theirs, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+    ours = FastModel.get_peft_model(ours, r=16, use_gradient_checkpointing=False).train()
+    for weight in (*theirs.parameters(), *ours.parameters()):
+        if weight.requires_grad:
             weight.data = weight.data.to(adapter_dtype)
-    return models
+    return theirs, ours
 
 
-def forward_of(model: Any, tokens: int, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+def layer_forward(model: PeftModel, tokens: int, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """A function that runs the model's layer on random hidden states."""
     decoder = model.get_base_model().model
     hidden = torch.randn(1, tokens, model.config.hidden_size, device=DEVICE, dtype=dtype, requires_grad=True)
-    rotation = decoder.rotary_emb(hidden, torch.arange(tokens, device=DEVICE)[None])
-    return lambda: decoder.layers[0](hidden, position_embeddings=rotation)
+    rotary = decoder.rotary_emb(hidden, torch.arange(tokens, device=DEVICE)[None])
+    return lambda: decoder.layers[0](hidden, position_embeddings=rotary)
 
 
-def saved_bytes(model: Any, forward: Callable[[], torch.Tensor]) -> int:
-    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    kept: dict[int, torch.Tensor] = {}
+def saved_bytes_per_token(model: PeftModel) -> float:
+    forward = layer_forward(model, TOKENS, torch.bfloat16)
+    saved: dict[int, torch.Tensor] = {}  # by address. Holding each tensor keeps its address from being used again.
 
     def note(tensor: torch.Tensor) -> None:
-        kept[tensor.untyped_storage().data_ptr()] = tensor
+        saved[tensor.untyped_storage().data_ptr()] = tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         forward()
-    return sum(tensor.untyped_storage().nbytes() for address, tensor in kept.items() if address not in weights)
+    for weight in model.parameters():
+        saved.pop(weight.untyped_storage().data_ptr(), None)
+    return sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / TOKENS
 
 
 def main() -> None:
-    lines, tokens = [], 256
+    lines = []
     for adapter_dtype in (torch.bfloat16, torch.float32):
-        models = layers(SHAPE_2B, 4, torch.bfloat16, adapter_dtype).values()
-        theirs, ours = (saved_bytes(model, forward_of(model, tokens, torch.bfloat16)) / tokens for model in models)
+        theirs, ours = map(saved_bytes_per_token, one_layer_models(LAYER_2B, 4, torch.bfloat16, adapter_dtype))
         lines.append((adapter_dtype, f"{theirs / 1e3:.1f} kB", f"{ours / 1e3:.1f} kB", f"{ours / theirs:.0%}"))
     print(machine(), table(("Adapter", "bitsandbytes + PEFT, per token", "fastmm", "Share"), lines), sep="\n\n")
 

@@ -7,10 +7,9 @@ gradient. On a CPU this takes about 17 minutes, nearly all of it at the larger s
 """
 
 import sys
-import time
 
 import torch
-from measure import in_own_process, machine, peak_bytes, synchronize, table
+from measure import DEVICE, in_own_process, machine, peak_bytes, table, time_once
 
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.logprobs import token_logprobs
@@ -19,19 +18,21 @@ WIDTH, VOCABULARY, TOKENS = 2048, 151_936, 4096
 
 
 def run(method: str, tokens: int) -> tuple[int, float]:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    hidden = torch.randn(tokens, WIDTH, device=device, requires_grad=True)
-    weight = torch.empty(VOCABULARY, WIDTH, device=device).normal_(std=WIDTH**-0.5)
-    targets = torch.randint(VOCABULARY, (tokens,), device=device)
-    synchronize()
-    before, start = peak_bytes(), time.perf_counter()
-    if method == "chunked":
-        logprobs, _ = token_logprobs(hidden, weight, None, targets, LogitTransform())
-    else:
-        logprobs = (hidden @ weight.T).log_softmax(1).gather(1, targets[:, None])
-    logprobs.sum().backward()
-    synchronize()
-    return peak_bytes() - before, time.perf_counter() - start
+    """The extra bytes, and the seconds."""
+    hidden = torch.randn(tokens, WIDTH, device=DEVICE, requires_grad=True)
+    weight = torch.empty(VOCABULARY, WIDTH, device=DEVICE).normal_(std=WIDTH**-0.5)
+    targets = torch.randint(VOCABULARY, (tokens,), device=DEVICE)
+
+    def forward_and_backward() -> None:
+        if method == "chunked":
+            logprobs, _ = token_logprobs(hidden, weight, None, targets, LogitTransform())
+        else:
+            logprobs = (hidden @ weight.T).log_softmax(1).gather(1, targets[:, None])
+        logprobs.sum().backward()
+
+    before = peak_bytes()
+    seconds = time_once(forward_and_backward)
+    return peak_bytes() - before, seconds
 
 
 def main() -> None:
@@ -39,10 +40,8 @@ def main() -> None:
     for method, tokens in (("full logits", TOKENS), ("chunked", TOKENS), ("chunked", 10 * TOKENS)):
         extra, seconds = in_own_process(run, method, tokens)
         print(method, tokens, extra, seconds, file=sys.stderr)
-        gradient = 4 * tokens * WIDTH
-        lines.append(
-            (method, tokens, f"{extra / 1e6:.0f} MB", f"{(extra - gradient) / 1e6:.0f} MB", f"{seconds:.1f} s")
-        )
+        less_gradient = extra - 4 * tokens * WIDTH
+        lines.append((method, tokens, f"{extra / 1e6:.0f} MB", f"{less_gradient / 1e6:.0f} MB", f"{seconds:.1f} s"))
     print(machine(), table(("Method", "Tokens", "Extra memory", "Less the gradient", "Time"), lines), sep="\n\n")
 
 

@@ -1,5 +1,6 @@
-"""What the benchmarks share: isolation, peak memory and reporting."""
+"""What the benchmarks share: process isolation, timing, peak memory and tables."""
 
+import gc
 import multiprocessing
 import os
 import platform
@@ -12,65 +13,108 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 Result = TypeVar("Result")
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-def in_own_process(function: Callable[..., Result], *args: Any) -> Result:
-    """A fresh interpreter has its own imports and its own peak memory. What it prints goes to standard error."""
+
+def in_own_process(function: Callable[..., Result], *args: object) -> Result:
+    """Call `function` in a fresh interpreter, which has its own imports and its own peak memory.
+
+    What it prints goes to standard error.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_quietly, function, *args).result()
+        return pool.submit(_printing_to_stderr, function, *args).result()
 
 
-def _quietly(function: Callable[..., Result], *args: Any) -> Result:
+def _printing_to_stderr(function: Callable[..., Result], *args: object) -> Result:
     with redirect_stdout(sys.stderr):
         return function(*args)
 
 
 def synchronize() -> None:
-    if torch.cuda.is_available():
+    if DEVICE == "cuda":
         torch.cuda.synchronize()
 
 
-def seconds(function: Callable[[], object], repeats: int) -> float:
+def time_once(function: Callable[[], object]) -> float:
+    """The seconds that one call takes, with the work that it queues on the GPU."""
+    synchronize()
+    start = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def median_seconds(function: Callable[[], object], repeats: int) -> float:
     """The median of `repeats` calls, after one to warm up."""
-    times = []
-    for _ in range(1 + repeats):
-        synchronize()
-        start = time.perf_counter()
-        function()
-        synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    function()
+    return statistics.median(time_once(function) for _ in range(repeats))
 
 
 def peak_bytes() -> int:
     """On a GPU, the most that was allocated. Otherwise the process's peak resident size, on Linux."""
-    if torch.cuda.is_available():
+    if DEVICE == "cuda":
         return torch.cuda.max_memory_allocated()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kibibytes)
 
 
 def reset_peak() -> int:
     """Let `peak_bytes` start again from what is in use now, and return that."""
-    if torch.cuda.is_available():
+    if DEVICE == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
         Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes()
 
 
+def release_memory() -> None:
+    """Give the GPU memory of objects that are no longer referenced back to the driver."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def cap_gpu_memory(cap: int) -> None:
+    """Make this process behave as on a card of `cap` bytes. It does nothing on a CPU or on a smaller card.
+
+    The allocator enforces the cap. fastmm plans its checkpointing and its batches from `mem_get_info`, so that
+    reports the smaller card too.
+    """
+    if DEVICE == "cpu":
+        return
+    real_info = torch.cuda.mem_get_info
+    _, total = real_info()
+    if total <= cap:
+        return
+    torch.cuda.set_per_process_memory_fraction(cap / total)
+
+    def capped_info(device: torch.types.Device = None) -> tuple[int, int]:
+        free, _ = real_info(device)
+        return min(free, cap - torch.cuda.memory_reserved(device)), cap
+
+    torch.cuda.mem_get_info = capped_info
+
+
 def machine() -> str:
-    if torch.cuda.is_available():
+    """The device and the versions, for the line above a table."""
+    if DEVICE == "cuda":
         device = torch.cuda.get_device_name()
     else:
         names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
         device = f"CPU: {names[0]}, {os.cpu_count()} cores"
-    return f"{device}; " + ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "trl", "peft"))
+    return f"{device}; {versions}"
+
+
+def table_row(cells: Iterable[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+    """A Markdown table."""
+    return "\n".join(map(table_row, (header, ["---"] * len(header), *rows)))

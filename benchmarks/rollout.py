@@ -5,62 +5,95 @@
 All with SmolLM2-135M in fp32 and LoRA of rank 16, on fastmm alone.
 """
 
+import statistics
 import sys
-import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
-from measure import in_own_process, machine, seconds, table
+from measure import DEVICE, in_own_process, machine, median_seconds, table, time_once
+from peft import PeftModel
 from step import SMOLLM, WORKLOADS, compare
+from torch import Tensor, nn
+
+from fastmm import FastModel
+from fastmm.engine.engine import Engine
+from fastmm.engine.generation.merged_weights import MergedWeights
+from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.phases import DECODE
+from fastmm.prompts.prompt import Prompt
 
 ROWS, PROMPT, TOKENS = 8, 500, 128
 
 
 @torch.no_grad()
 def decoding() -> str:
-    from fastmm import FastModel
-    from fastmm.engine.engine import Engine
-    from fastmm.engine.generation.merged_weights import MergedWeights
-    from fastmm.engine.generation.sampling_params import SamplingParams
-    from fastmm.engine.phases import DECODE
-    from fastmm.prompts.prompt import Prompt
+    base, _ = FastModel.from_pretrained(SMOLLM, dtype=torch.float32, load_in_4bit=False)
+    layers = [(module, module.in_features) for module in base.modules() if isinstance(module, nn.Linear)]
+    products = product_seconds(layers)
+    model = FastModel.get_peft_model(base).eval()
+    engine = Engine(model)
+    prompt = Prompt(torch.randint(3, 9000, (PROMPT,)))
+    figures = {
+        "The model's weight products alone": products,
+        "The merged weights' products alone": merged_product_seconds(engine),
+        "fastmm's decoding, with merging and sampling": fastmm_token_seconds(engine, prompt),
+        "transformers' generate": transformers_token_seconds(model, prompt),
+    }
+    lines = []
+    for name, seconds in figures.items():
+        lines.append((name, f"{1000 * seconds:.0f} ms", f"{seconds / products:.2f}x"))
+    return table((f"One token for {ROWS} rows", "Time", "Of the weight products"), lines)
 
-    model, _ = FastModel.from_pretrained(SMOLLM, dtype=torch.float32, load_in_4bit=False)
-    layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    inputs = {layer.in_features: torch.randn(ROWS, 1, layer.in_features, device=model.device) for layer in layers}
-    plain = seconds(lambda: [layer(inputs[layer.in_features]) for layer in layers], 30)
-    engine = Engine(FastModel.get_peft_model(model).eval())
-    products = MergedWeights(engine.runner.structure, torch.float32).products
-    folded = seconds(lambda: [one.output(0, inputs[one.layers[0].in_features].clone()) for one in products], 30)
-    products.clear()
 
-    prompt, times = Prompt(torch.randint(3, 9000, (PROMPT,))), []
+def product_seconds(products: Sequence[tuple[Callable[[Tensor], Tensor], int]]) -> float:
+    """The time to apply each product once, to one token of each row. Each comes with the width of its input."""
+    inputs = {width: torch.randn(ROWS, 1, width, device=DEVICE) for _, width in products}
+
+    def apply_all() -> None:
+        for multiply, width in products:
+            multiply(inputs[width])
+
+    return median_seconds(apply_all, 30)
+
+
+def merged_product_seconds(engine: Engine) -> float:
+    merged = MergedWeights(engine.runner.structure, torch.float32)
+    return product_seconds([(product.multiply, product.layers[0].in_features) for product in merged.products])
+
+
+def fastmm_token_seconds(engine: Engine, prompt: Prompt) -> float:
+    times = []
     for _ in range(3):
         with engine.phases.running(DECODE):
             engine.generate([prompt] * ROWS, SamplingParams(TOKENS, (), 0))
         times.append(engine.phases.read()["rollout"] / TOKENS)
-    start, ids = time.perf_counter(), prompt.ids.to(model.device).repeat(ROWS, 1)
-    model.generate(input_ids=ids, max_new_tokens=1)
-    middle = time.perf_counter()
-    model.generate(input_ids=ids, max_new_tokens=1 + TOKENS, min_new_tokens=1 + TOKENS, do_sample=True, top_k=0)
-    figures = {
-        "The model's weight products alone": plain,
-        "The folded weights' products alone": folded,
-        "fastmm's decoding, with folding and sampling": sorted(times)[1],
-        "transformers' generate": (time.perf_counter() - middle - (middle - start)) / TOKENS,
-    }
-    lines = [(name, f"{1000 * value:.0f} ms", f"{value / plain:.2f}x") for name, value in figures.items()]
-    return table((f"One token for {ROWS} rows", "Time", "Of the weight products"), lines)
+    return statistics.median(times)
+
+
+def transformers_token_seconds(model: PeftModel, prompt: Prompt) -> float:
+    generate = partial(model.generate, input_ids=prompt.ids.to(DEVICE).repeat(ROWS, 1))
+    prefill = time_once(lambda: generate(max_new_tokens=1))
+    whole = time_once(lambda: generate(max_new_tokens=1 + TOKENS, min_new_tokens=1 + TOKENS, do_sample=True, top_k=0))
+    return (whole - prefill) / TOKENS
 
 
 def scaling() -> str:
-    base, lines = replace(WORKLOADS["text"], new_tokens=32), []
-    for group, prompt in ((4, 200), (8, 200), (16, 200), (32, 200), (8, 2000)):
-        found = compare(replace(base, group=group, prompt_tokens=prompt), 1, ["fastmm"])["fastmm"]
-        lines.append((group, prompt, f"{found['step']:.1f} s", f"{found['peak'] / 1e9:.2f} GB"))
+    lines = []
+    for group, prompt_tokens in ((4, 200), (8, 200), (16, 200), (32, 200), (8, 2000)):
+        workload = replace(WORKLOADS["text"], new_tokens=32, group=group, prompt_tokens=prompt_tokens)
+        result = compare(workload, 1, ["fastmm"])["fastmm"]
+        lines.append((group, prompt_tokens, f"{result.step:.1f} s", f"{result.peak / 1e9:.2f} GB"))
     return table(("G", "Prompt tokens", "Step", "Peak memory"), lines)
 
 
+def main() -> None:
+    parts: dict[str, Callable[[], str]] = {"decoding": partial(in_own_process, decoding), "scaling": scaling}
+    print(machine())
+    for name in sys.argv[1:] or parts:
+        print(f"\n{parts[name]()}")
+
+
 if __name__ == "__main__":
-    parts = {"decoding": lambda: in_own_process(decoding), "scaling": scaling}
-    print(machine(), *(parts[name]() for name in sys.argv[1:] or parts), sep="\n\n")
+    main()

@@ -12,61 +12,65 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from measure import in_own_process, machine, peak_bytes, reset_peak, seconds, table
+from measure import in_own_process, machine, median_seconds, peak_bytes, reset_peak, table
+
+from fastmm import FastModel
+from fastmm.engine.engine import Engine, ScoringBatch
+from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.generation.sampling_params import SamplingParams, sampling_params
+from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.utterance import SpeechPromptBuilder
 
 ROWS, FRAMES = 8, 40
+MAKERS_DEFAULTS = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}
 
 
-def prepared(folder: str, frames: int) -> tuple[Any, list[Any], Any]:
-    from fastmm import FastModel
-    from fastmm.engine.engine import Engine
-    from fastmm.engine.generation.sampling_params import sampling_params
-    from fastmm.prompts.utterance import SpeechPromptBuilder
-
+def load(folder: str, frames: int) -> tuple[Engine, list[Prompt], SamplingParams]:
+    """An engine, one group's prompts, and the parameters that sample exactly `frames` frames."""
     base, tokenizer = FastModel.from_pretrained(folder, dtype=torch.float32, load_in_4bit=False)
     prompt = SpeechPromptBuilder(tokenizer, base.config).utterance({"text": "Hello there", "speaker": "ada"}).encoded
-    settings = {"top_k": 50, "temperature": 0.9, "repetition_penalty": 1.05}  # the makers' defaults
-    sampling = sampling_params(base, {**settings, "max_new_tokens": frames, "min_new_tokens": frames})
-    return Engine(FastModel.get_peft_model(base, use_gradient_checkpointing=True).train()), [prompt] * ROWS, sampling
+    params = sampling_params(base, {**MAKERS_DEFAULTS, "max_new_tokens": frames, "min_new_tokens": frames})
+    model = FastModel.get_peft_model(base, use_gradient_checkpointing=True).train()
+    return Engine(model), [prompt] * ROWS, params
 
 
-def scheduler(folder: str) -> float:
-    engine, prompts, sampling = prepared(folder, FRAMES)
-    return seconds(lambda: engine.generate(prompts, sampling), 3)
+def rollout_seconds(folder: str) -> float:
+    engine, prompts, params = load(folder, FRAMES)
+    return median_seconds(lambda: engine.generate(prompts, params), 3)
 
 
-def memory(folder: str, count: int) -> tuple[int, int]:
+def extra_bytes(folder: str, frame_count: int) -> tuple[int, int]:
     """What sampling adds to the loaded model, and what the policy pass with its backward adds."""
-    from fastmm.engine.engine import ScoringBatch
+    engine, prompts, params = load(folder, frame_count)
 
-    engine, prompts, sampling = prepared(folder, count)
+    def train(completions: list[Completion]) -> None:
+        frames = torch.tensor([completion.frames for completion in completions], device=engine.runner.device)
+        batch = ScoringBatch(prompts, frames[:, :, 0], [frames.shape[1]] * ROWS, None, frames)
+        engine.score(batch).logprobs.sum().backward()
 
-    def train(completions: list[Any]) -> None:
-        frames = torch.tensor([done.frames for done in completions], device=engine.runner.device)
-        rows = ScoringBatch(prompts, frames[:, :, 0], [frames.shape[1]] * ROWS, None, frames)
-        engine.score(rows).logprobs.sum().backward()
-
-    train(engine.generate(prompts, replace(sampling, max_new_tokens=16)))  # so that one-off work is done
+    train(engine.generate(prompts, replace(params, max_new_tokens=16)))  # so that one-off work is done
     before = reset_peak()
-    completions = engine.generate(prompts, sampling)
-    sampled, before = peak_bytes() - before, reset_peak()
+    completions = engine.generate(prompts, params)
+    for_sampling = peak_bytes() - before
+    before = reset_peak()
     train(completions)
-    return sampled, peak_bytes() - before
+    return for_sampling, peak_bytes() - before
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [os.path.abspath(sys.argv[1]), "-m", "support.makers", "time", folder, str(FRAMES)]
         theirs = float(subprocess.check_output(command, cwd=Path(__file__).parents[1] / "tests").split()[-1])
-        ours = in_own_process(scheduler, folder)
+        ours = in_own_process(rollout_seconds, folder)
         os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that the resident size follows what is allocated
-        peaks = {count: in_own_process(memory, folder, count) for count in (100, 200, 400, 800)}
+        lines = []
+        for frame_count in (100, 200, 400, 800):
+            sampling, training = in_own_process(extra_bytes, folder, frame_count)
+            lines.append((frame_count, f"{sampling / 1e6:.0f} MB", f"{training / 1e6:.0f} MB"))
     times = [("qwen-tts generate", f"{theirs:.1f} s", "1.0x"), ("fastmm", f"{ours:.1f} s", f"{theirs / ours:.1f}x")]
     print(machine(), table((f"{ROWS} rollouts of {FRAMES} frames", "Time", "Speed"), times), sep="\n\n", end="\n\n")
-    lines = ((count, *(f"{peak / 1e6:.0f} MB" for peak in both)) for count, both in peaks.items())
     print(table(("Frames", "Sampling", "Policy pass and backward"), lines))
 
 

@@ -12,26 +12,34 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import transformers
-from measure import in_own_process, machine, peak_bytes, synchronize, table
-from phases import PHASES, draw, time_stock_phases
+from measure import DEVICE, cap_gpu_memory, in_own_process, machine, peak_bytes, synchronize, table
+from phases import PHASES, StepResult, StockPhaseTimer, draw
 from PIL import Image, ImageOps
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase
+Conversation: TypeAlias = list[dict[str, str]]
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SIDES = ("stock", "fastmm")
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The model, the rows and the settings of one benchmark."""
+
     model: str = SMOLVLM
     images: int = 2
+    image_side: int = 384
     group: int = 8
     batch: int = 2
     new_tokens: int = 32
@@ -41,6 +49,8 @@ class Workload:
     dtype: torch.dtype = torch.float32
     prompt_tokens: int = 0  # of text, for a workload without images
     natural: bool = False  # rows stop by themselves, rewards may be equal, and each row comes twice
+    settings: Mapping[str, Any] = field(default_factory=dict)  # further arguments of GRPOConfig
+    memory_cap: int | None = None  # bytes of GPU memory
 
 
 WORKLOADS = {
@@ -53,43 +63,59 @@ WORKLOADS = {
 }
 
 
+@dataclass(frozen=True)
+class SavedAdapter:
+    """What both sides load: an adapter, and the quantisation of the model under it."""
+
+    folder: Path
+    quantization: dict[str, Any] | None
+
+
 class Stopwatch(transformers.TrainerCallback):
-    """From the end of one optimizer step to the end of the next, so that loading the data counts."""
+    """Times each step from the end of the one before, so that loading the data counts."""
 
     def __init__(self) -> None:
-        self.marks: list[float] = []
+        self._times: list[float] = []
 
-    def mark(self, *args: Any, **kwargs: Any) -> None:
+    def _note_time(self, *args: object, **kwargs: object) -> None:
         synchronize()
-        self.marks.append(time.perf_counter())
+        self._times.append(time.perf_counter())
 
-    on_train_begin = on_step_end = mark
+    on_train_begin = on_step_end = _note_time
+
+    @property
+    def step_seconds(self) -> list[float]:
+        return np.diff(self._times).tolist()
 
 
-def rows(workload: Workload, count: int, processor: Any) -> list[dict[str, Any]]:
-    random = np.random.default_rng(0)
+def make_rows(workload: Workload, count: int, processor: Processor) -> list[dict[str, Any]]:
     if workload.natural:
         return [digit_row(number) for number in range((count + 1) // 2)]
-    if not workload.images:
-        return [{"prompt": text_prompt(workload.prompt_tokens, processor, random)} for _ in range(count)]
-    return [
-        {
-            "prompt": [{"role": "user", "content": "Describe what differs between the pictures."}],
-            "images": [
-                Image.fromarray(random.integers(0, 256, (384, 384, 3), np.uint8)) for _ in range(workload.images)
-            ],
-        }
-        for _ in range(count)
-    ]
+    random = np.random.default_rng(0)
+    rows = []
+    for _ in range(count):
+        if workload.images:
+            rows.append(noise_row(workload, random))
+        else:
+            rows.append({"prompt": text_prompt(workload.prompt_tokens, processor, random)})
+    return rows
 
 
-def text_prompt(tokens: int, tokenizer: Any, random: np.random.Generator) -> list[dict[str, str]]:
-    """Of exactly that many tokens, with the chat template. Each word is one."""
-    frame = tokenizer.apply_chat_template(
-        [{"role": "user", "content": "Go on:"}], add_generation_prompt=True, tokenize=False
+def noise_row(workload: Workload, random: np.random.Generator) -> dict[str, Any]:
+    shape = (workload.image_side, workload.image_side, 3)
+    images = [Image.fromarray(random.integers(0, 256, shape, np.uint8)) for _ in range(workload.images)]
+    return {"prompt": [{"role": "user", "content": "Describe what differs between the pictures."}], "images": images}
+
+
+def text_prompt(tokens: int, tokenizer: PreTrainedTokenizerBase, random: np.random.Generator) -> Conversation:
+    """A prompt of exactly that many tokens, with the chat template. Each word is one token."""
+    start = "Go on:"
+    templated = tokenizer.apply_chat_template(
+        [{"role": "user", "content": start}], add_generation_prompt=True, tokenize=False
     )
-    words = random.choice([" the", " cat", " dog", " ran", " and", " sat"], tokens - len(tokenizer(frame)["input_ids"]))
-    return [{"role": "user", "content": "Go on:" + "".join(words)}]
+    missing = tokens - len(tokenizer(templated)["input_ids"])
+    words = random.choice([" the", " cat", " dog", " ran", " and", " sat"], missing)
+    return [{"role": "user", "content": start + "".join(words)}]
 
 
 def digit_row(number: int) -> dict[str, Any]:
@@ -102,57 +128,66 @@ def digit_row(number: int) -> dict[str, Any]:
     return {"prompt": question, "images": [picture], "answer": str(digits.target[number])}
 
 
-def reward(completions: list[Any], answer: list[str] | None = None, **_: Any) -> list[float]:
+def reward(completions: list[Conversation], answer: list[str] | None = None, **_: object) -> list[float]:
+    """Whether the reply holds the answer. Rows without an answer all get different rewards."""
     if answer is None:
-        return [float(row) for row in range(len(completions))]
+        return list(map(float, range(len(completions))))
     return [float(right in reply[0]["content"]) for reply, right in zip(completions, answer, strict=True)]
 
 
-def make_adapter(workload: Workload, folder: Path) -> dict[str, Any] | None:
-    """Saves the adapter that both sides load, and returns the quantisation that both use."""
+def save_adapter(workload: Workload, folder: Path) -> SavedAdapter:
     from fastmm import FastModel
 
     model, _ = FastModel.from_pretrained(workload.model, dtype=workload.dtype, load_in_4bit=workload.four_bit)
     FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_encoder).save_pretrained(folder)
-    return model.config.quantization_config.to_dict() if workload.four_bit else None
+    if workload.four_bit:
+        return SavedAdapter(folder, model.config.quantization_config.to_dict())
+    return SavedAdapter(folder, None)
 
 
-def load_fastmm(workload: Workload, adapter: Path, quantization: dict[str, Any] | None) -> tuple[Any, Any]:
+def load_fastmm(workload: Workload, adapter: SavedAdapter) -> tuple[torch.nn.Module, Processor]:
     from fastmm import FastModel
 
-    return FastModel.from_pretrained(adapter, dtype=workload.dtype, load_in_4bit=workload.four_bit)
+    return FastModel.from_pretrained(adapter.folder, dtype=workload.dtype, load_in_4bit=workload.four_bit)
 
 
-def load_stock(workload: Workload, adapter: Path, quantization: dict[str, Any] | None) -> tuple[Any, Any]:
+def load_stock(workload: Workload, adapter: SavedAdapter) -> tuple[torch.nn.Module, Processor]:
     from peft import PeftModel
 
-    options = {"quantization_config": transformers.BitsAndBytesConfig.from_dict(quantization)} if quantization else {}
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    auto = transformers.AutoModelForImageTextToText if workload.images else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(workload.model, dtype=workload.dtype, device_map=device, **options)
+    options = {"dtype": workload.dtype, "device_map": DEVICE}
+    if adapter.quantization:
+        options["quantization_config"] = transformers.BitsAndBytesConfig.from_dict(adapter.quantization)
+    auto_class = transformers.AutoModelForImageTextToText if workload.images else transformers.AutoModelForCausalLM
+    model = auto_class.from_pretrained(workload.model, **options)
     for module in model.modules():
         vars(module)["support_avx512bf16_for_cpu"] = False  # or, on such a CPU, its 4-bit gradients would be wrong
     processor = transformers.AutoProcessor.from_pretrained(workload.model, padding_side="left")
-    return PeftModel.from_pretrained(model, adapter, is_trainable=True), processor
+    sys.modules["torchao"] = None  # type: ignore[assignment]  # hidden: PEFT refuses to add LoRA beside Colab's old one
+    return PeftModel.from_pretrained(model, adapter.folder, is_trainable=True), processor
 
 
-def compare(workload: Workload, steps: int, sides: Sequence[str] = ("stock", "fastmm")) -> dict[str, dict[str, Any]]:
+def compare(workload: Workload, steps: int, sides: Sequence[str] = SIDES) -> dict[str, StepResult]:
+    """Train each side for `1 + steps` steps, in a process of its own."""
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
-        quantization = in_own_process(make_adapter, workload, Path(folder))
-        return {side: in_own_process(train, side, workload, Path(folder), quantization, steps) for side in sides}
+        adapter = in_own_process(save_adapter, workload, Path(folder))
+        for side in sides:
+            results[side] = in_own_process(train, side, workload, adapter, steps)
+    return results
 
 
-def train(
-    side: str, workload: Workload, adapter: Path, quantization: dict[str, Any] | None, steps: int
-) -> dict[str, Any]:
-    model, processor = {"fastmm": load_fastmm, "stock": load_stock}[side](workload, adapter, quantization)
+def train(side: str, workload: Workload, adapter: SavedAdapter, steps: int) -> StepResult:
+    if workload.memory_cap:
+        cap_gpu_memory(workload.memory_cap)
+    load = {"fastmm": load_fastmm, "stock": load_stock}[side]
+    model, processor = load(workload, adapter)
     if workload.images:
         processor.image_processor.do_image_splitting = False
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     args = GRPOConfig(
-        str(adapter / side),
+        str(adapter.folder / side),
         max_steps=1 + steps,
         num_generations=workload.group,
         per_device_train_batch_size=workload.batch,
@@ -162,54 +197,59 @@ def train(
         beta=workload.beta,
         bf16=workload.dtype == torch.bfloat16,
         fp16=workload.dtype == torch.float16,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=DEVICE == "cpu",
         logging_steps=1,
         report_to="none",
         save_strategy="no",
+        **workload.settings,
     )
-    watch = Stopwatch()
-    data = Dataset.from_list(rows(workload, 1 + steps, processor))
-    trainer = GRPOTrainer(model, reward, args, data, processing_class=processor, callbacks=[watch])
+    stopwatch = Stopwatch()
+    data = Dataset.from_list(make_rows(workload, 1 + steps, processor))
+    trainer = GRPOTrainer(model, reward, args, data, processing_class=processor, callbacks=[stopwatch])
     if side == "stock":
-        time_stock_phases(trainer)
+        trainer.add_callback(StockPhaseTimer(trainer))
     trainer.train()
 
-    assert ("fastmm" in sys.modules) == (side == "fastmm")
-    assert side == "stock" or trainer.fastmm.policy.path == "shared"
-    logs = trainer.state.log_history[:-1]
-    forced = (log["completions/min_length"] == workload.new_tokens and log["grad_norm"] != 0 for log in logs)
-    assert workload.natural or all(forced)
-    first, *later = np.diff(watch.marks).tolist()
-    return {
-        "first": first,
-        "step": statistics.mean(later) if workload.natural else statistics.median(later),
-        "peak": peak_bytes(),
-        "phases": {name: statistics.mean(log.get(f"seconds/{name}", 0) for log in logs[1:]) for name in PHASES},
-        "flat groups": statistics.mean(log["frac_reward_zero_std"] for log in logs[1:]),
-        "tokens": statistics.mean(log["completions/mean_length"] for log in logs[1:]),
-    }
+    assert ("fastmm" in sys.modules) == (side == "fastmm"), "only fastmm's side may import it"
+    assert side == "stock" or trainer.fastmm.policy.path == "shared", "fastmm fell back to transformers"
+    return summarize(workload, stopwatch.step_seconds, trainer.state.log_history[:-1])
+
+
+def summarize(workload: Workload, step_seconds: Sequence[float], logs: Sequence[Mapping[str, float]]) -> StepResult:
+    if not workload.natural:
+        for log in logs:
+            assert log["completions/min_length"] == workload.new_tokens, "a completion ended early"
+            assert log["grad_norm"] != 0, "a step had no gradient"
+    first, *later = step_seconds
+    average = statistics.mean if workload.natural else statistics.median
+    phases = {}
+    for name in PHASES:
+        phases[name] = statistics.mean(log.get(f"seconds/{name}", 0) for log in logs[1:])
+    return StepResult(
+        first=first,
+        step=average(later),
+        peak=peak_bytes(),
+        phases=phases,
+        zero_variance_share=statistics.mean(log["frac_reward_zero_std"] for log in logs[1:]),
+        tokens=statistics.mean(log["completions/mean_length"] for log in logs[1:]),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:-1], help=", ".join(WORKLOADS))
     parser.add_argument("--steps", type=int, default=2, help="timed steps after the first")
-    parser.add_argument("--sides", nargs="+", default=["stock", "fastmm"], choices=["stock", "fastmm"])
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
     parser.add_argument("--chart", type=Path, help="draw the phases into this file")
     options = parser.parse_args()
     lines, results = [], {}
     for name in options.workloads:
-        found = results[name] = compare(WORKLOADS[name], options.steps, options.sides)
-        print(json.dumps({name: found}), file=sys.stderr)
-        for side, result in found.items():
-            speed = found[options.sides[0]]["step"] / result["step"]
-            figures = (
-                f"{result['step']:.1f} s",
-                f"{speed:.1f}x",
-                f"{result['first']:.1f} s",
-                f"{result['peak'] / 1e9:.2f} GB",
-            )
-            lines.append((name, side, *figures))
+        results[name] = compare(WORKLOADS[name], options.steps, options.sides)
+        print(json.dumps({name: results[name]}, default=asdict), file=sys.stderr)
+        baseline = results[name][options.sides[0]]
+        for side, result in results[name].items():
+            speed, peak = f"{baseline.step / result.step:.1f}x", f"{result.peak / 1e9:.2f} GB"
+            lines.append((name, side, f"{result.step:.1f} s", speed, f"{result.first:.1f} s", peak))
     print(machine(), table(("Workload", "Side", "Step", "Speed", "First step", "Peak memory"), lines), sep="\n\n")
     if options.chart:
         draw(results, machine(), options.chart)

@@ -1,9 +1,9 @@
-"""Video: a step with the prompt read once beside once per row, and how `fastmm check` and frame sampling scale.
+"""Video: a step with one prefill for the group beside one for each row, and how `check` and frame sampling scale.
 
     python benchmarks/video.py [step] [check] [memory]
 
 Stock TRL cannot train on video, so the peer is fastmm itself with a separate `Prompt` for each row. The model is
-Qwen2.5-VL with random weights: 8 layers of width 512 and a vocabulary of 32,000, and a tower of 8 layers of width 256.
+Qwen2.5-VL with random weights: 8 layers of width 512, a vocabulary of 32,000, and an encoder of 8 layers of width 256.
 """
 
 import json
@@ -11,25 +11,59 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+import transformers
 from measure import in_own_process, machine, peak_bytes, table
 from step import Stopwatch, reward
+
+from fastmm import FastModel, check
+from fastmm.engine import host_cache
+from fastmm.engine.engine import Engine, Scores, ScoringBatch
+from fastmm.engine.generation.sampler import Completion
+from fastmm.media.video import FrameSampling, load_video
+from fastmm.prompts.prompt import Prompt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import data, media, tiny_models
 
-PAIRS = 4
+PAIRS = 4  # of timed steps
+
+
+class PrefillPerRow(transformers.TrainerCallback):
+    """In odd steps, gives the engine a copy of the prompt for each row, so that the rows share nothing."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.prompt: Prompt | None = None  # the latest
+        self._active = False
+        self._copies: dict[tuple[int, ...], Prompt] = {}  # by the row's completion
+        self._generate, self._score = engine.generate, engine.score
+        vars(engine).update(generate=self.generate, score=self.score)
+
+    def on_step_end(self, args: object, state: transformers.TrainerState, *_: object, **__: object) -> None:
+        self._active = state.global_step % 2 == 1
+
+    def generate(self, prompts: Sequence[Prompt], *args: Any, **kwargs: Any) -> list[Completion]:
+        self.prompt = prompts[0]
+        if self._active:
+            prompts = [replace(prompt, encoded={}) for prompt in prompts]
+        completions = self._generate(prompts, *args, **kwargs)
+        self._copies = {tuple(done.tokens): prompt for done, prompt in zip(completions, prompts, strict=True)}
+        return completions
+
+    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
+        if not self._active:
+            return self._score(rows, keep, routers)
+        copies = [self._copies[tuple(tokens)] for tokens in rows.tokens.tolist()]
+        return self._score(replace(rows, prompts=copies), (), routers)
 
 
 def build_model(folder: Path) -> None:
-    import transformers
-
     tiny, processor = tiny_models.FAMILIES["qwen2_5_vl"]()
     settings = tiny.to_dict()
     settings["text_config"] |= {
@@ -48,22 +82,10 @@ def build_model(folder: Path) -> None:
 
 
 def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
-    """The seconds of each step after the first. Odd steps read the prompt once per row, and even ones once."""
+    """The seconds of each step after the first, and the prompt's tokens."""
     from trl import GRPOConfig, GRPOTrainer
 
-    from fastmm import FastModel
-    from fastmm.engine import host_cache
-    from fastmm.patches.grpo.token_ids import PromptIds
-
-    host_cache.LIMIT = 0  # or the rows would share the tower's output after all
-
-    class TakingTurns(GRPOTrainer):
-        def _tokenize_prompts(self, prompts: list[Any]) -> Any:
-            ids, *rest = super()._tokenize_prompts(prompts)
-            if self.state.global_step % 2:
-                ids = [PromptIds(row, replace(row.prompt, encoded={})) for row in ids]
-            return ids, *rest
-
+    host_cache.LIMIT = 0  # or the rows would share the encoder's output after all
     model, processor = FastModel.from_pretrained(model_folder, dtype=torch.float32, load_in_4bit=False)
     model = FastModel.get_peft_model(model, finetune_vision_layers=False)
     args = GRPOConfig(
@@ -80,12 +102,14 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
         save_strategy="no",
     )
     rows = [{"prompt": [{"role": "user", "content": "What happens?"}], "video": film} for film in films]
-    watch = Stopwatch()
-    trainer = TakingTurns(model, reward, args, rows, processing_class=processor, callbacks=[watch])
+    stopwatch = Stopwatch()
+    trainer = GRPOTrainer(model, reward, args, rows, processing_class=processor, callbacks=[stopwatch])
+    per_row = PrefillPerRow(trainer.fastmm.policy)
+    trainer.add_callback(per_row)
     trainer.train()
-    prompt = trainer.fastmm.rollout.prompts[0]
-    assert trainer.fastmm.policy.path == "shared" and len(prompt.parts[0].medium.frames) == 16
-    return np.diff(watch.per_token_inputs)[1:].tolist(), len(prompt)
+    assert trainer.fastmm.policy.path == "shared"
+    assert per_row.prompt is not None and len(per_row.prompt.parts[0].medium.frames) == 16
+    return stopwatch.step_seconds[1:], len(per_row.prompt)
 
 
 def step(folder: Path) -> str:
@@ -94,17 +118,17 @@ def step(folder: Path) -> str:
     films = [media.write_video(folder / f"{seed}.mp4", media.frames(32, seed, (640, 360))) for seed in seeds]
     times, tokens = in_own_process(train, folder / "model", films)
     ways = {"once per row": times[::2], "once": times[1::2]}
-    slow, lines = statistics.median(ways["once per row"]), []
+    slow = statistics.median(ways["once per row"])
+    lines = []
     for name, steps in ways.items():
         middle, spread = statistics.median(steps), f"{min(steps):.1f} to {max(steps):.1f} s"
         lines.append((name, tokens, f"{middle:.1f} s", spread, f"{slow / middle:.1f}x"))
-    return table(("The prompt is read", "Prompt tokens", "Step", "Range", "Speed"), lines)
+    return table(("The prompt is prefilled", "Prompt tokens", "Step", "Range", "Speed"), lines)
 
 
 def run_check(path: Path, model: Path) -> tuple[float, int]:
+    """The seconds, and the peak bytes."""
     import datasets
-
-    from fastmm import check
 
     datasets.config.HF_DATASETS_CACHE = path.parent / "cache"
     check([{"problem": "Load what is loaded once."}], model)
@@ -127,8 +151,7 @@ def check_scaling(folder: Path) -> str:
 
 
 def sample(path: str) -> tuple[float, int, int]:
-    from fastmm.media.video import FrameSampling, load_video
-
+    """The seconds, the peak bytes, and how many of those sampling added."""
     before, start = peak_bytes(), time.perf_counter()
     assert len(load_video(path, FrameSampling(fps=2, max_frames=16, max_pixels=360 * 420)).frames) == 16
     return time.perf_counter() - start, peak_bytes(), peak_bytes() - before
@@ -159,7 +182,9 @@ def main() -> None:
     parts = {"step": step, "check": check_scaling, "memory": memory}
     with tempfile.TemporaryDirectory() as folder:
         in_own_process(build_model, Path(folder, "model"))
-        print(machine(), *(parts[name](Path(folder)) for name in sys.argv[1:] or parts), sep="\n\n")
+        print(machine())
+        for name in sys.argv[1:] or parts:
+            print(f"\n{parts[name](Path(folder))}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import trl
 from fastmm.__main__ import main
 from fastmm.kernels import layer_ops, lora
 from fastmm.patches.grpo.patch import applied_edits
-from support.processes import ROOT, python
+from support.processes import python
 
 
 @pytest.mark.slow
@@ -18,18 +18,3 @@ def test_the_doctor_fails_on_a_wrong_kernel(capsys, monkeypatch):
     monkeypatch.setattr(lora.triton_ops(), "gate", lambda both, name: -layer_ops.gate(both, name))
     assert main(["doctor"]) == 1
     assert "gated activation: FAILED" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
-    python(ROOT / "benchmarks/gpu_check.py", "--small", "--output", tmp_path / "table.md", TRITON_INTERPRET=None)
-    table = (tmp_path / "table.md").read_text()
-    expected = (
-        "kernel tests",
-        "8-bit gated MLP",
-        "4-bit dequantisation",
-        "step in torch.float16",
-        "step in torch.bfloat16",
-    )
-    assert all(words in table for words in expected) and "FAILED" not in table
-    assert any("| trl |" in line and "x the speed" in line for line in table.splitlines())

@@ -1,0 +1,109 @@
+"""Collect the wheels that `gpu_check.py --wheels` needs on a GPU machine that has no network.
+
+    python benchmarks/gpu_wheels.py FOLDER [--python 3.12] [--cuda 13.0] [--also REQUIREMENT ...]
+
+The machine is x86-64 Linux with the packages in `ON_THE_MACHINE`. The folder gets every other dependency in
+pyproject.toml, and theirs in turn.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import zipfile
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+import tomllib
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).resolve().parents[1]
+MAX_BYTES = 60 << 20  # with the checkout, under 64 MiB
+
+# What a PyTorch image with transformers and the usual scientific packages has. Most of them are too large to carry.
+ON_THE_MACHINE = {
+    *("torch", "torchvision", "triton", "transformers", "peft", "accelerate", "huggingface-hub", "safetensors"),
+    *("numpy", "scipy", "pandas", "pyarrow", "pillow", "psutil", "pytest", "hypothesis"),
+    *("filelock", "fsspec", "httpx", "jinja2", "packaging", "pyyaml", "requests", "tqdm", "urllib3", "xxhash"),
+    "typing-extensions",
+}
+NOT_IMPORTED = {"docopt"}  # only num2words' command uses it, and it has no wheel
+PINNED = ["datasets==4.8.4"]  # rehearsed with transformers 5.17 and its hub client
+PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
+
+
+def collect(requirements: list[str], folder: Path, python: str) -> None:
+    """Download each requirement that the machine lacks, and then those of the wheel. The first for a name decides."""
+    environment = {"python_version": python, "python_full_version": f"{python}.0", "sys_platform": "linux", "extra": ""}
+    settled = ON_THE_MACHINE | NOT_IMPORTED
+    pending = list(requirements)
+    while pending:
+        requirement = Requirement(pending.pop(0))
+        name = canonicalize_name(requirement.name)
+        if name in settled or (requirement.marker and not requirement.marker.evaluate(environment)):
+            continue
+        settled.add(name)
+        wheel = download(f"{name}{requirement.specifier}", folder, python)
+        pending += requirements_of(wheel)
+
+
+def download(requirement: str, folder: Path, python: str) -> Path:
+    before = set(folder.iterdir())
+    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary=:all:"]
+    command += ["--implementation=cp", f"--python-version={python}", f"--dest={folder}"]
+    for platform in PLATFORMS:
+        command.append(f"--platform={platform}")
+    subprocess.run([*command, requirement], check=True)
+    (wheel,) = set(folder.iterdir()) - before
+    return wheel
+
+
+def requirements_of(wheel: Path) -> list[str]:
+    name, release, _ = wheel.name.split("-", 2)
+    with zipfile.ZipFile(wheel) as archive:
+        return PathDistribution(zipfile.Path(archive, f"{name}-{release}.dist-info/")).requires or []  # type: ignore[arg-type]
+
+
+def drop_other_builds(wheel: Path, cuda: str) -> None:
+    """bitsandbytes has a library for each CUDA and ROCm release. Keep the machine's and the CPU's."""
+    wanted = f"bitsandbytes/libbitsandbytes_cuda{cuda.replace('.', '')}.so"
+    kept = {}
+    with zipfile.ZipFile(wheel) as archive:
+        if wanted not in archive.namelist():
+            sys.exit(f"{wheel.name} has no build for CUDA {cuda}. Give --cuda as the machine's torch.version.cuda.")
+        for name in archive.namelist():
+            if name == wanted or name.endswith("_cpu.so") or not name.endswith(".so"):
+                kept[name] = archive.read(name)
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in kept.items():
+            archive.writestr(name, content)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="the wheels that are there are replaced")
+    parser.add_argument("--python", default="3.12", help="the machine's Python")
+    parser.add_argument("--cuda", default="13.0", help="the machine's torch.version.cuda")
+    parser.add_argument("--also", nargs="+", default=[], metavar="REQUIREMENT", help="such as liger-kernel")
+    options = parser.parse_args()
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+
+    options.folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.folder) as temporary:
+        fresh = Path(temporary)
+        collect([*options.also, *PINNED, *dependencies], fresh, options.python)
+        drop_other_builds(next(fresh.glob("bitsandbytes-*.whl")), options.cuda)
+        for wheel in options.folder.glob("*.whl"):
+            wheel.unlink()
+        size = 0
+        for wheel in sorted(fresh.iterdir()):
+            size += wheel.stat().st_size
+            print(wheel.rename(options.folder / wheel.name))
+    print(f"{size / 2**20:.1f} MiB")
+    if size > MAX_BYTES:
+        sys.exit(f"That is over {MAX_BYTES >> 20} MiB. Leave something out of --also.")
+
+
+if __name__ == "__main__":
+    main()
