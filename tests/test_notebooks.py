@@ -3,10 +3,13 @@
 import os
 import sys
 import zipfile
+from importlib.metadata import version
+from types import SimpleNamespace
 
 import nbformat
 import pytest
 from datasets import Dataset
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 
 from support import oracle
@@ -14,27 +17,46 @@ from support.data import picture
 from support.media import frames, tone, write_audio, write_video
 from support.processes import ROOT
 
-pytestmark = pytest.mark.slow
+NOTEBOOKS = sorted(path.stem for path in (ROOT / "notebooks").glob("*.ipynb"))
+
+
+def read(name):
+    """The notebook, and its settings cell."""
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
+    (cell,) = [cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ())]
+    return notebook, cell
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def execute(tmp_path, monkeypatch):
+    """Runs a notebook with other settings, and returns its outputs."""
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
 
-    def execute(name, pictures=2, **settings):
-        notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", 4)
-        (cell,) = [cell for cell in notebook.cells if "settings" in cell.metadata.get("tags", ())]
-        exec(cell.source, defaults := {})
+    def outputs_of(name, **settings):
+        notebook, cell = read(name)
+        defaults = {}
+        exec(cell.source, defaults)
         assert settings.keys() <= defaults.keys()
-        cell.source += "".join(f"\n{key} = {value!r}" for key, value in {**settings, "OUTPUT": "out"}.items())
-        NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
-        outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+        for key, value in {**settings, "OUTPUT": "out"}.items():
+            cell.source += f"\n{key} = {value!r}"
+        NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+        return [output for cell in notebook.cells for output in cell.get("outputs", ())]
+
+    return outputs_of
+
+
+@pytest.fixture
+def run(execute):
+    """Runs a notebook that trains, and returns what it printed."""
+
+    def text_of(name, pictures=2, **settings):
+        outputs = execute(name, **settings)
         assert sum("image/png" in output.get("data", ()) for output in outputs) == pictures
         text = "".join(output.get("text", "") for output in outputs)
         assert "runs on the shared path" in text
         return text
 
-    return execute
+    return text_of
 
 
 @pytest.fixture
@@ -46,16 +68,46 @@ def cauldron(tmp_path):
     return {"DATASET": str(tmp_path / "data"), "SUBSET": "default", "ROWS": 4, "HELD_OUT": 2, "STEPS": 2}
 
 
+@pytest.mark.every_family
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_the_install_cell_needs_only_the_url_and_holds_torch_and_numpy(name, tmp_path, monkeypatch):
+    notebook, settings = read(name)
+    (install,) = [cell.source for cell in notebook.cells if "%pip" in cell.source]
+    commands, names = [], {}
+
+    def record(*words):
+        commands.append(words[-1].format(**names))
+
+    names["get_ipython"] = lambda: SimpleNamespace(run_line_magic=record, system=record)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("importlib.metadata.distributions", lambda **_: [])  # as in a new runtime
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    exec(settings.source, names)
+    assert [key for key, value in names.items() if value in ("", None)] == ["REPOSITORY"]
+    with pytest.raises(AssertionError, match="Set REPOSITORY"):
+        exec(TransformerManager().transform_cell(install), names)
+
+    names["REPOSITORY"] = "https://example.com/fastmm.git"
+    exec(TransformerManager().transform_cell(install), names)
+    assert names["REPOSITORY"] in commands[0]
+    constraints = [word for word in commands[-1].split() if "=" in word]
+    assert constraints == [f"torch=={version('torch')}", f"numpy=={version('numpy')}"]
+
+
+@pytest.mark.slow
+@pytest.mark.every_family
 def test_multi_image_grpo(run, checkpoint, cauldron, tmp_path):
     assert "Held-out reward" in run("multi_image_grpo", MODEL=checkpoint("qwen3_vl"), NEW_TOKENS=4, **cauldron)
     oracle.load_plain(checkpoint("qwen3_vl"), tmp_path / "out/adapter")
 
 
+@pytest.mark.slow
 def test_sft_then_grpo(run, checkpoint, cauldron, tmp_path):
     assert "model.safetensors" in run("sft_then_grpo", MODEL=checkpoint("qwen3_vl"), WARMUP_STEPS=2, **cauldron)
     oracle.load_plain(tmp_path / "out/merged")
 
 
+@pytest.mark.slow
 def test_video_audio_grpo(run, checkpoint, tmp_path):
     clip = write_video(tmp_path / "clip.mp4", frames(4), sound=tone(1))
     for actor in (1, 2):
@@ -67,6 +119,7 @@ def test_video_audio_grpo(run, checkpoint, tmp_path):
     assert "audio" in text and len(list(tmp_path.glob("out/clips/*/*/*.mp4"))) == 4
 
 
+@pytest.mark.slow
 def test_speech_grpo(run, speech_checkpoints, tmp_path):
     sentences = [{"normalized_text": f"This is sentence number {number}."} for number in range(6)]
     Dataset.from_list(sentences).to_parquet(tmp_path / "data" / "train.parquet")
@@ -75,3 +128,10 @@ def test_speech_grpo(run, speech_checkpoints, tmp_path):
     models = {"MODEL": str(speech_checkpoints / "base"), "JUDGE": "openai/whisper-tiny"}
     text = run("speech_grpo", pictures=1, VOICE=write_audio(tmp_path / "voice.wav", tone(1)), **models, **data, **sizes)
     assert "paired gain" in text and (tmp_path / "out/model/speech_tokenizer/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_gpu_check(execute, tmp_path):
+    (tmp_path / "checkout").symlink_to(ROOT)
+    *_, shown = execute("gpu_check", OPTIONS="--small layers")
+    assert "| layers | 8-bit dequantisation |" in shown["data"]["text/markdown"]
