@@ -62,7 +62,7 @@ def download(requirement: str, folder: Path, python: str) -> Path:
 def requirements_of(wheel: Path) -> list[str]:
     name, release, _ = wheel.name.split("-", 2)
     with zipfile.ZipFile(wheel) as archive:
-        return PathDistribution(zipfile.Path(archive, f"{name}-{release}.dist-info/")).requires or []  # type: ignore[arg-type]
+        return PathDistribution(zipfile.Path(archive, f"{name}-{release}.dist-info/")).requires or []
 
 
 def drop_other_builds(wheel: Path, cuda: str) -> None:
