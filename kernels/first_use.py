@@ -1,4 +1,4 @@
-"""Trusting a Triton kernel on a device only after it has matched its PyTorch twin there."""
+"""Checking a Triton kernel against its PyTorch reference, the first time that it is used on a device."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -11,23 +11,31 @@ from fastmm.notices import warn_once
 Backend = TypeVar("Backend")
 
 
-def problem_with(
-    build: Callable[[], Backend], twin: Backend, run: Callable[[Backend], Sequence[Tensor]], tolerance: float
+def find_problem(
+    build: Callable[[], Backend], reference: Backend, run: Callable[[Backend], Sequence[Tensor]], tolerance: float
 ) -> str | None:
-    """What is wrong with the back end that `build` returns, if anything. `tolerance` is relative."""
+    """Say what is wrong with the backend that `build` returns, or return None if it matches `reference`.
+
+    `run` computes some tensors with a backend, and `tolerance` bounds the relative error of each.
+    """
     with torch.no_grad():
-        expected = run(twin)
+        expected_results = run(reference)
         try:
-            found = run(build())
+            found_results = run(build())
         except Exception as error:  # noqa: BLE001 - Triton's import, C compiler, ptxas and driver share no error type
             return f"could not be built ({type(error).__name__}: {error})"
-    pairs = ((ours.float(), theirs.float()) for ours, theirs in zip(found, expected, strict=True))
-    return None if all((a - b).norm() <= tolerance * b.norm() for a, b in pairs) else "disagrees with PyTorch"
+    for found, expected in zip(found_results, expected_results, strict=True):
+        difference = (found.float() - expected.float()).norm()
+        if difference.isnan() or difference > tolerance * expected.float().norm():
+            return "disagrees with PyTorch"
+    return None
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Return the relative error that rounding alone can cause in `dtype`."""
     return max(1e-4, 2 * torch.finfo(dtype).eps)
 
 
-def announce(kernel: str, problem: str, device: torch.device, dtype: torch.dtype) -> None:
-    warn_once(f"The Triton {kernel} kernel {problem} on {device} in {dtype}. Its slower PyTorch twin runs instead.")
+def warn_of_fallback(kernel: str, problem: str, device: torch.device, dtype: torch.dtype) -> None:
+    """Tell the user that a kernel failed its check, and what runs in its place."""
+    warn_once(f"The Triton {kernel} kernel {problem} on {device} in {dtype}. Its slower PyTorch version runs instead.")

@@ -1,7 +1,5 @@
 """The functions of `layer_ops`, each as one Triton kernel."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -49,6 +47,7 @@ def four_bit_kernel(
 def eight_bit_kernel(
     values: tl.tensor, scales: tl.tensor, out: tl.tensor, width: tl.int32, BLOCK: tl.constexpr
 ) -> None:
+    """One program per block of a row."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     value = tl.load(values + row * width + column, mask=column < width, other=0).to(tl.float32)
@@ -69,35 +68,37 @@ def _activate(gate: tl.tensor, GELU: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
-def gate_kernel(both: tl.tensor, out: tl.tensor, width: tl.int32, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gate_kernel(gate_up: tl.tensor, out: tl.tensor, width: tl.int32, GELU: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """One program per block of a row."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
-    both += 2 * row * width + column
-    active, _ = _activate(tl.load(both, mask=inside, other=0.0).to(tl.float32), GELU)
-    up = tl.load(both + width, mask=inside, other=0.0).to(tl.float32)
+    gate_up += 2 * row * width + column
+    active, _ = _activate(tl.load(gate_up, mask=inside, other=0.0).to(tl.float32), GELU)
+    up = tl.load(gate_up + width, mask=inside, other=0.0).to(tl.float32)
     tl.store(out + row * width + column, rounded(active * up, out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
 def gate_backward_kernel(
-    both: tl.tensor,
+    gate_up: tl.tensor,
     grad: tl.tensor,
-    grad_both: tl.tensor,
+    grad_gate_up: tl.tensor,
     out: tl.tensor,
     width: tl.int32,
     GELU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """One program per block of a row."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
     narrow, wide = row * width + column, 2 * row * width + column
-    active, slope = _activate(tl.load(both + wide, mask=inside, other=0.0).to(tl.float32), GELU)
-    up = tl.load(both + wide + width, mask=inside, other=0.0).to(tl.float32)
+    active, slope = _activate(tl.load(gate_up + wide, mask=inside, other=0.0).to(tl.float32), GELU)
+    up = tl.load(gate_up + wide + width, mask=inside, other=0.0).to(tl.float32)
     upstream = tl.load(grad + narrow, mask=inside, other=0.0).to(tl.float32)
-    tl.store(grad_both + wide, rounded(upstream * up * slope, out.dtype.element_ty), mask=inside)
-    tl.store(grad_both + wide + width, rounded(upstream * active, out.dtype.element_ty), mask=inside)
+    tl.store(grad_gate_up + wide, rounded(upstream * up * slope, out.dtype.element_ty), mask=inside)
+    tl.store(grad_gate_up + wide + width, rounded(upstream * active, out.dtype.element_ty), mask=inside)
     tl.store(out + narrow, rounded(active * up, out.dtype.element_ty), mask=inside)
 
 
@@ -118,52 +119,69 @@ def rms_norm_backward_kernel(
     at = tl.program_id(0).to(tl.int64) * width + column
     row = tl.load(rows + at, mask=inside, other=0.0).to(tl.float32)
     gain = offset + tl.load(weight + column, mask=inside, other=0.0).to(tl.float32)
-    pulled = tl.load(grad + at, mask=inside, other=0.0).to(tl.float32) * gain
+    grad_unit = tl.load(grad + at, mask=inside, other=0.0).to(tl.float32) * gain
     inverse = tl.rsqrt(tl.sum(row * row) / width + epsilon)
     unit = row * inverse
-    result = inverse * (pulled - unit * (tl.sum(pulled * unit) / width))
+    result = inverse * (grad_unit - unit * (tl.sum(grad_unit * unit) / width))
     tl.store(out + at, rounded(result, out.dtype.element_ty), mask=inside)
 
 
 def dequantize(weight: Weight, out: Tensor) -> None:
+    """Fill `out`, which is contiguous, with the weight's values."""
     if isinstance(weight, EightBit):
-        _launch(eight_bit_kernel, _by_rows(out), weight.values, weight.scales, out, out.shape[1], BLOCK)
+        _launch(eight_bit_kernel, _grid_by_rows(out), weight.values, weight.scales, out, out.shape[1], BLOCK)
         return
-    coded = weight.coded
-    outer = (coded.code, coded.scales, coded.offset) if coded else (weight.scales,) * 3
-    grid, sizes = (triton.cdiv(out.numel(), 2 * BLOCK),), (weight.size, coded.size if coded else 0, BLOCK)
+    outer_tensors = (weight.scales, weight.scales, weight.scales)  # placeholders, which the kernel does not read
+    outer_size = 0
+    if weight.nested is not None:
+        outer_tensors = (weight.nested.code, weight.nested.scales, weight.nested.offset)
+        outer_size = weight.nested.block_size
+    grid = (triton.cdiv(out.numel(), 2 * BLOCK),)
+    tensors = (weight.packed, weight.code, weight.scales, *outer_tensors, out)
+    sizes = (out.numel(), weight.block_size, outer_size, BLOCK)
     # A fused multiply-add would round the scales differently from bitsandbytes.
-    arguments = (weight.packed, weight.code, weight.scales, *outer, out, out.numel(), *sizes)
-    _launch(four_bit_kernel, grid, *arguments, enable_fp_fusion=False)
+    _launch(four_bit_kernel, grid, *tensors, *sizes, enable_fp_fusion=False)
 
 
-def gate(both: Tensor, activation: str) -> Tensor:
-    out = both.new_empty(len(both), both.shape[1] // 2)
-    _launch(gate_kernel, _by_rows(out), both, out, out.shape[1], activation != "silu", BLOCK)
+def gate(gate_up: Tensor, activation: str) -> Tensor:
+    """Return `activation(gate) * up`. `gate_up` is `(tokens, 2 * width)`, with the two side by side."""
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(len(gate_up), width)
+    _launch(gate_kernel, _grid_by_rows(out), gate_up, out, width, activation != "silu", BLOCK)
     return out
 
 
-def gate_backward(both: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    grad_both, out = torch.empty_like(both), torch.empty_like(grad)
-    _launch(gate_backward_kernel, _by_rows(out), both, grad, grad_both, out, out.shape[1], activation != "silu", BLOCK)
-    return grad_both, out
+def gate_backward(gate_up: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """Return the gradient of `gate_up`, and the forward's result again."""
+    grad_gate_up = torch.empty_like(gate_up)
+    out = torch.empty_like(grad)
+    tensors = (gate_up, grad, grad_gate_up, out)
+    _launch(gate_backward_kernel, _grid_by_rows(out), *tensors, out.shape[1], activation != "silu", BLOCK)
+    return grad_gate_up, out
 
 
 def rms_norm_backward(rows: Tensor, weight: Tensor, grad: Tensor, offset: float, epsilon: float) -> Tensor:
-    out, block = torch.empty_like(rows), triton.next_power_of_2(rows.shape[1])
-    arguments = (rows, weight, grad, out, rows.shape[1], offset, epsilon, block)
+    """Return the gradient of `rows` under `rows / rms(rows) * (offset + weight)`."""
+    out = torch.empty_like(rows)
+    width = rows.shape[1]
+    block = triton.next_power_of_2(width)
+    arguments = (rows, weight, grad, out, width, offset, epsilon, block)
     _launch(rms_norm_backward_kernel, (len(rows),), *arguments, num_warps=warps_for(block))
     return out
 
 
 def warps_for(block: int) -> int:
+    """Return the number of warps for a program that holds `block` elements."""
     return min(16, max(1, block // 256))
 
 
-def _by_rows(out: Tensor) -> tuple[int, int]:
+def _grid_by_rows(out: Tensor) -> tuple[int, int]:
     return len(out), triton.cdiv(out.shape[1], BLOCK)
 
 
-def _launch(kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    with torch.cuda.device_of(arguments[0]):
-        kernel[grid](*arguments, **{"num_warps": WARPS, **options})
+def _launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], first: Tensor, *others: Tensor | float, **options: int
+) -> None:
+    options.setdefault("num_warps", WARPS)
+    with torch.cuda.device_of(first):  # Triton launches on the current device, which need not be the tensors'
+        kernel[grid](first, *others, **options)

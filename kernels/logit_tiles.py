@@ -1,4 +1,6 @@
-"""What happens to one tile of logits, in PyTorch: the CPU path, and the oracle for `logit_tiles_triton`.
+"""The forward and backward of an online softmax over one tile of logits, in PyTorch.
+
+This is the CPU path, and the reference implementation for `logit_tiles_triton`.
 
 A tile is `(rows, columns)` of the head's raw output. `targets` are relative to the tile's first column, so a target
 outside `[0, columns)` lies in another tile.
@@ -28,15 +30,15 @@ class LogitTransform:
 
 
 def accumulate(tile: Tensor, targets: Tensor, running: Tensor, transform: LogitTransform) -> None:
-    """Fold a tile into `running`, the `(rows, 4)` state of an online softmax.
+    """Add a tile to `running`, the `(rows, 4)` state of an online softmax.
 
     With z a row's logits so far, its columns are: the peak m, the mass `sum(exp(z - m))`, the moment
     `sum(exp(z - m) * (z - m))`, and the target's logit.
     """
     peak, mass, moment, chosen = running.unbind(1)
     logits = transform(tile).clamp_(min=FLOOR)
-    here, column = _locate(targets, tile)
-    chosen.copy_(torch.where(here, logits.gather(1, column)[:, 0], chosen))
+    in_tile, column = _locate(targets, tile)
+    chosen.copy_(torch.where(in_tile, logits.gather(1, column)[:, 0], chosen))
 
     new_peak = torch.maximum(peak, logits.amax(1))
     drop = peak - new_peak
@@ -61,12 +63,12 @@ def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, transform: Logi
 
     logp = logits.sub_(normaliser)
     grad = logp.exp().mul_(logp.add_(entropy).mul_(-grad_entropy).sub_(grad_logp))
-    here, column = _locate(targets, tile)
-    grad.scatter_add_(1, column, grad_logp * here[:, None])
+    in_tile, column = _locate(targets, tile)
+    grad.scatter_add_(1, column, grad_logp * in_tile[:, None])
     tile.copy_(grad.mul_(slope))
 
 
 def _locate(targets: Tensor, tile: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each target is in this tile, and a column that is safe to index either way."""
+    """Return whether each target is in this tile, and a column that is safe to index either way."""
     column = targets.clamp(0, tile.shape[1] - 1)
     return column == targets, column[:, None]

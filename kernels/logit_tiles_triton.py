@@ -18,7 +18,7 @@ FLOOR = tl.constexpr(logit_tiles.FLOOR)
 
 
 @triton.jit
-def _shape(raw: tl.tensor, inner: tl.tensor, outer: tl.tensor, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _transform(raw: tl.tensor, inner: tl.tensor, outer: tl.tensor, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The logit `outer * tanh(inner * raw)`, without the tanh unless capped, and its slope."""
     value = raw.to(tl.float32) * inner
     slope = tl.full(raw.shape, 1.0, tl.float32)
@@ -54,7 +54,7 @@ def accumulate_kernel(
     for start in range(0, columns, BLOCK):
         column = start + tl.arange(0, BLOCK)
         inside = column < columns
-        logit, _ = _shape(tl.load(tile + column, mask=inside, other=0.0), inner, outer, CAPPED)
+        logit, _ = _transform(tl.load(tile + column, mask=inside, other=0.0), inner, outer, CAPPED)
         chosen += tl.sum(tl.where(inside & (column == target), logit, 0.0))
         logit = tl.where(inside, logit, FLOOR)
         new_peak = tl.maximum(peak, tl.max(logit))
@@ -91,7 +91,7 @@ def differentiate_kernel(
     grad_logp = tl.load(totals + 2)
     grad_entropy = tl.load(totals + 3)
 
-    logit, slope = _shape(tl.load(tile + column, mask=inside, other=0.0), inner, outer, CAPPED)
+    logit, slope = _transform(tl.load(tile + column, mask=inside, other=0.0), inner, outer, CAPPED)
     logp = tl.where(inside, logit - tl.load(totals), 0.0)
     probability = tl.exp(logp)
     grad = tl.where(column == tl.load(targets + row), grad_logp, 0.0)
@@ -100,11 +100,14 @@ def differentiate_kernel(
 
 
 def accumulate(tile: Tensor, targets: Tensor, running: Tensor, transform: LogitTransform) -> None:
+    """Add a tile to the running state of an online softmax."""
     _launch(accumulate_kernel, (len(tile),), tile, targets, running, transform)
 
 
 def differentiate(tile: Tensor, targets: Tensor, totals: Tensor, transform: LogitTransform) -> None:
-    _launch(differentiate_kernel, (len(tile), triton.cdiv(tile.shape[1], BLOCK)), tile, targets, totals, transform)
+    """Overwrite a tile with its gradient."""
+    grid = (len(tile), triton.cdiv(tile.shape[1], BLOCK))
+    _launch(differentiate_kernel, grid, tile, targets, totals, transform)
 
 
 def _launch(
@@ -116,8 +119,8 @@ def _launch(
     transform: LogitTransform,
 ) -> None:
     cap = transform.softcap or 1.0
-    factors = (transform.scale / cap, cap / transform.temperature)
+    inner = transform.scale / cap
+    outer = cap / transform.temperature
+    capped = transform.softcap is not None
     with torch.cuda.device_of(tile):  # Triton launches on the current device, which need not be the head's
-        kernel[grid](
-            tile, targets, state, tile.shape[1], *factors, transform.softcap is not None, BLOCK, num_warps=WARPS
-        )
+        kernel[grid](tile, targets, state, tile.shape[1], inner, outer, capped, BLOCK, num_warps=WARPS)

@@ -2,18 +2,18 @@
 
 import copy
 import functools
-from typing import Any
 
 import bitsandbytes as bnb
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from fastmm.kernels.layer_ops import CodedScales, EightBit, FourBit, Weight
+from fastmm.kernels.layer_ops import EightBit, FourBit, NestedScales, Weight
 from fastmm.models.structure import ModelStructure
 
 
 def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+    """Return the config for int8, or for NF4 with double quantisation."""
     if bits == 8:
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
@@ -21,18 +21,23 @@ def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def sparing_media_and_head(quantization: BitsAndBytesConfig, skeleton: Any) -> BitsAndBytesConfig:
-    """A copy that also skips the towers, the projector and the head: they are small, and they suffer most."""
+def skip_media_and_head(quantization: BitsAndBytesConfig, skeleton: PreTrainedModel) -> BitsAndBytesConfig:
+    """Return a copy that also skips the encoders, the projector and the head, which are small and suffer most."""
     structure = ModelStructure(skeleton)
-    # Gemma 3n reads the weights of its `altup` layers directly.
-    head = [name for name, module in skeleton.named_modules() if module is structure.head or name.endswith(".altup")]
-    spared = copy.deepcopy(quantization)
-    spared.llm_int8_skip_modules = [*structure.media_modules, *head, *(quantization.llm_int8_skip_modules or [])]
-    return spared
+    skipped = list(structure.media_modules)
+    for name, module in skeleton.named_modules():
+        if module is structure.head or name.endswith(".altup"):  # Gemma 3n reads its `altup` weights directly
+            skipped.append(name)
+    config = copy.deepcopy(quantization)
+    config.llm_int8_skip_modules = [*skipped, *(quantization.llm_int8_skip_modules or [])]
+    return config
 
 
 def keep_weights_trainable(model: nn.Module) -> None:
-    """On CPUs with AVX512-BF16, bitsandbytes repacks 4-bit weights in eval mode, and then gradients are wrong."""
+    """Stop bitsandbytes from repacking 4-bit weights for inference, after which their gradients are wrong.
+
+    It does that in eval mode, on CPUs with AVX512-BF16.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
@@ -58,26 +63,30 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def quantized_weight(layer: Any) -> Weight:
-    """A bitsandbytes layer's own tensors, as the kernels take them. Nothing is copied."""
+def quantized_weight(layer: bnb.nn.Linear4bit | bnb.nn.Linear8bitLt) -> Weight:
+    """Return a bitsandbytes layer's own tensors, as the kernels take them. Nothing is copied."""
     shape = layer.out_features, layer.in_features
     if isinstance(layer, bnb.nn.Linear8bitLt):
-        return EightBit(shape, layer.weight.data, layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB)
+        scales = layer.weight.SCB
+        if scales is None:  # the layer's first forward moves them
+            scales = layer.state.SCB
+        return EightBit(shape, layer.weight.data, scales)
     state = layer.weight.quant_state
     if getattr(state, "packing_format_for_cpu", False):
         raise RuntimeError(
             "bitsandbytes has repacked these 4-bit weights for inference on this CPU, and they can no longer be "
             "trained or merged. Load the model with FastModel.from_pretrained, which prevents that."
         )
-    inner = state.state2
-    coded = CodedScales(inner.code, inner.absmax, inner.blocksize, state.offset) if state.nested else None
+    nested = None
+    if state.nested:
+        nested = NestedScales(state.state2.code, state.state2.absmax, state.state2.blocksize, state.offset)
     packed = layer.weight.data.view(torch.uint8).view(-1)
-    return FourBit(shape, packed, _code(state.quant_type, packed.device), state.absmax, state.blocksize, coded)
+    return FourBit(shape, packed, _code(state.quant_type, packed.device), state.absmax, state.blocksize, nested)
 
 
 @functools.cache
 def _code(kind: str, device: torch.device) -> torch.Tensor:
-    """The value that bitsandbytes' own kernel gives each nibble. The table that it stores lacks FP4's minus zero."""
+    """Return the value that bitsandbytes' kernel gives each nibble. The table that it stores lacks FP4's minus zero."""
     nibbles = torch.tensor([0x01 + 0x22 * pair for pair in range(8)] * 4, dtype=torch.uint8, device=device)
     scale = torch.ones(1, device=device)
     return torch.ops.bitsandbytes.dequantize_4bit(nibbles[:, None], scale, 64, kind, (1, 64), torch.float32)[0, :16]

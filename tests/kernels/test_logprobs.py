@@ -10,7 +10,7 @@ from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.logprobs import TORCH, Backend, candidate_logprobs, token_logprobs, triton_backend
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SHAPINGS = [
+TRANSFORMS = [
     LogitTransform(),
     LogitTransform(temperature=0.7),
     LogitTransform(scale=0.3),
@@ -56,7 +56,7 @@ def results(function, tensors, dtype, *args):
     width=st.integers(1, 17),
     vocabulary=st.integers(2, 150),
     tile=st.tuples(st.integers(2, 5), st.integers(30, 70)),
-    transform=st.sampled_from(SHAPINGS),
+    transform=st.sampled_from(TRANSFORMS),
 )
 def test_values_and_gradients_equal_full_logits_for_any_tiling(backend, tokens, width, vocabulary, tile, transform):
     tensors, targets = problem(tokens, width, vocabulary)
@@ -66,7 +66,7 @@ def test_values_and_gradients_equal_full_logits_for_any_tiling(backend, tokens, 
         torch.testing.assert_close(ours, exact, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.parametrize("transform", SHAPINGS[::3])
+@pytest.mark.parametrize("transform", TRANSFORMS[::3])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_is_within_twice_pytorchs_own_error(backend, dtype, transform):
     tensors, targets = problem(13, 48, 5003)  # more than one of the kernel's blocks
@@ -113,20 +113,20 @@ def test_log_probs_among_candidates():
     candidates = targets.new_tensor([ids + [-1] * (3 - len(ids)) for ids in sets])
 
     def expected(*leaves):
-        logits = full_logits(*leaves, SHAPINGS[3])
+        logits = full_logits(*leaves, TRANSFORMS[3])
         return [
             torch.stack([row[at] - row[ids].logsumexp(0) for row, at, ids in zip(logits, targets, sets, strict=True)])
         ] * 2
 
     found = results(
-        lambda *leaves: [candidate_logprobs(*leaves, targets, candidates, SHAPINGS[3])] * 2, tensors, torch.float32
+        lambda *leaves: [candidate_logprobs(*leaves, targets, candidates, TRANSFORMS[3])] * 2, tensors, torch.float32
     )
     torch.testing.assert_close(found, results(expected, tensors, torch.float64), rtol=1e-4, atol=1e-5)
 
 
 def test_the_first_use_check_accepts_the_triton_kernel(said):
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        assert logprobs.checked_backend.__wrapped__(torch.device(DEVICE), dtype, SHAPINGS[3]).name == "triton"
+        assert logprobs.checked_backend.__wrapped__(torch.device(DEVICE), dtype, TRANSFORMS[3]).name == "triton"
     assert not said
 
 

@@ -1,4 +1,4 @@
-"""Each kernel and its twin, against bitsandbytes + PEFT and against fp64, on odd shapes."""
+"""Each kernel and its reference implementation, against bitsandbytes + PEFT and against fp64, on odd shapes."""
 
 import copy
 import math
