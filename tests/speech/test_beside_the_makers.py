@@ -26,6 +26,7 @@ def greedy_frames(model, prompt):
     return [frame for frame in done.frames if frame[0] != base.end_code]
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("name", CASES)
 def test_the_speaker_vector_prompt_greedy_codes_and_waveform_are_the_makers(speech_checkpoints, expected, name):
     (kind, row), theirs = CASES[name], expected[name]
@@ -34,7 +35,7 @@ def test_the_speaker_vector_prompt_greedy_codes_and_waveform_are_the_makers(spee
     features = prompt.media.get("input_features")
     if kind == "base":
         torch.testing.assert_close(model.get_audio_features(features)[0], theirs["speaker"], atol=1e-4, rtol=1e-4)
-    embedded = model.embed(prompt.ids[None], prompt.marks["text_ids"][None], features)
+    embedded = model.embed(prompt.ids[None], prompt.per_token_inputs["text_ids"][None], features)
     torch.testing.assert_close(embedded, theirs["prompt"], atol=1e-4, rtol=1e-4)
     assert greedy_frames(model, prompt) == theirs["codes"].tolist()
     (waveform,), rate = speak(model, tokenizer, [row], max_new_tokens=FRAMES, **GREEDY)
