@@ -1,45 +1,100 @@
-"""Older spellings in the argument classes. Each class is changed in place, so its pickles open without fastmm."""
+"""Lets `TrainingArguments` and TRL's configs take older spellings, and settings that cannot run as they are given.
+
+Each class is changed in place, so its pickles open without fastmm.
+"""
 
 import math
 import os
 from collections.abc import Callable
 from functools import wraps
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fastmm.notices import warn_once
 
+if TYPE_CHECKING:  # this module is imported while theirs is
+    from transformers import TrainingArguments
+
 Keywords = dict[str, Any]
+Translation = Callable[["TrainingArguments", Keywords], None]  # edits the keywords of a config that is not built yet
 
 
 def patch_training_arguments(module: ModuleType) -> None:
+    """Patch transformers' `TrainingArguments`."""
     translating(module.TrainingArguments)
 
 
 def patch_sft_config(module: ModuleType) -> None:
-    translating(module.SFTConfig, _sequence_length)
+    """Patch TRL's `SFTConfig`, which also gains `max_seq_length`."""
+    translating(module.SFTConfig, _max_seq_length)
 
 
-def translating(config: Any, *steps: Callable[[Any, Keywords], None]) -> None:
-    """Have `steps` edit the keywords of each new `config`. A dataclass has an `__init__` of its own, not its base's."""
-    original = config.__init__
+def translating(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
+    """Have the common translations, and then these, edit the keywords of each new `config_class`.
+
+    Each class needs its own call, because a dataclass does not use its base's `__init__`.
+    """
+    original = config_class.__init__
     if getattr(original, "fastmm_translates", False):
         return
 
     @wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        for step in (_warmup, _precision_on_a_cpu, *steps):
-            step(self, kwargs)
+    def __init__(self: "TrainingArguments", *args: object, **kwargs: object) -> None:
+        for translate in (_warmup_ratio, _precision_on_a_cpu, *translations):
+            translate(self, kwargs)
         original(self, *args, **kwargs)
 
     vars(__init__)["fastmm_translates"] = True
-    config.__init__ = __init__
+    config_class.__init__ = __init__
 
 
-def _warmup(config: Any, given: Keywords) -> None:
-    """`warmup_steps` below 1 is a share. As before, a number of steps wins over a ratio."""
+def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
+    """Raise a `GRPOConfig`'s generation batch to the next size that holds whole groups. No micro-batch grows."""
+
+    def setting(name: str) -> int:
+        return given.get(name, getattr(type(config), name)) or 0
+
+    group_size = setting("num_generations")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    micro_batch = setting("per_device_train_batch_size")
+    rows_per_step = processes * micro_batch
+    explicit_size = setting("generation_batch_size")
+    explicit_steps = setting("steps_per_generation")
+    size = explicit_size or rows_per_step * (explicit_steps or setting("gradient_accumulation_steps"))
+    if group_size < 2 or size % group_size == 0:
+        return
+
+    if explicit_size:
+        raised = _round_up(size, math.lcm(group_size, rows_per_step))
+        changes = {"generation_batch_size": raised}
+    elif explicit_steps:
+        raised = _round_up(size, math.lcm(group_size, rows_per_step))
+        changes = {"steps_per_generation": raised // rows_per_step}
+    else:
+        raised = _round_up(size, math.lcm(group_size, processes))
+        rows_per_process = raised // processes
+        while rows_per_process % micro_batch:
+            micro_batch -= 1
+        changes = {
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": rows_per_process // micro_batch,
+        }
+    given.update(changes)
+    described = ", ".join(f"{name}={value}" for name, value in changes.items())
+    warn_once(
+        f"A generation batch of {size} cannot hold whole groups of num_generations={group_size}, so it is raised to "
+        f"{raised}: {described}."
+    )
+
+
+def _round_up(number: int, unit: int) -> int:
+    return unit * math.ceil(number / unit)
+
+
+def _warmup_ratio(config: "TrainingArguments", given: Keywords) -> None:
+    """Where `warmup_ratio` is gone, a `warmup_steps` below 1 means the same. A number of steps wins over a ratio."""
     if "warmup_ratio" in config.__dataclass_fields__:
         return
     ratio = given.pop("warmup_ratio", None) or 0.0
@@ -49,8 +104,8 @@ def _warmup(config: Any, given: Keywords) -> None:
         given["warmup_steps"] = min(ratio, math.nextafter(1, 0))
 
 
-def _precision_on_a_cpu(config: Any, given: Keywords) -> None:
-    """`fp16=not is_bfloat16_supported(), bf16=is_bfloat16_supported()` asks for one of the two on any machine."""
+def _precision_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
+    """Let a CPU take `fp16=not is_bfloat16_supported(), bf16=is_bfloat16_supported()`, which transformers refuses."""
     if torch.accelerator.is_available() or given.get("use_cpu"):
         return
     if given.get("fp16"):
@@ -60,37 +115,10 @@ def _precision_on_a_cpu(config: Any, given: Keywords) -> None:
         given["use_cpu"] = True
 
 
-def _sequence_length(config: Any, given: Keywords) -> None:
-    if (length := given.pop("max_seq_length", None)) is not None and given.setdefault("max_length", length) != length:
+def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:
+    """Take `max_seq_length` as `max_length`, and note if neither is given, so that the loader's can apply."""
+    length = given.pop("max_seq_length", None)
+    if length is not None and given.setdefault("max_length", length) != length:
         raise ValueError(f"max_seq_length={length} and max_length={given['max_length']} are one setting. Give one.")
     if "max_length" not in given:
         config.max_length_is_default = True
-
-
-def whole_groups(config: Any, given: Keywords) -> None:
-    """Raise a generation batch to the next size that holds whole groups. No micro-batch grows."""
-
-    def setting(name: str) -> Any:
-        return given.get(name, getattr(type(config), name))
-
-    group, processes = setting("num_generations"), int(os.environ.get("WORLD_SIZE", 1))
-    batch, total = setting("per_device_train_batch_size"), setting("generation_batch_size")
-    steps = setting("steps_per_generation")
-    size = total or processes * batch * (steps or setting("gradient_accumulation_steps"))
-    if not group or group < 2 or size % group == 0:
-        return
-    unit = math.lcm(group, processes * batch if total or steps else processes)
-    raised = unit * math.ceil(size / unit)
-    if total:
-        changes = {"generation_batch_size": raised}
-    elif steps:
-        changes = {"steps_per_generation": raised // (processes * batch)}
-    else:
-        rows = raised // processes
-        batch = max(divisor for divisor in range(1, batch + 1) if rows % divisor == 0)
-        changes = {"per_device_train_batch_size": batch, "gradient_accumulation_steps": rows // batch}
-    given.update(changes)
-    warn_once(
-        f"A generation batch of {size} cannot hold whole groups of num_generations={group}, so it is raised to "
-        f"{raised}: {', '.join(f'{name}={value}' for name, value in changes.items())}."
-    )

@@ -1,23 +1,30 @@
-"""Before 0.24, TRL prepares a quantised model for LoRA by freezing it, even when it already has its adapter."""
+"""Keeps TRL from freezing the adapter of a quantised model.
+
+Some releases prepare a quantised model for LoRA by freezing every weight, even when it already has its adapter.
+"""
 
 import sys
-from collections.abc import Callable
 from functools import wraps
-from typing import Any
 
 from peft import PeftModel
+from torch import nn
+
+from fastmm.patches.compat.rebinding import Function
 
 
 def leave_adapters_trainable() -> None:
+    """Have TRL's modules that are loaded skip that preparation for a `PeftModel`. PEFT's own function is unchanged."""
     for name in ("trl.models.utils", "trl.trainer.sft_trainer"):
         prepare = getattr(sys.modules.get(name), "prepare_model_for_kbit_training", None)
         if prepare is not None and not hasattr(prepare, "__wrapped__"):
             vars(sys.modules[name])["prepare_model_for_kbit_training"] = _unless_adapted(prepare)
 
 
-def _unless_adapted(prepare: Callable[..., Any]) -> Callable[..., Any]:
+def _unless_adapted(prepare: Function) -> Function:
     @wraps(prepare)
-    def prepared(model: Any, *args: Any, **kwargs: Any) -> Any:
-        return model if isinstance(model, PeftModel) else prepare(model, *args, **kwargs)
+    def prepare_model_for_kbit_training(model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+        if isinstance(model, PeftModel):
+            return model
+        return prepare(model, *args, **kwargs)
 
-    return prepared
+    return prepare_model_for_kbit_training

@@ -1,43 +1,54 @@
-"""Older spellings of `SFTTrainer(...)`. Only its arguments are translated: the trainer itself stays TRL's."""
+"""Lets `SFTTrainer(...)` take older spellings. Only its arguments are translated: the trainer itself stays TRL's."""
 
 import copy
 import dataclasses
 import inspect
-import sys
 from functools import wraps
 from types import ModuleType
-from typing import Any
 
 import torch
 from datasets import Dataset
+from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from fastmm.data.rows import as_dataset
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
+from fastmm.patches.compat.arguments import Keywords
 from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.stack import set_precision
 
-_MOVED = ("dataset_text_field", "dataset_num_proc", "packing", "eval_packing", "dataset_kwargs", "neftune_noise_alpha")
+# The trainer's former arguments, and the setting of `SFTConfig` that each has become.
+_MOVED_TO_CONFIG = {
+    "max_seq_length": "max_length",
+    "dataset_text_field": "dataset_text_field",
+    "dataset_num_proc": "dataset_num_proc",
+    "dataset_kwargs": "dataset_kwargs",
+    "packing": "packing",
+    "eval_packing": "eval_packing",
+    "neftune_noise_alpha": "neftune_noise_alpha",
+}
 
 
 def patch(module: ModuleType) -> None:
+    """Wrap `SFTTrainer.__init__`. `module` is TRL's `sft_trainer`, here and below."""
     original = module.SFTTrainer.__init__
     if getattr(original, "fastmm_translates", False):
         return
     signature = inspect.signature(original)
 
     @wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        settings = {name: kwargs.pop(name, None) for name in _MOVED}
-        settings["max_length"] = kwargs.pop("max_seq_length", None)
+    def __init__(self: Trainer, *args: object, **kwargs: object) -> None:
+        settings = _take_moved_settings(kwargs)
         if "tokenizer" in kwargs:
             if kwargs.get("processing_class") is not None:
                 raise TypeError("tokenizer is the older name of processing_class. Give one of them.")
             kwargs["processing_class"] = kwargs.pop("tokenizer")
         given = signature.bind(self, *args, **kwargs).arguments
-        _translate(module, given, {name: value for name, value in settings.items() if value is not None})
+        _translate_config(module, given, settings)
+        _translate_datasets(given)
+        _translate_processor(module, given)
         original(**given)
 
     vars(__init__)["fastmm_translates"] = True
@@ -45,64 +56,103 @@ def patch(module: ModuleType) -> None:
     leave_adapters_trainable()
 
 
-def _translate(trl: ModuleType, given: dict[str, Any], settings: dict[str, Any]) -> None:
-    args, collator = given.get("args"), given.get("data_collator")
-    base: Any = None if isinstance(given["model"], str) else ModelStructure(given["model"]).base
-    ours = hasattr(base, "fastmm_source")
-    if ours and (not isinstance(args, trl.SFTConfig) or hasattr(args, "max_length_is_default")):
+def _take_moved_settings(kwargs: Keywords) -> Keywords:
+    settings = {}
+    for argument, setting in _MOVED_TO_CONFIG.items():
+        value = kwargs.pop(argument, None)
+        if value is not None:
+            settings[setting] = value
+    return settings
+
+
+def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -> None:
+    """Put `settings` into `args`, with what fastmm's loader and collator need."""
+    args = given.get("args")
+    base = _loaded_by_fastmm(given["model"])
+    if base is not None and (not isinstance(args, module.SFTConfig) or hasattr(args, "max_length_is_default")):
         settings.setdefault("max_length", base.max_seq_length)
-    if isinstance(collator, VisionDataCollator):  # it takes the rows as they are
-        options = settings.get("dataset_kwargs") or getattr(args, "dataset_kwargs", None) or {}
-        settings |= {"dataset_kwargs": {**options, "skip_prepare_dataset": True}, "remove_unused_columns": False}
-        if not hasattr(given.get("processing_class"), "tokenizer"):  # TRL refuses images with a bare tokenizer
-            given["processing_class"] = collator.processor
+    if isinstance(given.get("data_collator"), VisionDataCollator):  # it takes the rows as they are
+        dataset_kwargs = settings.get("dataset_kwargs") or getattr(args, "dataset_kwargs", None) or {}
+        settings["dataset_kwargs"] = {**dataset_kwargs, "skip_prepare_dataset": True}
+        settings["remove_unused_columns"] = False
     if settings:
-        given["args"] = args = _config(trl.SFTConfig, args, settings)
-    if ours and args is not None:
-        _suit(args, base)
-
-    raw = (getattr(args, "dataset_kwargs", None) or {}).get("skip_prepare_dataset", False)
-    for name in {"train_dataset", "eval_dataset"} & given.keys():
-        given[name] = _dataset(given[name], raw, isinstance(collator, VisionDataCollator))
-    if collator is None and _needs_the_tokenizer(trl, given):
-        processor = given["processing_class"]
-        tokenizer = given["processing_class"] = processor.tokenizer
-        tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
-
-
-def _needs_the_tokenizer(trl: ModuleType, given: dict[str, Any]) -> bool:
-    """TRL 0.20 and 0.21 take no processor, and the others before 1 take one only for conversations and images."""
-    if not hasattr(given.get("processing_class"), "tokenizer") or not sys.modules["trl"].__version__.startswith("0."):
-        return False
-    columns = set(next(iter(given.get("train_dataset") or ()), ()))
-    if columns & {"image", "images"}:
-        return False
-    return "messages" not in columns or not hasattr(trl, "DataCollatorForVisionLanguageModeling")
-
-
-def _config(config_class: Any, args: Any, settings: dict[str, Any]) -> Any:
-    """The caller's own object is left as it is."""
-    if args is None:
-        return config_class(**settings)
-    if not isinstance(args, config_class):
-        own = {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
-        known = {name: value for name, value in own.items() if name in config_class.__dataclass_fields__}
-        return config_class(**{**known, "accelerator_config": args.accelerator_config.to_dict(), **settings})
-    args = copy.copy(args)
-    vars(args).update(settings)
-    return args
-
-
-def _suit(args: Any, base: Any) -> None:
+        args = given["args"] = _with_settings(module.SFTConfig, args, settings)
+    if base is None:
+        return
     if args.bf16 and torch.cuda.is_available() and not is_bfloat16_supported():
         warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
     suit_arguments(args, base.config)
 
 
-def _dataset(rows: Any, raw: bool, for_our_collator: bool) -> Any:
-    if isinstance(rows, dict):
-        return {name: _dataset(split, raw, for_our_collator) for name, split in rows.items()}
-    if isinstance(rows, (list, tuple)):
-        return as_dataset(rows) if raw else Dataset.from_list(list(rows))
-    return as_dataset(rows) if for_our_collator else rows
+def _loaded_by_fastmm(model: torch.nn.Module | str) -> PreTrainedModel | None:
+    """Return the transformers model inside `model`, if it came from `FastModel.from_pretrained`."""
+    if isinstance(model, str):
+        return None
+    base = ModelStructure(model).base
+    if not hasattr(base, "fastmm_source"):
+        return None
+    return base
+
+
+def _with_settings(
+    config_class: type[TrainingArguments], args: TrainingArguments | None, settings: Keywords
+) -> TrainingArguments:
+    """Return a `config_class` that has `settings`, and is otherwise like `args`, which is left as it is."""
+    if args is None:
+        return config_class(**settings)
+    if isinstance(args, config_class):
+        args = copy.copy(args)
+        vars(args).update(settings)
+        return args
+    inherited = {}
+    for field in dataclasses.fields(args):
+        if field.init and field.name in config_class.__dataclass_fields__:
+            inherited[field.name] = getattr(args, field.name)
+    inherited["accelerator_config"] = args.accelerator_config.to_dict()
+    return config_class(**inherited | settings)
+
+
+def _translate_datasets(given: Keywords) -> None:
+    """Let the datasets be plain lists, and keep the rows for fastmm's collator as they were written."""
+    dataset_kwargs = getattr(given.get("args"), "dataset_kwargs", None) or {}
+    skips_preparation = dataset_kwargs.get("skip_prepare_dataset", False)
+    has_vision_collator = isinstance(given.get("data_collator"), VisionDataCollator)
+
+    def translated(rows: object) -> object:
+        if isinstance(rows, dict):
+            return {name: translated(split) for name, split in rows.items()}
+        if isinstance(rows, (list, tuple)):
+            if skips_preparation:
+                return as_dataset(rows)
+            return Dataset.from_list(list(rows))
+        if has_vision_collator:
+            return as_dataset(rows)
+        return rows
+
+    for name in ("train_dataset", "eval_dataset"):
+        if name in given:
+            given[name] = translated(given[name])
+
+
+def _translate_processor(module: ModuleType, given: Keywords) -> None:
+    """Give TRL the processor or only its tokenizer, whichever it can use on these rows."""
+    collator = given.get("data_collator")
+    processor = given.get("processing_class")
+    if not hasattr(processor, "tokenizer"):
+        if isinstance(collator, VisionDataCollator):  # TRL refuses images with a bare tokenizer
+            given["processing_class"] = collator.processor
+    elif collator is None and not _takes_a_processor(module, given):
+        tokenizer = given["processing_class"].tokenizer
+        tokenizer.chat_template = tokenizer.chat_template or given["processing_class"].chat_template
+        given["processing_class"] = tokenizer
+
+
+def _takes_a_processor(module: ModuleType, given: Keywords) -> bool:
+    """Say whether TRL can prepare these training rows with a multimodal processor."""
+    if hasattr(module, "_tokenize") or hasattr(module.SFTTrainer, "_tokenize"):
+        return True  # that helper removes the batch dimension that a processor adds, for rows of every kind
+    first_row = next(iter(given.get("train_dataset") or ()), ())
+    if "image" in first_row or "images" in first_row:
+        return True
+    return "messages" in first_row and hasattr(module, "DataCollatorForVisionLanguageModeling")

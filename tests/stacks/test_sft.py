@@ -1,4 +1,4 @@
-"""Text-only `SFTTrainer` scripts, on whichever stack is installed."""
+"""`SFTTrainer` scripts, on whichever stack is installed."""
 
 import ast
 import gc
@@ -9,9 +9,11 @@ from datasets import Dataset
 from transformers import TrainingArguments
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
-from fastmm import FastLanguageModel, FastModel, is_bfloat16_supported
+from fastmm import FastLanguageModel, FastModel, VisionDataCollator, is_bfloat16_supported
+from support import oracle
+from support.data import image_rows
 from support.processes import python
-from support.runs import load
+from support.runs import load, trainable
 
 ROWS = [{"words": "Count" + " on" * number, "text": "Count" + " on" * number} for number in range(4, 28)]
 
@@ -51,6 +53,45 @@ def test_the_script_that_an_earlier_attempt_broke(checkpoint, tmp_path, family, 
     logs = trainer.state.log_history[:-1]
     assert [log["learning_rate"] for log in logs[:3]] == pytest.approx([0, 0.005, 0.01])
     assert logs[-1]["loss"] < 0.9 * logs[0]["loss"] and longest(trainer) == 32
+
+
+@pytest.mark.every_release
+@pytest.mark.parametrize(
+    ("loader", "family", "kind"),
+    [
+        (FastLanguageModel, "llama", "text"),
+        (FastLanguageModel, "llava", "text"),
+        (FastModel, "llava", "text"),
+        (FastModel, "llava", "messages"),
+        (FastModel, "qwen2_5_vl", "images"),
+    ],
+)
+def test_a_4_bit_script_in_older_spellings_starts_from_the_models_own_loss(checkpoint, tmp_path, loader, family, kind):
+    model, processor = loader.from_pretrained(checkpoint(family), dtype=torch.float32)
+    model = loader.get_peft_model(model)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if kind == "images":
+        (row,), (meaning,) = image_rows(2)
+        row, options = {**row, "answer": "cats"}, {"data_collator": VisionDataCollator(model, processor)}
+        inputs, answer = oracle.encode(processor, meaning), tokenizer("cats<|im_end|>")["input_ids"]
+    else:
+        text = "<|im_start|>user: Count<|im_end|><|im_start|>assistant: on<|im_end|>"
+        messages = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "on"}]
+        row = {"words": text} if kind == "text" else {"messages": messages}
+        options = {"dataset_text_field": "words", "max_seq_length": 64}
+        first, *answer = tokenizer(text)["input_ids"]
+        inputs = {"input_ids": torch.tensor([[first]])}
+    with torch.no_grad():
+        expected = -float(oracle.row_logprobs(model, inputs, answer).mean())
+
+    before = trainable(model)
+    settings = {"max_steps": 2, "learning_rate": 0.001, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+    args = TrainingArguments(str(tmp_path), per_device_train_batch_size=2, **settings)
+    trainer = SFTTrainer(model=model, tokenizer=processor, train_dataset=[row, row], args=args, **options)
+    trainer.train()
+    losses = [log["loss"] for log in trainer.state.log_history[:2]]
+    assert losses[0] == pytest.approx(expected, abs=2e-4) and losses[1] < losses[0]  # some releases log 4 decimals
+    assert trainable(model).keys() == before.keys()
 
 
 @pytest.mark.slow
