@@ -13,7 +13,11 @@ from fastmm.patches.compat.rebinding import Function, wrap_everywhere
 
 # Each of transformers' checks, and the modules that transformers imports when the check passes.
 _CHECKS = {
-    "is_torchao_available": ("torchao",),
+    "is_torchao_available": (
+        "torchao",
+        "torchao.quantization",
+        "torchao.prototype.safetensors.safetensors_support",
+    ),
     "is_flash_attn_2_available": ("flash_attn", "flash_attn.bert_padding"),
     "is_flash_attn_3_available": ("flash_attn_interface",),
     "is_flash_attn_4_available": ("flash_attn.cute",),
@@ -21,8 +25,8 @@ _CHECKS = {
     "is_causal_conv1d_available": ("causal_conv1d",),
 }
 
-# What a package raises at import beside a torch, Triton or CUDA that it was not made for.
-_MISMATCHES = (ImportError, OSError, RuntimeError, AttributeError, AssertionError, TypeError, ValueError)
+# Older releases of the package lack these, and the releases of transformers that accept those do not import them.
+_NEWER_MODULES = {"torchao.prototype.safetensors", "torchao.prototype.safetensors.safetensors_support"}
 
 
 def patch(import_utils: ModuleType) -> None:
@@ -46,7 +50,9 @@ def _can_import(modules: tuple[str, ...]) -> bool:
     for name in modules:
         try:
             import_module(name)
-        except _MISMATCHES as error:
+        except Exception as error:  # noqa: BLE001 - a build for another torch, Triton or CUDA can raise anything
+            if isinstance(error, ModuleNotFoundError) and error.name in _NEWER_MODULES:
+                continue
             package = name.partition(".")[0]
             reason = str(error).strip().partition("\n")[0]
             warn_once(
