@@ -42,7 +42,8 @@ __all__ = [
     "train_on_responses_only",
 ]
 
-_HOMES = {
+# The submodule that defines each public name, which is imported on the name's first use.
+_MODULES = {
     "FastLanguageModel": "models.loader",
     "FastModel": "models.loader",
     "FastVisionModel": "models.loader",
@@ -60,9 +61,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fastmm' has no attribute {name!r}")
-    return getattr(import_module(f"fastmm.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fastmm.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""The warm-up helpers, under the module name that notebooks import them from."""
+"""The helpers for supervised fine-tuning, under the module name that notebooks import them from."""
 
 from fastmm.sft.chat import get_chat_template, standardize_data_formats
 from fastmm.sft.labels import train_on_responses_only

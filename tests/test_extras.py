@@ -33,13 +33,13 @@ def without_a_kernel(*args, **kwargs):
 def test_xformers_is_chosen_only_after_a_real_call(checkpoint, monkeypatch, said, attention, reason):
     ops = SimpleNamespace(memory_efficient_attention=attention, LowerTriangularMask=object)
     monkeypatch.setitem(sys.modules, "xformers", SimpleNamespace(ops=ops))
-    xformers.obstacle.cache_clear()
+    xformers.try_to_register.cache_clear()
     by_hand.calls = 0
     folder = checkpoint("qwen2_5_vl")
     model, processor = FastModel.from_pretrained(
         folder, load_in_4bit=False, dtype="float32", attn_implementation="xformers"
     )
-    xformers.obstacle.cache_clear()
+    xformers.try_to_register.cache_clear()
     model = FastModel.get_peft_model(model)
     nudge(model, 1)
     one_step(folder, *image_rows(2, 1), model=model, processor=processor).assert_exact()
@@ -55,7 +55,7 @@ def test_unsloth_zoo_agrees_on_log_probs_and_is_harmless_when_installed(checkpoi
 import importlib.util, os, sys, torch
 from support.data import image_rows
 from support.runs import one_step
-from fastmm.kernels.logit_tiles import Shaping
+from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.logprobs import token_logprobs
 
 one_step({checkpoint("qwen2_5_vl")!r}, *image_rows(2)).assert_exact()
@@ -64,7 +64,7 @@ assert importlib.util.find_spec("unsloth_zoo") and "unsloth_zoo" not in sys.modu
 os.environ |= {{"UNSLOTH_IS_PRESENT": "1", "UNSLOTH_ZOO_DISABLE_GPU_INIT": "1"}}
 from unsloth_zoo.rl_replacements import chunked_hidden_states_selective_log_softmax as peer
 hidden, weight, targets = torch.randn(37, 24, requires_grad=True), torch.randn(301, 24), torch.randint(301, (37,))
-ours = token_logprobs(hidden, weight, None, targets, Shaping(temperature=0.7))[0]
+ours = token_logprobs(hidden, weight, None, targets, LogitTransform(temperature=0.7))[0]
 theirs = peer(hidden[None], weight, targets[None], temperature=0.7)[0]
 torch.testing.assert_close(ours, theirs)
 torch.testing.assert_close(*(torch.autograd.grad(side.sum(), hidden) for side in (ours, theirs)), atol=1e-4, rtol=1e-4)

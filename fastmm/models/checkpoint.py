@@ -1,22 +1,33 @@
-"""What a name holds: its architecture, its processor, and any adapter on top."""
+"""Finding out what a hub name or a folder holds, and loading its config, processor and weights."""
 
 import copy
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from importlib import import_module
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import Any, Protocol
 
 import transformers
 from accelerate import init_empty_weights
 from huggingface_hub import snapshot_download
 from peft import PeftConfig
-from transformers.utils import find_adapter_config_file
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import cached_file, find_adapter_config_file
 
 from fastmm.modalities import MEDIA
-from fastmm.stack import V5, dtype_keyword
+from fastmm.models.quiet import load_config_quietly, transient_progress_bars
+from fastmm.stack import Processor, dtype_keyword
+
+_MULTIMODAL_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+_OMNI_SPEECH_WEIGHTS = r"^(talker|token2wav|code2wav)\."
+
+
+class _Loadable(Protocol):
+    """A class of transformers that can be read from a checkpoint: a model, a config or a processor."""
+
+    def from_pretrained(self, name: str, /, **options: object) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -26,15 +37,30 @@ class Location:
     name: str
     access: dict[str, Any] = field(repr=False)  # token, revision, cache_dir, local_files_only
 
+    @property
+    def given_access(self) -> dict[str, Any]:
+        """The entries of `access` that are set, so that transformers' defaults hold for the others."""
+        return {key: value for key, value in self.access.items() if value is not None}
+
+    def file(self, name: str) -> Path | None:
+        """Return a file's local path, fetching it if need be, or None if there is no such file."""
+        found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.access)
+        if found is None:
+            return None
+        return Path(found)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's weights, and the adapter on top of them if there is one. Nothing is read until it is needed."""
+
     weights: Location
     adapter: Location | None
     trust_remote_code: bool
 
     @classmethod
     def find(cls, location: Location, trust_remote_code: bool) -> "Checkpoint":
+        """Describe what `location` holds. If that is an adapter, the weights are those of its base model."""
         if find_adapter_config_file(location.name, **location.access) is None:
             return cls(location, None, trust_remote_code)
         config = PeftConfig.from_pretrained(location.name, **location.access)
@@ -47,11 +73,51 @@ class Checkpoint:
         return cls(base, location, trust_remote_code)
 
     @cached_property
-    def config(self) -> Any:
-        """An Omni checkpoint holds a thinker, a talker and a vocoder. This is the thinker's, which alone is loaded."""
-        if self.is_omni and not V5:
-            raise ValueError(f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade.")
-        config = self.stored_config.thinker_config if self.is_omni else self.stored_config
+    def is_speech(self) -> bool:
+        """Whether this is Qwen3-TTS, which transformers does not have."""
+        stored, _ = PretrainedConfig.get_config_dict(self.weights.name, **self.weights.given_access)
+        if stored.get("model_type") != "qwen3_tts":
+            return False
+        if not hasattr(transformers, "PreTrainedConfig"):  # the class that its config is built on
+            raise ValueError(f"{self.weights.name} is a speech model, which fastmm trains on transformers 5. Upgrade.")
+        return True
+
+    @property
+    def is_omni(self) -> bool:
+        """Whether this is an Omni checkpoint, which holds a thinker, a talker and a vocoder."""
+        return hasattr(self.stored_config, "thinker_config")
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the weights are stored quantised."""
+        return hasattr(self.config, "quantization_config")
+
+    @property
+    def multimodal(self) -> bool:
+        """Whether the checkpoint has a processor, and not only a tokenizer."""
+        if self.is_speech:
+            return False
+        if self.model_class is not transformers.AutoModelForCausalLM:
+            return True
+        return any(hasattr(self.config, f"{part}_config") for part in ("vision", *MEDIA))
+
+    @cached_property
+    def stored_config(self) -> PretrainedConfig:
+        """The whole of config.json."""
+        if self.is_speech:
+            return self._load(self.model_class.config_class, self.weights)
+        return load_config_quietly(partial(self._load, transformers.AutoConfig, self.weights))
+
+    @cached_property
+    def config(self) -> PretrainedConfig:
+        """The config of the model that is trained. Of an Omni checkpoint, only the thinker is loaded."""
+        config = self.stored_config
+        if self.is_omni:
+            if not hasattr(transformers, "AutoModelForMultimodalLM"):
+                raise ValueError(
+                    f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade."
+                )
+            config = config.thinker_config
         if hasattr(self.stored_config, "quantization_config"):
             config.quantization_config = self.stored_config.quantization_config
         if config.is_encoder_decoder:
@@ -61,97 +127,96 @@ class Checkpoint:
             )
         return config
 
-    @property
-    def multimodal(self) -> bool:
-        if self.is_speech:
-            return False  # it has a tokenizer, and no processor
-        return self.model_class is not transformers.AutoModelForCausalLM or any(
-            hasattr(self.config, f"{part}_config") for part in ("vision", *MEDIA)
-        )
-
     @cached_property
-    def model_class(self) -> Any:
+    def model_class(self) -> type[PreTrainedModel]:
+        """The class that loads the model, which is usually one of transformers' auto classes."""
         if self.is_speech:
-            return import_module("fastmm.models.qwen3_tts.modeling").Qwen3TTSForConditionalGeneration
-        remote = getattr(self.config, "auto_map", None) or {}
-        for name in ("AutoModelForImageTextToText", "AutoModelForMultimodalLM"):
-            auto = getattr(transformers, name, None)
-            if auto and (type(self.config) in auto._model_mapping or name in remote):
-                return auto
+            from fastmm.models.qwen3_tts.modeling import Qwen3TTSForConditionalGeneration
+
+            return Qwen3TTSForConditionalGeneration
+        remote_classes = getattr(self.config, "auto_map", None) or {}
+        for name in _MULTIMODAL_AUTO_CLASSES:
+            auto_class = getattr(transformers, name, None)
+            if auto_class is None:
+                continue
+            if type(self.config) in auto_class._model_mapping or name in remote_classes:
+                return auto_class
         return transformers.AutoModelForCausalLM
 
     def file(self, name: str) -> Path | None:
-        return _file(self.weights, name)
+        """Return the local path of a file that lies beside the weights, or None if there is no such file."""
+        return self.weights.file(name)
+
+    def folder(self) -> Path:
+        """Return a local folder that holds every file of the checkpoint."""
+        if Path(self.weights.name).is_dir():
+            return Path(self.weights.name)
+        return Path(snapshot_download(self.weights.name, **self.weights.access))
 
     def weight_files(self) -> list[Path]:
+        """Return the local paths of the safetensors shards."""
+        names = {"model.safetensors"}
         index = self.file("model.safetensors.index.json")
-        names = set(json.loads(index.read_text())["weight_map"].values()) if index else {"model.safetensors"}
-        return [path for path in map(self.file, sorted(names)) if path]
+        if index is not None:
+            names = set(json.loads(index.read_text())["weight_map"].values())
+        paths = map(self.file, sorted(names))
+        return [path for path in paths if path is not None]
 
-    def skeleton(self) -> Any:
-        """The model without its weights."""
+    def skeleton(self) -> PreTrainedModel:
+        """Build the model on the meta device, without its weights."""
         with init_empty_weights():
             if self.is_speech:
                 return self.model_class(copy.deepcopy(self.config))
             return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
 
-    def load_model(self, **options: Any) -> Any:
+    def load_model(self, **options: object) -> PreTrainedModel:
+        """Load the weights, without the adapter. `options` go to transformers' `from_pretrained`."""
         if "dtype" in options:
             options[dtype_keyword()] = options.pop("dtype")
         if self.is_speech:
-            model, report = self._load(self.model_class, self.weights, output_loading_info=True, **options)
-            if missing := sorted(report["missing_keys"]):
-                raise ValueError(f"{self.weights.name} lacks {missing[0]} ({len(missing)} weights). Fetch it again.")
-            model.fastmm_source = self
-            model.freeze_all_but_the_policy()
-            return model
-        if not self.is_omni:
-            return self._load(self.model_class, self.weights, **options)
-        thinker = self.model_class._model_mapping[type(self.config)]
-        expected = [r"^(talker|token2wav|code2wav)\.", *(thinker._keys_to_ignore_on_load_unexpected or ())]
-        with mock.patch.object(thinker, "_keys_to_ignore_on_load_unexpected", expected):
-            return self._load(thinker, self.weights, config=self.config, **options)
+            return self._load_speech_model(options)
+        if self.is_omni:
+            thinker_class = self.model_class._model_mapping[type(self.config)]
+            with _ignoring_weights(thinker_class, _OMNI_SPEECH_WEIGHTS):
+                return self._load(thinker_class, self.weights, config=self.config, **options)
+        return self._load(self.model_class, self.weights, **options)
 
-    @property
-    def is_omni(self) -> bool:
-        return hasattr(self.stored_config, "thinker_config")
-
-    @cached_property
-    def is_speech(self) -> bool:
-        """Qwen3-TTS, which transformers does not have."""
-        access = {key: value for key, value in self.weights.access.items() if value is not None}
-        stored = transformers.PretrainedConfig.get_config_dict(self.weights.name, **access)[0]
-        if stored.get("model_type") == "qwen3_tts" and not V5:
-            raise ValueError(f"{self.weights.name} is a speech model, which fastmm trains on transformers 5. Upgrade.")
-        return stored.get("model_type") == "qwen3_tts"
-
-    @cached_property
-    def stored_config(self) -> Any:
-        return self._load(self.model_class.config_class if self.is_speech else transformers.AutoConfig, self.weights)
-
-    def folder(self) -> Path:
-        """With every file in it."""
-        if Path(self.weights.name).is_dir():
-            return Path(self.weights.name)
-        return Path(snapshot_download(self.weights.name, **self.weights.access))
-
-    def load_processor(self) -> Any:
-        """The adapter's own processor if it has one, since it may hold another chat template or image size."""
+    def load_processor(self) -> Processor:
+        """Load the processor. An adapter's own comes first, since it may hold another chat template or image size."""
         if self.is_speech:
             return self._load(transformers.Qwen2Tokenizer, self.weights)
-        auto = transformers.AutoProcessor if self.multimodal else transformers.AutoTokenizer
-        files = ["processor_config.json", "preprocessor_config.json"] if self.multimodal else ["tokenizer_config.json"]
-        if self.adapter is not None and any(_file(self.adapter, file) for file in files):
-            return self._load(auto, self.adapter)
-        return self._load(auto, self.weights)
+        if self.multimodal:
+            auto_class = transformers.AutoProcessor
+            files = ["processor_config.json", "preprocessor_config.json"]
+        else:
+            auto_class = transformers.AutoTokenizer
+            files = ["tokenizer_config.json"]
+        if self.adapter is not None and any(map(self.adapter.file, files)):
+            return self._load(auto_class, self.adapter)
+        return self._load(auto_class, self.weights)
 
-    def _load(self, loader: Any, location: Location, **options: Any) -> Any:
-        access = {key: value for key, value in location.access.items() if value is not None}
-        return loader.from_pretrained(location.name, trust_remote_code=self.trust_remote_code, **access, **options)
+    def _load_speech_model(self, options: dict[str, object]) -> PreTrainedModel:
+        model, report = self._load(self.model_class, self.weights, output_loading_info=True, **options)
+        missing = sorted(report["missing_keys"])
+        if missing:
+            raise ValueError(f"{self.weights.name} lacks {missing[0]} ({len(missing)} weights). Fetch it again.")
+        model.fastmm_source = self
+        model.freeze_all_but_the_policy()
+        return model
+
+    def _load(self, loadable: _Loadable, location: Location, **options: object) -> Any:
+        with transient_progress_bars():
+            return loadable.from_pretrained(
+                location.name, trust_remote_code=self.trust_remote_code, **location.given_access, **options
+            )
 
 
-def _file(location: Location, file: str) -> Path | None:
-    found = transformers.utils.cached_file(
-        location.name, file, _raise_exceptions_for_missing_entries=False, **location.access
-    )
-    return None if found is None else Path(found)
+@contextmanager
+def _ignoring_weights(model_class: type[PreTrainedModel], pattern: str) -> Iterator[None]:
+    """Keep transformers from reporting the stored weights that match `pattern` as unexpected."""
+    before = model_class._keys_to_ignore_on_load_unexpected
+    model_class._keys_to_ignore_on_load_unexpected = [pattern, *(before or ())]
+    try:
+        yield
+    finally:
+        model_class._keys_to_ignore_on_load_unexpected = before

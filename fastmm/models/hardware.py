@@ -1,10 +1,11 @@
-"""Choices that depend on the machine: dtype, device and attention back end."""
+"""Choices that depend on the machine: dtype, device and attention backend."""
 
 import functools
-from typing import Any
 
 import torch
-from transformers import utils
+from accelerate import PartialState
+from torch import Tensor
+from transformers import PretrainedConfig, TrainingArguments, utils
 from transformers.integrations import sdpa_attention
 
 from fastmm.models import xformers
@@ -15,17 +16,20 @@ _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch
 
 
 def is_bfloat16_supported() -> bool:
-    """Whether this machine computes in bf16 natively. A T4 and most CPUs only emulate it, slowly."""
+    """Say whether this machine computes in bf16 natively. A T4 and most CPUs only emulate it, slowly."""
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
 
 
 def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
+    """Return the dtype to compute in: the requested one if it runs here, and by default the fastest."""
     if requested is None or requested == "auto":
         if is_bfloat16_supported():
             return torch.bfloat16
-        return torch.float16 if torch.cuda.is_available() else torch.float32
+        if torch.cuda.is_available():
+            return torch.float16
+        return torch.float32
     dtype = _DTYPES.get(str(requested).removeprefix("torch."))
     if dtype is None:
         raise ValueError(f"dtype={requested!r} cannot be trained in. Use None, or one of {', '.join(_DTYPES)}.")
@@ -35,8 +39,8 @@ def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
     return dtype
 
 
-def overflows_in_fp16(config: Any) -> bool:
-    """Gemma 3 was trained in bf16, and its activations pass fp16's limit of 65,504."""
+def overflows_in_fp16(config: PretrainedConfig) -> bool:
+    """Say whether the model's activations pass fp16's limit of 65,504, as those of Gemma 3 do."""
     return config.model_type.startswith("gemma3")
 
 
@@ -45,19 +49,20 @@ def avoid_quadratic_attention() -> None:
 
     Given grouped keys, SDPA may otherwise choose its math kernel, whose memory grows with the square of the length.
     """
-    own = getattr(sdpa_attention, "use_gqa_in_sdpa", None)  # without it, transformers always repeats them
-    if own is None or hasattr(own, "__wrapped__"):
+    original = getattr(sdpa_attention, "use_gqa_in_sdpa", None)  # without it, transformers always repeats them
+    if original is None or hasattr(original, "__wrapped__"):
         return
 
-    @functools.wraps(own)
-    def use_gqa_in_sdpa(attention_mask: Any, key: torch.Tensor, *args: Any) -> bool:
-        no_flash = key.is_cuda and (key.dtype == torch.float32 or torch.cuda.get_device_capability(key.device)[0] < 8)
-        return not no_flash and own(attention_mask, key, *args)
+    @functools.wraps(original)
+    def use_gqa_in_sdpa(attention_mask: Tensor | None, key: Tensor, *args: object) -> bool:
+        if key.is_cuda and (key.dtype == torch.float32 or torch.cuda.get_device_capability(key.device)[0] < 8):
+            return False
+        return original(attention_mask, key, *args)
 
     sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
 
 
-def suit_arguments(args: Any, config: Any) -> None:
+def suit_arguments(args: TrainingArguments, config: PretrainedConfig) -> None:
     """Change the `TrainingArguments` that this machine or this model cannot run with."""
     if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
         warn_once(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
@@ -68,21 +73,24 @@ def suit_arguments(args: Any, config: Any) -> None:
 
 
 def default_device_map() -> dict[str, torch.device]:
-    """The whole model on this process's own device."""
-    from accelerate import PartialState
-
-    return {"": PartialState().device if torch.cuda.is_available() else torch.device("cpu")}
+    """Return the device map that puts the whole model on this process's own device."""
+    if torch.cuda.is_available():
+        return {"": PartialState().device}
+    return {"": torch.device("cpu")}
 
 
 def choose_attention(requested: str | None, dtype: torch.dtype) -> str | None:
-    """`requested`, or SDPA if it cannot run here. None leaves the choice to transformers."""
-    if requested == xformers.NAME and (reason := xformers.obstacle(default_device_map()[""], dtype)):
-        warn_once(f"attn_implementation='xformers' does not run here ({reason}). SDPA runs instead.")
-        return "sdpa"
+    """Return `requested`, or SDPA if it cannot run here. None leaves the choice to transformers."""
+    if requested == xformers.NAME:
+        problem = xformers.try_to_register(default_device_map()[""], dtype)
+        if problem is not None:
+            warn_once(f"attn_implementation='xformers' does not run here ({problem}). SDPA runs instead.")
+            return "sdpa"
     if requested is None or not requested.startswith("flash_attention_"):
         return requested
-    installed = getattr(utils, f"is_flash_attn_{requested.removeprefix('flash_attention_')}_available", None)
-    if installed is not None and installed() and is_bfloat16_supported():  # both begin with Ampere
+    generation = requested.removeprefix("flash_attention_")
+    is_available = getattr(utils, f"is_flash_attn_{generation}_available", None)
+    if is_available is not None and is_available() and is_bfloat16_supported():  # both begin with Ampere
         return requested
     warn_once(f"attn_implementation={requested!r} is not installed or does not run on this device. SDPA runs instead.")
     return "sdpa"

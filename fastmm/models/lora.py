@@ -1,10 +1,10 @@
-"""Which layers get LoRA."""
+"""Choosing the layers that get LoRA."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from peft import PeftModel
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -13,12 +13,12 @@ from fastmm.notices import warn_once
 
 _ATTENTION = re.compile(r"attn|attention|mixer")
 # Routers, and Gemma 3n's mixing coefficients, which it reads without calling when it trains.
-_LEFT_ALONE = re.compile(r"\.(gate|router|shared_expert_gate|altup\.\w+)$")
+_NOT_BY_DEFAULT = re.compile(r"\.(gate|router|shared_expert_gate|altup\.\w+)$")
 
 
 @dataclass(frozen=True)
 class Parts:
-    """The `finetune_*` switches. A layer gets LoRA when both its place and its role are on."""
+    """The `finetune_*` switches. A layer gets LoRA when both its part of the model and its kind are switched on."""
 
     vision: bool
     language: bool
@@ -26,71 +26,101 @@ class Parts:
     attention: bool
     mlp: bool
 
+    def include(self, name: str, in_media_module: bool) -> bool:
+        """Say whether the linear layer of this name is switched on. A projector counts as its encoder's MLP."""
+        if not in_media_module:
+            part = self.language
+        elif is_audio(name):
+            part = self.audio
+        else:
+            part = self.vision
+        if _ATTENTION.search(name):
+            return part and self.attention
+        return part and self.mlp
+
 
 @dataclass(frozen=True)
 class Targets:
-    adapted: list[str]  # full names of the layers that get LoRA
-    trained_whole: list[str]  # an embedding or head named among the targets
+    """The full names of the modules to train, under the names that `peft.LoraConfig` gives them."""
+
+    target_modules: list[str]
+    modules_to_save: list[str]  # an embedding or head that the user named as a target
 
 
 def choose_targets(structure: ModelStructure, parts: Parts, patterns: Sequence[str] | str | None) -> Targets:
-    """`patterns` narrows the choice as PEFT's `target_modules` does: name endings, or one regular expression."""
-    layers = dict(_linear_layers(structure, parts))
-    whole: list[str] = []
+    """Choose what to train. `patterns` narrows the choice as PEFT's `target_modules` does.
+
+    It is a list of name endings, or one ending or regular expression.
+    """
+    layers = _linear_layers(structure, parts)
+    modules_to_save = []
     if patterns is None or patterns == "all-linear":
-        named = [name for name in layers if not _LEFT_ALONE.search(name)]
+        named = [name for name in layers if not _NOT_BY_DEFAULT.search(name)]
     elif isinstance(patterns, str):
-        named = [name for name in layers if re.fullmatch(patterns, name) or _ends_with(name, patterns)]
+        named = [name for name in layers if re.fullmatch(patterns, name) or _ending_in([name], [patterns])]
     else:
-        tables = (structure.head, structure.base.get_input_embeddings())
-        table_names = [name for name, module in structure.base.named_modules() if module in tables]
-        whole = [name for name in table_names if any(_ends_with(name, ending) for ending in patterns)]
-        named = [name for name in layers if any(_ends_with(name, ending) for ending in patterns)]
-        unknown = [ending for ending in patterns if not any(_ends_with(name, ending) for name in (*named, *whole))]
+        named = _ending_in(layers, patterns)
+        modules_to_save = _ending_in(_embedding_and_head_names(structure), patterns)
+        unknown = [ending for ending in patterns if not _ending_in(named + modules_to_save, [ending])]
         if named and unknown:
             warn_once(f"target_modules names {unknown}, but the model has no such linear layer. {_choices(layers)}")
-        if whole:
-            warn_once(f"{whole} cannot take LoRA in GRPO, so they are trained in full, as modules_to_save.")
+        if modules_to_save:
+            warn_once(f"{modules_to_save} cannot take LoRA in GRPO, so they are trained in full, as modules_to_save.")
 
-    adapted = [name for name in named if layers[name]]
-    if not adapted:
+    target_modules = [name for name in named if layers[name]]
+    if not target_modules:
         raise ValueError(
             f"No layer is left to train with target_modules={patterns!r} and {parts}. "
             f"Switch a finetune_* argument on, or name other layers. {_choices(layers)}"
         )
-    return Targets(adapted, whole)
-
-
-def _linear_layers(structure: ModelStructure, parts: Parts) -> Iterator[tuple[str, bool]]:
-    """Each linear layer but the head, and whether `parts` wants it. A projector counts as its tower's MLP."""
-    media = {inner for module in structure.media_modules.values() for inner in module.modules()}
-    # nn.MultiheadAttention reads out_proj's weight without calling it, so an adapter there would do nothing.
-    excluded = {module.out_proj for module in structure.base.modules() if isinstance(module, nn.MultiheadAttention)}
-    excluded.add(structure.head)
-    for name, module in structure.base.named_modules():
-        if isinstance(module, (nn.Linear, Conv1D)) and module not in excluded:
-            place = (parts.audio if is_audio(name) else parts.vision) if module in media else parts.language
-            yield name, place and (parts.attention if _ATTENTION.search(name) else parts.mlp)
+    return Targets(target_modules, modules_to_save)
 
 
 def is_audio(name: str) -> bool:
-    """Of a media module. The others are for images and video."""
+    """Say whether the media module of this name is for sound. The others are for images and video."""
     return "audio" in name or "speech" in name
 
 
-def _ends_with(name: str, ending: str) -> bool:
-    return f".{name}".endswith(f".{ending}")
-
-
-def _choices(layers: dict[str, bool]) -> str:
-    return f"Its linear layers are called {sorted({name.rpartition('.')[2] for name in layers})}."
-
-
-def changes_nothing(model: Any, adapter: str | None = None) -> bool:
-    """Whether a PeftModel's adapter is plain LoRA that is still at zero, so that the model without it is the same."""
+def changes_nothing(model: PeftModel, adapter: str | None = None) -> bool:
+    """Say whether an adapter is plain LoRA that is still at zero, so that the model without it is the same."""
     adapter = adapter or model.active_adapter
     config = model.peft_config[adapter]
     if getattr(config, "init_lora_weights", None) not in (True, "gaussian") or config.bias != "none":
         return False
-    own = {name: weight for name, weight in model.named_parameters() if f".{adapter}." in f"{name}."}
-    return all(".lora_A." in name or (".lora_B." in name and not weight.any()) for name, weight in own.items())
+    for name, weight in model.named_parameters():
+        if f".{adapter}." not in f"{name}." or ".lora_A." in name:
+            continue
+        if ".lora_B." not in name or weight.any():
+            return False
+    return True
+
+
+def _linear_layers(structure: ModelStructure, parts: Parts) -> dict[str, bool]:
+    """Map the name of each linear layer but the head to whether `parts` includes it."""
+    media_modules: set[nn.Module] = set()
+    for module in structure.media_modules.values():
+        media_modules.update(module.modules())
+    excluded = {structure.head}
+    layers = {}
+    for name, module in structure.base.named_modules():  # a module comes before its children
+        if isinstance(module, nn.MultiheadAttention):
+            excluded.add(module.out_proj)  # its weight is read without a call, so an adapter would do nothing
+        if isinstance(module, (nn.Linear, Conv1D)) and module not in excluded:
+            layers[name] = parts.include(name, module in media_modules)
+    return layers
+
+
+def _embedding_and_head_names(structure: ModelStructure) -> list[str]:
+    modules = (structure.head, structure.base.get_input_embeddings())
+    return [name for name, module in structure.base.named_modules() if module in modules]
+
+
+def _ending_in(names: Iterable[str], endings: Iterable[str]) -> list[str]:
+    """Keep the names whose last dotted parts are one of `endings`."""
+    suffixes = tuple(f".{ending}" for ending in endings)
+    return [name for name in names if f".{name}".endswith(suffixes)]
+
+
+def _choices(names: Iterable[str]) -> str:
+    last_parts = {name.rpartition(".")[2] for name in names}
+    return f"Its linear layers are called {sorted(last_parts)}."

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fastmm import FastLanguageModel, FastModel
-from fastmm.models.export import merged_checkpoint
+from fastmm.models.export import merged_checkpoint, shards
 from support import oracle
 from support.data import image_rows, text_rows
 from support.processes import python
@@ -44,6 +44,7 @@ def assert_merged(model, processor, folder):
     assert (merged(**inputs).logits - logits).norm() < 0.05 * (logits - untrained).norm()
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize(
     ("family", "bits", "settings"),
     [
@@ -66,6 +67,7 @@ def test_the_merged_folder_loads_plainly_with_the_trained_logits(checkpoint, tmp
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+@pytest.mark.every_family
 def test_a_checkpoint_that_was_stored_quantised_merges_too(checkpoint, tmp_path):
     for part in FastModel.from_pretrained(checkpoint("llava"), dtype=torch.float32):
         part.save_pretrained(tmp_path / "4bit")
@@ -74,6 +76,7 @@ def test_a_checkpoint_that_was_stored_quantised_merges_too(checkpoint, tmp_path)
     assert_merged(model, processor, tmp_path / "merged")
 
 
+@pytest.mark.every_family
 def test_given_a_tokenizer_the_folder_still_gets_the_whole_processor(checkpoint, tmp_path):
     model, processor = trained(checkpoint("gemma3"))
     _, tokenizer = FastLanguageModel.from_pretrained(checkpoint("gemma3"))
@@ -81,6 +84,7 @@ def test_given_a_tokenizer_the_folder_still_gets_the_whole_processor(checkpoint,
     assert_merged(model, processor, tmp_path / "merged")
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_omni_moe"])
 def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, family):
     source = whole_omni(family, checkpoint(family), tmp_path / "whole")
@@ -97,15 +101,15 @@ def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, fa
 
 
 def test_merging_holds_about_one_shard(checkpoint, tmp_path, monkeypatch):
-    made, held, rounded = [], [], merged_checkpoint._Tally.rounded
+    made, held, rounded = [], [], merged_checkpoint._Rounding.round
 
-    def watching(self, merged, dtype):
-        name, value = rounded(self, merged, dtype)
+    def watching(self, merged):
+        name, value = rounded(self, merged)
         made.append(weakref.ref(value))
         held.append(sum(tensor.nbytes for tensor in (ref() for ref in made) if tensor is not None))
         return name, value
 
-    monkeypatch.setattr(merged_checkpoint._Tally, "rounded", watching)
+    monkeypatch.setattr(merged_checkpoint._Rounding, "round", watching)
     model, processor = trained(checkpoint("gemma3n"))
     model.save_pretrained_merged(tmp_path / "merged", processor, max_shard_size="100KB")
     sizes = [path.stat().st_size for path in (tmp_path / "merged").glob("*.safetensors")]
@@ -142,7 +146,7 @@ def test_a_full_disk_leaves_the_earlier_folder_and_success_keeps_other_files(che
     earlier = contents(folder)
     nudge(model, 1)
     full = [None, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
-    with mock.patch.object(merged_checkpoint, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
+    with mock.patch.object(shards, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
         model.save_pretrained_merged(folder, processor, max_shard_size="60KB")
     assert contents(folder) == earlier and list(tmp_path.iterdir()) == [folder]
 
@@ -178,6 +182,7 @@ def test_pushing_uploads_the_merged_folder(checkpoint):
     hub.return_value.upload_folder.assert_called_once()
 
 
+@pytest.mark.every_family
 def test_save_lora_and_load_lora(checkpoint, tmp_path):
     model, _ = load(checkpoint("qwen3_vl"), modules_to_save=["lm_head"])
     nudge(model, 0)

@@ -1,3 +1,7 @@
+import json
+import logging
+import shutil
+
 import bitsandbytes as bnb
 import peft
 import pytest
@@ -6,6 +10,7 @@ import transformers
 
 from fastmm import FastLanguageModel, FastModel, FastVisionModel
 from fastmm.models import hardware
+from fastmm.models.quantization import describe_precision
 from support import oracle
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, trainable
@@ -27,9 +32,11 @@ def test_each_class_returns_what_its_scripts_expect(checkpoint):
         assert isinstance(second(loader, family), transformers.PreTrainedTokenizerBase)
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "llava", "gemma3", "smolvlm"])
+@pytest.mark.parametrize(
+    "family", ["qwen2_5_vl", "qwen3_5", "llava", "gemma3", pytest.param("smolvlm", marks=pytest.mark.every_family)]
+)
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_model_spares_towers_and_head_and_trains_on_the_shared_path(checkpoint, family, bits):
+def test_a_quantised_model_spares_encoders_and_head_and_trains_on_the_shared_path(checkpoint, family, bits):
     model, processor = FastVisionModel.from_pretrained(
         checkpoint(family), **({"load_in_8bit": True} if bits == 8 else {})
     )
@@ -53,6 +60,7 @@ def test_a_users_skip_list_adds_to_the_spared_modules(checkpoint):
     assert len(names) == 2 * 6 and all("language_model" in name and "down_proj" not in name for name in names)
 
 
+@pytest.mark.every_family
 def test_an_already_quantised_checkpoint_loads_as_saved(checkpoint, tmp_path, said):
     model, processor = FastModel.from_pretrained(checkpoint("llava"))
     model.save_pretrained(tmp_path)
@@ -64,6 +72,7 @@ def test_an_already_quantised_checkpoint_loads_as_saved(checkpoint, tmp_path, sa
         FastModel.from_pretrained(tmp_path, full_finetuning=True)
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("option", ["load_in_16bit", "full_finetuning"])
 def test_asking_for_more_bits_overrides_the_4_bit_default(checkpoint, option):
     model, _ = FastModel.from_pretrained(checkpoint("llama"), **{option: True})
@@ -71,6 +80,47 @@ def test_asking_for_more_bits_overrides_the_4_bit_default(checkpoint, option):
     assert isinstance(FastModel.get_peft_model(model), peft.PeftModel) == (option == "load_in_16bit")
 
 
+@pytest.mark.every_family
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"dtype": "float16"}, "4-bit NF4 weights, float16 compute"),
+        ({"dtype": "bfloat16", "load_in_8bit": True}, "8-bit weights, bfloat16 compute"),
+        ({"dtype": "float16", "load_in_16bit": True}, "float16"),
+        (
+            {"dtype": "float16", "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)},
+            "4-bit FP4 weights, float32 compute",
+        ),
+    ],
+    ids=["4-bit", "8-bit", "16-bit", "own config"],
+)
+def test_the_precision_is_described_with_and_without_an_adapter(checkpoint, options, expected):
+    model, _ = FastModel.from_pretrained(checkpoint("llava"), **options)
+    assert describe_precision(model) == expected
+    assert describe_precision(FastModel.get_peft_model(model)) == expected
+
+
+@pytest.mark.every_family
+def test_loading_warns_of_the_checkpoints_own_token_ids_and_not_of_the_defaults(checkpoint, tmp_path, monkeypatch):
+    shutil.copytree(checkpoint("smolvlm"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["text_config"]["bos_token_id"] = 4321
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def warnings_of(load):
+        lines = []
+        handler = logging.Handler()
+        handler.emit = lambda record: lines.append(record.getMessage())
+        monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [handler])
+        logging.Logger.warning_once.cache_clear()
+        load(tmp_path)
+        return lines
+
+    stock = warnings_of(transformers.AutoConfig.from_pretrained)
+    assert warnings_of(FastModel.from_pretrained) == [line for line in stock if "got 4321" in line] != []
+
+
+@pytest.mark.every_family
 def test_the_adapter_is_an_ordinary_one(checkpoint, tmp_path):
     model, processor = load(checkpoint("qwen3_vl"))
     assert type(model) is peft.PeftModelForCausalLM

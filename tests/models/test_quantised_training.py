@@ -22,6 +22,13 @@ def load_4bit(folder, dtype=torch.float32, **settings):
     return model, processor
 
 
+def assert_exact_beside_bitsandbytes(folder, rows, model, processor, **settings):
+    plain = {"quantization_config": model.config.quantization_config, "device_map": "cpu"}
+    # On some CPUs, bitsandbytes would repack the oracle's weights for inference, and compute with them in bf16.
+    with mock.patch("bitsandbytes.nn.modules.has_avx512bf16", return_value=False):
+        one_step(folder, *rows, model=model, processor=processor, plain=plain, **settings).assert_exact()
+
+
 @pytest.fixture
 def projected(monkeypatch):
     """Counts the kernel's calls, by (projections stacked, gated, with gradients)."""
@@ -35,11 +42,12 @@ def projected(monkeypatch):
     return calls
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma3", "gemma3n", "smolvlm"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen2_5_vl", marks=pytest.mark.every_family), "qwen3_5", "gemma3", "gemma3n", "smolvlm"]
+)
 def test_a_4_bit_step_through_the_kernels_equals_bitsandbytes_and_peft(checkpoint, projected, family):
     model, processor = load_4bit(checkpoint(family))
-    plain = {"quantization_config": model.config.quantization_config, "device_map": "cpu"}
-    one_step(checkpoint(family), *image_rows(2, 1), model=model, processor=processor, plain=plain).assert_exact()
+    assert_exact_beside_bitsandbytes(checkpoint(family), image_rows(2, 1), model, processor)
     assert projected[3, False, True] and projected[3, False, False]  # q, k and v at once, in training and in sampling
     assert family == "gemma3n" or (projected[2, False, True] and projected[1, True, True])
     assert type(model) is peft.PeftModelForCausalLM
@@ -59,10 +67,7 @@ def test_a_step_through_the_triton_kernels(checkpoint, monkeypatch):
         monkeypatch.setattr(module, "ops_for", lambda _: lora.triton_ops())
     monkeypatch.setattr(layer_ops, "dequantize", None)
     model, tokenizer = load_4bit(checkpoint("llama"), use_gradient_checkpointing=False)
-    plain = {"quantization_config": model.config.quantization_config, "device_map": "cpu"}
-    one_step(
-        checkpoint("llama"), *text_rows(1), model=model, processor=tokenizer, plain=plain, per_device_train_batch_size=4
-    ).assert_exact()
+    assert_exact_beside_bitsandbytes(checkpoint("llama"), text_rows(1), model, tokenizer, per_device_train_batch_size=4)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +112,7 @@ def test_an_mlp_that_does_more_than_gating_is_not_fused(checkpoint):
         assert fused._gating(mlp) == expected
 
 
+@pytest.mark.every_family
 def test_evaluating_or_generating_changes_neither_gradients_nor_the_state_dict(checkpoint, monkeypatch):
     monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # where it would repack the weights
     model, _ = load_4bit(checkpoint("llama"))
@@ -122,6 +128,7 @@ def test_evaluating_or_generating_changes_neither_gradients_nor_the_state_dict(c
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
+@pytest.mark.every_family
 def test_fp16_has_fp32_adapters_and_a_working_gradient_scaler(checkpoint):
     changes = []
     for scale in (2.0**40, 2.0**10, 1.0):

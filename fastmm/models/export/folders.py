@@ -9,6 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+# Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
 
 @contextmanager
 def replacing(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
@@ -26,24 +30,34 @@ def replacing(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
         draft = Path(scratch, "new")
         draft.mkdir()
         yield draft
-        for file in (entry for entry in draft.rglob("*") if entry.is_file()):
-            with file.open("rb+") as written:
-                os.fsync(written.fileno())
-        if not folder.exists():
+        _flush_to_disk(draft)
+        if folder.exists():
+            _carry_over(folder, draft, outdated)
+            _swap(draft, folder)
+        else:
             draft.rename(folder)
-            return
-        dropped = {entry.name for entry in draft.iterdir()} | {
-            old.name for name in outdated for old in folder.glob(name)
-        }
-        shutil.copytree(
-            folder,
-            draft,
-            symlinks=True,
-            ignore=lambda where, _: dropped if Path(where) == folder else (),
-            copy_function=_link,
-            dirs_exist_ok=True,
-        )
-        _swap(draft, folder)
+
+
+def _flush_to_disk(folder: Path) -> None:
+    for entry in folder.rglob("*"):
+        if entry.is_file():
+            with entry.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _carry_over(folder: Path, draft: Path, outdated: Sequence[str]) -> None:
+    """Link into `draft` the entries of `folder` that it lacks and that are not outdated."""
+    dropped = set(os.listdir(draft))
+    for pattern in outdated:
+        for entry in folder.glob(pattern):
+            dropped.add(entry.name)
+
+    def ignored(directory: str, names: list[str]) -> set[str]:
+        if Path(directory) == folder:
+            return dropped
+        return set()
+
+    shutil.copytree(folder, draft, symlinks=True, ignore=ignored, copy_function=_link, dirs_exist_ok=True)
 
 
 def _link(source: str, target: str) -> None:
@@ -54,10 +68,11 @@ def _link(source: str, target: str) -> None:
 
 
 def _swap(new: Path, old: Path) -> None:
-    at_working_directory, exchange = -100, 2
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    if rename and rename(at_working_directory, bytes(new), at_working_directory, bytes(old), exchange) == 0:
-        return
+    """Put `new` in the place of `old`: in one step where the system can, and otherwise by two renames."""
+    if sys.platform == "linux":
+        rename = getattr(ctypes.CDLL(None), "renameat2", None)
+        if rename is not None and rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
+            return
     earlier = old.with_name(f"{new.parent.name.lstrip('.')}.earlier")  # beside it, where a kill leaves it to be found
     old.rename(earlier)
     new.rename(old)
