@@ -17,8 +17,6 @@ from fastmm.scoped import override_attr
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
 MaskOptions: TypeAlias = Mapping[str, Any]  # the keyword arguments of one of transformers' mask functions
 
-V5 = not transformers.__version__.startswith("4.")
-
 
 @cache
 def dtype_keyword() -> str:

@@ -1,10 +1,13 @@
 """xformers, unsloth and unsloth_zoo."""
 
+import shutil
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import trl
 
 from fastmm import FastModel
 from fastmm.models import xformers
@@ -94,15 +97,18 @@ def test_unsloth_imported_afterwards_gets_a_word(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_version_without_edits_is_refused_by_name_and_sft_still_works():
+def test_a_trl_that_the_edits_do_not_fit_is_refused_by_name_and_sft_still_works(tmp_path):
+    shutil.copytree(Path(trl.__file__).parent, tmp_path / "trl")
+    trainer = tmp_path / "trl/trainer/grpo_trainer.py"
+    trainer.write_text(trainer.read_text().replace("= split_tensor_dict(", "= cut("))
     script = """
-import fastmm, trl
-trl.__version__ = "0.27.2"
+import fastmm
 from trl import SFTTrainer
+assert SFTTrainer.__init__.fastmm_translates
 try:
     import trl.trainer.grpo_trainer
 except fastmm.PatchError as error:
     print(error)
 """
-    message = python("-c", script)
-    assert "TRL 0.27.2" in message and "0.20 to 0.24, and 1.20" in message
+    message = python("-c", script, cwd=tmp_path)
+    assert f"TRL {trl.__version__}" in message and "0.20 to 1.20" in message

@@ -18,7 +18,7 @@ from transformers.utils import cached_file, find_adapter_config_file
 
 from fastmm.modalities import MEDIA
 from fastmm.models.quiet import load_config_quietly, transient_progress_bars
-from fastmm.stack import Processor, dtype_keyword
+from fastmm.stack import Processor, dtype_keyword, register_thinker
 
 _MULTIMODAL_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 _OMNI_SPEECH_WEIGHTS = r"^(talker|token2wav|code2wav)\."
@@ -118,6 +118,7 @@ class Checkpoint:
                     f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade."
                 )
             config = config.thinker_config
+            register_thinker(config)
         if hasattr(self.stored_config, "quantization_config"):
             config.quantization_config = self.stored_config.quantization_config
         if config.is_encoder_decoder:

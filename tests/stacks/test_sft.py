@@ -82,7 +82,7 @@ def test_a_4_bit_script_in_older_spellings_starts_from_the_models_own_loss(check
         first, *answer = tokenizer(text)["input_ids"]
         inputs = {"input_ids": torch.tensor([[first]])}
     with torch.no_grad():
-        expected = -float(oracle.row_logprobs(model, inputs, answer).mean())
+        total = -float(oracle.row_logprobs(model, inputs, answer).sum())
 
     before = trainable(model)
     settings = {"max_steps": 2, "learning_rate": 0.001, "logging_steps": 1, "save_strategy": "no", "report_to": "none"}
@@ -90,8 +90,10 @@ def test_a_4_bit_script_in_older_spellings_starts_from_the_models_own_loss(check
     trainer = SFTTrainer(model=model, tokenizer=processor, train_dataset=[row, row], args=args, **options)
     trainer.train()
     losses = [log["loss"] for log in trainer.state.log_history[:2]]
-    assert losses[0] == pytest.approx(expected, abs=2e-4) and losses[1] < losses[0]  # some releases log 4 decimals
-    assert trainable(model).keys() == before.keys()
+    # Some releases of transformers also count a row's first label, which is never predicted, and some log 4 decimals.
+    counts = [len(answer)] if kind == "images" else [len(answer), len(answer) + 1]
+    assert losses[0] in [pytest.approx(total / count, abs=2e-4) for count in counts]
+    assert losses[1] < losses[0] and trainable(model).keys() == before.keys()
 
 
 @pytest.mark.slow
