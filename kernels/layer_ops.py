@@ -3,6 +3,7 @@
 This is the CPU path, and the reference implementation for `layer_ops_triton`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
@@ -12,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 INT8_STEP = 1 / 127
-ACTIVATIONS = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,7 @@ class Checkpoint:
         model.freeze_all_but_the_policy()
         return model
 
-    def _load(self, loadable: _Loadable, location: Location, **options: object) -> Any:
+    def _load(self, loadable: _Loadable | type[PreTrainedModel], location: Location, **options: object) -> Any:
         with transient_progress_bars():
             return loadable.from_pretrained(
                 location.name, trust_remote_code=self.trust_remote_code, **location.given_access, **options

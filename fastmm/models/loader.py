@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import peft
 import torch
@@ -23,7 +23,7 @@ from fastmm.stack import Processor
 
 _FOR_VLLM = ("gpu_memory_utilization", "max_lora_rank", "float8_kv_cache", "disable_log_stats", "unsloth_vllm_standby")
 
-Model = PreTrainedModel | PeftModel
+Model: TypeAlias = PreTrainedModel | PeftModel
 DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device]
 
 

@@ -77,7 +77,7 @@ def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -
         settings["remove_unused_columns"] = False
     if settings:
         args = given["args"] = _with_settings(module.SFTConfig, args, settings)
-    if base is None:
+    if base is None or args is None:
         return
     if args.bf16 and torch.cuda.is_available() and not is_bfloat16_supported():
         warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")

@@ -40,7 +40,8 @@ class Qwen3TTSConfig(PreTrainedConfig):
     def to_dict(self) -> dict[str, Any]:
         """Return the published settings, without the config that `get_text_config` derives from them."""
         published = copy.copy(self)
-        vars(published).pop("_talker", None)
+        if "_talker" in vars(published):
+            del published._talker
         return PreTrainedConfig.to_dict(published)
 
 
