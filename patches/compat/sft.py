@@ -5,9 +5,10 @@ import dataclasses
 import inspect
 from functools import wraps
 from types import ModuleType
+from typing import TypeAlias
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, Trainer, TrainingArguments
 
 from fastmm.data.rows import as_dataset
@@ -19,6 +20,9 @@ from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.stack import set_precision
 
+Rows: TypeAlias = Dataset | IterableDataset
+
+_DATASETS = ("train_dataset", "eval_dataset")
 # The trainer's former arguments, and the setting of `SFTConfig` that each has become.
 _MOVED_TO_CONFIG = {
     "max_seq_length": "max_length",
@@ -130,7 +134,7 @@ def _translate_datasets(given: Keywords) -> None:
             return as_dataset(rows)
         return rows
 
-    for name in ("train_dataset", "eval_dataset"):
+    for name in _DATASETS:
         if name in given:
             given[name] = translated(given[name])
 
@@ -143,9 +147,15 @@ def _translate_processor(module: ModuleType, given: Keywords) -> None:
         if isinstance(collator, VisionDataCollator):  # TRL refuses images with a bare tokenizer
             given["processing_class"] = collator.processor
     elif collator is None and not _takes_a_processor(module, given):
-        tokenizer = given["processing_class"].tokenizer
-        tokenizer.chat_template = tokenizer.chat_template or given["processing_class"].chat_template
+        tokenizer = copy.copy(given["processing_class"].tokenizer)
+        template = given["processing_class"].chat_template
         given["processing_class"] = tokenizer
+        if template is None:
+            return
+        tokenizer.chat_template = template
+        if given.get("formatting_func") is None:
+            for name in _DATASETS:
+                given[name] = _with_content_parts(given.get(name))
 
 
 def _takes_a_processor(module: ModuleType, given: Keywords) -> bool:
@@ -153,6 +163,30 @@ def _takes_a_processor(module: ModuleType, given: Keywords) -> bool:
     if hasattr(module, "_tokenize") or hasattr(module.SFTTrainer, "_tokenize"):
         return True  # that helper removes the batch dimension that a processor adds, for rows of every kind
     first_row = next(iter(given.get("train_dataset") or ()), ())
-    if "image" in first_row or "images" in first_row:
-        return True
-    return "messages" in first_row and hasattr(module, "DataCollatorForVisionLanguageModeling")
+    return "image" in first_row or "images" in first_row
+
+
+def _with_content_parts(rows: Rows | dict[str, Rows] | None) -> Rows | dict[str, Rows] | None:
+    """Write each message's text as a list of parts. Some processors' templates, such as SmolVLM's, drop a string."""
+    if isinstance(rows, dict):
+        return {name: _with_content_parts(split) for name, split in rows.items()}
+    if not isinstance(rows, (Dataset, IterableDataset)):
+        return rows
+    first_row: Keywords = next(iter(rows), {})
+    columns = [name for name in ("messages", "prompt", "completion") if isinstance(first_row.get(name), list)]
+    if not columns:
+        return rows
+
+    def convert(row: Keywords) -> Keywords:
+        converted = {}
+        for name in columns:
+            converted[name] = [_message_with_parts(message) for message in row[name]]
+        return converted
+
+    return rows.map(convert)
+
+
+def _message_with_parts(message: Keywords) -> Keywords:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}

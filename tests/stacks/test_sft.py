@@ -78,6 +78,8 @@ def test_a_4_bit_script_in_older_spellings_starts_from_the_models_own_loss(check
         text = "<|im_start|>user: Count<|im_end|><|im_start|>assistant: on<|im_end|>"
         messages = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "on"}]
         row = {"words": text} if kind == "text" else {"messages": messages}
+        if loader is FastModel:  # like SmolVLM's, this template then writes only content that is a list of parts
+            processor.chat_template = processor.chat_template.replace("{{ m.content }}", "")
         options = {"dataset_text_field": "words", "max_seq_length": 64}
         first, *answer = tokenizer(text)["input_ids"]
         inputs = {"input_ids": torch.tensor([[first]])}
