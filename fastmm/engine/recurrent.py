@@ -144,8 +144,10 @@ def _delta_rule(
 ) -> tuple[Tensor, Tensor]:
     """Run the gated delta rule on a `(rows, tokens, heads, width)` query, from the state that came before."""
     initial_state = states.get_recurrent_state(0)
-    is_decoding = initial_state is not None and query.shape[1] == 1
-    rule = stepwise if is_decoding else chunked
+    rule = chunked
+    if initial_state is not None and query.shape[1] == 1:
+        rule = stepwise
+        options.pop("cu_seqlens", None)  # only the chunked rule takes packed rows, and these are not packed
     options.update(initial_state=initial_state, output_final_state=True)
     output, final_state = rule(query, *args, **options)
     return output, states.update_recurrent_state(final_state, 0)
