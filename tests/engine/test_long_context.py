@@ -40,7 +40,10 @@ def short_blocks(monkeypatch):
     return shorten
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma3", "gemma3n", "softcapped", "sinks"])
+GEMMA3 = pytest.param("gemma3", marks=pytest.mark.every_family)  # it needs the most of transformers' mask functions
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", GEMMA3, "gemma3n", "softcapped", "sinks"])
 def test_attention_in_blocks_leaves_the_update_exact(checkpoint, short_blocks, family):
     short_blocks(7)
     rows = text_rows(2) if family in ("softcapped", "sinks") else image_rows(2)

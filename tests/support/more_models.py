@@ -4,7 +4,7 @@ from functools import partial
 
 import transformers as tf
 
-from support.tiny_models import VIT, _ids, _square, _template, _text, _tokenizer
+from support.tiny_models import VIT, _ids, _rope, _square, _template, _text, _tokenizer
 
 
 def _decoder(config_class, **settings):
@@ -55,7 +55,7 @@ def _internvl():
 def _mllama():
     tokenizer = _tokenizer("<|python_tag|>", image_token="<|image|>")
     config = tf.MllamaConfig(
-        text_config=_text(tokenizer, num_hidden_layers=3, cross_attention_layers=[1]),
+        text_config=_text(tokenizer, num_hidden_layers=3, cross_attention_layers=[1], **_rope()),
         vision_config={
             "hidden_size": 32,
             "intermediate_size": 64,
@@ -108,9 +108,7 @@ FAMILIES = {
     ),
     "experts": partial(_decoder, "Qwen3MoeConfig", num_experts=4, moe_intermediate_size=32, **_EXPERTS),
     "convolutional": partial(_decoder, "Lfm2Config", layer_types=["conv", "full_attention"]),
-    "growing_rope": partial(
-        _decoder, "LlamaConfig", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
-    ),
+    "growing_rope": partial(_decoder, "LlamaConfig", **_rope("dynamic", factor=2.0)),
     "llava_next": _llava_next,
     "internvl": _internvl,
     "mllama": _mllama,

@@ -14,10 +14,9 @@ from support import oracle
 from support.data import image_rows, text_rows
 from support.runs import load, make_trainer, one_step
 
-VISION = ["qwen2_5_vl", "qwen3_vl", "llava", "gemma3", "smolvlm", "idefics3", "gemma3n", "qwen2_5_omni"]
-TEXT = ["llama", "softcapped", "sinks", "experts"]
-# Each release of transformers hands a recurrent layer its states in another way.
-HYBRID = [pytest.param(family, marks=pytest.mark.every_family) for family in ("qwen3_5", "convolutional")]
+QWEN = ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen2_5_omni", "qwen3_omni_moe"]
+VISION = [*QWEN, "llava", "llava_next", "gemma3", "gemma3n", "smolvlm", "idefics3", "internvl", "mllama"]
+TEXT = ["llama", "tied", "softcapped", "scaled", "biased", "sinks", "experts", "convolutional"]
 
 
 def completions(trainer):
@@ -39,10 +38,11 @@ def with_generation_config(folder, target, **settings):
     return target
 
 
-@pytest.mark.parametrize("family", [*VISION, "qwen3_omni_moe", "llava_next", "internvl", "mllama", *TEXT, *HYBRID])
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", [*VISION, *TEXT])
 def test_greedy_rollouts_equal_generate_token_for_token(checkpoint, family):
     model, processor = oracle.load_plain(checkpoint(family))
-    _, meanings = text_rows(3) if family in (*TEXT, "convolutional") else image_rows(2, 0, 1)
+    _, meanings = text_rows(3) if family in TEXT else image_rows(2, 0, 1)
     engine = Engine(model)
     never = tuple(engine.runner.structure.placeholder_ids.values())
     ends = tuple(range(0, 250, 60))
