@@ -1,17 +1,17 @@
 # Every target but gpu-check installs what it needs into $(VENV).
 PYTHON ?= python3
-VENV ?= .venv
+export VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 # Two workers with one thread each: the test models are too small to use more.
 PYTEST := -m pytest -n 2 --dist worksteal
 
-# The older stacks: each has its own environment, which takes torch and the test tools from $(VENV).
-STACKS := $(patsubst tests/stacks/%.txt,$(VENV)-%,$(wildcard tests/stacks/trl-*.txt))
+# Installs and tests the other stacks, which tests/support/stacks.py lists, in $(VENV)-stacks.
+ON_STACKS := PYTHONPATH=tests $(BIN)/python -m support.stacks
 PEERS := $(VENV)-peers
 MAKERS := $(VENV)-makers
 
-.PHONY: install demo test test-latest test-stacks espeak quick lint benchmark gpu-check
+.PHONY: install demo test test-latest test-stacks test-releases test-users espeak quick lint benchmark gpu-check
 
 install: $(INSTALLED)
 
@@ -45,8 +45,17 @@ espeak:
 	@command -v espeak-ng > /dev/null || (apt-get update -qq && apt-get install -qq --yes espeak-ng) > /dev/null \
 		|| echo "espeak-ng could not be installed."
 
-test-stacks: $(STACKS:=/.installed)
-	for stack in $(STACKS); do OMP_NUM_THREADS=1 $$stack/bin/python $(PYTEST) tests/stacks tests/warmup || exit; done
+# Colab's package set, and seven more releases of TRL. Colab's needs `python3.12`.
+test-stacks: $(INSTALLED) $(MAKERS)/.installed
+	$(ON_STACKS) ci
+
+# The exact update, and the options that releases treat differently, on each of the 29 releases of TRL.
+test-releases: $(INSTALLED)
+	$(ON_STACKS) releases
+
+# Every family on Colab's, Kaggle's and the A40's packages, and in clean installs on `python3.10` and `python3.12`.
+test-users: $(INSTALLED) $(MAKERS)/.installed
+	$(ON_STACKS) users
 
 quick: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow'

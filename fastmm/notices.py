@@ -1,11 +1,16 @@
 """How fastmm speaks to its user: through the `fastmm` logger, which prints to standard error."""
 
+from __future__ import annotations
+
 import hashlib
 import logging
-import multiprocessing
 import os
 import sys
 from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 
 class _Stderr(logging.Handler):
@@ -26,20 +31,27 @@ class _OneRank(logging.Filter):
         self._repeats: Counter[str] = Counter()
 
     def filter(self, record: logging.LogRecord) -> bool:
-        distributed = sys.modules.get("torch.distributed")
-        is_connected = distributed is not None and distributed.is_available() and distributed.is_initialized()
-        # A data loader's worker must not use the connection that it has inherited.
-        if distributed is None or not is_connected or multiprocessing.current_process().daemon:
+        store = _shared_store()
+        if store is None:
             return os.environ.get("RANK", "0") in ("0", "-1")
 
         topic = getattr(record, "topic", None) or record.getMessage()
         digest = hashlib.sha256(ascii(topic).encode()).hexdigest()
         self._repeats[digest] += 1
         try:
-            store = distributed.distributed_c10d._get_default_store()
             return store.add(f"fastmm/{digest}/{self._repeats[digest]}", 1) == 1
         except RuntimeError:  # the process that held the store has ended
             return True
+
+
+def _shared_store() -> Store | None:
+    """The key-value store that connects the processes, once there is one. This imports nothing."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
+        return None
+    if sys.modules["torch.utils.data"].get_worker_info() is not None:  # a worker must not use its parent's connection
+        return None
+    return distributed.distributed_c10d._get_default_store()
 
 
 logger = logging.getLogger("fastmm")

@@ -17,18 +17,6 @@ if not torch.cuda.is_available():
 from fastmm import notices
 from support.processes import VENV, python
 
-ON_TRANSFORMERS_4 = {
-    "qwen2_5_vl",
-    "llava",
-    "gemma3",
-    "smolvlm",
-    "idefics3",
-    "llava_next",
-    "llama",
-    "tied",
-    "softcapped",
-}
-
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -42,8 +30,8 @@ def checkpoint(tmp_path_factory):
     tiny_models.FAMILIES.update(more_models.FAMILIES)
 
     def folder(family):
-        if not tiny_models.V5 and family not in ON_TRANSFORMERS_4:
-            pytest.skip(f"{family} is built only on transformers 5")
+        if not tiny_models.available(family):
+            pytest.skip(f"this transformers lacks {family}")
         if not (root / family).exists():
             tiny_models.build(family, root / family)
         return str(root / family)

@@ -82,7 +82,7 @@ class PrefetchingDataset(Dataset[Batch]):
 
     def collate(self, rows: Sequence[Batch]) -> list[Batch]:
         """Give each row its `PendingRow`. The loader runs a batch ahead, so decoding overlaps the step before."""
-        collated = {}
+        collated: dict[int | None, tuple[Batch, Batch]] = {}
         batch = []
         for row in rows:
             number = row.get(NUMBER)

@@ -229,28 +229,50 @@ _PROMPTS_AND_SAMPLING = (
     Edit("rebuild no token types", ROLLOUT, Replace(statement(ast.If, assigns("mm_ids")), ""), when=assigns("mm_ids")),
 )
 
-_PADDED_BATCHES = tuple(
-    Edit(name, ROLLOUT, action, when=SAMPLES_PADDED_BATCHES)
-    for name, action in {
-        "place no image twice": Replace(statement(ast.Assign, assigns("has_images")), "has_images = False"),
-        "process each prompt alone": Replace(
+_PADDED_BATCHES = (
+    Edit(
+        "place no image twice",
+        ROLLOUT,
+        Replace(statement(ast.Assign, assigns("has_images")), "has_images = False"),
+        when=SAMPLES_PADDED_BATCHES,
+    ),
+    Edit(
+        "process each prompt alone",
+        ROLLOUT,
+        Replace(
             statement(ast.Assign, assigns("prompt_inputs"), calls("processing_class")),
             "prompt_inputs = _fastmm.padded_batches.tokenize(self.fastmm, prompts)",
         ),
-        "sample through the engine": ReplaceElse(
+        when=SAMPLES_PADDED_BATCHES,
+    ),
+    Edit(
+        "sample through the engine",
+        ROLLOUT,
+        ReplaceElse(
             _VLLM_OR_TRANSFORMERS,
             "completion_ids, prompt_completion_ids = _fastmm.padded_batches.generate(self.fastmm, prompt_inputs)",
         ),
-        "know every end token": Replace(
+        when=SAMPLES_PADDED_BATCHES,
+    ),
+    Edit(
+        "know every end token",
+        ROLLOUT,
+        Replace(
             statement(ast.Assign, assigns("is_eos")),
             "is_eos = _fastmm.padded_batches.find_ends(self.fastmm, prompt_inputs, completion_ids)",
         ),
-        "reuse the sampled prompt": Before(
+        when=SAMPLES_PADDED_BATCHES,
+    ),
+    Edit(
+        "reuse the sampled prompt",
+        ROLLOUT,
+        Before(
             statement(ast.Assign, assigns("logits_to_keep")),
             "prompt_inputs = _fastmm.padded_batches.collect_rollout("
             "self.fastmm, prompt_inputs, prompts, completion_ids_list)",
         ),
-    }.items()
+        when=SAMPLES_PADDED_BATCHES,
+    ),
 )
 
 _REWARDS_AND_SCORING = (

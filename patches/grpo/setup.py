@@ -50,7 +50,7 @@ def switch_off_replaced_features(args: GRPOConfig | None) -> None:
 
 def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) -> PreTrainedModel:
     """Load a model that was given by name: of an Omni checkpoint the thinker alone, and a speech model at all."""
-    access = {key: options[key] for key in ("revision", "token") if key in options}
+    access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
     checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
     if checkpoint.is_speech:
         return _Architecture(checkpoint).from_pretrained(name, **{"dtype": torch.float32, **options})

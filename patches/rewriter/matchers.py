@@ -43,9 +43,13 @@ def statement(kind: type[ast.stmt], *matchers: Matcher) -> Matcher:
 
 
 def method(name: str, *matchers: Matcher) -> Matcher:
-    """The node holds a method called `name`, and all of `matchers` match that method."""
-    is_function = statement(ast.FunctionDef, *matchers)
-    return anywhere(lambda node: getattr(node, "name", None) == name and is_function(node))
+    """The node is a class with a method called `name`, and all of `matchers` match that method."""
+    matches = statement(ast.FunctionDef, *matchers)
+
+    def has_method(owner: ast.AST) -> bool:
+        return any(getattr(node, "name", None) == name and matches(node) for node in ast.iter_child_nodes(owner))
+
+    return has_method
 
 
 def not_(matcher: Matcher) -> Matcher:

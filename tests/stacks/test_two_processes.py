@@ -8,11 +8,18 @@ from support.processes import python
 
 
 @pytest.mark.slow
-def test_two_processes_end_with_the_weights_of_one(checkpoint, tmp_path):
+def test_two_processes_end_with_the_weights_of_one_and_say_each_thing_once(checkpoint, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    python(*launch, "-m", "support.two_processes", checkpoint("qwen2_5_vl"), tmp_path, GLOO_SOCKET_IFNAME="lo")
+    script = ["-m", "support.two_processes", checkpoint("qwen2_5_vl"), tmp_path]
+    printed = python(*launch, *script, GLOO_SOCKET_IFNAME="lo")
+    for message in ("before they connect", "from both", "from the second", "on one topic"):
+        assert printed.count(f"fastmm: A notice {message}") == 1, message
+    assert (
+        printed.count("on CPU in 2 processes") == printed.count("runs on the shared path") == len(two_processes.CASES)
+    )
+
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     for name, case in two_processes.CASES.items():

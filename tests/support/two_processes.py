@@ -9,6 +9,7 @@ import sys
 import torch
 
 from fastmm.engine.generation.sampler import Completion
+from fastmm.notices import warn_once
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, trainable
 
@@ -37,5 +38,12 @@ def run(folder, processes, **case):
 
 
 if __name__ == "__main__":
+    sys.stderr = sys.stdout  # for the test to read
+    rank = int(os.environ["RANK"])
+    warn_once("A notice before they connect.")
     results = {name: run(sys.argv[1], 2, **case) for name, case in CASES.items()}
-    torch.save(results, f"{sys.argv[2]}/{os.environ['RANK']}.pt")
+    warn_once("A notice from both.")
+    warn_once(f"A notice on one topic, with the number {rank}.", "topic")
+    if rank == 1:
+        warn_once("A notice from the second.")
+    torch.save(results, f"{sys.argv[2]}/{rank}.pt")
