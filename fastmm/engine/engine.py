@@ -27,9 +27,10 @@ from fastmm.engine.hf_fallback import forward_with_transformers, generate_with_t
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import PathSelector
 from fastmm.engine.phases import PREFILL, PhaseTracker
+from fastmm.engine.precision import precision
 from fastmm.engine.prefill import Prefix, prefill
 from fastmm.engine.scoring.batch import Scores, ScoringBatch
-from fastmm.engine.scoring.lm_head import batch_logprobs, precision
+from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
 from fastmm.models.structure import context_length
 from fastmm.notices import warn_once

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.scoring.lm_head import compute_dtype
+from fastmm.engine.precision import compute_dtype
 from fastmm.prompts.prompt import Prompt
 
 

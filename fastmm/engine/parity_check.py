@@ -12,8 +12,9 @@ from fastmm.engine.errors import NotShareable
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.precision import precision
 from fastmm.engine.prefill import Prefix, forward_long_row, prefill
-from fastmm.engine.scoring.lm_head import LMHead, precision
+from fastmm.engine.scoring.lm_head import LMHead
 from fastmm.engine.scoring.packed_forward import packed_forward
 from fastmm.notices import logger
 from fastmm.prompts.prompt import Prompt

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fastmm.engine.attention import causal_attention
 from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams, RecurrentForward
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.precision import compute_dtype
 from fastmm.engine.recurrent import StateCache
-from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.prompts.prompt import Prompt
 
 # An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -114,7 +115,9 @@ class RecurrentLayer:
             stack.enter_context(override_attr(self._convolution, "forward", convolve))
             # The causal-conv1d package would go around the convolution module, so it is switched off.
             if self._has_delta_rule:
-                rule = partial(_delta_rule, module.chunk_gated_delta_rule, module.recurrent_gated_delta_rule, states)
+                chunked = cast(DeltaRule, module.chunk_gated_delta_rule)
+                stepwise = cast(DeltaRule, module.recurrent_gated_delta_rule)
+                rule = partial(_delta_rule, chunked, stepwise, states)
                 stack.enter_context(override_attr(module, "chunk_gated_delta_rule", rule))
                 stack.enter_context(override_attr(module, "causal_conv1d_fn", None))
             else:

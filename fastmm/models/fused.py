@@ -7,6 +7,7 @@ the kernels cover what PEFT would do, and otherwise lets PEFT do it.
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from typing import cast
 
 import bitsandbytes as bnb
 import torch
@@ -14,8 +15,15 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fastmm.kernels.layer_ops import ACTIVATIONS
-from fastmm.kernels.lora import Adapter, Projection, project
-from fastmm.models.linear_layers import LinearLayer, active_adapters, base_layer, is_quantized, unsupported_feature
+from fastmm.kernels.lora import Projection, project
+from fastmm.models.linear_layers import (
+    LinearLayer,
+    active_adapters,
+    base_layer,
+    is_quantized,
+    lora_adapter,
+    unsupported_feature,
+)
 from fastmm.models.norms import RMSNormForward, install_rms_norm
 from fastmm.models.quantization import quantized_weight
 from fastmm.models.stacked_projection import GATE_AND_UP, MIXER_INPUTS, StackedProjection, find_stack
@@ -110,8 +118,9 @@ def _install_stacks(module: nn.Module) -> None:
         stack = _KernelProjection(layers)
         module.register_forward_hook(stack.after_parent_forward, always_call=True)
         for index, layer in enumerate(layers):
-            layer.forward.stack = stack
-            layer.forward.index = index
+            forward = cast(_LinearForward, layer.forward)
+            forward.stack = stack
+            forward.index = index
 
 
 def _install_gated_mlp(module: nn.Module) -> None:
@@ -158,8 +167,7 @@ def _as_projections(layers: Sequence[LinearLayer]) -> list[Projection] | None:
             return None
         adapter = None
         if names:
-            name = names[0]
-            adapter = Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+            adapter = lora_adapter(layer, names[0])
         base = base_layer(layer)
         projections.append(Projection(quantized_weight(base), base.bias, adapter))
     return projections

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -72,8 +72,8 @@ class CheckpointedLayers:
         with ExitStack() as stack:
             for layer in self.layers:
                 if layer.gradient_checkpointing:
-                    function = _CheckpointFunction.around(layer._gradient_checkpointing_func)
-                    function = replace(function, **changes)
+                    current = cast(LayerCall, layer._gradient_checkpointing_func)
+                    function = replace(_CheckpointFunction.around(current), **changes)
                     stack.enter_context(override_attr(layer, "_gradient_checkpointing_func", function))
             yield
 

@@ -7,6 +7,8 @@ import bitsandbytes as bnb
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from fastmm.kernels.lora import Adapter
+
 LinearLayer: TypeAlias = "LoraLayer | nn.Linear"  # bitsandbytes' layers are subclasses of `nn.Linear`
 
 
@@ -32,6 +34,11 @@ def active_adapters(layer: LinearLayer) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
+def lora_adapter(layer: LoraLayer, name: str) -> Adapter:
+    """Return the matrices and the scale of one of a layer's adapters."""
+    return Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+
+
 def unsupported_feature(layer: LinearLayer, adapters: Sequence[str]) -> str | None:
     """Name what makes the layer more than `x @ (W + scale * B @ A).T + frozen bias`, or return None if nothing does."""
     base = base_layer(layer)
@@ -43,12 +50,17 @@ def unsupported_feature(layer: LinearLayer, adapters: Sequence[str]) -> str | No
         return "a trained bias"
     if base.weight.is_meta or getattr(getattr(base, "_hf_hook", None), "offload", False):
         return "offloaded weights"
-    for name in adapters:
-        dropout = layer.lora_dropout[name]
-        if name in layer.lora_variant:
-            return "DoRA or another variant of LoRA"
-        if layer.lora_B[name].bias is not None:
-            return "a trained bias"
-        if dropout.training and getattr(dropout, "p", 0):
-            return "LoRA dropout"
+    if adapters:
+        return _unsupported_lora_feature(layer, adapters[0])
+    return None
+
+
+def _unsupported_lora_feature(layer: LoraLayer, name: str) -> str | None:
+    if name in layer.lora_variant:
+        return "DoRA or another variant of LoRA"
+    if layer.lora_B[name].bias is not None:
+        return "a trained bias"
+    dropout = layer.lora_dropout[name]
+    if dropout.training and getattr(dropout, "p", 0):
+        return "LoRA dropout"
     return None

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fastmm.engine.finite import bad_weights_error, damaged_weights
 from fastmm.engine.generation.sampler import Completion
-from fastmm.engine.scoring.lm_head import precision
 from fastmm.health.diagnosis import Diagnosis, Generation, Run
 from fastmm.patches.grpo.state import Rollout, RunState
 
@@ -59,7 +58,7 @@ def observe_logprobs(run: RunState, as_sampled: Sequence[Completion | None], log
         for sampled, scored in zip(completion.logprobs or (), scored_row, strict=False):
             if sampled is not None:  # vLLM gives None for a token that it could not score
                 pairs.append((sampled, scored))
-    run.diagnosis.compared(pairs, precision(run.policy.runner))
+    run.diagnosis.compared(pairs, run.policy.precision)
 
 
 def observe_gradients(run: RunState) -> None:

@@ -17,7 +17,14 @@ from torch.nn.functional import linear
 
 from fastmm.kernels.lora import dequantized, ops_for
 from fastmm.models import memory
-from fastmm.models.linear_layers import LinearLayer, active_adapters, base_layer, is_quantized, unsupported_feature
+from fastmm.models.linear_layers import (
+    LinearLayer,
+    active_adapters,
+    base_layer,
+    is_quantized,
+    lora_adapter,
+    unsupported_feature,
+)
 from fastmm.models.quantization import quantized_weight
 from fastmm.models.stacked_projection import GATE_AND_UP, MIXER_INPUTS, StackedProjection, find_stack
 from fastmm.models.structure import ModelStructure
@@ -136,9 +143,8 @@ def _merged_weight(layer: LinearLayer, dtype: torch.dtype) -> Tensor:
         weight = base.weight.detach().to(dtype)
     with torch.autocast(weight.device.type, enabled=False):
         for name in active_adapters(layer):
-            up = layer.lora_B[name].weight.float()
-            down = layer.lora_A[name].weight.float()
-            exact = torch.addmm(weight.float(), up, down, alpha=layer.scaling[name])
+            adapter = lora_adapter(layer, name)
+            exact = torch.addmm(weight.float(), adapter.up.float(), adapter.down.float(), alpha=adapter.scale)
             weight = stochastic_round(exact, dtype)
     return weight
 

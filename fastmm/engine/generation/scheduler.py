@@ -15,8 +15,8 @@ from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.phases import PREFILL, PhaseTracker
+from fastmm.engine.precision import compute_dtype
 from fastmm.engine.prefill import Prefix, prefill
-from fastmm.engine.scoring.lm_head import compute_dtype
 from fastmm.models import memory
 from fastmm.prompts.prompt import Prompt, runs
 
