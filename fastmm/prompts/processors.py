@@ -30,8 +30,8 @@ MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window 
 _COMPONENTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template", "tools", "documents"}
-# Without it, as on transformers 4, processors take a frame rate and not the time of each frame.
-_READS_FRAME_TIMES = hasattr(VideoMetadata, "sampled_fps")
+_READS_FRAME_TIMES = hasattr(VideoMetadata, "timestamps")
+_DERIVES_FRAME_RATE = hasattr(VideoMetadata, "sampled_fps")  # from those times. Otherwise Qwen2.5-VL must be told it.
 
 
 def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
@@ -59,8 +59,8 @@ def check_takes(processor: Processor, kind: str) -> None:
             f"The row holds {kind}, but {name} takes only {', '.join([*kinds, 'text'])}. "
             f"Use a model that takes {kind}, or remove it from the row."
         )
-    if kind != "image" and not _READS_FRAME_TIMES and not name.startswith("Qwen2_5_VL"):
-        raise RowError(f"On transformers 4, fastmm reads images, and Qwen2.5-VL's video. This {kind} needs 5.")
+    if kind == "video" and not _READS_FRAME_TIMES and not _takes_frame_rate(processor):
+        raise RowError(f"On this transformers, {name} cannot be told the times of frames. Upgrade to 4.56 or later.")
 
 
 def hears_video(processor: Processor) -> bool:
@@ -102,7 +102,7 @@ def process_conversation(
     if not _template_can_process(processor, clips, template):
         return process_text(processor, render(processor, messages, **template), parts, options)
     apply_template = _chat_template(_for_clips(processor, clips))
-    options = _call_options(clips, options)
+    options = _call_options(processor, clips, options)
     return apply_template(
         messages, **template, processor_kwargs=options, tokenize=True, return_dict=True, return_tensors="pt"
     )
@@ -111,7 +111,7 @@ def process_conversation(
 def process_text(processor: Processor, text: str, parts: Sequence[Decoded], options: Options) -> Features:
     """Process `text`, which is already rendered, with the media that its placeholders stand for."""
     clips = clips_of(parts)
-    arguments = _call_options(clips, options)
+    arguments = _call_options(processor, clips, options)
     bos = tokenizer_of(processor).bos_token
     if bos and text.startswith(bos):  # Gemma's tokenizer would add a second one, and shift the token_type_ids
         arguments["add_special_tokens"] = False
@@ -153,6 +153,11 @@ def _template_can_process(processor: ProcessorMixin, clips: Sequence[Clip], temp
     return template.keys() <= _TEMPLATE_ARGUMENTS
 
 
+def _takes_frame_rate(processor: Processor) -> bool:
+    """Return whether the model is told one rate for a video, as opposed to the time of each frame."""
+    return type(processor).__name__.startswith("Qwen2_5_VL")
+
+
 def _audio_defaults(processor: ProcessorMixin) -> Options:
     """Return the processor's default options for audio.
 
@@ -167,7 +172,7 @@ def _audio_defaults(processor: ProcessorMixin) -> Options:
     return {}
 
 
-def _call_options(clips: Sequence[Clip], given: Options) -> dict[str, Any]:
+def _call_options(processor: Processor, clips: Sequence[Clip], given: Options) -> dict[str, Any]:
     """Return the options that were given, with those that make the processor take the frames of `clips` as they are."""
     options = {**given, "return_tensors": "pt"}
     if not clips:
@@ -175,7 +180,7 @@ def _call_options(clips: Sequence[Clip], given: Options) -> dict[str, Any]:
     timing: dict[str, object] = {"do_sample_frames": False}
     if _READS_FRAME_TIMES:
         timing["video_metadata"] = [clip.metadata() for clip in clips]
-    else:
+    if not _DERIVES_FRAME_RATE and _takes_frame_rate(processor):
         timing["fps"] = [clip.fps for clip in clips]
 
     # Once there is a `videos_kwargs`, older releases silently ignore every video option outside it.

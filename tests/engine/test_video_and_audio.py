@@ -13,9 +13,9 @@ from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
 from support import oracle
 from support.data import picture, user
-from support.media import all_frames, all_samples, frames, tone, write_audio, write_video
+from support.media import HAS_FRAME_TIMES, all_frames, all_samples, frames, tone, write_audio, write_video
 from support.runs import load, make_trainer, one_step
-from support.tiny_models import V5, whole_omni
+from support.tiny_models import whole_omni
 
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
 WATCHING = [*OMNI, "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"]
@@ -42,10 +42,10 @@ def watching(video, sound=None):
         name, arguments = type(processor).__name__, {**options, "videos": [[video]], "return_tensors": "pt"}
         if "Qwen3VL" in name:  # it marks each pair of frames, and some releases would keep the template's markers too
             text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
-        if "Omni" in name:
+        if "Omni" in name or "Qwen2_5" in name:
             arguments["fps"] = 2.0
-        if not V5:
-            arguments = {"videos": [video], "fps": 2.0, "return_tensors": "pt"}
+        if not HAS_FRAME_TIMES:
+            del arguments["video_metadata"]
         if sound is None:
             return processor(text=[text], **arguments)
         if hasattr(processor, "replace_video_with_audio_token"):
@@ -68,6 +68,8 @@ def numbered(*rows):
 @pytest.mark.every_family
 @pytest.mark.parametrize("family", WATCHING)
 def test_video_files_and_arrays_beside_image_and_text_rows(checkpoint, film, family):
+    if family == "smolvlm" and not HAS_FRAME_TIMES:
+        pytest.skip("this transformers has no times for frames")
     array = frames(4, seed=1)
     inline = [user({"type": "video", "video": array}, "What happens?")]
     rows = numbered({"video": film}, {"prompt": inline}, {"images": [picture(0)]}, {})

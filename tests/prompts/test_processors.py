@@ -8,12 +8,13 @@ import pytest
 import torch
 import transformers as tf
 
+from fastmm import RowError
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
-from support import oracle, tiny_models
+from support import oracle
 from support.data import picture, user
-from support.media import frames, tone, write_video
+from support.media import HAS_FRAME_TIMES, frames, tone, write_video
 
 pytestmark = pytest.mark.every_family
 
@@ -78,7 +79,7 @@ def test_each_of_two_videos_keeps_its_own_frames_and_times(builder, family, opti
         assert f"user: {''.join(pairs[:3])}or{pairs[3]}?" in re.sub(r"(<\|video_pad\|>)+", "X", text)
 
 
-@pytest.mark.skipif(not tiny_models.V5, reason="SmolVLM's video needs transformers 5")
+@pytest.mark.skipif(not HAS_FRAME_TIMES, reason="this transformers has no times for frames")
 @TEMPLATE_OPTIONS
 def test_smolvlm_is_told_each_videos_own_length(builder, options):
     smolvlm = builder("smolvlm")
@@ -87,6 +88,15 @@ def test_smolvlm_is_told_each_videos_own_length(builder, options):
     assert re.findall(r"(\w+) frames from a (\S+)", text) == [("four", "0:00:08"), ("two", "0:00:02")]
     assert re.findall(r"Frame from 00:(\d+)", text) == ["00", "02", "04", "06", "00", "01"]
     assert prompt.media["pixel_values"].flatten(2).any(2).tolist() == [[True] * 4, [True, True, False, False]]
+
+
+def test_video_is_refused_only_where_its_times_would_be_lost(builder):
+    conversation = [user(video(2, fps=1), "?")]
+    if HAS_FRAME_TIMES:
+        assert builder("smolvlm").encode(conversation).tokens["video"] == 8
+    else:
+        with pytest.raises(RowError, match="cannot be told the times of frames"):
+            builder("smolvlm").encode(conversation)
 
 
 @pytest.mark.parametrize("family", QWEN)

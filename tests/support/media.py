@@ -4,8 +4,11 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from transformers.video_utils import VideoMetadata
 
 from support.data import picture
+
+HAS_FRAME_TIMES = hasattr(VideoMetadata, "timestamps")  # from transformers 4.56
 
 
 def tone(seconds, hertz=440.0, rate=16_000):
