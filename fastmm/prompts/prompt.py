@@ -45,7 +45,7 @@ class Prompt:
         ids = self.ids.to(device)
         if completion is not None:
             ids = torch.cat([ids, completion.to(device)])
-        inputs = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}
+        inputs: dict[str, Any] = {"input_ids": ids[None], "attention_mask": torch.ones_like(ids)[None]}
         for name, values in self.per_token_inputs.items():
             missing = max(0, len(ids) - len(values))
             rest = self.per_token_fill[name].expand(missing, *values.shape[1:])
