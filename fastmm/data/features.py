@@ -9,7 +9,7 @@ from datasets.features.features import FeatureType
 AnyDataset = TypeVar("AnyDataset", Dataset, IterableDataset)
 
 
-def without_decoding(dataset: AnyDataset, kinds: tuple[type, ...] = (Audio, Video)) -> AnyDataset:
+def without_decoding(dataset: AnyDataset, kinds: tuple[type[FeatureType], ...] = (Audio, Video)) -> AnyDataset:
     """Return the dataset with its columns of these kinds giving `{bytes, path}`. Decoding sound needs torchcodec."""
     for name, feature in (dataset.features or {}).items():
         item: FeatureType = getattr(feature, "feature", feature)  # a column may hold a list of media
