@@ -6,6 +6,7 @@ them. The models are tiny, so that the CPU can follow.
 
 import copy
 import tempfile
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -25,8 +26,8 @@ from support.data import image_rows
 
 FAMILIES = ("qwen3_vl", "qwen3_5")
 GROUP, NEW_TOKENS, BETA = 4, 6, 0.1
-# The relative error of the whole gradient. In fp32 the update is exact. In 16 bits, it has that dtype's rounding.
-BOUNDS = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.1}
+FP32_BOUND = 1e-4  # on the relative error of the whole gradient
+HALF_FACTOR = 2  # in 16 bits, the bound is this many times the error that plain transformers has in that dtype
 LOSS_SCALE = 2.0**10  # the scaler's default start may overflow, and a skipped step has no gradient to compare
 
 
@@ -66,12 +67,11 @@ def run(context: Context) -> None:
         if dtype == torch.float16:
             what += " with the scaler"
         with context.attempt(what):
-            error = _gradient_error(tiny_checkpoint(context, family), bits, dtype)
-            bound = BOUNDS[dtype]
-            context.add_verdict(what, "transformers in fp32", f"bound {bound:g}", f"error {error:.1e}", error < bound)
+            error, bound = _error_and_bound(tiny_checkpoint(context, family), bits, dtype)
+            context.add_verdict(what, "transformers in fp32", f"bound {bound:.1e}", f"error {error:.1e}", error < bound)
 
 
-def _gradient_error(folder: Path, bits: int | None, dtype: torch.dtype) -> float:
+def _error_and_bound(folder: Path, bits: int | None, dtype: torch.dtype) -> tuple[float, float]:
     require_triton_kernels(dtype)
     model, processor = load_with_lora(folder, bits, dtype, r=4, lora_alpha=4, use_gradient_checkpointing=True)
     rows, conversations = image_rows(2, 1)
@@ -97,10 +97,26 @@ def _gradient_error(folder: Path, bits: int | None, dtype: torch.dtype) -> float
     for number, completion, value in reward.samples:
         samples.append((oracle.encode(plain_processor, conversations[number]), completion, value))
     weighted_kl = getattr(args, "use_bias_correction_kl", False)
-    expected = oracle.gradient(
-        plain_policy, plain_reference, samples, group=GROUP, beta=BETA, row_length=NEW_TOKENS, weighted_kl=weighted_kl
+    plain_gradient = partial(
+        oracle.gradient, samples=samples, group=GROUP, beta=BETA, row_length=NEW_TOKENS, weighted_kl=weighted_kl
     )
-    return oracle.relative_error(recorder.gradients, expected)
+    expected = plain_gradient(plain_policy, plain_reference)
+    error = oracle.relative_error(recorder.gradients, expected)
+    if dtype == torch.float32:
+        return error, FP32_BOUND
+    with torch.autocast("cpu", dtype):
+        rounded = plain_gradient(_to_half(plain_policy, dtype), _to_half(plain_reference, dtype))
+    return error, HALF_FACTOR * oracle.relative_error(rounded, expected)
+
+
+def _to_half(model: PeftModel | transformers.PreTrainedModel, dtype: torch.dtype) -> nn.Module:
+    """Set a plain model up as mixed precision trains it: base weights in `dtype`, and LoRA and log-probs in fp32."""
+    model.zero_grad()
+    for name, weight in model.named_parameters():
+        if ".lora_" not in name:
+            weight.data = weight.data.to(dtype)
+    model.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits.float())
+    return model
 
 
 def _config(output: str, dtype: torch.dtype, prompts: int) -> GRPOConfig:
