@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastmm.engine.encoder_cache import EncoderCache
 from fastmm.models.gradient_checkpointing import CheckpointedLayers
+from fastmm.models.shared_kv import install_kv_sharing
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
 
@@ -30,6 +31,7 @@ class ModelRunner:
         self.structure = ModelStructure(model)
         self.encoder_cache = EncoderCache(self.structure)
         self._checkpointed = CheckpointedLayers(self.structure.base.modules())
+        install_kv_sharing(self.structure.decoder)
 
     @property
     def device(self) -> torch.device:

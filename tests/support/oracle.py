@@ -42,7 +42,8 @@ def row_logprobs(model, inputs, completion, temperature=1.0):
         inputs[name] = torch.cat([inputs[name], torch.full_like(tail, model.config.model_type == "paligemma")], 1)
     if (mask := inputs.get("cross_attention_mask")) is not None:
         inputs["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * len(completion)], 1)
-    logits = model(**inputs, use_cache=False).logits[0, -len(completion) - 1 : -1]
+    # Older releases of transformers run Gemma 3n as it was trained, with shared keys and values, only with a cache.
+    logits = model(**inputs, use_cache=model.config.model_type == "gemma3n").logits[0, -len(completion) - 1 : -1]
     return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
 
 
