@@ -44,7 +44,8 @@ def test_a_run_that_does_not_use_them_finishes(checkpoint, tmp_path, version, er
     assert len(about_torchao) == (version == "0.17.0")
     assert all(f"cannot be imported ({error}: undefined symbol)" in line for line in about_torchao)
     if not imported_first:
-        assert all(line.startswith("fastmm: ") for line in errors.splitlines()), errors
+        # Some stacks hold an old `kernels`, and transformers' request to upgrade it is one that a user can act on.
+        assert all(line.startswith("fastmm: ") or "upgrade kernels" in line for line in errors.splitlines()), errors
 
 
 @pytest.mark.every_family
