@@ -14,10 +14,13 @@ if TYPE_CHECKING:
 
 
 class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up for each message, because notebooks replace it."""
+    """Writes above any progress bar. It looks `sys.stderr` up for each message, because notebooks replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"fastmm: {record.getMessage()}", file=sys.stderr, flush=True)
+        from tqdm import tqdm
+
+        tqdm.write(f"fastmm: {record.getMessage()}", file=sys.stderr)
+        sys.stderr.flush()
 
 
 class _OneRank(logging.Filter):

@@ -92,18 +92,18 @@ def _named(model, *names):
 
 
 class Work:
-    """Counts what goes through a model's decoder and tower, with hooks of its own."""
+    """Counts what goes through a model's decoder and encoder, with hooks of its own."""
 
     def __init__(self, model):
         self.lengths = Counter()  # of what starts at position 0 -> rows
         self.trained_tokens = 0  # of completions, in passes with a graph
         self.encoder_calls = 0
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        decoder = _named(base, "language_model", "text_model") or base.base_model
+        decoder = _named(base, "language_model", "text_model") or getattr(base, "model", None) or base.base_model
         decoder.register_forward_hook(lambda _, __, kwargs, output: self._decoded(kwargs, output[0]), with_kwargs=True)
-        if (tower := _named(base, "visual", "vision_tower", "vision_model")) is not None:
-            # Hooks on the tower itself would also fire when its result comes from memory.
-            first = next(module for module in tower.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
+        if (encoder := _named(base, "visual", "vision_tower", "vision_model")) is not None:
+            # Hooks on the encoder itself would also fire when its result comes from memory.
+            first = next(module for module in encoder.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
             first.register_forward_hook(lambda *_: setattr(self, "encoder_calls", self.encoder_calls + 1))
 
     def _decoded(self, kwargs, hidden):
