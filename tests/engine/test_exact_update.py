@@ -223,7 +223,8 @@ def test_one_line_says_which_path_runs(checkpoint, said):
     make_trainer(
         *load(checkpoint("llava")), image_rows(0, 2)[0], max_steps=2, learning_rate=0.01, diagnose=False
     ).train()
-    assert len(said) == 1 and "shared path" in said[0]
+    summary, path = said
+    assert summary.startswith("GRPO on") and "shared path" in path
 
 
 def test_the_trainer_never_holds_tokens_by_vocabulary_logits(checkpoint, monkeypatch):
