@@ -16,7 +16,6 @@ from fastmm.health.report import Report
 from fastmm.health.trial import Example, try_reward
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.loader import FastModel
-from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.media_loader import MediaSettings
@@ -52,9 +51,9 @@ def check(
     if checkpoint.is_speech:
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
     processor = processor or checkpoint.load_processor()
-    budget = Budget(context_length(checkpoint.config), max_completion_length, max_prompt_length, max_seq_length)
-    builder = PromptBuilder(processor, placeholder_ids(checkpoint.config), MediaSettings(**media_settings), budget)
-    report = Report(budget)
+    budget = Budget(None, max_completion_length, max_prompt_length, max_seq_length)
+    builder = PromptBuilder.for_model(checkpoint.config, processor, MediaSettings(**media_settings), budget)
+    report = Report(builder.budget)
     try:
         rows = load_data(data, verify=False)
     except RowError as error:
