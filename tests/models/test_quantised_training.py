@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from fastmm import FastModel
+from fastmm.engine.generation import merged_weights
 from fastmm.kernels import layer_ops, lora
 from fastmm.models import fused, norms
 from support import oracle
@@ -68,6 +69,16 @@ def test_a_step_through_the_triton_kernels(checkpoint, monkeypatch):
     monkeypatch.setattr(layer_ops, "dequantize", None)
     model, tokenizer = load_4bit(checkpoint("llama"), use_gradient_checkpointing=False)
     assert_exact_beside_bitsandbytes(checkpoint("llama"), text_rows(1), model, tokenizer, per_device_train_batch_size=4)
+
+
+def test_an_8_bit_layer_is_merged_for_a_rollout_by_the_kernels_that_a_gpu_would_choose(checkpoint, monkeypatch):
+    model, _ = FastModel.from_pretrained(checkpoint("llama"), dtype=torch.float32, load_in_8bit=True)
+    layer = model.model.layers[0].mlp.down_proj
+    expected = torch.ones(1, layer.in_features) @ (layer.weight.data * layer.weight.SCB[:, None] / 127).T
+    monkeypatch.setattr(merged_weights, "ops_for", lambda x: lora.checked_ops(x.device, x.dtype))
+    assert lora.checked_ops(torch.device("cpu"), torch.float32) is lora.triton_ops()
+    merged = merged_weights.MergedProjection([layer], torch.float32)
+    torch.testing.assert_close(merged.multiply(torch.ones(1, layer.in_features)), expected)
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,8 @@ def _prepacks(weight: Tensor, dtype: torch.dtype) -> bool:
 def _merged_weight(layer: LinearLayer, dtype: torch.dtype) -> Tensor:
     base = base_layer(layer)
     if is_quantized(base):
-        weight = dequantized([quantized_weight(base)], dtype, ops_for(base.weight))
+        like_result = torch.empty(0, dtype=dtype, device=base.weight.device)
+        weight = dequantized([quantized_weight(base)], dtype, ops_for(like_result))
     else:
         weight = base.weight.detach().to(dtype)
     with torch.autocast(weight.device.type, enabled=False):
