@@ -1,1 +1,1 @@
-"""The only code that knows TRL's internals. `edits.py` lists what changes, and `seams.py` holds what it calls."""
+"""The only code that knows the inside of TRL. `grpo/hooks.py` shows a step, and `grpo/edits.py` lists what changes."""
