@@ -93,8 +93,8 @@ EVERY_FAMILY = "tests -m 'every_release or every_family'"
 
 STACKS = {
     **{release: Stack(libraries, release, FEW_CASES) for release, libraries in RELEASES.items()},
-    "0.20.0": Stack(V4_53, "0.20.0", ALL_CASES),
-    "0.24.0": Stack(V4_57, "0.24.0", ALL_CASES),
+    "0.20.0-all": Stack(V4_53, "0.20.0", ALL_CASES),
+    "0.24.0-all": Stack(V4_57, "0.24.0", ALL_CASES),
     "colab": Stack(COLAB, None, EVERY_FAMILY),
     "kaggle": Stack(KAGGLE, None, EVERY_FAMILY),
     "a40": Stack(V5_5, "1.0.0", EVERY_FAMILY),
@@ -102,7 +102,8 @@ STACKS = {
     "python-3.12": Stack(Libraries("python-3.12", "", python="3.12"), None, EVERY_FAMILY),
 }
 GROUPS = {
-    "ci": ["colab", "0.20.0", "0.24.0", "0.26.2", "0.29.1", "1.5.1", "1.14.2", "1.17.1"],  # 1.20 runs every test
+    # The main environment has 1.20, and runs every test.
+    "ci": ["colab", "0.20.0-all", "0.24.0-all", "0.26.2", "0.29.1", "1.5.1", "1.14.2", "1.17.1"],
     "releases": list(RELEASES),
     "users": ["colab", "kaggle", "a40", "python-3.10", "python-3.12"],
 }
@@ -163,7 +164,16 @@ def run(name, arguments, install_only):
     if install_only:
         return 0
     variables = {"PYTHONPATH": os.pathsep.join([*search_path, str(ROOT)]), "OMP_NUM_THREADS": "1", "FASTMM_STACK": name}
-    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(arguments or shlex.split(stack.tests))]
+    command = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *(arguments or shlex.split(stack.tests)),
+    ]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
     report = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]
     print(f"{name}, on {stack.libraries.name}:\n{report}", flush=True)
