@@ -11,7 +11,8 @@ ON_STACKS := PYTHONPATH=tests $(BIN)/python -m support.stacks
 PEERS := $(VENV)-peers
 MAKERS := $(VENV)-makers
 
-.PHONY: install demo test test-latest test-stacks test-releases test-users espeak quick lint benchmark gpu-check
+.PHONY: install install-stacks demo test test-latest test-stacks test-releases test-users espeak quick lint benchmark
+.PHONY: gpu-wheels gpu-check
 
 install: $(INSTALLED)
 
@@ -35,7 +36,13 @@ $(VENV)-%/.installed: tests/stacks/%.txt $(INSTALLED)
 $(PEERS)/.installed: ALONE := unsloth_zoo
 $(MAKERS)/.installed: ALONE := qwen-tts==0.1.1
 
-test: test-latest test-stacks
+# The other stacks download while the first tests run.
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 install-stacks test-latest
+	$(MAKE) test-stacks
+
+install-stacks: $(INSTALLED)
+	$(ON_STACKS) --install-only ci
 
 test-latest: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak
 	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
@@ -78,7 +85,6 @@ benchmark: $(INSTALLED) $(MAKERS)/.installed
 
 # For a GPU machine with no network: see docs/gpu-check.md.
 WHEELS ?= .wheels
-.PHONY: gpu-wheels
 gpu-wheels: $(INSTALLED)
 	$(BIN)/python benchmarks/gpu_wheels.py $(WHEELS) $(ARGS)
 

@@ -39,6 +39,12 @@ def checkpoint(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def no_mixed_precision_from_earlier_tests():
+    """transformers 4 keeps the choice in the environment, where it is the default of all later arguments."""
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
+
+
 @pytest.fixture
 def said():
     """Everything that fastmm tells its user during the test."""

@@ -72,7 +72,7 @@ def omni(checkpoint):
 
 def test_a_healthy_omni_run_prints_no_diagnosis(omni, film_rows, said):
     run(*omni, film_rows, said, use_audio_in_video=True, loss_type="grpo")  # whose loss is 0 while it learns
-    assert len(said) == 1 and "shared path" in said[0]
+    assert len(said) == 2 and said[0].startswith("GRPO on") and "shared path" in said[1]
 
 
 def test_too_many_video_tokens(omni, film_rows, said):

@@ -170,6 +170,8 @@ def run(name, arguments, install_only):
         "pytest",
         "-q",
         "--tb=short",
+        "--show-capture=no",
+        "--disable-warnings",
         "-p",
         "no:cacheprovider",
         *(arguments or shlex.split(stack.tests)),
