@@ -164,18 +164,8 @@ def run(name, arguments, install_only):
     if install_only:
         return 0
     variables = {"PYTHONPATH": os.pathsep.join([*search_path, str(ROOT)]), "OMP_NUM_THREADS": "1", "FASTMM_STACK": name}
-    command = [
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--show-capture=no",
-        "--disable-warnings",
-        "-p",
-        "no:cacheprovider",
-        *(arguments or shlex.split(stack.tests)),
-    ]
+    options = shlex.split("-q --tb=short --show-capture=no --disable-warnings -p no:cacheprovider")
+    command = [python, "-m", "pytest", *options, *(arguments or shlex.split(stack.tests))]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
     report = done.stdout + done.stderr if done.returncode else done.stdout.splitlines()[-1]
     print(f"{name}, on {stack.libraries.name}:\n{report}", flush=True)
