@@ -24,6 +24,7 @@ PATCHES = {
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl": "compat.mrope_mask.patch",
     "transformers.models.glm4v.modeling_glm4v": "compat.mrope_mask.patch",
     "peft": "compat.torchao.patch",
+    "peft.utils.transformers_weight_conversion": "compat.expert_adapters.patch",
     "unsloth": "compat.unsloth.imported_later",
 }
 

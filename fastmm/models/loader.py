@@ -17,6 +17,7 @@ from fastmm.models.fused import install_kernels
 from fastmm.models.gradient_checkpointing import checkpointing_setting, set_checkpointing
 from fastmm.models.lora import Parts, choose_targets
 from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable, skip_media_and_head
+from fastmm.models.quiet import ignore_pefts_deprecations
 from fastmm.models.shared_kv import install_kv_sharing
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
@@ -96,6 +97,7 @@ class FastModel:
         model.max_seq_length = max_seq_length
         model.fastmm_full_finetuning = full_finetuning
         model.fastmm_source = checkpoint
+        ignore_pefts_deprecations()
         hardware.avoid_quadratic_attention()
         keep_weights_trainable(model)
         install_kv_sharing(ModelStructure(model).decoder)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -35,6 +36,11 @@ def load_config_quietly(load: Callable[[], PretrainedConfig]) -> PretrainedConfi
         if vocab_size == getattr(config.get_text_config(), "vocab_size", vocab_size):
             logger.handle(record)
     return config
+
+
+def ignore_pefts_deprecations() -> None:
+    """An older PEFT reads a property that transformers has renamed, each time that it wraps a model."""
+    warnings.filterwarnings("ignore", "`is_gradient_checkpointing` is deprecated", FutureWarning)
 
 
 @contextmanager

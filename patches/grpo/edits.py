@@ -277,10 +277,11 @@ _PADDED_BATCHES = (
 
 _REWARDS_AND_SCORING = (
     Edit(
-        "log speech by its length",
+        "log speech by its sentence and its length",
         ROLLOUT,
         Before(
             statement(ast.Assign, calls(REWARDS)),
+            "prompts_text = _fastmm.speech.texts_to_log(self.fastmm.trl, prompts, prompts_text)\n"
             "completions_text = _fastmm.speech.texts_to_log(self.fastmm.trl, completions, completions_text)",
         ),
         when=method(ROLLOUT, assigns("completions_text")),

@@ -24,7 +24,7 @@ from fastmm.patches.grpo.failures import saving_on_error
 from fastmm.patches.grpo.prompt_lookup import Images
 from fastmm.patches.grpo.rows import Messages
 from fastmm.patches.grpo.state import SAMPLES, Rollout, RunState, Sample, Tokenized, TokenScores, Turn, holds_samples
-from fastmm.patches.grpo.token_ids import CompletionIds, PromptIds, completion_of
+from fastmm.patches.grpo.token_ids import CompletionIds, completion_of, ids_for_trl
 from fastmm.patches.grpo.trl_adapter import Batch
 from fastmm.scoped import override_attr
 
@@ -77,8 +77,7 @@ def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
 def tokenize(run: RunState, prompts: Sequence[Messages]) -> Tokenized:
     tools = run.trl.tools_of_rows(len(prompts))
     found = prompt_lookup.from_messages(run.row_loader, run.rows, prompts, tools)
-    prompt_ids = [PromptIds(prompt.ids.tolist(), prompt) for prompt in found]
-    return Tokenized(prompt_ids, prompt_lookup.images_of(found))
+    return Tokenized(list(map(ids_for_trl, found)), prompt_lookup.images_of(found))
 
 
 # 4. The engine prefills each prompt once, and decodes its group. After a tool call, TRL comes back here.

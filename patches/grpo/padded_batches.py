@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fastmm.patches.grpo import hooks
 from fastmm.patches.grpo.rows import Messages
 from fastmm.patches.grpo.state import RunState
-from fastmm.patches.grpo.token_ids import PromptIds
+from fastmm.patches.grpo.token_ids import PromptIds, ids_for_trl
 from fastmm.patches.grpo.trl_adapter import Batch
 
 # Entries that fastmm adds to the processor's batch, and that TRL does not look at.
@@ -55,7 +55,7 @@ def collect_rollout(
 
 
 def _prompt_ids(batch: Batch) -> list[PromptIds]:
-    return [PromptIds(prompt.ids.tolist(), prompt) for prompt in batch[_PROMPTS]]
+    return list(map(ids_for_trl, batch[_PROMPTS]))
 
 
 def _padded(rows: Sequence[Sequence[int]], value: int, side: str) -> Tensor:

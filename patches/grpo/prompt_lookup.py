@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from fastmm.media.sources import describe
 from fastmm.patches.grpo.rows import LoadedRow, Messages, RowLoader
-from fastmm.patches.grpo.token_ids import prompt_of
+from fastmm.patches.grpo.token_ids import ids_for_trl, prompt_of
 from fastmm.patches.grpo.trl_adapter import Tools
 from fastmm.prompts import messages
 from fastmm.prompts.builder import PromptBuilder
@@ -93,7 +93,7 @@ def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
     texts = []
     for row in rows:
         assert row.prompt is not None  # those releases have no environments
-        texts.append(loader.trl.tokenizer.decode(row.prompt.ids, skip_special_tokens=not loader.trl.uses_vllm))
+        texts.append(loader.trl.tokenizer.decode(ids_for_trl(row.prompt), skip_special_tokens=not loader.trl.uses_vllm))
     return texts
 
 

@@ -65,9 +65,9 @@ def listen(structure: ModelStructure, completions: Sequence[Completion], texts: 
     return {"waveforms": waveforms, "sample_rate": sample_rate}
 
 
-def texts_to_log(trl: TrlAdapter, completions: list[Any], decoded: list[str]) -> list[Any]:
-    """For releases that decode the tokens once more for their logs. `listen` puts only `completions` right."""
-    return completions if ModelStructure(trl.model).frames else decoded
+def texts_to_log(trl: TrlAdapter, given_to_rewards: list[Any], decoded: list[str]) -> list[Any]:
+    """For releases that decode the tokens once more for their logs. A speech model's codes are no words."""
+    return given_to_rewards if ModelStructure(trl.model).frames else decoded
 
 
 def padded_frames(completions: Sequence[Completion], tokens: Tensor, lengths: Sequence[int]) -> Tensor:

@@ -30,6 +30,11 @@ class CompletionIds(_TokenIds):
         self.completion = completion
 
 
+def ids_for_trl(prompt: Prompt) -> PromptIds:
+    """TRL decodes these for its logs. A speech prompt has negative ids where it has no code, and those would fail."""
+    return PromptIds(prompt.ids.clamp(min=0).tolist(), prompt)
+
+
 def prompt_of(ids: list[int]) -> Prompt | None:
     """None for ids that vLLM or a `rollout_func` made."""
     return ids.prompt if isinstance(ids, PromptIds) else None

@@ -6,8 +6,7 @@ import pytest
 import torch
 import transformers
 from datasets import Dataset
-from trl import GRPOTrainer
-from trl.chat_template_utils import qwen3_vl_chat_template
+from trl import GRPOTrainer, chat_template_utils
 
 from fastmm import FastLanguageModel, RowError
 from fastmm.engine.engine import Engine
@@ -62,7 +61,7 @@ def test_a_tool_call_continues_and_trains_with_the_rows_images(checkpoint, monke
         return [{"type": "image", "image": picture(9)}] if returns_image else "closer"
 
     model, processor = load(checkpoint("qwen3_vl"))
-    processor.chat_template = qwen3_vl_chat_template
+    processor.chat_template = chat_template_utils.qwen3_vl_chat_template
     call = processor.tokenizer.encode('<tool_call>\n{"name": "zoom", "arguments": {}}\n</tool_call><|im_end|>')
     sample, turns = Engine.generate, []
 
@@ -116,7 +115,7 @@ def test_an_environment_adds_its_observation_to_the_rows_images(checkpoint):
             return "done"
 
     model, processor = load(checkpoint("qwen3_vl"))
-    processor.chat_template = qwen3_vl_chat_template
+    processor.chat_template = chat_template_utils.qwen3_vl_chat_template
     trainer = make_trainer(model, processor, image_rows(2)[0], extra={"environment_factory": Room})
     trainer.train()
     (prompt,) = set(trainer.fastmm.rollout.prompts)

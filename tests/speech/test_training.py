@@ -147,6 +147,7 @@ def test_the_update_equals_a_plain_computation_one_row_at_a_time(speech_checkpoi
         samples = [(prompt, done.frames, value) for prompt, done, value in seen]
         expected = oracle.gradient(policy, reference, samples, group=4, beta=0.1, temperature=0.8)
     assert oracle.relative_error(change, expected) < 1e-4 and expected.keys() == change.keys()
+    assert trainer._logs["prompt"][0] == SENTENCES[0] and trainer._logs["completion"][0].endswith("s of speech)")
     assert trainer.fastmm.policy.path == "shared" and len({len(frames) for _, frames, _ in samples}) > 1
     assert reads.count(len(seen[-1][0])) <= 3 and len(voices) == 1  # sampling, the reference, the policy
 

@@ -95,6 +95,7 @@ STACKS = {
     **{release: Stack(libraries, release, FEW_CASES) for release, libraries in RELEASES.items()},
     "0.20.0-all": Stack(V4_53, "0.20.0", ALL_CASES),
     "0.24.0-all": Stack(V4_57, "0.24.0", ALL_CASES),
+    "1.14.2-speech": Stack(V5_15, "1.14.2", "tests/stacks tests/speech -m 'every_release or every_family'"),
     "colab": Stack(COLAB, None, EVERY_FAMILY),
     "kaggle": Stack(KAGGLE, None, EVERY_FAMILY),
     "a40": Stack(V5_5, "1.0.0", EVERY_FAMILY),
@@ -103,7 +104,7 @@ STACKS = {
 }
 GROUPS = {
     # The main environment has 1.20, and runs every test.
-    "ci": ["colab", "0.20.0-all", "0.24.0-all", "0.26.2", "0.29.1", "1.5.1", "1.14.2", "1.17.1"],
+    "ci": ["colab", "0.20.0-all", "0.24.0-all", "0.26.2", "0.29.1", "1.5.1", "1.14.2-speech", "1.17.1"],
     "releases": list(RELEASES),
     "users": ["colab", "kaggle", "a40", "python-3.10", "python-3.12"],
 }
