@@ -145,7 +145,8 @@ def test_the_update_equals_a_plain_computation_one_row_at_a_time(speech_checkpoi
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(oracle, "row_logprobs", plain_logprobs)
         samples = [(prompt, done.frames, value) for prompt, done, value in seen]
-        expected = oracle.gradient(policy, reference, samples, group=4, beta=0.1, temperature=0.8)
+        loss = {"beta": 0.1, "weighted_kl": getattr(trainer.args, "use_bias_correction_kl", False)}
+        expected = oracle.gradient(policy, reference, samples, group=4, temperature=0.8, **loss)
     assert oracle.relative_error(change, expected) < 1e-4 and expected.keys() == change.keys()
     assert trainer._logs["prompt"][0] == SENTENCES[0] and trainer._logs["completion"][0].endswith("s of speech)")
     assert trainer.fastmm.policy.path == "shared" and len({len(frames) for _, frames, _ in samples}) > 1

@@ -98,7 +98,8 @@ STACKS = {
     "1.14.2-speech": Stack(V5_15, "1.14.2", "tests/stacks tests/speech -m 'every_release or every_family'"),
     "colab": Stack(COLAB, None, EVERY_FAMILY),
     "kaggle": Stack(KAGGLE, None, EVERY_FAMILY),
-    "a40": Stack(V5_5, "1.0.0", EVERY_FAMILY),
+    # Not a notebook's runtime. In a notebook, its transformers cannot evaluate before it trains.
+    "a40": Stack(V5_5, "1.0.0", f"{EVERY_FAMILY} --ignore tests/test_notebooks.py"),
     "python-3.10": Stack(Libraries("python-3.10", "", python="3.10"), None, EVERY_FAMILY),
     "python-3.12": Stack(Libraries("python-3.12", "", python="3.12"), None, EVERY_FAMILY),
 }
