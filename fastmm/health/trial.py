@@ -16,6 +16,7 @@ from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
 from fastmm.health.report import Report
 from fastmm.health.rewards import RewardError, as_rewards, varies
+from fastmm.prompts.processors import tokenizer_of
 from fastmm.prompts.prompt import Prompt
 from fastmm.stack import Processor
 
@@ -39,7 +40,7 @@ def try_reward(
 ) -> None:
     """Sample a group for each example, and add to `report` whether its rewards vary."""
     name = getattr(reward, "__name__", type(reward).__name__)
-    tokenizer = getattr(processor, "tokenizer", processor)
+    tokenizer = tokenizer_of(processor)
     engine = Engine(model)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     sampling = sampling_params(model, settings, end_tokens(model, tokenizer))

@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fastmm.engine.generation.sampling_params import end_tokens
 from fastmm.models.structure import ModelStructure
+from fastmm.prompts.processors import tokenizer_of
 from fastmm.stack import Processor, checkpointing_field
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class TrlAdapter:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        return getattr(self.processor, "tokenizer", self.processor)
+        return tokenizer_of(self.processor)
 
     @property
     def sharding(self) -> str | None:
