@@ -3,7 +3,8 @@
     python benchmarks/gpu_wheels.py FOLDER [--python 3.12] [--cuda 13.0] [--also REQUIREMENT ...]
 
 The machine is x86-64 Linux with the packages in `ON_THE_MACHINE`. The folder gets every other dependency in
-pyproject.toml, and theirs in turn.
+pyproject.toml, and theirs in turn. Its subfolder `unsloth` gets Unsloth and the TRL that it runs on, which only
+Unsloth's side of a comparison imports.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Callable
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
@@ -30,6 +32,9 @@ ON_THE_MACHINE = {
 }
 NOT_IMPORTED = {"docopt"}  # only num2words' command uses it, and it has no wheel
 PINNED = ["datasets==4.8.4"]  # rehearsed with transformers 5.17 and its hub client
+# Without their dependencies. The others that they list are on the machine or in the kit, or serve what the check does
+# not use: vLLM, Unsloth's command, its text-only models (xformers), and other quantisations (torchao).
+UNSLOTH = ["unsloth==2026.10.9", "unsloth_zoo==2026.12.13", "trl==1.15.0", "msgspec"]
 PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 36))]
 
 
@@ -68,13 +73,24 @@ def requirements_of(wheel: Path) -> list[str]:
 def drop_other_builds(wheel: Path, cuda: str) -> None:
     """bitsandbytes has a library for each CUDA and ROCm release. Keep the machine's and the CPU's."""
     wanted = f"bitsandbytes/libbitsandbytes_cuda{cuda.replace('.', '')}.so"
-    kept = {}
     with zipfile.ZipFile(wheel) as archive:
         if wanted not in archive.namelist():
             sys.exit(f"{wheel.name} has no build for CUDA {cuda}. Give --cuda as the machine's torch.version.cuda.")
-        for name in archive.namelist():
-            if name == wanted or name.endswith("_cpu.so") or not name.endswith(".so"):
-                kept[name] = archive.read(name)
+    keep_files(wheel, lambda name: name == wanted or name.endswith("_cpu.so") or not name.endswith(".so"))
+
+
+def collect_unsloth(folder: Path, python: str) -> None:
+    """Download Unsloth's packages. Most of its own wheel is `studio`, a web application, which is left out."""
+    folder.mkdir()
+    for requirement in UNSLOTH:
+        download(requirement, folder, python)
+    keep_files(next(folder.glob("unsloth-*.whl")), lambda name: not name.startswith("studio/"))
+
+
+def keep_files(wheel: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Rewrite a wheel with only the files that `is_wanted` accepts."""
+    with zipfile.ZipFile(wheel) as archive:
+        kept = {name: archive.read(name) for name in archive.namelist() if is_wanted(name)}
     with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in kept.items():
             archive.writestr(name, content)
@@ -89,17 +105,18 @@ def main() -> None:
     options = parser.parse_args()
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
 
-    options.folder.mkdir(parents=True, exist_ok=True)
+    (options.folder / "unsloth").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.folder) as temporary:
         fresh = Path(temporary)
         collect([*options.also, *PINNED, *dependencies], fresh, options.python)
         drop_other_builds(next(fresh.glob("bitsandbytes-*.whl")), options.cuda)
-        for wheel in options.folder.glob("*.whl"):
+        collect_unsloth(fresh / "unsloth", options.python)
+        for wheel in [*options.folder.glob("*.whl"), *options.folder.glob("unsloth/*.whl")]:
             wheel.unlink()
         size = 0
-        for wheel in sorted(fresh.iterdir()):
+        for wheel in sorted(fresh.rglob("*.whl")):
             size += wheel.stat().st_size
-            print(wheel.rename(options.folder / wheel.name))
+            print(wheel.rename(options.folder / wheel.relative_to(fresh)))
     print(f"{size / 2**20:.1f} MiB")
     if size > MAX_BYTES:
         sys.exit(f"That is over {MAX_BYTES >> 20} MiB. Leave something out of --also.")

@@ -64,6 +64,11 @@ def peak_bytes() -> int:
     return 1024 * int(kibibytes)
 
 
+def peak_reserved_bytes() -> int:
+    """The most GPU memory that the allocator held, which includes the pools of CUDA graphs. It is 0 on a CPU."""
+    return torch.cuda.max_memory_reserved() if DEVICE == "cuda" else 0
+
+
 def reset_peak() -> int:
     """Let `peak_bytes` start again from what is in use now, and return that."""
     if DEVICE == "cuda":
@@ -82,8 +87,8 @@ def release_memory() -> None:
 def cap_gpu_memory(cap: int) -> None:
     """Make this process behave as on a card of `cap` bytes. It does nothing on a CPU or on a smaller card.
 
-    The allocator enforces the cap. fastmm plans its checkpointing and its batches from `mem_get_info`, so that
-    reports the smaller card too.
+    The allocator enforces the cap. fastmm and Unsloth plan their memory from what PyTorch says about the card, so each
+    of those answers describes the smaller card too.
     """
     if DEVICE == "cpu":
         return
@@ -98,6 +103,11 @@ def cap_gpu_memory(cap: int) -> None:
         return min(free, cap - torch.cuda.memory_reserved(device)), cap
 
     torch.cuda.mem_get_info = capped_info
+    # Unsloth multiplies the total by this fraction, which would apply the cap twice.
+    torch.cuda.get_per_process_memory_fraction = lambda device=None: 1.0
+    # Unsloth moves the embeddings to the host if they take a large share of this.
+    properties_class = type(torch.cuda.get_device_properties(0))
+    properties_class.total_memory = property(lambda _: cap)
 
 
 def machine() -> str:

@@ -20,11 +20,13 @@ PHASES = ("media", "encode", "rollout", "reward", "reference", "policy")
 
 @dataclass(frozen=True)
 class StepResult:
-    """What one side measured on one workload. All but `first` and `peak` are over the steps after the first."""
+    """What one side measured on one workload. The averages are over the steps after the first."""
 
     first: float  # seconds
-    step: float  # seconds
+    later: list[float]  # seconds
+    step: float  # their average
     peak: int  # bytes
+    peak_reserved: int  # bytes
     phases: dict[str, float]  # seconds
     zero_variance_share: float  # of the groups
     tokens: float  # in a completion

@@ -22,9 +22,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 import transformers
-from measure import DEVICE, cap_gpu_memory, in_own_process, machine, peak_bytes, synchronize, table
+from measure import DEVICE, cap_gpu_memory, in_own_process, machine, peak_bytes, peak_reserved_bytes, synchronize, table
 from phases import PHASES, StepResult, StockPhaseTimer, draw
 from PIL import Image, ImageOps
+from profiles import StepProfiler
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 from zoom_tool import Zoom, force_calls, let_stock_run
 
@@ -34,7 +35,8 @@ Conversation: TypeAlias = list[dict[str, str]]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDES = ("stock", "fastmm")
-RELEASE = "193cf69"
+RANK = 16
+RELEASE = "ed22be7"
 QUESTIONS = (
     "Describe what differs between the pictures.",
     "Which colour is the most common?",
@@ -80,9 +82,10 @@ WORKLOADS = {
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """What both sides load: an adapter, and the quantisation of the model under it."""
+    """What every side loads: an adapter, and the quantisation of the model under it."""
 
     folder: Path
+    targets: list[str]  # the full names of the layers that it adapts
     quantization: dict[str, Any] | None
 
 
@@ -90,11 +93,13 @@ class Stopwatch(transformers.TrainerCallback):
     """Times each step from the end of the one before, so that loading the data counts, and the first from now."""
 
     def __init__(self) -> None:
+        self.peaks: list[tuple[int, int]] = []  # the bytes allocated and reserved, up to the end of each step
         self._times = [time.perf_counter()]
 
     def _note_time(self, *args: object, **kwargs: object) -> None:
         synchronize()
         self._times.append(time.perf_counter())
+        self.peaks.append((peak_bytes(), peak_reserved_bytes()))
 
     on_step_end = _note_time
 
@@ -172,13 +177,27 @@ def reward(completions: list[Conversation], answer: list[str] | None = None, **_
 
 
 def save_adapter(workload: Workload, folder: Path) -> SavedAdapter:
-    from fastmm import FastModel
+    """Save a new adapter on the layers that fastmm chooses. The model's own weights are not read."""
+    from peft import PeftModel
+    from peft.tuners.lora import LoraLayer
 
-    model, _ = FastModel.from_pretrained(workload.model, dtype=workload.dtype, load_in_4bit=workload.four_bit)
-    FastModel.get_peft_model(model, r=16, finetune_vision_layers=workload.train_encoder).save_pretrained(folder)
-    if workload.four_bit:
-        return SavedAdapter(folder, model.config.quantization_config.to_dict())
-    return SavedAdapter(folder, None)
+    from fastmm import FastModel
+    from fastmm.models.checkpoint import Checkpoint, Location
+    from fastmm.models.quantization import choose_quantization
+
+    checkpoint = Checkpoint.find(Location(workload.model, {}), trust_remote_code=False)
+    model = FastModel.get_peft_model(checkpoint.skeleton(), r=RANK, finetune_vision_layers=workload.train_encoder)
+    torch.manual_seed(0)
+    targets = []
+    for name, layer in model.get_base_model().named_modules():
+        if isinstance(layer, LoraLayer):
+            layer.lora_A.to_empty(device="cpu")
+            layer.lora_B.to_empty(device="cpu")
+            layer.reset_lora_parameters("default", init_lora_weights=True)
+            targets.append(name)
+    PeftModel.save_pretrained(model, folder, save_embedding_layers=False)  # fastmm's own method needs a loaded model
+    quantization = choose_quantization(checkpoint, None, 4 if workload.four_bit else None, workload.dtype)
+    return SavedAdapter(folder, targets, quantization.to_dict() if quantization else None)
 
 
 def load_fastmm(workload: Workload, adapter: SavedAdapter) -> tuple[torch.nn.Module, Processor]:
@@ -202,6 +221,40 @@ def load_stock(workload: Workload, adapter: SavedAdapter) -> tuple[torch.nn.Modu
     return PeftModel.from_pretrained(model, adapter.folder, is_trainable=True), processor
 
 
+def load_unsloth(workload: Workload, adapter: SavedAdapter) -> tuple[torch.nn.Module, Processor]:
+    """Load as Unsloth's vision notebooks do. The process must have imported unsloth before transformers."""
+    from peft import load_peft_weights, set_peft_model_state_dict
+    from peft.tuners.lora import LoraLayer
+    from unsloth import FastVisionModel
+
+    model, processor = FastVisionModel.from_pretrained(
+        workload.model, dtype=workload.dtype, load_in_4bit=workload.four_bit, use_gradient_checkpointing="unsloth"
+    )
+    if adapter.quantization:
+        check_quantized_layers(model, adapter.quantization["llm_int8_skip_modules"])
+    model = FastVisionModel.get_peft_model(
+        model, r=RANK, lora_alpha=RANK, target_modules=adapter.targets, use_gradient_checkpointing="unsloth"
+    )
+    adapted = {name for name, layer in model.get_base_model().named_modules() if isinstance(layer, LoraLayer)}
+    assert adapted == set(adapter.targets), f"LoRA differs from fastmm's in {sorted(adapted ^ set(adapter.targets))}"
+    set_peft_model_state_dict(model, load_peft_weights(str(adapter.folder), device="cpu"))
+    return model, processor
+
+
+def check_quantized_layers(model: torch.nn.Module, skipped: Sequence[str]) -> None:
+    """Assert that the 4-bit layers are exactly the linear layers outside the modules that fastmm skips."""
+    from bitsandbytes.nn import Linear4bit
+
+    prefixes = tuple(f"{name}." for name in skipped)
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            is_skipped = f"{name}.".startswith(prefixes)
+            assert isinstance(layer, Linear4bit) != is_skipped, f"{name} is not quantised as on fastmm's side"
+
+
+LOADERS = {"fastmm": load_fastmm, "release": load_fastmm, "stock": load_stock, "unsloth": load_unsloth}
+
+
 def compare(workload: Workload, steps: int, sides: Sequence[str] = SIDES) -> dict[str, StepResult]:
     """Train each side for `1 + steps` steps, in a process of its own."""
     results = {}
@@ -219,19 +272,31 @@ def check_out(commit: str, folder: Path) -> str:
     return str(folder)
 
 
-def train(side: str, workload: Workload, adapter: SavedAdapter, steps: int) -> StepResult:
+def train(
+    side: str,
+    workload: Workload,
+    adapter: SavedAdapter,
+    steps: int,
+    profile: Path | None = None,
+    callbacks: Sequence[transformers.TrainerCallback] = (),
+) -> StepResult:
+    """Train one side for `1 + steps` steps. With `profile`, further untimed steps are profiled into that file."""
     if workload.memory_cap:
         cap_gpu_memory(workload.memory_cap)
+    release_source = adapter.folder / "source"
     if side == "release":
-        sys.path.insert(0, check_out(RELEASE, adapter.folder / "source"))
-    model, processor = (load_stock if side == "stock" else load_fastmm)(workload, adapter)
+        sys.path.insert(0, check_out(RELEASE, release_source))
+    model, processor = LOADERS[side](workload, adapter)
     if workload.images:
         processor.image_processor.do_image_splitting = False
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     settings: dict[str, Any] = {"max_completion_length": workload.new_tokens, **workload.settings}
-    generation = {} if workload.natural else {"min_new_tokens": workload.new_tokens}
+    generation: dict[str, Any] = {} if workload.natural else {"min_new_tokens": workload.new_tokens}
+    if side == "unsloth":  # its TRL lets random weights sample these, which scoring would then take for an image
+        generation["suppress_tokens"] = [model.config.image_token_id, model.config.video_token_id]
+    all_steps = 1 + steps + (StepProfiler.STEPS if profile else 0)
     environment = {}
     if workload.calls:
         force_calls(processor, workload.images)
@@ -242,7 +307,7 @@ def train(side: str, workload: Workload, adapter: SavedAdapter, steps: int) -> S
         settings.update(max_completion_length=512, max_tool_calling_iterations=workload.calls)
     args = GRPOConfig(
         str(adapter.folder / side),
-        max_steps=1 + steps,
+        max_steps=all_steps,
         num_generations=workload.group,
         per_device_train_batch_size=workload.batch,
         gradient_accumulation_steps=workload.questions * workload.group // workload.batch,
@@ -257,42 +322,61 @@ def train(side: str, workload: Workload, adapter: SavedAdapter, steps: int) -> S
         save_strategy="no",
         **settings,
     )
-    data = Dataset.from_list(make_rows(workload, 1 + steps, processor))
-    stopwatch, counter = callbacks = Stopwatch(), TokenCounter(model)
+    data = Dataset.from_list(make_rows(workload, all_steps, processor))
+    stopwatch = Stopwatch()
+    # Only where it is reported, since its hook on the embeddings could break a peer's compiled graph.
+    counter = TokenCounter(model) if workload.calls else None
     trainer = GRPOTrainer(
-        model, counter.reward, args, data, processing_class=processor, callbacks=list(callbacks), **environment
+        model=model,
+        reward_funcs=counter.reward if counter else reward,
+        args=args,
+        train_dataset=data,
+        processing_class=processor,
+        callbacks=[stopwatch, *filter(None, [counter]), *callbacks],
+        **environment,
     )
     if side == "stock":
         trainer.add_callback(StockPhaseTimer(trainer))
+    if profile:
+        trainer.add_callback(StepProfiler(1 + steps, profile))
     trainer.train()
 
-    assert ("fastmm" in sys.modules) == (side != "stock"), "only fastmm's side may import it"
-    assert side != "release" or not hasattr(trainer.fastmm.policy, "beginnings"), "the release was not imported"
-    assert side == "stock" or trainer.fastmm.policy.path == "shared", "fastmm fell back to transformers"
-    result = summarize(workload, stopwatch.step_seconds, trainer.state.log_history[:-1])
-    if workload.calls:
+    is_ours = side in ("fastmm", "release")
+    assert ("fastmm" in sys.modules) == is_ours, "only fastmm's side may import it"
+    assert not is_ours or trainer.fastmm.policy.path == "shared", "fastmm fell back to transformers"
+    if side == "release":
+        imported = Path(sys.modules["fastmm"].__file__ or "")
+        assert imported.is_relative_to(release_source), f"{imported} was imported, and not the release"
+    if side == "unsloth":
+        assert type(trainer).__name__ == "UnslothGRPOTrainer", "Unsloth did not replace TRL's trainer"
+    result = summarize(workload, stopwatch, trainer.state.log_history[: 1 + steps])
+    if counter:
         print(
             f"{side}: {counter.read} tokens went through the model, {counter.read / counter.least:.2f} times the least"
         )
     return result
 
 
-def summarize(workload: Workload, step_seconds: Sequence[float], logs: Sequence[Mapping[str, float]]) -> StepResult:
+def summarize(workload: Workload, stopwatch: Stopwatch, logs: Sequence[Mapping[str, float]]) -> StepResult:
+    """The figures of the steps that `logs` covers."""
     if not workload.natural:
         for log in logs:
             assert log["completions/min_length"] == (1 + workload.calls) * workload.new_tokens, (
                 "a completion ended early"
             )
             assert log["grad_norm"] != 0, "a step had no gradient"
-    first, *later = step_seconds
+    first, *later = stopwatch.step_seconds[: len(logs)]
+    peak, peak_reserved = stopwatch.peaks[len(logs) - 1]
     average = statistics.mean if workload.natural else statistics.median
     phases = {}
     for name in PHASES:
         phases[name] = statistics.mean(log.get(f"seconds/{name}", 0) for log in logs[1:])
     return StepResult(
         first=first,
+        later=later,
         step=average(later),
-        peak=peak_bytes(),
+        peak=peak,
+        peak_reserved=peak_reserved,
         phases=phases,
         zero_variance_share=statistics.mean(log["frac_reward_zero_std"] for log in logs[1:]),
         tokens=statistics.mean(log["completions/mean_length"] for log in logs[1:]),

@@ -2,13 +2,15 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from filelock import FileLock
 from measure import DEVICE, release_memory
 from peft import PeftModel
 from safetensors.torch import save_file
@@ -82,30 +84,42 @@ def model_name(context: Context, shape: Shape) -> str:
 
 def tiny_checkpoint(context: Context, family: str) -> Path:
     """The tests' own tiny model, whose weights are drawn so that its outputs depend on the images."""
-    folder = context.checkpoints / family
-    if not folder.exists():
-        draft = folder.with_name(f"{family}.partial")
-        tiny_models.build(family, draft)
-        draft.rename(folder)
-    return folder
+    return _written_once(context.checkpoints / family, partial(tiny_models.build, family))
 
 
 def random_checkpoint(context: Context, shape: Shape) -> Path:
-    """The folder of that shape, written on first use. Only one is kept at a time, since each takes up to 19 GB."""
-    folder = context.checkpoints / "large" / model_name(context, shape)
-    if folder.exists():
-        return folder
-    shutil.rmtree(folder.parent, ignore_errors=True)
+    """The folder of that shape, written on first use. Each takes up to 19 GB, so only `--keep` holds several."""
+    folder = context.checkpoints / "large" / model_name(context, shape).replace(" ", "-")
+    if not folder.exists() and not context.is_kept:
+        shutil.rmtree(folder.parent, ignore_errors=True)
+    return _written_once(folder, partial(_write_random_checkpoint, shape, context.small))
+
+
+def _written_once(folder: Path, write: Callable[[Path], object]) -> Path:
+    """Fill `folder` unless it is there. Other processes wait, and a stopped one leaves no half-written checkpoint."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            draft = Path(f"{folder}.partial")
+            shutil.rmtree(draft, ignore_errors=True)
+            write(draft)
+            draft.rename(folder)
+    return folder
+
+
+def _write_random_checkpoint(shape: Shape, small: bool, folder: Path) -> None:
     config, processor = tiny_models.FAMILIES[shape.family]()
-    if not context.small:
+    if not small:
         config = full_size_config(config, shape)
         processor.image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
-    draft = folder.with_name("partial")  # so that a part that is stopped here leaves no half-written checkpoint
-    config.save_pretrained(draft)
-    processor.save_pretrained(draft)
-    _write_random_weights(config, draft)
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    model.generation_config.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    _write_random_weights(model, folder)
     release_memory()
-    return draft.rename(folder)
 
 
 def full_size_config(tiny: PretrainedConfig, shape: Shape) -> PretrainedConfig:
@@ -132,10 +146,8 @@ def randomize_adapter(model: PeftModel) -> None:
             weight += 0.05 * torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
-def _write_random_weights(config: PretrainedConfig, folder: Path) -> None:
+def _write_random_weights(model: PreTrainedModel, folder: Path) -> None:
     """One shard at a time: an 8B model in 16 bits fits neither a T4 nor Colab's host memory."""
-    with torch.device("meta"):
-        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
     torch.manual_seed(0)
     weight_map = {}
     for number, shard in enumerate(_random_shards(model)):

@@ -1,5 +1,6 @@
 """What every part is given: the table that it writes to, and the size that it runs at."""
 
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +12,33 @@ from measure import DEVICE, table_row
 
 HEADER = ("Part", "What", "Against", "Its figure", "fastmm", "Outcome")
 FAILED = "FAILED"
+PEERS = {"unsloth": "Unsloth", "stock": "stock TRL"}  # the table's name for each
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """How the parts that time whole steps are run."""
+
+    sides: tuple[str, ...] = ("fastmm", *PEERS)
+    steps: int = 3  # on each side, with the first
+    dtype: torch.dtype | None = None  # leaves out the cases in the other dtypes
+    profiles: Path | None = None  # the folder for profiles of fastmm's side
+    unsloth_packages: Path | None = None  # unpacked from the kit. Otherwise Unsloth must be installed.
 
 
 @dataclass(frozen=True)
 class Context:
     part: str
     output: Path  # the Markdown table
-    checkpoints: Path  # a temporary folder that the parts of one run share
+    folder: Path  # for checkpoints and caches. The parts of one run share it.
     small: bool  # tiny models and few tokens, to rehearse on a CPU
+    is_kept: bool = False  # the folder outlives this run, and other runs may be using it now
+    deadline: float = math.inf  # the `time.time()` at which the part is stopped
+    step_options: StepOptions = StepOptions()
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
 
     def add_row(self, what: str, against: str = "", theirs: str = "", ours: str = "", outcome: str = "") -> None:
         """Write one row at once, so that it survives a crash or a time limit."""
@@ -60,6 +80,8 @@ def has_failures(output: Path) -> bool:
 def describe_error(error: Exception) -> str:
     """The start of the message, for the table. The whole traceback goes to standard error."""
     traceback.print_exception(error)
+    if isinstance(error, ChildProcessError):  # its message describes another process's error
+        return str(error)[:300]
     return f"{type(error).__name__}: {error}"[:200]
 
 

@@ -1,18 +1,25 @@
-"""Whole GRPO steps beside stock TRL, with random weights at the shapes and settings that users run."""
+"""Whole GRPO steps beside Unsloth and stock TRL, with random weights at the shapes and settings that users run."""
 
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from measure import in_own_process, release_memory
 from phases import StepResult
-from step import Workload, save_adapter, train
+from side import Job, Outcome, run_in_own_process
+from step import SavedAdapter, Workload, save_adapter
 
 from gpu_parts.checkpoints import QWEN3_5_9B, QWEN3_VL_2B, QWEN3_VL_8B, Shape, model_name, random_checkpoint
-from gpu_parts.context import Context, format_precision, format_seconds, gpu_is_smaller_than, half_dtypes
+from gpu_parts.context import FAILED, PEERS, Context, format_precision, format_seconds, gpu_is_smaller_than, half_dtypes
 
-PEER = "stock TRL"
+# The targets. A miss is reported, and does not fail the check.
+SPEED_OVER_UNSLOTH = {"t4": 3, "2b": 3, "a40": 2}
+MEMORY_OVER_UNSLOTH = 1.0
+MAX_COMPILATIONS = 20  # before the first step ends, with cold caches
+MAX_WARM_UP_SECONDS = 30
+
+SECONDS_TO_REPORT = 5  # a side is stopped this long before its part would be, so that it gets a row of its own
 
 # The settings of Unsloth's Qwen3-VL (8B) vision GRPO notebook, with completions as long as in its saved run on a T4.
 T4_NOTEBOOK = Workload(
@@ -64,7 +71,10 @@ def run_a40(context: Context) -> None:
 
 
 def _compare(context: Context, shape: Shape, workload: Workload) -> None:
-    """fastmm runs first and has its row written, so that a slow or failing peer costs nothing of it."""
+    """fastmm runs first and has its rows written, so that a slow or failing peer costs nothing of them."""
+    options = context.step_options
+    if options.dtype not in (None, workload.dtype):
+        return
     precision = format_precision(4 if workload.four_bit else None, workload.dtype)
     what = f"step of {model_name(context, shape)}, {precision}"
     if workload.dtype not in half_dtypes():
@@ -74,26 +84,82 @@ def _compare(context: Context, shape: Shape, workload: Workload) -> None:
     if context.small:
         workload = replace(workload, new_tokens=3)
 
-    with context.attempt(what), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         adapter = save_adapter(workload, Path(folder))
-        release_memory()
-        ours = in_own_process(train, "fastmm", workload, adapter, 1)
-        context.add_row(f"{what}, by phase", ours=_format_phases(ours))
-        context.add_row(f"{what}, fastmm alone", ours=_format_summary(ours))
-        with context.attempt_peer(what, PEER):
-            theirs = in_own_process(train, "stock", workload, adapter, 1)
-            context.add_timing(what, PEER, theirs.step, ours.step)
-            context.add_timing(f"first {what}", PEER, theirs.first, ours.first)
-            share = f"{ours.peak / theirs.peak:.0%} of it"
-            context.add_row(f"{what}, peak memory", PEER, _format_peak(theirs), _format_peak(ours), share)
+        ours = None
+        if "fastmm" in options.sides:
+            with context.attempt(what):
+                outcome = _run_side(context, "fastmm", workload, adapter)
+                ours = outcome.result
+                _report_fastmm(context, what, outcome)
+        for side, peer in PEERS.items():
+            if side not in options.sides:
+                continue
+            with context.attempt_peer(what, peer):
+                outcome = _run_side(context, side, workload, adapter)
+                context.add_row(f"{what}, each step", peer, _format_summary(outcome))
+                if ours is not None:
+                    _report_ratios(context, what, side, outcome.result, ours)
 
 
-def _format_peak(result: StepResult) -> str:
-    return f"{result.peak / 1e9:.2f} GB"
+def _run_side(context: Context, side: str, workload: Workload, adapter: SavedAdapter) -> Outcome:
+    """Each side of each case has caches of its own, so they are cold unless `--keep` holds an earlier run's."""
+    options = context.step_options
+    case = f"{context.part}-{str(workload.dtype).removeprefix('torch.')}"
+    caches = context.folder / "caches" / (f"{case}-small" if context.small else case) / side
+    profile = options.profiles / f"{case}.txt" if options.profiles and side == "fastmm" else None
+    job = Job(side, workload, adapter, options.steps - 1, caches, profile)
+    packages = options.unsloth_packages if side == "unsloth" else None
+    return run_in_own_process(job, packages, timeout=context.deadline - time.time() - SECONDS_TO_REPORT)
 
 
-def _format_summary(result: StepResult) -> str:
-    return f"{format_seconds(result.step)}, the first {format_seconds(result.first)}, peak {_format_peak(result)}"
+def _report_fastmm(context: Context, what: str, outcome: Outcome) -> None:
+    context.add_row(f"{what}, by phase", ours=_format_phases(outcome.result))
+    context.add_row(f"{what}, each step", ours=_format_summary(outcome))
+    for notice in outcome.slow_notices:
+        context.add_row(f"{what}, notice of a slower path", ours=notice, outcome=FAILED)
+
+    first_step, whole_run = outcome.warm_ups[0], outcome.warm_ups[len(outcome.result.later)]
+    is_met = first_step.compilations <= MAX_COMPILATIONS and first_step.seconds <= MAX_WARM_UP_SECONDS
+    context.add_row(
+        f"{what}, compiling and racing",
+        "the target",
+        f"{MAX_COMPILATIONS} compilations, {MAX_WARM_UP_SECONDS} s",
+        f"to the end of the first step: {first_step}. In the whole run: {whole_run}",
+        _format_target(is_met) if outcome.had_cold_caches else "not judged: the caches were warm",
+    )
+
+
+def _report_ratios(context: Context, what: str, side: str, theirs: StepResult, ours: StepResult) -> None:
+    """A side's step is the fastest after its first, since a side that compiles may do so again in its second."""
+    peer = PEERS[side]
+    their_step, our_step = min(theirs.later), min(ours.later)
+    speed, memory = their_step / our_step, ours.peak / theirs.peak
+    speed_outcome, memory_outcome = f"{speed:.2f}x the speed", f"{memory:.2f}x the memory"
+    if side == "unsloth":
+        required = SPEED_OVER_UNSLOTH[context.part]
+        speed_outcome += f": {_format_target(speed >= required)} of {required}x"
+        memory_outcome += f": {_format_target(memory <= MEMORY_OVER_UNSLOTH)} of {MEMORY_OVER_UNSLOTH}x"
+    context.add_row(what, peer, format_seconds(their_step), format_seconds(our_step), speed_outcome)
+    context.add_timing(f"first {what}", peer, theirs.first, ours.first)
+    context.add_row(f"{what}, peak memory", peer, _format_bytes(theirs.peak), _format_bytes(ours.peak), memory_outcome)
+
+
+def _format_target(is_met: bool) -> str:
+    return "meets the target" if is_met else "misses the target"
+
+
+def _format_bytes(count: int) -> str:
+    return f"{count / 1e9:.2f} GB"
+
+
+def _format_summary(outcome: Outcome) -> str:
+    result = outcome.result
+    steps = ", ".join(map(format_seconds, [result.first, *result.later]))
+    memory = f"peak {_format_bytes(result.peak)}"
+    if result.peak_reserved:
+        memory += f", {_format_bytes(result.peak_reserved)} reserved"
+    return f"{steps}; {memory}; {'cold' if outcome.had_cold_caches else 'warm'} caches; {outcome.versions}"
 
 
 def _format_phases(result: StepResult) -> str:
