@@ -105,9 +105,9 @@ def cap_gpu_memory(cap: int) -> None:
     torch.cuda.mem_get_info = capped_info
     # Unsloth multiplies the total by this fraction, which would apply the cap twice.
     torch.cuda.get_per_process_memory_fraction = lambda device=None: 1.0
-    # Unsloth moves the embeddings to the host if they take a large share of this.
+    # Unsloth sizes some of its buffers and caches as a share of this.
     properties_class = type(torch.cuda.get_device_properties(0))
-    properties_class.total_memory = property(lambda _: cap)
+    properties_class.total_memory = property(lambda _: cap)  # type: ignore[assignment]
 
 
 def machine() -> str:

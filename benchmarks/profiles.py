@@ -133,7 +133,8 @@ class StepProfiler(transformers.TrainerCallback):
         device_type = DeviceType.CUDA if DEVICE == "cuda" else DeviceType.CPU
         calls: Counter[str] = Counter()
         nanoseconds: Counter[str] = Counter()
-        for event in self._torch.profiler.kineto_results.events():
+        recording: Any = self._torch.profiler
+        for event in recording.kineto_results.events():
             if event.device_type() == device_type:
                 name = event.name()
                 calls[name] += 1

@@ -295,7 +295,7 @@ def train(
     settings: dict[str, Any] = {"max_completion_length": workload.new_tokens, **workload.settings}
     generation: dict[str, Any] = {} if workload.natural else {"min_new_tokens": workload.new_tokens}
     if side == "unsloth":  # its TRL lets random weights sample these, which scoring would then take for an image
-        generation["suppress_tokens"] = [model.config.image_token_id, model.config.video_token_id]
+        generation["suppress_tokens"] = [processor.image_token_id, processor.video_token_id]
     all_steps = 1 + steps + (StepProfiler.STEPS if profile else 0)
     environment = {}
     if workload.calls:
