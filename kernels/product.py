@@ -1,14 +1,15 @@
 """A few rows times several weights and their LoRA, as in a decoding step, whose time is that of reading the weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from fastmm.kernels.race import Unsuited, kernel
-from fastmm.kernels.weights import FourBit, Weight, dequantized
+from fastmm.kernels.weights import Dense, FourBit, Weight, dequantized
 
 FEW_ROWS = 256  # with more, the time is that of multiplying, and cuBLAS on dequantised weights is the fastest
 
@@ -17,45 +18,78 @@ FEW_ROWS = 256  # with more, the time is that of multiplying, and cuBLAS on dequ
 class LowRank:
     """The LoRA terms of stacked weights. An adapter of a lower rank, or a missing one, is padded with zeros."""
 
-    features: Tensor  # (rows, weights * rank): the input times each A
+    features: Tensor  # (rows, weights * rank): the input times each A, in the dtype of the result
     up: Tensor  # (all outputs, rank): each B, times its scale
 
 
 @kernel("stacked product")
-def stacked_product(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
-    """Multiply contiguous `(rows, inputs)` by each weight, and return `(rows, all outputs)`. All is in `x`'s dtype."""
-    return _finish([linear(x, dequantized([weight], x.dtype)) for weight in weights], bias, low_rank)
+def stacked_product(
+    x: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    gains: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Return `gains * (x @ W.T + features @ up.T) + bias`, as `(rows, all outputs)`, for contiguous `(rows, inputs)`.
+
+    The products run in `x`'s dtype. With `dtype=torch.float32`, the result may pass the largest number of that dtype.
+    `gains` are DoRA's, in fp32.
+    """
+    return _stacked(_by_cublas, x, weights, bias, low_rank, gains, dtype)
 
 
-def _by_bitsandbytes(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
-    """bitsandbytes has a fused 4-bit product that uses a T4's tensor cores, and its own rule for when to run it."""
-    if not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
-        raise Unsuited
-    outputs = []
-    for weight in weights:
-        if not isinstance(weight, FourBit) or (weight.nested and weight.nested.block_size != 256):
-            raise Unsuited
-        scales, nesting = weight.scales, {}
-        if weight.nested:
-            scales = weight.nested.scales
-            nesting = {
-                "absmax_8bit": weight.scales,
-                "absmax_code": weight.nested.code,
-                "absmax_offset": weight.nested.offset,
-            }
-        stored = (weight.packed[:, None], weight.shape, scales, weight.block_size, weight.kind)
-        outputs.append(torch.ops.bitsandbytes.gemm_4bit(x, *stored, **nesting))
-    return _finish(outputs, bias, low_rank)
-
-
-stacked_product.contenders["bitsandbytes"] = _by_bitsandbytes
-
-
-def _finish(outputs: Sequence[Tensor], bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
-    """Add each output's LoRA term, put them side by side, and add the bias."""
+def _stacked(
+    multiply: Callable[[Tensor, Weight], Tensor],
+    x: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    gains: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`stacked_product`, around a library's product of one weight."""
+    if dtype in (None, x.dtype):
+        outputs = [multiply(x, weight) for weight in weights]
+    else:  # a power of two brings each row under 1, and changes no digit
+        scales = x.abs().amax(1, keepdim=True).float().clamp_(min=1).log2_().ceil_().exp2_()
+        scaled = (x / scales).to(x.dtype)
+        outputs = [multiply(scaled, weight) * scales for weight in weights]
     if low_rank is not None:
-        ups = low_rank.up.split([output.shape[1] for output in outputs])
+        ups = low_rank.up.to(outputs[0].dtype).split([output.shape[1] for output in outputs])
         for output, features, up in zip(outputs, low_rank.features.chunk(len(outputs), 1), ups, strict=True):
             output.addmm_(features, up.T)
-    stacked = torch.cat(list(outputs), 1) if len(outputs) > 1 else outputs[0]
+    stacked = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+    if gains is not None:
+        stacked.mul_(gains)
     return stacked if bias is None else stacked.add_(bias)
+
+
+def _by_cublas(x: Tensor, weight: Weight) -> Tensor:
+    return linear(x, dequantized([weight], x.dtype))
+
+
+def _dense_by_cublas(x: Tensor, weight: Weight) -> Tensor:
+    """Writing a quantised weight out and reading it back cannot beat a kernel that reads it once."""
+    if not isinstance(weight, Dense):
+        raise Unsuited
+    return _by_cublas(x, weight)
+
+
+def _by_bitsandbytes(x: Tensor, weight: Weight) -> Tensor:
+    """bitsandbytes has a fused 4-bit product for many rows too, and its own rule for when to dequantise instead."""
+    if not isinstance(weight, FourBit) or not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
+        raise Unsuited
+    nested = weight.nested
+    if weight.shape[1] % weight.block_size or (nested and nested.block_size != 256):
+        raise Unsuited
+    scales, nesting = weight.scales, {}
+    if nested:
+        scales = nested.scales
+        nesting = {"absmax_8bit": weight.scales, "absmax_code": nested.code, "absmax_offset": nested.offset}
+    stored = (weight.packed[:, None], weight.shape, scales, weight.block_size, weight.kind)
+    return torch.ops.bitsandbytes.gemm_4bit(x, *stored, **nesting)
+
+
+stacked_product.contenders["bitsandbytes"] = partial(_stacked, _by_bitsandbytes)
+stacked_product.contenders["cuBLAS"] = partial(_stacked, _dense_by_cublas)

@@ -1,4 +1,14 @@
-"""`stacked_product` as one Triton kernel, which decodes the weights in registers and so reads them as they are stored.
+"""`stacked_product` as one Triton kernel, which reads the weights as they are stored and multiplies on the tensor cores.
+
+A T4 has time for 15 instructions while it reads one 4-bit weight, and Triton's `dot` uses none of its tensor cores. So
+this kernel is written lane by lane, with the instructions of `ptx.py`. The rows of `x` are the left matrix, and eight
+outputs the right one. Lane `4 * g + t` of a warp reads 32 bytes of output `g`, and the inputs that they multiply:
+
+    output g    [ t = 0 ][ t = 1 ][ t = 2 ][ t = 3 ][ t = 0 ][ t = 1 ] ...
+                 ------------- warp 0 -------------  ------- warp 1 ---
+
+In 4 bits those are 64 weights with one scale. The lane scales the 16 values that a nibble can stand for, and looks its
+weights up among them in registers, so they equal the dequantised weights to the bit.
 
 The weights of a stack stay where they are. A table gives the kernel each one's addresses.
 """
@@ -14,12 +24,17 @@ from torch import Tensor
 from fastmm import gpu
 from fastmm.kernels import weights as stored
 from fastmm.kernels.product import LowRank
+from fastmm.kernels.ptx import load, load_128, multiply_add, permute
 from fastmm.kernels.race import Unsuited
-from fastmm.kernels.triton_common import INTERPRETED, dot, rounded
+from fastmm.kernels.triton_common import INTERPRETED, rounded
 from fastmm.kernels.weights import Dense, EightBit, FourBit, Weight
 
-VECTOR_ROWS = 4  # up to here, plain multiply-adds keep up with the memory, and a `dot` would pad the rows to 16
+BLOCK_ROWS = tl.constexpr(16)  # of the tensor cores' left matrix
+MAX_ROWS = 48  # each block of rows decodes the weights again, and a fourth would take longer than reading them
+MAX_WEIGHTS = tl.constexpr(4)
 INT8_STEP = tl.constexpr(stored.INT8_STEP)
+TILES = {4: 4, 8: 2, 16: 2}  # of eight outputs, in a program, by the bits of a weight
+WARPS = 8
 
 # A weight's row in the table: where its programs and its outputs begin, how many outputs it has, and its addresses.
 FIRST_PROGRAM, FIRST_OUTPUT, OUTPUTS, VALUES, SCALES, CODE, SCALE_CODE, OUTER_SCALES, OFFSET, FIELDS = map(
@@ -33,149 +48,255 @@ def _address(entry: tl.tensor, FIELD: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _four_bit_tile(
-    entry: tl.tensor,
-    output: tl.tensor,
-    start: tl.tensor,
-    INPUTS: tl.constexpr,
-    SIZE: tl.constexpr,
-    OUTER_SIZE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tl.tensor:
-    """The fp32 weights of some outputs, for `BLOCK_K` inputs from `start`. Each `SIZE` inputs share a scale."""
-    in_row = start // SIZE + tl.arange(0, BLOCK_K // SIZE)
-    in_row = tl.minimum(in_row, INPUTS // SIZE - 1)  # past the row's end, the inputs are zeros
-    block = output[:, None] * (INPUTS // SIZE) + in_row[None, :]
-    if OUTER_SIZE > 0:
-        index = tl.load(_address(entry, SCALES, tl.uint8) + block).to(tl.int32)
-        outer = tl.load(_address(entry, OUTER_SCALES, tl.float32) + block // OUTER_SIZE)
-        scale = tl.load(_address(entry, SCALE_CODE, tl.float32) + index) * outer
-        scale += tl.load(_address(entry, OFFSET, tl.float32))
-    else:
-        scale = tl.load(_address(entry, SCALES, tl.float32) + block)
-    packed = tl.multiple_of(_address(entry, VALUES, tl.uint8), 16)
-    byte = tl.load(packed + block[:, :, None] * (SIZE // 2) + tl.arange(0, SIZE // 2)[None, None, :]).to(tl.int32)
-    code = _address(entry, CODE, tl.float32)
-    values = tl.load(code + tl.interleave(byte >> 4, byte & 15)) * scale[:, :, None]
-    return tl.reshape(values, (output.shape[0], BLOCK_K))
+def _pair(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Two fp32 values in 16 bits each, as one word."""
+    low = rounded(first, dtype).to(tl.uint16, bitcast=True).to(tl.int32)
+    return low | rounded(second, dtype).to(tl.uint16, bitcast=True).to(tl.int32) << 16
 
 
 @triton.jit
-def product_kernel(
+def _four_entries(code: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Four values of the code, scaled and in 16 bits: a word of their low bytes, and a word of their high bytes."""
+    front = _pair(tl.load(code) * scale, tl.load(code + 1) * scale, dtype)
+    back = _pair(tl.load(code + 2) * scale, tl.load(code + 3) * scale, dtype)
+    return permute(front, back, 0x6420), permute(front, back, 0x7531)
+
+
+@triton.jit
+def _look_up(
+    first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor, places: tl.tensor, halves: tl.tensor
+) -> tl.tensor:
+    """Four of a table's 16 bytes. `permute` reaches only eight, so it picks from each half, and then between them."""
+    return permute(permute(first, second, places), permute(third, fourth, places), halves)
+
+
+@triton.jit
+def _pick(index: tl.constexpr, first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+    return first if index == 0 else second if index == 1 else third if index == 2 else fourth
+
+
+@triton.jit
+def _four_bit_scale(entry: tl.tensor, block: tl.tensor, OUTER_SIZE: tl.constexpr) -> tl.tensor:
+    if OUTER_SIZE > 0:
+        inner = load(_address(entry, SCALE_CODE, tl.float32) + load(_address(entry, SCALES, tl.uint8) + block))
+        outer = load(_address(entry, OUTER_SCALES, tl.float32) + block // OUTER_SIZE)
+        scale = inner * outer + tl.load(_address(entry, OFFSET, tl.float32))
+    else:
+        scale = load(_address(entry, SCALES, tl.float32) + block)
+    return scale
+
+
+@triton.jit
+def _two_int8(word: tl.tensor, FIRST: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Two bytes of a word as 16-bit floats. A byte that is put under the exponent of 2 ** 23 needs no conversion."""
+    unsigned = word ^ -0x7F7F7F80
+    low = permute(unsigned, 0x4B000000, 0x7650 + FIRST).to(tl.float32, bitcast=True)
+    high = permute(unsigned, 0x4B000000, 0x7651 + FIRST).to(tl.float32, bitcast=True)
+    return _pair(low - 8388736.0, high - 8388736.0, dtype)
+
+
+@triton.jit
+def _add_eight(
+    inputs: tl.tensor,
+    stride: tl.tensor,
+    has_upper: tl.tensor,
+    has_lower: tl.tensor,
+    w0: tl.tensor,
+    w1: tl.tensor,
+    w2: tl.tensor,
+    w3: tl.tensor,
+    c0: tl.tensor,
+    c1: tl.tensor,
+    c2: tl.tensor,
+    c3: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """Add the products of each lane's next eight weights, which are four pairs, to the sums."""
+    dtype: tl.constexpr = inputs.dtype.element_ty
+    u0, u1, u2, u3 = load_128(inputs, has_upper)
+    l0, l1, l2, l3 = load_128(inputs + 8 * stride, has_lower)
+    c0, c1, c2, c3 = multiply_add(u0, l0, w0, c0, c1, c2, c3, dtype)
+    c0, c1, c2, c3 = multiply_add(u1, l1, w1, c0, c1, c2, c3, dtype)
+    c0, c1, c2, c3 = multiply_add(u2, l2, w2, c0, c1, c2, c3, dtype)
+    return multiply_add(u3, l3, w3, c0, c1, c2, c3, dtype)
+
+
+@triton.jit
+def _products(
     x: tl.tensor,
-    table: tl.tensor,
-    bias: tl.tensor,
-    features: tl.tensor,
-    up: tl.tensor,
-    out: tl.tensor,
-    rows: tl.int32,
-    all_outputs: tl.int32,
-    WEIGHTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    entry: tl.tensor,
+    first_output: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
     BITS: tl.constexpr,
     SIZE: tl.constexpr,
     OUTER_SIZE: tl.constexpr,
+    TILES: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> tl.tensor:
+    """The `(TILES, 128)` products of 16 rows and `8 * TILES` outputs, with each lane's four sums side by side."""
+    dtype: tl.constexpr = x.dtype.element_ty
+    SPAN: tl.constexpr = 256 // BITS  # the weights in a lane's 32 bytes
+    thread = tl.arange(0, 32 * WARPS)[None, :]
+    line = thread // 4 % 8
+    lane_start = (thread // 32 * 4 + thread % 4) * SPAN
+    output = first_output + 8 * tl.arange(0, TILES)[:, None] + line
+    output_start = tl.minimum(output, tl.load(entry + OUTPUTS).to(tl.int32) - 1) * inputs
+    values = _address(entry, VALUES, tl.int32)
+    code = _address(entry, CODE, tl.float32)
+
+    c0 = tl.zeros((TILES, 32 * WARPS), tl.float32)
+    c1, c2, c3 = c0, c0, c0
+    for start in range(0, inputs, 4 * WARPS * SPAN):
+        column = start + lane_start
+        inside = column < inputs
+        index = (output_start + tl.where(inside, column, 0)).to(tl.uint32)  # of the lane's first weight
+        own_inputs = x + line * inputs + column
+        has_upper, has_lower = inside & (line < rows), inside & (line + 8 < rows)
+        if BITS == 4:
+            scale = _four_bit_scale(entry, index // SIZE, OUTER_SIZE)
+            low0, high0 = _four_entries(code, scale, dtype)
+            low1, high1 = _four_entries(code + 4, scale, dtype)
+            low2, high2 = _four_entries(code + 8, scale, dtype)
+            low3, high3 = _four_entries(code + 12, scale, dtype)
+
+        for half in tl.static_range(2):
+            q0, q1, q2, q3 = load_128(values + index // (32 // BITS) + 4 * half, inside)
+            for eighth in tl.static_range(SPAN // 16):
+                if BITS == 4:
+                    word = _pick(eighth, q0, q1, q2, q3)
+                    places = word & 0x77777777
+                    halves = word >> 1 & 0x44444444 | 0x32103210
+                    # A byte's high nibble is the earlier weight.
+                    low = _look_up(low0, low1, low2, low3, places, halves)
+                    high = _look_up(high0, high1, high2, high3, places, halves)
+                    w0, w1 = permute(low, high, 0x4051), permute(low, high, 0x6273)
+                    low = _look_up(low0, low1, low2, low3, places >> 16, halves >> 16)
+                    high = _look_up(high0, high1, high2, high3, places >> 16, halves >> 16)
+                    w2, w3 = permute(low, high, 0x4051), permute(low, high, 0x6273)
+                elif BITS == 8:
+                    front, back = _pick(2 * eighth, q0, q1, q2, q3), _pick(2 * eighth + 1, q0, q1, q2, q3)
+                    w0, w1 = _two_int8(front, 0, dtype), _two_int8(front, 2, dtype)
+                    w2, w3 = _two_int8(back, 0, dtype), _two_int8(back, 2, dtype)
+                else:
+                    w0, w1, w2, w3 = q0, q1, q2, q3
+                at = own_inputs + (SPAN // 2 * half + 8 * eighth)
+                c0, c1, c2, c3 = _add_eight(at, inputs, has_upper, has_lower, w0, w1, w2, w3, c0, c1, c2, c3)
+
+    by_warp = tl.reshape(tl.join(tl.join(c0, c2), tl.join(c1, c3)), (TILES, WARPS, 128))
+    return tl.sum(by_warp, 1)
+
+
+@triton.jit(do_not_specialize=["rows", "inputs", "all_outputs", "weights"])
+def product_kernel(
+    x: tl.tensor,
+    table: tl.tensor,
+    features: tl.tensor,
+    up: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    rows: tl.int32,
+    inputs: tl.int32,
+    all_outputs: tl.int32,
+    weights: tl.int32,
     RANK: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    OUTER_SIZE: tl.constexpr,
+    TILES: tl.constexpr,
+    WARPS: tl.constexpr,
 ) -> None:
-    """One program for `BLOCK_N` outputs of one weight, and `BLOCK_M` rows. `bias` and `features` may be None."""
-    program = tl.program_id(0)
+    """One program for 16 rows and `8 * TILES` outputs of one weight. `features`, `gains` and `bias` may be None."""
+    blocks = tl.cdiv(rows, BLOCK_ROWS)  # which are neighbours in the grid, so that the later ones read from the cache
+    program = tl.program_id(0) // blocks
+    first_row = tl.program_id(0) % blocks * BLOCK_ROWS
     which = 0
-    for later in tl.static_range(1, WEIGHTS):
+    for later in tl.static_range(1, MAX_WEIGHTS):
         which += (program >= tl.load(table + later * FIELDS + FIRST_PROGRAM)).to(tl.int32)
     entry = table + which * FIELDS
-    outputs = tl.load(entry + OUTPUTS).to(tl.int32)
-    output = (program - tl.load(entry + FIRST_PROGRAM).to(tl.int32)) * BLOCK_N + tl.arange(0, BLOCK_N)
-    is_output = output < outputs
-    output = tl.minimum(output, outputs - 1)
-    row = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    is_row = row < rows
+    first_output = (program - tl.load(entry + FIRST_PROGRAM).to(tl.int32)) * 8 * TILES
+    x += first_row * inputs
+    total = _products(x, entry, first_output, rows - first_row, inputs, BITS, SIZE, OUTER_SIZE, TILES, WARPS)
 
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
-    for start in range(0, INPUTS, BLOCK_K):
-        column = start + tl.arange(0, BLOCK_K)
-        inside = column < INPUTS
-        inputs = tl.load(x + row[:, None] * INPUTS + column[None, :], mask=is_row[:, None] & inside[None, :], other=0.0)
-        if BITS == 4:
-            weight = _four_bit_tile(entry, output, start, INPUTS, SIZE, OUTER_SIZE, BLOCK_K)
-        else:
-            values = tl.multiple_of(_address(entry, VALUES, tl.int8 if BITS == 8 else x.dtype.element_ty), 16)
-            at = output[:, None] * INPUTS + column[None, :]
-            weight = tl.load(values + at, mask=inside[None, :], other=0).to(tl.float32)
-        if BLOCK_M < 16:
-            total += tl.sum(inputs.to(tl.float32)[:, None, :] * weight[None, :, :], 2)
-        else:
-            total += dot(inputs, tl.trans(rounded(weight, x.dtype.element_ty)))
+    place = tl.arange(0, 128)[None, :]  # four sums of each lane, as `multiply_add` lays them out
+    row = first_row + place // 16 + place // 2 % 2 * 8
+    output = first_output + 8 * tl.arange(0, TILES)[:, None] + place // 4 % 4 * 2 + place % 2
+    inside = (row < rows) & (output < tl.load(entry + OUTPUTS))
     if BITS == 8:
-        total *= tl.load(_address(entry, SCALES, tl.float32) + output)[None, :] * INT8_STEP
-
+        total *= tl.load(_address(entry, SCALES, tl.float32) + output, mask=inside, other=0.0) * INT8_STEP
     output += tl.load(entry + FIRST_OUTPUT).to(tl.int32)
-    if bias is not None:
-        total += tl.load(bias + output).to(tl.float32)[None, :]
     if features is not None:
         for first in range(0, RANK, 16):
-            rank = first + tl.arange(0, 16)
-            at_features = (row[:, None] * WEIGHTS + which) * RANK + rank[None, :]
-            left = tl.load(features + at_features, mask=is_row[:, None] & (rank < RANK)[None, :], other=0.0)
-            right = tl.load(up + output[:, None] * RANK + rank[None, :], mask=(rank < RANK)[None, :], other=0.0)
-            if BLOCK_M < 16:
-                total += tl.sum(left.to(tl.float32)[:, None, :] * right.to(tl.float32)[None, :, :], 2)
-            else:
-                total += dot(left, tl.trans(right))
-    result = rounded(total, out.dtype.element_ty)
-    tl.store(out + row[:, None] * all_outputs + output[None, :], result, mask=is_row[:, None] & is_output[None, :])
+            rank = first + tl.arange(0, 16)[None, None, :]
+            own_features = features + (row * weights + which)[:, :, None] * RANK
+            left = tl.load(own_features + rank, mask=(row < rows)[:, :, None] & (rank < RANK), other=0.0)
+            right = tl.load(up + output[:, :, None] * RANK + rank, mask=inside[:, :, None] & (rank < RANK), other=0.0)
+            total += tl.sum(left.to(tl.float32) * right.to(tl.float32), 2)
+    if gains is not None:
+        total *= tl.load(gains + output, mask=inside, other=0.0)
+    if bias is not None:
+        total += tl.load(bias + output, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * all_outputs + output, rounded(total, out.dtype.element_ty), mask=inside)
 
 
-def stacked_product(x: Tensor, weights: Sequence[Weight], bias: Tensor | None, low_rank: LowRank | None) -> Tensor:
+def stacked_product(
+    x: Tensor,
+    weights: Sequence[Weight],
+    bias: Tensor | None,
+    low_rank: LowRank | None,
+    gains: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """Multiply contiguous `(rows, inputs)` by each weight, and return `(rows, all outputs)`."""
+    rows, inputs = x.shape
     formats = {_format(weight, x.dtype) for weight in weights}
-    if len(formats) > 1:
+    is_suited = len(formats) == 1 and len(weights) <= MAX_WEIGHTS.value and rows <= MAX_ROWS and x.data_ptr() % 16 == 0
+    if not is_suited or not gpu.has_tensor_cores(x.device, x.dtype):
         raise Unsuited
     bits, size, outer_size = formats.pop()
-    rows, inputs = x.shape
-    block_m, block_n, block_k = _blocks(rows)
-    block_k = max(block_k, size)
+    tiles, warps = (32, 1) if INTERPRETED else (TILES[bits], WARPS)  # the interpreter's time goes by the programs
 
     entries = []
     programs = all_outputs = 0
     for weight in weights:
         entries.append((programs, all_outputs, weight.shape[0], *_addresses(weight)))
-        programs += triton.cdiv(weight.shape[0], block_n)
+        programs += triton.cdiv(weight.shape[0], 8 * tiles)
         all_outputs += weight.shape[0]
+    entries += [(programs, *entries[0][1:])] * (MAX_WEIGHTS.value - len(weights))  # which no program reaches
     features, up, rank = None, None, 0
     if low_rank is not None:
         features, up, rank = low_rank.features, low_rank.up, low_rank.up.shape[1]
 
-    out = x.new_empty(rows, all_outputs)
-    tensors = (x, _table(tuple(entries), x.device), bias, features, up, out)
-    constants = (len(weights), inputs, bits, size, outer_size, rank, block_m, block_n, block_k)
-    grid = (programs, triton.cdiv(rows, block_m))
-    warps = 4 if rows <= VECTOR_ROWS else 8  # without tensor cores, a `dot` needs the registers of more threads
-    gpu.launch(product_kernel, grid, *tensors, rows, all_outputs, *constants, num_warps=warps, num_stages=1)
+    out = x.new_empty(rows, all_outputs, dtype=dtype)
+    gpu.launch(
+        product_kernel,
+        (programs * triton.cdiv(rows, BLOCK_ROWS.value),),
+        *(x, _table(tuple(entries), x.device), features, up, gains, bias, out),
+        *(rows, inputs, all_outputs, len(weights)),
+        *(rank, bits, size, outer_size, tiles, warps),
+        num_warps=warps,
+        num_stages=1,
+        enable_fp_fusion=False,  # a fused multiply-add would round the scales differently from bitsandbytes
+    )
     return out
 
 
-def _blocks(rows: int) -> tuple[int, int, int]:
-    """Return how many rows, outputs and inputs a program takes at a time."""
-    if rows > VECTOR_ROWS:
-        return min(32, max(16, triton.next_power_of_2(rows))), 32, 64
-    if INTERPRETED:  # where the time goes by the number of programs
-        return triton.next_power_of_2(rows), 64, 128
-    return triton.next_power_of_2(rows), 8, 512
-
-
 def _format(weight: Weight, dtype: torch.dtype) -> tuple[int, int, int]:
-    """Return the bits of a value, or 0 if it is dense, and the sizes of the two levels of blocks."""
-    if _addresses(weight)[0] % 16 or weight.shape[0] * weight.shape[1] >= 1 << 31:
+    """Return the bits of a value, and the sizes of the two levels of blocks."""
+    outputs, inputs = weight.shape
+    if _addresses(weight)[0] % 16 or outputs * inputs >= 1 << 31:
         raise Unsuited
-    if isinstance(weight, EightBit) and weight.values.is_contiguous():
-        return 8, 0, 0
-    if isinstance(weight, Dense) and weight.values.is_contiguous() and weight.values.dtype == dtype:
-        return 0, 0, 0
-    if isinstance(weight, FourBit) and weight.shape[1] % weight.block_size == 0 and weight.block_size <= 128:
+    if isinstance(weight, FourBit) and inputs % 64 == weight.block_size % 64 == 0:
         return 4, weight.block_size, weight.nested.block_size if weight.nested else 0
+    if isinstance(weight, EightBit) and inputs % 32 == 0 and weight.values.is_contiguous():
+        return 8, 0, 0
+    if (
+        isinstance(weight, Dense)
+        and inputs % 16 == 0
+        and weight.values.is_contiguous()
+        and weight.values.dtype == dtype
+    ):
+        return 16, 0, 0
     raise Unsuited
 
 

@@ -6,7 +6,6 @@ import triton.language as tl
 from fastmm.kernels import logit_tiles
 
 FLOOR = tl.constexpr(logit_tiles.FLOOR)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -18,6 +17,9 @@ def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:  # noqa: RET505 - Triton compiles whatever follows an `if`, even after a return
         return value.to(dtype)
+
+
+INTERPRETED = tl.constexpr(not isinstance(rounded, triton.JITFunction))
 
 
 @triton.jit
