@@ -12,6 +12,7 @@ from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.layer_ops import Norm
 from fastmm.kernels.logit_tiles import LogitTransform, empty_softmax
 from fastmm.kernels.product import LowRank
+from fastmm.kernels.race import Kernel
 from fastmm.kernels.sampling import NEVER, Rules
 from fastmm.kernels.weights import FourBit, NestedScales
 
@@ -46,9 +47,14 @@ class Draw:
         return FourBit((outputs, inputs), self.octets(32 * blocks), code, self.octets(blocks), 64, nested, "nf4")
 
     def rows(self) -> Rows:
-        """Three rows of two prompts."""
-        values: tuple[list[Any], ...] = ([150, 0, 9], [2, 0, 1], [[1, 2], [0, -1]], [140, 3])
+        """Three rows of two prompts, and an idle one."""
+        values: tuple[list[Any], ...] = ([150, 0, 9, 0], [2, 0, 1, -1], [[1, 2], [0, -1]], [140, 3])
         return Rows(*map(self.integers, values))
+
+
+def arguments_for(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Arguments:
+    """Return the example of a kernel."""
+    return globals()[kernel.reference.__name__](Draw(device, dtype))
 
 
 def dequantize(draw: Draw) -> Arguments:
@@ -56,7 +62,8 @@ def dequantize(draw: Draw) -> Arguments:
 
 
 def stacked_product(draw: Draw) -> Arguments:
-    return draw(2, 320), [draw.four_bit(20, 320), draw.four_bit(4, 320)], draw(24), LowRank(4 * draw(2, 8), draw(24, 4))
+    weights = [draw.four_bit(20, 320), draw.four_bit(4, 320)]
+    return draw(2, 320), weights, draw(24), LowRank(4 * draw(2, 8), draw(24, 4)), draw(24, dtype=torch.float32)
 
 
 def gate(draw: Draw) -> Arguments:
@@ -92,14 +99,14 @@ def differentiate(draw: Draw) -> Arguments:
 
 
 def rotate_and_store(draw: Draw) -> Arguments:
-    rotation = Rotation(draw(3, 16), draw(3, 16), draw.norm(32), draw.norm(32))
-    heads = draw(3, 8, 32).split([4, 2, 2], 1)
-    return *heads, rotation, draw(3, 2, 144, 32), draw(3, 2, 144, 32), draw.rows()
+    rotation = Rotation(draw(4, 16), draw(4, 16), draw.norm(32), draw.norm(32))
+    heads = draw(4, 8, 32).split([4, 2, 2], 1)
+    return *heads, rotation, draw(4, 2, 144, 32), draw(4, 2, 144, 32), draw.rows()
 
 
 def attend(draw: Draw) -> Arguments:
-    cache = LayerKV(draw(2, 2, 160, 32), draw(2, 2, 160, 32), draw(3, 2, 144, 32), draw(3, 2, 144, 32))
-    return draw(3, 4, 32), cache, draw.rows(), Scoring(0.2, 143, 5.0, draw(4)), draw(3, 4, 32)
+    cache = LayerKV(draw(2, 2, 160, 32), draw(2, 2, 160, 32), draw(4, 2, 144, 32), draw(4, 2, 144, 32))
+    return draw(4, 4, 32), cache, draw.rows(), Scoring(0.2, 143, 5.0, draw(4)), draw(4, 4, 32)
 
 
 def convolution_step(draw: Draw) -> Arguments:

@@ -1,7 +1,8 @@
-"""The first-use race: on a GPU, each kernel is checked against its PyTorch reference, and the fastest one is kept.
+"""The first-use race: on a GPU, each contender is checked against the PyTorch reference, and the fastest one is kept.
 
 A function in `x.py` that is marked `@kernel` is the reference, and the CPU's path. Its Triton version has the same name
-in `x_triton.py`, and the function of that name in `examples.py` makes arguments for it.
+in `x_triton.py`. The reference takes several launches where that takes one, so it is never timed: on a GPU it runs only
+where no contender can. Most kernels have one contender, and their race is only the check.
 """
 
 import inspect
@@ -10,8 +11,8 @@ import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import is_dataclass
-from functools import partial
+from dataclasses import is_dataclass, replace
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -29,14 +30,14 @@ Judge = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, is
 
 REFERENCE = "PyTorch"
 TRITON = "Triton"
-MAX_TOKENS = 256  # a race takes no more of a long input, so that the reference's temporaries stay small
+MAX_ROWS = 256  # a race takes no more of a long input, so that the reference's temporaries stay small
 
 KERNELS: list["Kernel"] = []
 _references_only = ContextVar("references_only", default=False)
 
 
 class Unsuited(Exception):
-    """A contender raises this for arguments that it does not cover. It then sits that race out, without a notice."""
+    """A contender raises this for arguments that it does not cover, or cannot win on. It sits out, without a notice."""
 
 
 class Kernel(Generic[Parameters, Result]):
@@ -54,7 +55,7 @@ class Kernel(Generic[Parameters, Result]):
         self.reference = reference
         self.contenders: dict[str, Callable[..., Result]] = {TRITON: self._triton}  # in order of preference
         self.chosen: dict[Hashable, str] = {}  # by the signature of the arguments
-        self.problems: dict[tuple[str, torch.device, torch.dtype], str | None] = {}  # by contender
+        self.problems: dict[tuple[str, torch.device, torch.dtype], str] = {}  # of the contenders that are set aside
         parameters = list(inspect.signature(reference).parameters)
         self._changes = [parameters.index(name) for name in changes]
         self._per_token = [parameters.index(name) for name in per_token]
@@ -75,34 +76,28 @@ class Kernel(Generic[Parameters, Result]):
         reference: Callable[..., Result] = self.reference
         if not gpu.is_gpu(first.device) or _references_only.get() or first.dtype == torch.float64:
             return reference(*args)
-        trial = list(args)
-        for index in self._per_token:
-            trial[index] = trial[index][:MAX_TOKENS]
-        signature = (first.device, _signature(trial))
-        choice = self.chosen.get(signature) or self._race(signature, trial)
-        return self.contenders.get(choice, reference)(*args)
+        sizes = [_signature(value, index in self._per_token) for index, value in enumerate(args)]
+        signature = (first.device, tuple(sizes))
+        contender = self.contenders.get(self.chosen.get(signature) or self._race(signature, args), reference)
+        try:
+            return contender(*args)
+        except Unsuited:  # arguments of one signature may yet differ, as in their alignment
+            return reference(*args)
 
-    def check(self, contender: str, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Say what is wrong with a contender on this device, going by the kernel's example, or return None."""
-        key = (contender, device, dtype)
-        if key not in self.problems:
-            examples = import_module("fastmm.kernels.examples")
-            example = getattr(examples, self.reference.__name__)(examples.Draw(device, dtype))
-            try:
-                self.problems[key] = self._problem(contender, example, self._results(self.reference, example))
-            except Unsuited:
-                self.problems[key] = None
-        return self.problems[key]
+    def check(self, contender: str, args: Arguments) -> str | None:
+        """Say what is wrong with a contender on these arguments, or return None. It may raise `Unsuited`."""
+        return self._problem(contender, args, self._results(self.reference, args))
 
-    def _race(self, signature: tuple[torch.device, Hashable], args: Arguments) -> str:
+    def _race(self, signature: tuple[torch.device, Hashable], real_args: Arguments) -> str:
         device = signature[0]
+        shortened = [value[:MAX_ROWS] if index in self._per_token else value for index, value in enumerate(real_args)]
+        args = _untamed(shortened, torch.Generator(device).manual_seed(0))
         expected = self._results(self.reference, args)
         if not all(result.isfinite().all() for result in expected):  # as when fp16 overflows. The next call decides.
             return REFERENCE
         finalists = [name for name in self.contenders if self._qualifies(name, args, expected)]
-        finalists.append(REFERENCE)
 
-        choice = finalists[0]
+        choice = finalists[0] if finalists else REFERENCE
         if len(finalists) > 1 and os.environ.get("FASTMM_RACE") != "0":
             race = f"{self.name} {_describe(signature[1])}"
             seconds = timings.recall(device).get(race, {})
@@ -114,10 +109,12 @@ class Kernel(Generic[Parameters, Result]):
         return choice
 
     def _qualifies(self, contender: str, args: Arguments, expected: Sequence[Tensor]) -> bool:
-        """Real arguments can be too tame to show a fault, as a new adapter's zeros are, so the example counts too."""
+        """A contender that has failed once is not trusted with other shapes."""
         device, dtype = args[0].device, args[0].dtype
+        if (contender, device, dtype) in self.problems:
+            return False
         try:
-            problem = self.check(contender, device, dtype) or self._problem(contender, args, expected)
+            problem = self._problem(contender, args, expected)
         except Unsuited:
             return False
         if problem is not None:
@@ -144,7 +141,7 @@ class Kernel(Generic[Parameters, Result]):
                 before = args[self._changes[index]]
                 is_changed = (ours != before) | (theirs != before)
                 ours, theirs = ours[is_changed], theirs[is_changed]
-            if not is_close(ours, theirs, rounding_tolerance(args[0].dtype)):
+            if not is_close(ours, theirs, max(map(rounding_tolerance, (args[0].dtype, theirs.dtype)))):
                 return False
         return True
 
@@ -158,7 +155,7 @@ class Kernel(Generic[Parameters, Result]):
         return [copies[index] for index in self._changes] + list(returned or ())
 
     def _time(self, contender: str, args: Arguments) -> float:
-        call = partial(self.contenders.get(contender, self.reference), *self._copies(args))
+        call = partial(self.contenders[contender], *self._copies(args))
         try:
             with torch.no_grad():
                 return gpu.seconds(call, args[0].device)
@@ -174,9 +171,7 @@ class Kernel(Generic[Parameters, Result]):
         return copies
 
     def _triton(self, *args: object) -> Result:
-        """Triton is imported only now, since not every machine has it."""
-        module = import_module(f"{self.reference.__module__}_triton")
-        return getattr(module, self.reference.__name__)(*args)
+        return _triton_version(self.reference)(*args)
 
 
 def kernel(
@@ -184,7 +179,7 @@ def kernel(
 ) -> Callable[[Callable[Parameters, Result]], Kernel[Parameters, Result]]:
     """Mark a reference implementation. Its first argument is a tensor, which gives the device and the dtype.
 
-    `changes` names the arguments that it writes to, and `per_token` those with a row for each token of a sequence.
+    `changes` names the arguments that it writes to, and `per_token` those whose first rows will do for a check.
     `judge` is for results that must be more, or may be less, than close to the reference's.
     """
     return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge)
@@ -212,16 +207,39 @@ def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
 
 
-def _signature(value: Any) -> Hashable:
-    """Reduce arguments to what decides a kernel's speed. Sizes are rounded up to a power of two."""
+@cache
+def _triton_version(reference: Callable[..., Any]) -> Callable[..., Any]:
+    """Triton is imported only now, since not every machine has it."""
+    return getattr(import_module(f"{reference.__module__}_triton"), reference.__name__)
+
+
+def _untamed(value: Any, generator: torch.Generator) -> Any:
+    """Put random numbers in place of tensors of zeros, such as a new adapter's, which would hide a fault.
+
+    Fixed examples would do as well, but would each cost a compilation that the run has no use for.
+    """
+    if isinstance(value, Tensor) and value.is_floating_point() and not value.any():
+        noise = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        return noise.uniform_(0, 0.1, generator=generator) if 0 not in value.stride() else value
+    if isinstance(value, (list, tuple)):
+        return type(value)(_untamed(item, generator) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _untamed(getattr(value, name), generator) for name in value.__match_args__})  # type: ignore[attr-defined]
+    return value
+
+
+def _signature(value: Any, is_per_token: bool = False) -> Hashable:
+    """Reduce an argument to what decides a kernel's branches and speed. Sizes are rounded up to a power of two."""
     if isinstance(value, Tensor):
-        return value.dtype, *(1 << (size - 1).bit_length() for size in value.shape)
+        return value.dtype, *[1 << (size - 1).bit_length() for size in value.shape[is_per_token:]]
     if isinstance(value, (list, tuple)):
         return tuple(map(_signature, value))
-    if is_dataclass(value):
-        return tuple(_signature(getattr(value, name)) for name in value.__match_args__)  # type: ignore[union-attr]
     if isinstance(value, float):
         return value in (0.0, 1.0)  # these switch a step off
+    if hasattr(value, "signature"):  # a weight, which knows its own
+        return value.signature
+    if is_dataclass(value):
+        return tuple([_signature(getattr(value, name)) for name in value.__match_args__])  # type: ignore[union-attr]
     return value
 
 

@@ -1,7 +1,7 @@
 """A linear layer's frozen weight as it is stored, and its dequantisation."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -33,6 +33,18 @@ class FourBit:
     nested: NestedScales | None
     kind: str  # "nf4" or "fp4"
 
+    @property
+    def signature(self) -> Hashable:
+        """What decides a kernel's branches and speed."""
+        return self.kind, self.shape, self.block_size, self.nested and self.nested.block_size
+
+    def __getitem__(self, first: slice) -> "FourBit":
+        """Return the first outputs' weights."""
+        outputs = min(first.stop, self.shape[0])
+        count = outputs * self.shape[1]
+        packed, scales = self.packed[: -(-count // 2)], self.scales[: -(-count // self.block_size)]
+        return replace(self, shape=(outputs, self.shape[1]), packed=packed, scales=scales)
+
 
 @dataclass(frozen=True)
 class EightBit:
@@ -41,6 +53,15 @@ class EightBit:
     shape: tuple[int, int]
     values: Tensor
     scales: Tensor
+
+    @property
+    def signature(self) -> Hashable:
+        """What decides a kernel's branches and speed."""
+        return "int8", self.shape
+
+    def __getitem__(self, first: slice) -> "EightBit":
+        """Return the first outputs' weights."""
+        return EightBit((min(first.stop, self.shape[0]), self.shape[1]), self.values[first], self.scales[first])
 
 
 @dataclass(frozen=True)
@@ -61,7 +82,7 @@ def _is_bit_identical(args: Arguments, found: Sequence[Tensor]) -> bool:
     return torch.equal(found[0], expected)
 
 
-@kernel("dequantisation", changes=["out"], judge=_is_bit_identical)
+@kernel("dequantisation", changes=["out"], per_token=["out", "weight"], judge=_is_bit_identical)
 def dequantize(out: Tensor, weight: Quantized) -> None:
     """Fill `out`, which is contiguous. The arithmetic is bitsandbytes' own, in fp32, with one rounding at the end."""
     if isinstance(weight, EightBit):

@@ -17,7 +17,7 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from fastmm import notices
+from fastmm import gpu, notices
 from support.processes import VENV, python
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
@@ -67,12 +67,17 @@ def implementation_lasts_one_test(request):
     if "implementation" not in request.fixturenames:
         yield
         return
-    from fastmm.kernels.race import Kernel
+    from fastmm.kernels.race import Kernel, Unsuited
 
     name = request.getfixturevalue("implementation")
 
     def call(kernel, *args):
-        return kernel.contenders.get(name, kernel.reference)(*args)
+        try:
+            return kernel.contenders.get(name, kernel.reference)(*args)
+        except Unsuited:
+            if kernel.name != "stacked product" or gpu.has_tensor_cores(args[0].device, args[0].dtype):
+                raise
+            return kernel.reference(*args)  # the Triton product has no fp32
 
     with mock.patch.object(Kernel, "_dispatch", call):
         yield

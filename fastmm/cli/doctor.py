@@ -95,9 +95,11 @@ def _patches() -> Section:
 
 
 def _kernels() -> Section:
+    import torch
+
     from fastmm import gpu
-    from fastmm.kernels import examples  # noqa: F401 - importing it registers every kernel
-    from fastmm.kernels.race import KERNELS, TRITON
+    from fastmm.kernels import examples
+    from fastmm.kernels.race import KERNELS, TRITON, Unsuited
     from fastmm.models.hardware import choose_dtype
 
     device = gpu.default_device()
@@ -107,13 +109,18 @@ def _kernels() -> Section:
         where = "under Triton's interpreter, since on a CPU their PyTorch reference implementations do the work"
     else:
         return Section(["Kernels: Triton is not installed, and on a CPU it is not needed."])
-    dtype = choose_dtype(None)
-    problems = {kernel.name: kernel.check(TRITON, device, dtype) for kernel in KERNELS}
+    dtype = choose_dtype(None) if gpu.is_gpu(device) else torch.float16  # as on a T4
     lines = [f"Kernels, checked in {dtype} {where}"]
-    for name, problem in problems.items():
-        status = f"FAILED, it {problem}" if problem else "matches PyTorch"
-        lines.append(f"  {name}: {status}")
-    return Section(lines, healthy=not any(problems.values()))
+    healthy = True
+    for kernel in KERNELS:
+        try:
+            problem = kernel.check(TRITON, examples.arguments_for(kernel, device, dtype))
+        except Unsuited:
+            lines.append(f"  {kernel.name}: not used on this device")
+            continue
+        lines.append(f"  {kernel.name}: {f'FAILED, it {problem}' if problem else 'matches PyTorch'}")
+        healthy &= problem is None
+    return Section(lines, healthy=healthy)
 
 
 def _races() -> Section:
@@ -125,7 +132,7 @@ def _races() -> Section:
     device = gpu.default_device()
     races = timings.recall(device)
     if not races:
-        return Section(["Kernel choices: none yet. The first run on this card times each kernel against PyTorch."])
+        return Section(["Kernel choices: none yet. The first run on this card times each product that has rivals."])
     lines = [f"Kernel choices, fastest first, from {timings.path(device)}"]
     for race, seconds in sorted(races.items()):
         ranking = [f"{name} {1e6 * seconds[name]:.0f} us" for name in sorted(seconds, key=seconds.__getitem__)]

@@ -19,11 +19,11 @@ EXPECTED = torch.nn.functional.silu(GATE_UP[:, :4]) * GATE_UP[:, 4:]
 
 @pytest.fixture
 def contest(monkeypatch, tmp_path):
-    """Enter a function as the gated activation's Triton kernel, with a time for it and one for PyTorch."""
+    """Enter a function as the gated activation's Triton kernel, alone or with a rival and a time for each."""
     monkeypatch.setenv("FASTMM_CACHE_DIR", str(tmp_path))
     counts = Counter()
 
-    def enter(function, seconds=(1e-6, 2e-6)):
+    def enter(function, seconds=None):
         def contender(*args):
             counts["calls"] += 1
             return function(*args)
@@ -32,7 +32,8 @@ def contest(monkeypatch, tmp_path):
             counts["timings"] += 1
             return seconds[work.func is gate.reference]
 
-        for name, value in (("contenders", {"Triton": contender}), ("chosen", {}), ("problems", {})):
+        contenders = {"Triton": contender} | ({"PyTorch": gate.reference} if seconds else {})
+        for name, value in (("contenders", contenders), ("chosen", {}), ("problems", {})):
             monkeypatch.setattr(gate, name, value)
         patch.setattr(gpu, "seconds", time)
         counts.clear()
@@ -49,10 +50,26 @@ def contest(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_first_use_check_accepts_every_kernel(dtype):
-    assert {kernel.reference.__name__ for kernel in KERNELS} <= set(vars(examples))
+    unsuited = set()
     for kernel in KERNELS:
         for contender in kernel.contenders:
-            assert kernel.check(contender, torch.device(DEVICE), dtype) is None, kernel.name
+            try:
+                assert kernel.check(contender, examples.arguments_for(kernel, torch.device(DEVICE), dtype)) is None
+            except Unsuited:
+                unsuited.add((kernel.name, contender))
+    products = {"cuBLAS"} if gpu.has_tensor_cores(torch.device(DEVICE), dtype) else {"cuBLAS", "Triton"}
+    assert unsuited == {("stacked product", contender) for contender in products}
+
+
+def test_a_kernel_without_a_rival_is_checked_and_not_timed(contest):
+    assert contest(gate.reference) == ("Triton", 0)
+
+
+def test_a_fault_that_zeros_would_hide_is_found(contest, said):
+    contest(gate.reference)
+    gate.contenders["Triton"] = lambda *args: 2 * gate.reference(*args)
+    gate(torch.zeros(3, 64), "silu")
+    assert len(said) == 1 and "disagrees with PyTorch" in said[0]
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [((1e-6, 2e-6), "Triton"), ((3e-6, 2e-6), "PyTorch")])
@@ -60,11 +77,11 @@ def test_the_faster_one_is_kept_and_a_later_run_and_the_doctor_know_it(contest, 
     assert contest(gate.reference, seconds) == (winner, 2)
     assert contest(gate.reference, seconds[::-1]) == (winner, 0)
     line = doctor._races().lines[1]
-    assert line.startswith(f"  {winner} ") and "gated activation (float32[4x8], silu)" in line and not said
+    assert line.startswith(f"  {winner} ") and "gated activation (float32[8], silu)" in line and not said
 
 
 def test_another_card_is_timed_afresh(contest):
-    assert contest(gate.reference) == ("Triton", 2)
+    assert contest(gate.reference, (1e-6, 2e-6)) == ("Triton", 2)
     with gpu_mode(card=gpu.Card("another", 8)):
         assert doctor._races().lines[0].startswith("Kernel choices: none yet")
 
@@ -89,7 +106,7 @@ def wrong_at_one_shape(gate_up, activation):
 )
 def test_a_broken_kernel_gets_one_notice_and_the_run_goes_on(contest, said, function, reason):
     assert contest(function) == ("PyTorch", 0)
-    gate(GATE_UP.repeat(9, 1), "silu")
+    gate(GATE_UP.repeat(1, 9), "silu")
     assert len(said) == 1 and f"The Triton gated activation kernel {reason}" in said[0]
 
 
