@@ -4,7 +4,7 @@ The rows of a group take their prompt's keys as one matrix product, so those are
 fp32: a bias can take scores into the hundreds, where 16 bits lose the differences.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -19,13 +19,18 @@ class Rows:
     """Where the rows of a batch stand at one step. Each prompt's group is a line of a grid, and each row has a cell."""
 
     lengths: Tensor  # (rows,): a row's own tokens before the new one
-    cells: Tensor  # (rows,): `prompt * places + place`, or -1 for an idle row, whose result is not used
+    cells: Tensor  # (rows,): `prompt * places + place`, or -1 for an idle row, whose result is zero
     members: Tensor  # (prompts, places): the row in each cell, or -1
     prompt_lengths: Tensor  # (prompts,)
-    # These spare the reference some work. The first is set if the caller knows it to be every row's length, and every
-    # prompt to fill its buffer. The second holds the masks that the layers of a step share.
+    # These spare the reference some work. `common_length` is set if the caller knows it to be every row's length, and
+    # every prompt to fill its buffer. `masks` holds those that the layers of a step share.
+    has_idle: bool = field(default=True, kw_only=True)
     common_length: int | None = field(default=None, kw_only=True)
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict, kw_only=True)
+
+    def to(self, device: torch.device) -> "Rows":
+        """Return these rows on a device, with no masks yet."""
+        return replace(self, **{name: getattr(self, name).to(device) for name in self.__match_args__}, masks={})
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,8 @@ def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Te
     else:
         output = _attend_in_one_softmax(grouped, cache, rows, scoring)
     output = output.reshape(count, heads, -1)
+    if rows.has_idle:
+        output = output.masked_fill((rows.cells < 0)[:, None, None], 0)
     return output if gate is None else output.mul_(gate.sigmoid())
 
 

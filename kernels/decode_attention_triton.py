@@ -17,6 +17,11 @@ from fastmm.kernels.triton_common import FLOOR, INTERPRETED, dot, rounded, tanh
 SPLIT = 128  # keys, at least
 MAX_SPLITS = 16  # of a prompt, and of a row's own keys
 NO_WINDOW = 1 << 30
+# Triton would compile again whenever one of these became 1 or a multiple of 16, or stopped being so.
+_VARYING = [
+    *("cells", "members", "prompt_lengths", "prompt_programs", "places", "longest", "capacity"),
+    *("prompt_splits", "own_splits", "splits", "window"),
+]
 
 
 @triton.jit
@@ -48,7 +53,7 @@ def _rotated_head(
     return own
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["capacity"])
 def rotate_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -99,7 +104,7 @@ def rotate_kernel(
         tl.store(values + position * WIDTH + channel, rounded(new, values.dtype.element_ty), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def split_kernel(
     query: tl.tensor,
     prompt_keys: tl.tensor,
@@ -107,6 +112,7 @@ def split_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     lengths: tl.tensor,
+    cells: tl.tensor,
     members: tl.tensor,
     prompt_lengths: tl.tensor,
     parts: tl.tensor,
@@ -154,7 +160,7 @@ def split_kernel(
     else:
         own_row = (program - prompt_programs) // own_splits
         split = (program - prompt_programs) % own_splits
-        row = tl.where(line < GROUP, own_row, -1)
+        row = tl.where((line < GROUP) & (tl.load(cells + own_row) >= 0), own_row, -1)
         own_length = tl.load(lengths + own_row).to(tl.int32)
         ring = tl.full((), 0, tl.int32) + capacity
         count = tl.minimum(own_length + 1, ring)
@@ -198,14 +204,13 @@ def split_kernel(
         tl.store(part + WIDTH, peak + tl.log(mass), mask=is_query)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING)
 def merge_kernel(
     parts: tl.tensor,
     cells: tl.tensor,
     sinks: tl.tensor,
     gate: tl.tensor,
     out: tl.tensor,
-    prompt_splits: tl.int32,
     splits: tl.int32,
     gate_row: tl.int32,
     gate_head: tl.int32,
@@ -213,14 +218,14 @@ def merge_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program for each head of a row. An idle row is in no group, so no program wrote its prompt's parts."""
+    """One program for each head of a row. No program wrote an idle row's parts."""
     row = tl.program_id(0)
     head = tl.program_id(1)
     query = row * tl.num_programs(1) + head
     split = tl.arange(0, BLOCK_S)
     channel = tl.arange(0, BLOCK_D)
     inside = channel < WIDTH
-    is_written = (split < splits) & ((split >= prompt_splits) | (tl.load(cells + row) >= 0))
+    is_written = (split < splits) & (tl.load(cells + row) >= 0)
     part = parts + (query * splits + split) * (WIDTH + 1)
     log_mass = tl.load(part + WIDTH, mask=is_written, other=FLOOR)
     peak = tl.max(log_mass)
@@ -282,7 +287,7 @@ def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Te
         split_kernel,
         (prompt_programs + count * own_splits, key_heads),
         *(query.contiguous(), cache.prompt_keys, cache.prompt_values, cache.keys, cache.values),
-        *(rows.lengths, rows.members, rows.prompt_lengths, parts),
+        *(rows.lengths, rows.cells, rows.members, rows.prompt_lengths, parts),
         *(prompt_programs, places, longest, cache.prompt_keys.stride(1), capacity, prompt_splits, own_splits),
         *(scoring.window or NO_WINDOW, scoring.scale, scoring.softcap or 1.0),
         *(scoring.softcap is not None, group, width, block_m, block_n, block_d),
@@ -292,6 +297,6 @@ def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Te
     out = query.new_empty(count, heads, width)
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
     tensors = (parts, rows.cells, scoring.sinks, gate, out)
-    constants = (width, triton.next_power_of_2(splits), block_d)
-    gpu.launch(merge_kernel, (count, heads), *tensors, prompt_splits, splits, *gate_strides, *constants, num_warps=4)
+    constants = (width, 2 * MAX_SPLITS, block_d)
+    gpu.launch(merge_kernel, (count, heads), *tensors, splits, *gate_strides, *constants, num_warps=4)
     return out

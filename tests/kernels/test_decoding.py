@@ -51,17 +51,17 @@ def test_rms_norm_with_and_without_the_residual(implementation, rows, width, off
     assert_rounds_to(found, normalized(total, norm), dtype)
 
 
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(
     form=st.sampled_from([*FORMATS, "dense"]),
     rows=st.sampled_from([1, 2, 3, 5, 17, 40]),
-    blocks=st.integers(1, 5),
-    sizes=st.lists(st.integers(2, 70), min_size=1, max_size=3),
+    blocks=st.sampled_from([1, 2, 5, 35]),
+    sizes=st.lists(st.integers(2, 70), min_size=1, max_size=4),
     rank=st.sampled_from([0, 3, 20]),
-    has_bias=st.booleans(),
+    extras=st.sets(st.sampled_from(["bias", "gains", "wide"])),
     dtype=dtypes,
 )
-def test_stacked_products_with_lora(implementation, form, rows, blocks, sizes, rank, has_bias, dtype):
+def test_stacked_products_with_lora(implementation, form, rows, blocks, sizes, rank, extras, dtype):
     torch.manual_seed(0)
     x = draw(rows, 64 * blocks, dtype=dtype)
     if form == "dense":
@@ -71,16 +71,35 @@ def test_stacked_products_with_lora(implementation, form, rows, blocks, sizes, r
         layers = [quantised(form, x.shape[1], size, dtype) for size in sizes]
         weights = list(map(stored_weight, layers))
         dense = [by_bitsandbytes(layer, torch.float32) for layer in layers]
-    bias = draw(sum(sizes), dtype=dtype) if has_bias else None
+    bias = draw(sum(sizes), dtype=dtype) if "bias" in extras else None
+    gains = draw(sum(sizes)) if "gains" in extras else None
+    result_dtype = torch.float32 if "wide" in extras else dtype
     features, up = draw(rows, len(sizes), rank, dtype=dtype), draw(sum(sizes), rank, dtype=dtype) / 4
 
     parts = []
     for matrix, own_features, own_up in zip(dense, features.unbind(1), up.split(sizes), strict=True):
         parts.append(x.double() @ matrix.double().T + own_features.double() @ own_up.double().T)
-    exact = torch.cat(parts, 1) + (bias if has_bias else 0)
-    assert_rounds_to(
-        stacked_product(x, weights, bias, LowRank(features.flatten(1), up) if rank else None), exact, dtype
-    )
+    exact = torch.cat(parts, 1) * (1 if gains is None else gains) + (0 if bias is None else bias)
+    low_rank = LowRank(features.flatten(1).to(result_dtype), up) if rank else None
+    found = stacked_product(x, weights, bias, low_rank, gains, result_dtype)
+    assert found.dtype == result_dtype
+    assert_rounds_to(found, exact, dtype)
+
+
+@pytest.mark.parametrize("form", FORMATS[:4])
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_decoding_multiplies_by_the_very_weights_that_training_dequantises(implementation, form, dtype):
+    layer = quantised(form, 192, 24, dtype)
+    picks = torch.eye(192, device=DEVICE, dtype=dtype)
+    found = [stacked_product(rows, [stored_weight(layer)], None, None) for rows in picks.split(48)]
+    assert torch.equal(torch.cat(found).T, by_bitsandbytes(layer, dtype))
+
+
+def test_a_product_in_fp16_may_have_a_result_beyond_fp16(implementation):
+    x, weight = torch.full((2, 64), 6e4), torch.full((8, 64), 3.0)
+    weights = [Dense((8, 64), weight.to(DEVICE, torch.float16))]
+    found = stacked_product(x.to(DEVICE, torch.float16), weights, None, None, None, torch.float32)
+    assert_rounds_to(found.cpu(), (x @ weight.T).double(), torch.float16)
 
 
 @few
@@ -144,6 +163,7 @@ def test_attention_over_a_shared_prompt(implementation, rows, prompt_lengths, gr
     assert found.isfinite().all()
     for row, (prompt, length) in enumerate(rows):
         if prompt is None:
+            assert not found[row].any()
             continue
         whole = torch.cat([prompts[:, prompt, :, -prompt_lengths[prompt] :], own[:, row, :, : length + 1]], 2)
         keys, values = whole[:, :, -(window or 0) :].double().repeat_interleave(group, 1)
