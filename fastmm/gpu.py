@@ -4,13 +4,16 @@ Other modules call these functions through this module, as in `gpu.is_gpu(device
 every GPU branch on a CPU: see `tests/support/gpu_mode.py`.
 """
 
+import gc
 import statistics
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -19,7 +22,10 @@ if TYPE_CHECKING:
     from triton import JITFunction
 
 Work = Callable[[], object]
-_TIMINGS = 7
+_TIMINGS = 5
+_REPEATS = 4  # in a timed graph, since a replay takes longer to start than a short kernel to run
+_FIRST_TENSOR_CORES = {torch.float16: (7, 5), torch.bfloat16: (8, 0)}  # compute capabilities
+_pools: "WeakSet[GraphPool]" = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Card:
 class Memory:
     """A GPU's memory, in bytes."""
 
-    free: int  # what PyTorch can still use, which includes what its allocator has cached
+    free: int  # what PyTorch can still use, which includes what its allocator has cached, but for graphs
     total: int
 
 
@@ -61,13 +67,22 @@ def card(device: torch.device) -> Card:
     return Card(properties.name, properties.major)
 
 
+def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
+    """Say whether the device has NVIDIA's instructions for matrix products in this dtype."""
+    if torch.version.hip or dtype not in _FIRST_TENSOR_CORES:
+        return False
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_TENSOR_CORES[dtype]
+
+
 def memory(device: torch.device) -> Memory | None:
     """Measure a GPU's memory, or return None for any other device."""
     if not is_gpu(device):
         return None
     free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return Memory(free + cached, total)
+    counts = torch.cuda.memory_stats_as_nested_dict(device)
+    reserved, allocated = (counts[name]["all"]["current"] for name in ("reserved_bytes", "allocated_bytes"))
+    in_graphs = sum(pool.nbytes for pool in _pools if pool.device == device)
+    return Memory(free + reserved - allocated - in_graphs, total)
 
 
 def launch(kernel: "JITFunction", grid: tuple[int, ...], first: Tensor, *others: object, **options: object) -> None:
@@ -76,21 +91,58 @@ def launch(kernel: "JITFunction", grid: tuple[int, ...], first: Tensor, *others:
         kernel[grid](first, *others, **options)
 
 
-def capture(work: Work, device: torch.device) -> Work:
-    """Record `work` as a CUDA graph, and return its replay. This also runs `work` once."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device):
-        with _forbidding_syncs():  # a capture that meets a sync fails halfway, so find that out in an ordinary run
-            work()
-        # PyTorch's own side stream belongs to whichever device captured first.
-        with torch.cuda.graph(graph, stream=_side_stream(device), capture_error_mode="thread_local"):
-            work()
-    return graph.replay
+class GraphPool:
+    """CUDA graphs that share their memory. They run one at a time, and are freed together, with the pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.nbytes = 0  # set aside for the graphs' temporaries, which PyTorch counts as cached
+        self._handle = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        _pools.add(self)
+
+    def capture(self, work: Work) -> Work:
+        """Record `work`, which has run before, and return its replay. Its Python runs now, and its kernels do not.
+
+        After an error the device is as it was, and the pool takes no more graphs.
+        """
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)), _own_workspaces():
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # the pool cannot use what is cached, and a capture cannot free it
+            reserved = torch.cuda.memory_reserved()
+            graph.capture_begin(self._handle, capture_error_mode="thread_local")
+            try:
+                with _undisturbed():
+                    work()
+            finally:
+                self._end(graph)
+            self.nbytes += torch.cuda.memory_reserved() - reserved
+        self._graphs.append(graph)
+        return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        """If a capture was spoilt, PyTorch leaves its allocator and its random generator in the middle of it."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            stop = getattr(torch._C, "_cuda_endAllocateToPool", None) or torch._C._cuda_endAllocateCurrentStreamToPool  # type: ignore[attr-defined]
+            with suppress(RuntimeError):  # a release that has done so itself
+                stop(torch.cuda.current_device(), self._handle)
+                torch._C._cuda_releasePool(torch.cuda.current_device(), self._handle)
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            generator.graphsafe_set_state(generator.clone_state())
+            raise
 
 
 def seconds(work: Work, device: torch.device) -> float:
     """Time `work` inside a CUDA graph, as decoding runs it: without the Python that launches it."""
-    replay = capture(work, device)
+
+    def repeatedly() -> None:
+        for _ in range(_REPEATS):
+            work()
+
+    replay = GraphPool(device).capture(repeatedly)
     with torch.cuda.device(device):
         events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMINGS + 1)]
         replay()
@@ -99,7 +151,7 @@ def seconds(work: Work, device: torch.device) -> float:
             replay()
             event.record()
         events[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1000
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1000 / _REPEATS
 
 
 def remember_random_state(device: torch.device) -> Callable[[], None]:
@@ -132,10 +184,29 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _forbidding_syncs() -> Iterator[None]:
-    mode = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+def _own_workspaces() -> Iterator[None]:
+    """Have cuBLAS take a workspace from the capture's own pool.
+
+    It keeps one for each stream, in the pool of whichever graph came first, and any graph that dies may free it.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Refuse a wait for the device before it spoils the capture, and let no garbage collection free another graph."""
+    mode, was_collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    gc.disable()
     try:
         yield
     finally:
         torch.cuda.set_sync_debug_mode(mode)
+        if was_collecting:
+            gc.enable()

@@ -1,9 +1,11 @@
 """Taking every GPU branch on a CPU, by replacing the functions of `fastmm.gpu`.
 
 The CPU then passes for a T4. Triton's kernels run in its interpreter, so `TRITON_INTERPRET=1` must be set before Triton
-is imported. A CUDA graph is a list of the operators and launches that ran, which is replayed on the same tensors.
+is imported. `graphs.py` has the stand-in for a CUDA graph.
 """
 
+import inspect
+import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,10 +15,10 @@ from unittest.mock import patch
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from fastmm import gpu
 from fastmm.kernels.race import references_only
+from support.graphs import Graph
 
 T4 = gpu.Card("a stand-in for a T4", 7)
 _VIEWS = {"_unsafe_view", "detach", "lift_fresh", "set_"}  # that their schemas do not declare
@@ -27,9 +29,9 @@ _FETCHES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.cpu}
 class Work:
     """What the device was given in some stretch of time."""
 
-    launches: Counter = field(default_factory=Counter)  # each operator that is not a view, and each Triton kernel
+    launches: Counter = field(default_factory=Counter)  # each operator that computes, and each Triton kernel
     waits: list = field(default_factory=list)  # each call at which the host would wait for the device
-    calls: list = field(default_factory=list)  # that would do it all again
+    graph: Graph | None = None  # that would do it all again
 
 
 class StandIn:
@@ -38,14 +40,16 @@ class StandIn:
     def __init__(self, free, total):
         self.free, self.total = free, total
         self.kernels = Counter()  # Triton launches by name, those in replays included
-        self.arguments = {}  # the latest launch of each Triton kernel: (kernel, arguments, options)
+        self.compilations = set()  # what Triton would have compiled: a kernel's name, and how it is specialised
         self.captures = 0
         self.replays = 0
+        self.timings = 0
+        self.pools = weakref.WeakSet()
         self._watchers = []
 
     @contextmanager
-    def watching(self, keep_calls=False):
-        work = Work(calls=[] if keep_calls else None)
+    def watching(self, graph=None):
+        work = Work(graph=graph)
         self._watchers.append(work)
         try:
             with _Operators(work), _Fetches(work):
@@ -54,54 +58,89 @@ class StandIn:
             self._watchers.pop()
 
     def memory(self, device):
-        return gpu.Memory(self.free, self.total)
+        return gpu.Memory(self.free - sum(pool.nbytes for pool in self.pools), self.total)
 
     def launch(self, kernel, grid, *arguments, **options):
         name = kernel.fn.__name__
-        self.arguments[name] = kernel, arguments, options
-        run = partial(self._interpret, kernel, grid, arguments, options)
-        for work in self._watchers:
-            work.launches[name] += 1
-            if work.calls is not None:
-                work.calls.append(run)
-        run()
-
-    def capture(self, work, device):
-        graph = self._record(work)
-        self.captures += 1
-
-        def replay():
-            self.replays += 1
-            for watcher in self._watchers:
-                watcher.launches += graph.launches
-            with _unwatched(), torch.autocast("cpu", enabled=False), torch.no_grad():
-                for call in graph.calls:
-                    call()
-
-        return replay
+        run = partial(self._interpret, kernel, grid)
+        with _unwatched():
+            self.compilations.add((name, specialisation(kernel, arguments), *options.items()))
+            for work in self._watchers:
+                work.launches[name] += 1
+                if work.graph is not None:
+                    work.graph.add(run, arguments, options)
+        run(*arguments, **options)
 
     def seconds(self, work, device):
         """The interpreter's time means nothing, so a launch takes a microsecond."""
-        return self._record(work).launches.total() / 1e6
+        self.timings += 1
+        return self.record(work).launches.total() / 1e6
 
-    def _record(self, work):
-        with self.watching(keep_calls=True) as graph:
+    def record(self, work):
+        with self.watching(Graph()) as recorded:
             work()
-        if graph.waits:
-            raise RuntimeError(f"called a synchronizing CUDA operation: {graph.waits[0]}")
-        return graph
+        if recorded.waits:
+            raise RuntimeError(f"called a synchronizing CUDA operation: {recorded.waits[0]}")
+        recorded.graph.end()
+        return recorded
 
-    def _interpret(self, kernel, grid, arguments, options):
+    def replay(self, recorded):
+        self.replays += 1
+        for watcher in self._watchers:
+            watcher.launches += recorded.launches
+        with _unwatched(), torch.autocast("cpu", enabled=False), torch.no_grad():
+            recorded.graph.replay()
+
+    def _interpret(self, kernel, grid, *arguments, **options):
         self.kernels[kernel.fn.__name__] += 1
         with _unwatched(), _quicker_interpreter():
             kernel[grid](*arguments, **options)
+
+
+class _GraphPool:
+    """Its graphs share their temporaries' memory, which is charged to the device for as long as the pool lives."""
+
+    def __init__(self, stand_in, device):
+        self.nbytes = 0
+        self._stand_in = stand_in
+        stand_in.pools.add(self)
+
+    def capture(self, work):
+        recorded = self._stand_in.record(work)
+        self._stand_in.captures += 1
+        growth = max(0, recorded.graph.peak_bytes - self.nbytes)
+        if growth > self._stand_in.memory(None).free:
+            raise torch.OutOfMemoryError("The graph's temporaries do not fit.")
+        self.nbytes += growth
+        return partial(self._replay, recorded)
+
+    def _replay(self, recorded):
+        self._stand_in.replay(recorded)
+
+
+def specialisation(kernel, arguments):
+    """What Triton compiles into a kernel, for each argument: a constant, or a dtype and whether 16 divides the value."""
+    names = getattr(kernel, "kwargs", vars(kernel)).get("do_not_specialize") or ()
+    found = []
+    for parameter, value in zip(inspect.signature(kernel.fn).parameters.values(), arguments, strict=True):
+        is_plain = parameter.name in names
+        if value is None or "constexpr" in str(parameter.annotation):
+            found.append(("constant", value))
+        elif isinstance(value, torch.Tensor):
+            found.append((value.dtype, not is_plain and value.data_ptr() % 16 == 0))
+        elif isinstance(value, float):
+            found.append((float, False))
+        else:
+            found.append(("constant", 1) if value == 1 and not is_plain else (int, not is_plain and value % 16 == 0))
+    return tuple(found)
 
 
 @contextmanager
 def gpu_mode(triton=True, free=14 << 30, total=15 << 30, card=T4):
     """Without `triton`, each kernel's reference runs, which is far quicker."""
     device = StandIn(free, total)
-    replaced = {name: getattr(device, name) for name in ("memory", "launch", "capture", "seconds")}
+    replaced = {name: getattr(device, name) for name in ("memory", "launch", "seconds")}
+    replaced["GraphPool"] = partial(_GraphPool, device)
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(gpu, is_gpu=lambda on: on.type != "meta", card=lambda _: card, **replaced))
         if not triton:
@@ -113,7 +152,7 @@ def scale_gradients(trainer):
     """Give a trainer what `fp16=True` gives it on a GPU: autocast and the gradient scaler."""
     accelerator = trainer.accelerator
     accelerator.native_amp = True
-    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**8)
+    accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=2.0**8)
     return accelerator.scaler
 
 
@@ -152,10 +191,12 @@ class _Operators(TorchDispatchMode):
         name = operator.overloadpacket.__name__
         if _waits(operator, args):
             self.work.waits.append(name)
-        if not operator.is_view and name not in _VIEWS:
+        is_launch = not operator.is_view and name not in _VIEWS and "empty" not in name
+        if is_launch:
             self.work.launches[name] += 1
-            if self.work.calls is not None and "empty" not in name:
-                self.work.calls.append(partial(_run_again, operator, args, kwargs, output))
+        if self.work.graph is not None and (is_launch or "empty" in name):
+            with _unwatched():
+                self.work.graph.add(*((operator, args, kwargs) if is_launch else (None, (), {})), output)
         return output
 
 
@@ -169,8 +210,10 @@ class _Fetches(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function in _FETCHES:
             self.work.waits.append(function.__name__)
-        elif function is torch.tensor and self.work.calls is not None:  # a graph cannot copy from the host
+        elif function is torch.tensor and self.work.graph is not None:  # a graph cannot copy from the host
             self.work.waits.append("tensor")
+        elif function is torch.Tensor.data_ptr and self.work.graph is not None:  # for a kernel's table of addresses
+            self.work.graph.note_input(args[0])
         return function(*args, **kwargs or {})
 
 
@@ -178,9 +221,3 @@ def _waits(operator, args):
     if operator is torch.ops.aten.index.Tensor:
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operator.tags})
-
-
-def _run_again(operator, args, kwargs, output):
-    for held, new in zip(tree_leaves(output), tree_leaves(operator(*args, **kwargs)), strict=True):
-        if held is not new and isinstance(held, torch.Tensor):
-            held.copy_(new)
