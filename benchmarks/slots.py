@@ -56,7 +56,7 @@ def slots_in_each_step(lengths: Sequence[int]) -> list[int]:
     with patch.object(CudaGraphs, "run", autospec=True, side_effect=CudaGraphs.run) as run:
         completions = scheduler.generate(rows, SamplingParams(LONGEST, (), 0), StopAtLengths(lengths), {})
     assert [len(completion.tokens) for completion in completions] == list(lengths)
-    return [call.args[2] for call in run.call_args_list]
+    return [call.args[1] for call in run.call_args_list]
 
 
 def main() -> None:

@@ -211,6 +211,6 @@ def _decode(
     cache.add(prompt, prefix, 1)
     with dispatcher.dispatching(cache):
         for length, token in enumerate(completion):
-            cache.prepare([length], 1)
+            cache.prepare([length], 1, 1)
             states.append(cache.step(token[None])[1])
     return torch.cat(states)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastmm import gpu
 from fastmm.engine.attention_backend import AttentionDispatcher
-from fastmm.engine.generation.cuda_graph import CudaGraphs
+from fastmm.engine.generation.cuda_graph import CudaGraphs, Step
 from fastmm.engine.generation.decode_weights import DecodeWeights
 from fastmm.engine.generation.fusion import Fusions
 from fastmm.engine.generation.kv_cache import KVCache
@@ -34,6 +34,8 @@ class Batch:
         self._dispatcher = dispatcher
         self._sampler = sampler
         self._overrides: list[Override] = []
+        self._captured_at: int | None = None  # the cache's count of allocations
+        self._is_checked = False  # the graphs, in this rollout
         device = runner.device
         devices = {weight.device for weight in runner.structure.model.parameters()}
         self.graphs = CudaGraphs(device, enabled=devices == {device} and gpu.is_gpu(device))
@@ -48,13 +50,13 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the cache and the weights hold."""
-        return self.cache.nbytes + (self.weights.nbytes if self.weights else 0)
+        """The memory that the cache, the graphs and the weights hold."""
+        return self.cache.nbytes + self.graphs.nbytes + (self.weights.nbytes if self.weights else 0)
 
     def begin_rollout(self) -> None:
         """Follow the model, whose weights may have changed since the last rollout."""
         self.cache.clear()
-        self.graphs.begin_rollout()
+        self._is_checked = False
         if self.weights is not None:
             self.weights.refresh()
 
@@ -100,7 +102,7 @@ class Batch:
         structure = self._runner.structure
         self.weights = DecodeWeights(structure, compute_dtype(structure.head.weight))
         self._overrides = fusions.overrides(self.weights, self.cache, self._inputs(self._prepare(1)))
-        self.graphs.clear()
+        self._captured_at = None
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
@@ -111,13 +113,15 @@ class Batch:
     def decode(self, steps: int) -> list[list[Result]]:
         """Sample some tokens for every row, and then wait for the device. Return them by step and by slot."""
         running = len(self.rows)
+        if self.graphs.enabled:
+            self._update_graphs(steps)
         count = self._prepare(steps)
         uniform = self._random_numbers(self.rows, steps)
         frames = self._frames.new_empty(uniform.shape)
         scores = self._scores.new_empty(steps, running, 2)
         for step in range(steps):
             self._uniform[:running] = uniform[step]
-            self.graphs.run(self.step, count, self.cache.allocations, self._state)
+            self.graphs.run(count, self.step)
             frames[step] = self._frames[:running]
             scores[step] = self._scores[:running]
         return _fetched(frames, scores)
@@ -132,8 +136,27 @@ class Batch:
         self._frames[:count] = frames
         self._scores[:count] = scores
 
-    def _prepare(self, steps: int) -> int:
-        return self.cache.prepare([row.length for row in self.rows], steps)
+    def _prepare(self, steps: int, count: int | None = None) -> int:
+        """Set the cache up for `count` slots, which by default are the rows, or on a GPU their bucket."""
+        if count is None:
+            count = self.cache.layout.bucket(len(self.rows)) if gpu.is_gpu(self._runner.device) else len(self.rows)
+        self.cache.prepare([row.length for row in self.rows], steps, count)
+        return count
+
+    def _update_graphs(self, steps: int) -> None:
+        """Capture every bucket at once, so that rows which end at new times in a later rollout capture nothing."""
+        self.cache.reserve(max(row.length for row in self.rows) + steps)
+        has_moved = self._captured_at != self.cache.allocations
+        if has_moved or not (self._is_checked or self.graphs.is_current(self._trial())):
+            self.graphs.capture(map(self._trial, self.cache.layout.buckets))
+            self._captured_at = self.cache.allocations
+        self._is_checked = True
+
+    def _trial(self, count: int | None = None) -> Step:
+        count = self._prepare(1, count)
+        results = [self._frames, self._scores]
+        seen = [] if self._seen is None else [self._seen]
+        return Step(count, self.step, results, [*results, *seen, *self.cache.state()])
 
     def _inputs(self, count: int) -> Tensor:
         return self._frames[:count] if self._runner.structure.frames else self._frames[:count, 0]
@@ -142,11 +165,6 @@ class Batch:
         """Return `(steps, rows, codes)`, on the device."""
         numbers = np.stack([row.rng.random((steps, self._sampler.codes)) for row in rows], 1)
         return torch.from_numpy(numbers).to(self._uniform.device, non_blocking=True)
-
-    def _state(self) -> list[Tensor]:
-        """List the tensors that a step changes."""
-        own = [self._frames, self._scores, self._seen]
-        return [tensor for tensor in own if tensor is not None] + self.cache.state()
 
 
 def _fetched(frames: Tensor, scores: Tensor) -> list[list[Result]]:

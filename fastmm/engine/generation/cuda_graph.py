@@ -1,104 +1,145 @@
-"""Capturing a decode step as a CUDA graph, whose replay launches the step's many small kernels as one."""
+"""Capturing a decode step as a CUDA graph, whose replay launches the step's many small kernels as one.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+A graph holds addresses, and a replay over freed memory ends the process. So the graphs of a batch share one pool, are
+captured together and dropped together, and keep alive every tensor from outside the pool that an operator read.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from fastmm import gpu
 from fastmm.notices import warn_once
 
-Step = Callable[[], object]
+
+@dataclass(frozen=True)
+class Step:
+    """A decode step for some number of rows, which can be tried and taken back."""
+
+    rows: int
+    run: Callable[[], object]
+    results: Sequence[Tensor]  # what it samples
+    state: Sequence[Tensor]  # all that it changes, those included
+
+    def try_out(self, run: Callable[[], object]) -> list[Tensor]:
+        """Return the results of one way to run the step, and leave the state as it was."""
+        with restoring(self.state):
+            run()
+            return [tensor.clone() for tensor in self.results]
 
 
 class CudaGraphs:
-    """A graph for each number of rows. After one failure, steps run eagerly.
-
-    A graph holds what the model's Python decided when it was captured. So in each rollout, its first replay is compared
-    with the eager step.
-    """
+    """A graph for each bucket of rows. After one failure, steps run eagerly."""
 
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.enabled = enabled
         self._device = device
-        self._buffers: Hashable = None
-        self._replays: dict[int, Step] = {}
-        self._checked: set[int] = set()
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._replays)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the graphs' pool holds."""
+        return self._pool.nbytes if self._pool else 0
 
     def clear(self) -> None:
         """Drop every graph."""
-        self._replays.clear()
-        self._checked.clear()
+        self._replays: dict[int, Callable[[], object]] = {}
+        self._pool: gpu.GraphPool | None = None
+        self._inputs: dict[int, UntypedStorage] = {}  # by address
 
-    def begin_rollout(self) -> None:
-        """Check each graph again before it is used."""
-        self._checked.clear()
+    def run(self, rows: int, step: Callable[[], object]) -> None:
+        """Replay the graph for this many rows, or call `step` if there is none."""
+        self._replays.get(rows, step)()
 
-    def run(self, step: Step, rows: int, buffers: Hashable, state: Callable[[], Sequence[Tensor]]) -> None:
-        """Run `step` once. It may change nothing but `state()`. A new value of `buffers` says that tensors moved."""
-        if buffers != self._buffers:
-            self._buffers = buffers
-            self.clear()
-        if not self.enabled:
-            step()
-        elif rows in self._checked:
-            self._replays[rows]()
-        else:
-            with _casting_afresh():
-                self._step_and_capture(step, rows, state())
+    def capture(self, steps: Iterator[Step]) -> None:
+        """Replace all the graphs. The largest step comes first, so that the others fit in the memory that it frees."""
+        self.clear()
+        self._pool = gpu.GraphPool(self._device)
+        for step in steps:
+            problem = self._capture(step, self._pool)
+            if problem is not None:
+                warn_once(f"Decoding runs without CUDA graphs, which is slower: {problem}")
+                self.enabled = False
+                self.clear()
+                return
 
-    def _step_and_capture(self, step: Step, rows: int, state: Sequence[Tensor]) -> None:
-        before = snapshot(state)
-        step()
-        expected = snapshot(state)
+    def is_current(self, step: Step) -> bool:
+        """Say whether a replay still gives what the model does. A graph holds what the model's Python once decided."""
+        return _agree(step.try_out(self._replays[step.rows]), step.try_out(step.run))
 
-        def agrees(replay: Step) -> bool:
-            restore(state, before)
-            replay()
-            pairs = zip(state, expected, strict=True)
-            return all(torch.allclose(found, saved, rtol=1e-3, atol=1e-3, equal_nan=True) for found, saved in pairs)
+    def _capture(self, step: Step, pool: gpu.GraphPool) -> str | None:
+        """Add a step's graph, or say why it cannot have one."""
+        expected = step.try_out(step.run)  # which also compiles and races its kernels
 
-        def from_the_start() -> None:
-            restore(state, before)
-            step()
+        def watched_step() -> None:
+            with _casting_afresh(), _HoldingInputs(self._inputs):
+                step.run()
 
-        problem = None
         try:
-            if rows not in self._replays or not agrees(self._replays[rows]):
-                restore(state, before)
-                self._replays[rows] = gpu.capture(step, self._device)
-                if not agrees(self._replays[rows]):
-                    problem = "its replay differs from the eager step"
+            with restoring(step.state):
+                replay = self._replays[step.rows] = pool.capture(watched_step)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            problem = str(error).strip().partition("\n")[0]
-        self._checked.add(rows)
-        if problem is not None:
-            warn_once(f"Decoding runs without CUDA graphs, which is slower: {problem}")
-            self.enabled = False
-            self.clear()
-            from_the_start()
+            return str(error).strip().partition("\n")[0]
+        return None if _agree(step.try_out(replay), expected) else "its replay differs from the eager step"
 
 
-def snapshot(state: Sequence[Tensor]) -> list[Tensor]:
-    """Copy some tensors, for `restore`."""
-    return [tensor.clone() for tensor in state]
+@contextmanager
+def restoring(state: Sequence[Tensor]) -> Iterator[None]:
+    """Put these tensors' values back after the block, in place."""
+    saved = [tensor.clone() for tensor in state]
+    try:
+        yield
+    finally:
+        for tensor, copy in zip(state, saved, strict=True):
+            tensor.copy_(copy)
 
 
-def restore(state: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    """Put a snapshot back, in place."""
-    for tensor, copy in zip(state, saved, strict=True):
-        tensor.copy_(copy)
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    pairs = zip(found, expected, strict=True)
+    return all(torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True) for ours, theirs in pairs)
+
+
+class _HoldingInputs(TorchDispatchMode):
+    """Puts into `held` the memory that the operators inside a `with` block read, unless one of them made it."""
+
+    def __init__(self, held: dict[int, UntypedStorage]) -> None:
+        super().__init__()
+        self._held = held
+        self._made: set[int] = set()
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for storage in _storages((args, kwargs)):
+            if storage.data_ptr() not in self._made:
+                self._held[storage.data_ptr()] = storage
+        output = operator(*args, **kwargs or {})
+        self._made.update(storage.data_ptr() for storage in _storages(output) if storage.data_ptr() not in self._held)
+        return output
+
+
+def _storages(values: object) -> list[UntypedStorage]:
+    return [value.untyped_storage() for value in tree_leaves(values) if isinstance(value, Tensor)]
 
 
 @contextmanager
 def _casting_afresh() -> Iterator[None]:
-    """A graph must hold autocast's cast of a trained weight, and not the cached result of an earlier one."""
-    was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
+    """Empty autocast's cache on both sides of a capture.
+
+    A graph must cast a trained weight itself, or it would go on reading the weight as it once was. And a cast that was
+    only recorded has no values that an eager step could use.
+    """
+    torch.clear_autocast_cache()
     try:
         yield
     finally:
-        torch.set_autocast_cache_enabled(was_enabled)
+        torch.clear_autocast_cache()

@@ -1,8 +1,8 @@
 """A decoder's linear layers in the form that decodes fastest, stacked where they share an input.
 
-Decoding is bound by the number of kernels and the bytes that they read. A LoRA layer is five kernels, and a merged copy
-of it is one. On a GPU, quantised weights stay as they are, since a copy would be more bytes to read. The model's own
-weights are not touched.
+Decoding is bound by the number of kernels and the bytes that they read. A LoRA layer is five kernels. A CPU makes a
+merged copy of it, which is one. A GPU reads the weights as they are stored, and a whole stack is two kernels. The
+model's own weights are not touched.
 """
 
 from abc import abstractmethod
@@ -19,7 +19,7 @@ from torch.nn.functional import linear
 
 from fastmm import gpu
 from fastmm.kernels.product import LowRank, stacked_product
-from fastmm.kernels.weights import dequantized
+from fastmm.kernels.weights import Dense, dequantized
 from fastmm.models import memory
 from fastmm.models.experts import adapts_a_parameter
 from fastmm.models.linear_layers import (
@@ -48,16 +48,16 @@ class DecodeWeights:
         stacks = _stacks(structure.decoder)
         if structure.frames:
             stacks += _stacks(structure.frames.predictor)
+        on_gpu = [stack for stack in (*stacks, *_head_stacks(structure)) if _is_on_gpu(stack)]
+        on_cpu = [stack for stack in stacks if not _is_on_gpu(stack)]
         if _is_mergeable(structure.head) and _prepacks(structure.head.weight, dtype):
-            stacks.append([structure.head])
+            on_cpu.append([structure.head])
 
-        to_merge = [stack for stack in stacks if not (_is_on_gpu(stack) and any(map(is_quantized, stack)))]
         self.products: dict[tuple[LinearLayer, ...], DecodeProjection] = {}
-        if _fit_in_memory(to_merge, dtype):
-            self.products = {tuple(stack): MergedProjection(stack, dtype) for stack in to_merge}
-        for stack in stacks:
-            if tuple(stack) not in self.products and _is_on_gpu(stack) and not any(map(_has_variant, stack)):
-                self.products[tuple(stack)] = AdaptedProjection(stack, dtype)
+        if _fit_in_memory([layer for stack in on_cpu for layer in stack], dtype):
+            self.products = {tuple(stack): MergedProjection(stack, dtype) for stack in on_cpu}
+        may_copy = _fit_in_memory([layer for stack in on_gpu for layer in stack if _needs_cast(layer, dtype)], dtype)
+        self.products |= {tuple(stack): AdaptedProjection(stack, dtype, may_copy) for stack in on_gpu}
         self._structure = structure
         self._token_tables = _token_tables(structure)
 
@@ -74,10 +74,12 @@ class DecodeWeights:
         for layer, table in _token_tables(self._structure).items():
             self._token_tables[layer].copy_(table)
 
-    def product(self, layers: Sequence[LinearLayer]) -> Product:
-        """Return the fastest way to apply layers that share an input."""
+    def product(self, layers: Sequence[LinearLayer], wide: bool = False) -> Product:
+        """Return the fastest way to apply layers that share an input. With `wide`, its result is fp32."""
         stacked = self.products.get(tuple(layers))
-        return one_by_one(layers) if stacked is None else stacked.multiply
+        if stacked is None:
+            return one_by_one(layers)
+        return partial(stacked.multiply, wide=True) if wide else stacked.multiply
 
     def overrides(self) -> list[Override]:
         """List the attributes that make the model's own modules compute with the products."""
@@ -107,8 +109,8 @@ class DecodeProjection(StackedProjection):
         self._bias = self._empty(sum(self._sizes)) if any(map(_biases, layers)) else None
 
     @abstractmethod
-    def multiply(self, x: Tensor) -> Tensor:
-        """Return the outputs of all the layers, side by side."""
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
+        """Return the outputs of all the layers, side by side. With `wide` they are fp32, and cannot overflow."""
 
     @abstractmethod
     def copies(self) -> list[Tensor]:
@@ -133,9 +135,13 @@ class MergedProjection(DecodeProjection):
         if self._is_prepacked:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 8)
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         if self._is_prepacked:
             return torch.ops.mkldnn._linear_pointwise(x.to(self._dtype), self._weight, self._bias, "none", [], "")
+        if wide:
+            weights = [Dense((len(self._weight), x.shape[-1]), self._weight)]
+            rows = x.reshape(-1, x.shape[-1]).to(self._dtype)
+            return stacked_product(rows, weights, self._bias, None, None, torch.float32).view(*x.shape[:-1], -1)
         return linear(x.to(self._dtype), self._weight, self._bias)
 
     def copies(self) -> list[Tensor]:
@@ -148,34 +154,53 @@ class MergedProjection(DecodeProjection):
 
 
 class AdaptedProjection(DecodeProjection):
-    """One or more layers with their weights as they are stored, and their adapters stacked: two kernels in all."""
+    """One or more layers with their weights as they are stored, and their adapters stacked: two kernels in all.
 
-    def __init__(self, layers: Sequence[LinearLayer], dtype: torch.dtype) -> None:
+    Weights that train in fp32 under mixed precision are cast once for each rollout if `may_copy`, and otherwise for
+    each token.
+    """
+
+    def __init__(self, layers: Sequence[LinearLayer], dtype: torch.dtype, may_copy: bool) -> None:
         super().__init__(layers, dtype)
         self._weights = [stored_weight(base_layer(layer)) for layer in layers]
+        self._casts: list[tuple[Tensor, Tensor]] = []  # each copy, and the weight that it follows
+        for index, layer in enumerate(layers):
+            if may_copy and _needs_cast(layer, dtype):
+                shape = self._weights[index].shape
+                self._casts.append((self._empty(shape), base_layer(layer).weight))
+                self._weights[index] = Dense(shape, self._casts[-1][0])
         rank = max(sum(len(lora_adapter(layer, name).down) for name in active_adapters(layer)) for layer in layers)
-        self._down = self._empty(len(layers) * rank, layers[0].in_features).zero_()
+        shape = (len(layers) * rank, layers[0].in_features)
+        self._down = Dense(shape, self._empty(shape).zero_())
         self._up = self._empty(sum(self._sizes), rank).zero_()
+        self._gains = self._empty(sum(self._sizes), dtype=torch.float32) if any(map(_has_variant, layers)) else None
         self.refresh()
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         rows = x.reshape(-1, x.shape[-1]).to(self._dtype).contiguous()
-        low_rank = LowRank(linear(rows, self._down), self._up) if len(self._down) else None
-        return stacked_product(rows, self._weights, self._bias, low_rank).view(*x.shape[:-1], -1)
+        dtype = torch.float32 if wide else None
+        low_rank = None
+        if self._up.shape[1]:
+            low_rank = LowRank(stacked_product(rows, [self._down], None, None, None, dtype), self._up)
+        return stacked_product(rows, self._weights, self._bias, low_rank, self._gains, dtype).view(*x.shape[:-1], -1)
 
     def copies(self) -> list[Tensor]:
-        return [self._down, self._up]
+        return [self._down.values, self._up, *(copy for copy, _ in self._casts)]
 
     def refresh(self) -> None:
         super().refresh()
-        downs = self._down.chunk(len(self.layers))
+        for copy, weight in self._casts:
+            copy.copy_(weight)
+        downs = self._down.values.chunk(len(self.layers))
         for layer, down, up in zip(self.layers, downs, self._up.split(self._sizes), strict=True):
             ranks = slice(0, 0)
             for name in active_adapters(layer):
                 adapter = lora_adapter(layer, name)
                 ranks = slice(ranks.stop, ranks.stop + len(adapter.down))
                 down[ranks] = adapter.down
-                up[:, ranks] = adapter.scale * adapter.up
+                torch.mul(adapter.up, adapter.scale, out=up[:, ranks])
+        if self._gains is not None:
+            torch.cat([_dora_gains(layer) for layer in self.layers], out=self._gains)
 
 
 def stochastic_round(exact: Tensor, dtype: torch.dtype) -> Tensor:
@@ -224,6 +249,12 @@ def _stacks(decoder: nn.Module) -> list[list[LinearLayer]]:
     return stacks
 
 
+def _head_stacks(structure: ModelStructure) -> list[list[LinearLayer]]:
+    """Find the layer that computes the logits. PEFT keeps a trained head inside a wrapper."""
+    weight = structure.head.weight
+    return [[layer] for layer in structure.head.modules() if _is_mergeable(layer) and layer.weight is weight][:1]
+
+
 def _is_mergeable(module: nn.Module) -> bool:
     base = base_layer(module)
     if type(base) is not nn.Linear and not is_quantized(base):
@@ -244,11 +275,14 @@ def _is_on_gpu(stack: Sequence[LinearLayer]) -> bool:
     return gpu.is_gpu(base_layer(stack[0]).weight.device)
 
 
-def _fit_in_memory(stacks: Sequence[Sequence[LinearLayer]], dtype: torch.dtype) -> bool:
+def _needs_cast(layer: LinearLayer, dtype: torch.dtype) -> bool:
+    return not is_quantized(layer) and base_layer(layer).weight.dtype != dtype
+
+
+def _fit_in_memory(layers: Sequence[LinearLayer], dtype: torch.dtype) -> bool:
     needed: Counter[torch.device] = Counter()
-    for stack in stacks:
-        for layer in stack:
-            needed[base_layer(layer).weight.device] += layer.in_features * layer.out_features * dtype.itemsize
+    for layer in layers:
+        needed[base_layer(layer).weight.device] += layer.in_features * layer.out_features * dtype.itemsize
     return all(size <= memory.spare_bytes(device, "weights") for device, size in needed.items())
 
 
@@ -264,18 +298,30 @@ def _prepacks(weight: Tensor, dtype: torch.dtype) -> bool:
 
 def _merge_into(out: Tensor, layer: LinearLayer) -> None:
     out.copy_(dequantized([stored_weight(base_layer(layer))], out.dtype))
-    adapters = active_adapters(layer)
-    if not adapters:
+    if not active_adapters(layer):
         return
     exact = out.float()  # which is `out` itself in fp32
-    for name in adapters:
-        adapter = lora_adapter(layer, name)
-        exact.addmm_(adapter.up.float(), adapter.down.float(), alpha=adapter.scale)
-        magnitudes = dora_magnitudes(layer, name)
-        if magnitudes is not None:
-            exact *= (magnitudes / exact.norm(dim=1))[:, None]
+    gains = _add_adapters(exact, layer)
+    if gains is not None:
+        exact *= gains[:, None]
     if exact is not out:
         out.copy_(stochastic_round(exact, out.dtype))
+
+
+def _add_adapters(weight: Tensor, layer: LinearLayer) -> Tensor | None:
+    """Add the layer's adapters to its fp32 weight. Return what DoRA then multiplies each output by, if it has DoRA."""
+    magnitudes = None
+    for name in active_adapters(layer):
+        adapter = lora_adapter(layer, name)
+        weight.addmm_(adapter.up.float(), adapter.down.float(), alpha=adapter.scale)
+        magnitudes = dora_magnitudes(layer, name)  # which is then the only adapter
+    return None if magnitudes is None else magnitudes / weight.norm(dim=1)
+
+
+def _dora_gains(layer: LinearLayer) -> Tensor:
+    weight = dequantized([stored_weight(base_layer(layer))], torch.float32).clone()
+    gains = _add_adapters(weight, layer)
+    return weight.new_ones(len(weight)) if gains is None else gains
 
 
 def _biases(layer: LinearLayer) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import OutOfMemoryError, Tensor, nn
 
 from fastmm.engine.attention_backend import AttentionDispatcher
 from fastmm.engine.errors import MODEL_ERRORS
-from fastmm.engine.generation.cuda_graph import restore, snapshot
+from fastmm.engine.generation.cuda_graph import restoring
 from fastmm.engine.generation.decode_weights import DecodeWeights, one_by_one
 from fastmm.engine.generation.experiment import Call, Experiment, agree
 from fastmm.engine.generation.fused_modules import (
@@ -83,12 +83,9 @@ class Fusions:
 
     def _trial_step(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> Tensor:
         """Return a step's hidden states, and take the step back."""
-        before = snapshot(cache.state())
-        try:
-            with self._dispatcher.dispatching(cache), override_attrs(self._overrides(weights, cache)):
-                return cache.step(tokens)[1]
-        finally:
-            restore(cache.state(), before)
+        overrides = self._overrides(weights, cache)
+        with restoring(cache.state()), self._dispatcher.dispatching(cache), override_attrs(overrides):
+            return cache.step(tokens)[1]
 
 
 def user_hooks(module: nn.Module) -> tuple[Callable[..., object], ...]:

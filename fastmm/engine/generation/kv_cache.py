@@ -5,7 +5,7 @@ device and changes tensors only in place, so it can be captured as a CUDA graph.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from fastmm import gpu
 from fastmm.engine.attention_backend import AttentionParams, RecurrentForward
 from fastmm.engine.generation.layout import Layout
+from fastmm.engine.generation.shelf import Shelf, empty_cache
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill import Context, LayerRecord, Prefix
 from fastmm.engine.recurrent import StateCache
@@ -60,6 +61,16 @@ class DecodeBackend:
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class _ShelfInUse:
+    """The part of a shelf that a step reads. Rows whose prompt is on another shelf are idle here."""
+
+    shelf: Shelf
+    prompts: slice
+    longest: int
+    rows: Rows
+
+
 class KVCache(DecodeBackend):
     """The state of a batch of rows between tokens. `example` is any prefix of the model, and gives the shapes."""
 
@@ -70,58 +81,59 @@ class KVCache(DecodeBackend):
         self._options = runner.forward_options()
         self._is_static = gpu.is_gpu(runner.device)  # a step has fixed shapes, and is not cut to what is in use
         self._capacity = 0
-        self._attention: dict[nn.Module, LayerKV] = {}
+        self._shelves = [Shelf(count, length, example) for count, length in layout.shelves]
+        self._attention: dict[nn.Module, LayerRecord] = {}  # the rows' own keys and values
         self._windows: dict[nn.Module, int | None] = {}
         self._recurrent: dict[nn.Module, LayerRecord] = {}
+        slots = layout.slots
         for layer, record in example.layers.items():
             if "keys" in record:
-                tensors = record["keys"], record["values"]
-                shared = [_zeros(tensor, layout.prompts, layout.prompt_length) for tensor in tensors]
-                self._attention[layer] = LayerKV(*shared, *(_zeros(tensor, layout.slots, 0) for tensor in tensors))
+                self._attention[layer] = {name: empty_cache(one, slots, 0) for name, one in record.items()}
             else:
-                slots = layout.slots
                 self._recurrent[layer] = {name: one.new_zeros(slots, *one.shape[1:]) for name, one in record.items()}
 
-        self._prompts: list[Prompt | None] = [None] * layout.prompts  # what each prompt slot holds
-        self._prompt_lengths = [0] * layout.prompts
-        self._prompt_of_row: list[int] = []
-        self._positions = example.position.new_zeros(layout.slots, 1)  # a row's next is this plus its length
+        self._prompt_of_row: list[tuple[Shelf, int]] = []
+        self._positions = example.position.new_zeros(slots, 1)  # a row's next is this plus its length
         self._no_padding = torch.ones_like(self._positions, dtype=torch.bool)
-        entries = 2 * layout.slots + layout.prompts * (layout.places + 1)
+        entries = (1 + len(self._shelves)) * slots + len(layout.prompt_lengths) * (layout.places + 1)
         self._table = self._positions.new_zeros(entries, dtype=torch.long)  # the tensors of `Rows`, end to end
 
     @property
     def lengths(self) -> Tensor:
         """The number of tokens that each row of the prepared step has been fed."""
-        return self._rows.lengths
+        return self._in_use[0].rows.lengths
 
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds."""
-        records = [*map(vars, self._attention.values()), *self._recurrent.values()]
-        return sum(tensor.nbytes for record in records for tensor in record.values())
+        tensors = [tensor for shelf in self._shelves for pair in shelf.layers.values() for tensor in pair]
+        for record in (*self._attention.values(), *self._recurrent.values()):
+            tensors.extend(record.values())
+        return sum(tensor.nbytes for tensor in tensors)
 
     def clear(self) -> None:
         """Forget every row and prompt, and keep the buffers."""
-        self._prompts = [None] * self.layout.prompts
+        for shelf in self._shelves:
+            shelf.prompts = [None] * len(shelf.prompts)
         self._prompt_of_row = []
 
     def room_for(self, prompt: Prompt) -> int:
         """Return how many rows of this prompt can be added now."""
-        if self._prompt_slot(prompt) is None:
+        if self._place_for(prompt) is None:
             return 0
         return self.layout.slots - len(self._prompt_of_row)
 
     def add(self, prompt: Prompt, prefix: Prefix, count: int) -> slice:
         """Start `count` rows after a prompt, and return their slots."""
-        index = self._prompt_slot(prompt)
-        assert index is not None
-        if self._prompts[index] is not prompt:
-            self._store_prompt(index, prompt, prefix)
+        place = self._place_for(prompt)
+        assert place is not None
+        shelf, index = place
+        if shelf.prompts[index] is not prompt:
+            shelf.store(index, prompt, prefix)
         slots = slice(len(self._prompt_of_row), len(self._prompt_of_row) + count)
-        self._prompt_of_row += [index] * count
+        self._prompt_of_row += [place] * count
         for cache in self._attention.values():
-            cache.keys[slots] = cache.values[slots] = 0  # no mask would cancel an earlier row's NaN
+            cache["keys"][slots] = cache["values"][slots] = 0  # no mask would cancel an earlier row's NaN
         for layer, record in self._recurrent.items():
             for name, states in record.items():
                 states[slots] = prefix.layers[layer][name]
@@ -130,10 +142,10 @@ class KVCache(DecodeBackend):
 
     def load(self, slot: int, own: Context) -> None:
         """Give a row that has just been added the tokens that it has already read after its prompt."""
-        self._reserve(own.length)
+        self.reserve(own.length)
         for layer, cache in self._attention.items():
             for name, tensor in own.layers[layer].items():
-                held = getattr(cache, name)
+                held = cache[name]
                 latest = tensor[0, :, -held.shape[2] :]
                 held[slot][:, _ring(own.length, latest.shape[1], held)] = latest
         for layer, record in self._recurrent.items():
@@ -146,8 +158,8 @@ class KVCache(DecodeBackend):
         one = slice(slot, slot + 1)
         layers = {}
         for layer, cache in self._attention.items():
-            places = _ring(length, min(length, cache.keys.shape[2]), cache.keys)
-            layers[layer] = {"keys": cache.keys[one, :, places], "values": cache.values[one, :, places]}
+            places = _ring(length, min(length, cache["keys"].shape[2]), cache["keys"])
+            layers[layer] = {name: held[one, :, places] for name, held in cache.items()}
         for layer, record in self._recurrent.items():
             layers[layer] = {name: states[one].clone() for name, states in record.items()}
         return Context(layers, self._positions[..., one, :] + length - 1, length)
@@ -160,39 +172,56 @@ class KVCache(DecodeBackend):
         if slot == last:
             return
         for cache in self._attention.values():
-            for tensor in (cache.keys, cache.values):
+            for tensor in cache.values():
                 tensor[slot, :, :length_of_last] = tensor[last, :, :length_of_last]
         for record in self._recurrent.values():
             for states in record.values():
                 states[slot] = states[last]
         self._positions[..., slot, :] = self._positions[..., last, :]
 
-    def prepare(self, lengths: Sequence[int], steps: int) -> int:
-        """Get ready for some steps, from the tokens that each row has been fed. Return the slots that they compute."""
+    def reserve(self, positions: int) -> None:
+        """Let each row hold this many positions. A layer that holds its whole window stops growing, and wraps."""
+        if positions <= self._capacity:
+            return
+        doubled = 2 * self._capacity or (GPU_FIRST_CAPACITY if self._is_static else FIRST_CAPACITY)
+        if positions <= self.layout.completion_length:
+            doubled = min(doubled, self.layout.completion_length)
+        self._capacity = max(positions, doubled)
+        self.allocations += 1
+        for layer, cache in self._attention.items():
+            held = cache["keys"].shape[2]
+            if held < (self._windows.get(layer) or self._capacity):
+                padding = (0, 0, 0, self._capacity - held)
+                self._attention[layer] = {name: pad(tensor, padding) for name, tensor in cache.items()}
+
+    def prepare(self, lengths: Sequence[int], steps: int, count: int) -> None:
+        """Get ready for some steps of the first `count` slots, from the tokens that each row has been fed."""
+        lengths = lengths[:count]
         used = max(lengths) + steps
-        self._reserve(used)
-        layout = self.layout
-        if self._is_static:
-            count = layout.bucket(len(lengths))
-            prompts = slice(0, layout.prompts)
-            used, longest = self._capacity, layout.prompt_length
-            self._rows = self._send_rows(lengths, count, prompts)
-        else:
-            count = len(lengths)
-            prompts = slice(min(self._prompt_of_row), max(self._prompt_of_row) + 1)
-            prompt_lengths = {self._prompt_lengths[index] for index in self._prompt_of_row}
-            longest = max(prompt_lengths)
-            self._rows = self._send_rows(lengths, count, prompts)
-            if steps == len(prompt_lengths) == len(set(lengths)) == 1:
-                self._rows = replace(self._rows, common_length=lengths[0])
-        self._extent = (count, used, prompts, longest)
-        return count
+        self.reserve(used)
+        self._used = self._capacity if self._is_static else used
+        extents = [(shelf, *extent) for shelf in self._shelves if (extent := self._extent(shelf))]
+        parts = [[*lengths, *[0] * (count - len(lengths))]]
+        for shelf, prompts, _ in extents:
+            parts += self._grid(shelf, prompts, count)
+        values = torch.tensor([value for part in parts for value in part])
+        sent = iter(self._table[: len(values)].copy_(values, non_blocking=True).split(list(map(len, parts))))
+
+        prompt_lengths = {shelf.prompt_lengths[index] for shelf, index in self._prompt_of_row}
+        is_uniform = not self._is_static and steps == len(extents) == len(prompt_lengths) == len(set(lengths)) == 1
+        sent_lengths, common_length = next(sent), lengths[0] if is_uniform else None
+        has_idle = self._is_static or len(extents) > 1
+        self._in_use = []
+        for shelf, prompts, longest in extents:
+            cells, members = next(sent), next(sent).view(-1, self.layout.places)
+            rows = Rows(sent_lengths, cells, members, next(sent), common_length=common_length, has_idle=has_idle)
+            self._in_use.append(_ShelfInUse(shelf, prompts, longest, rows))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feed each row one token. Return the `(rows, vocabulary)` logits, and the states that the head was given."""
         count = len(tokens)
         structure = self._runner.structure
-        self._rows_by_device: dict[torch.device, Rows] = {}
+        self._by_device: dict[torch.device, list[_ShelfInUse]] = {}
         hidden = []
         with structure.head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
             output = structure.model(
@@ -223,26 +252,29 @@ class KVCache(DecodeBackend):
     ) -> Tensor:
         """Store each row's new key and value, and attend to its prompt and to its own tokens in one softmax."""
         self._windows[layer] = scoring.window
-        count, used, prompts, longest = self._extent
-        in_prompt = (prompts, slice(None), slice(-min(longest, scoring.window or longest), None))
-        in_own = (slice(count), slice(None), slice(used))
-        whole = self._attention[layer]
-        cache = LayerKV(
-            whole.prompt_keys[in_prompt], whole.prompt_values[in_prompt], whole.keys[in_own], whole.values[in_own]
-        )
-        rows = self._rows_on(query.device)
-        query = rotate_and_store(query, key, value, rotation, cache.keys, cache.values, rows)
-        return attend(query, cache, rows, scoring, gate)
+        own = [tensor[: len(query), :, : self._used] for tensor in self._attention[layer].values()]
+        shelves = self._in_use_on(query.device)
+        query = rotate_and_store(query, key, value, rotation, own[0], own[1], shelves[0].rows)
+        results = []
+        for in_use in shelves:
+            seen = min(in_use.longest, scoring.window or in_use.longest)
+            shared = [tensor[in_use.prompts, :, -seen:] for tensor in in_use.shelf.layers[layer]]
+            results.append(attend(query, LayerKV(*shared, *own), in_use.rows, scoring, gate))
+        return sum(results[1:], results[0])  # an idle row's result is zero
 
     def states(self, layer: nn.Module) -> LayerRecord:
         """Return a recurrent layer's states, with a row for each row of the step."""
         return {name: states[: len(self.lengths)] for name, states in self._recurrent[layer].items()}
 
-    def _prompt_slot(self, prompt: Prompt) -> int | None:
-        """Return the slot that holds this prompt, or else the first that no row needs."""
-        if prompt in self._prompts:
-            return self._prompts.index(prompt)
-        return min(set(range(self.layout.prompts)).difference(self._prompt_of_row), default=None)
+    def _place_for(self, prompt: Prompt) -> tuple[Shelf, int] | None:
+        """Return the place that holds this prompt, or else the shortest that is long enough and that no row needs."""
+        for shelf in self._shelves:
+            if prompt in shelf.prompts:
+                return shelf, shelf.prompts.index(prompt)
+        needed = set(self._prompt_of_row)
+        shelves = [shelf for shelf in reversed(self._shelves) if shelf.length >= len(prompt)]
+        places = ((shelf, index) for shelf in shelves for index in range(len(shelf.prompts)))
+        return next((place for place in places if place not in needed), None)
 
     def _set_positions(self, slots: slice, position: Tensor) -> None:
         if position.ndim > self._positions.ndim:  # the first that has M-RoPE axes
@@ -250,59 +282,34 @@ class KVCache(DecodeBackend):
             self.allocations += 1
         self._positions[..., slots, :] = position
 
-    def _store_prompt(self, index: int, prompt: Prompt, prefix: Prefix) -> None:
-        self._prompts[index] = prompt
-        for layer, cache in self._attention.items():
-            record = prefix.layers[layer]
-            length = self._prompt_lengths[index] = record["keys"].shape[2]
-            for held, name in ((cache.prompt_keys, "keys"), (cache.prompt_values, "values")):
-                held[index, :, :-length] = 0
-                held[index, :, -length:] = record[name][0]
+    def _extent(self, shelf: Shelf) -> tuple[slice, int] | None:
+        """Return the prompts of a shelf that a step reads, and the length of the longest, or None if it reads none."""
+        if self._is_static:
+            return slice(0, len(shelf.prompts)), shelf.length
+        indices = [index for own, index in self._prompt_of_row if own is shelf]
+        if not indices:
+            return None
+        return slice(min(indices), max(indices) + 1), max(shelf.prompt_lengths[index] for index in indices)
 
-    def _reserve(self, positions: int) -> None:
-        """Let each row hold this many positions. A layer that holds its whole window stops growing, and wraps."""
-        if positions <= self._capacity:
-            return
-        doubled = 2 * self._capacity or (GPU_FIRST_CAPACITY if self._is_static else FIRST_CAPACITY)
-        if positions <= self.layout.completion_length:
-            doubled = min(doubled, self.layout.completion_length)
-        self._capacity = max(positions, doubled)
-        self.allocations += 1
-        for layer, cache in self._attention.items():
-            held = cache.keys.shape[2]
-            if held < (self._windows.get(layer) or self._capacity):
-                padding = (0, 0, 0, self._capacity - held)
-                self._attention[layer] = replace(
-                    cache, keys=pad(cache.keys, padding), values=pad(cache.values, padding)
-                )
-
-    def _send_rows(self, lengths: Sequence[int], count: int, prompts: slice) -> Rows:
-        """Tell the device where `count` rows stand, in one copy. Those beyond `lengths` are idle."""
+    def _grid(self, shelf: Shelf, prompts: slice, count: int) -> list[list[int]]:
+        """Return the `cells`, `members` and `prompt_lengths` of `Rows`, for the first `count` slots."""
         places = self.layout.places
-        prompt_lengths = self._prompt_lengths[prompts]
+        prompt_lengths = shelf.prompt_lengths[prompts]
         members = [-1] * (len(prompt_lengths) * places)
         cells = [-1] * count
-        for row, prompt in enumerate(self._prompt_of_row):
-            cells[row] = members.index(-1, (prompt - prompts.start) * places)
-            members[cells[row]] = row
-        parts = [[*lengths, *[0] * (count - len(lengths))], cells, members, prompt_lengths]
-        values = torch.tensor([value for part in parts for value in part])
-        sent = self._table[: len(values)].copy_(values, non_blocking=True).split(list(map(len, parts)))
-        return Rows(sent[0], sent[1], sent[2].view(-1, places), sent[3])
+        for row, (own, index) in enumerate(self._prompt_of_row[:count]):
+            if own is shelf:
+                cells[row] = members.index(-1, (index - prompts.start) * places)
+                members[cells[row]] = row
+        return [cells, members, prompt_lengths]
 
-    def _rows_on(self, device: torch.device) -> Rows:
-        """Return the rows for one step's layers on this device, which share their masks."""
-        if device not in self._rows_by_device:
-            rows = self._rows
-            tensors = [tensor.to(device) for tensor in (rows.lengths, rows.cells, rows.members, rows.prompt_lengths)]
-            self._rows_by_device[device] = Rows(*tensors, common_length=rows.common_length)
-        return self._rows_by_device[device]
+    def _in_use_on(self, device: torch.device) -> list[_ShelfInUse]:
+        """Return the shelves with their rows on this device, for one step's layers, which share their masks."""
+        if device not in self._by_device:
+            self._by_device[device] = [replace(in_use, rows=in_use.rows.to(device)) for in_use in self._in_use]
+        return self._by_device[device]
 
 
 def _ring(length: int, count: int, held: Tensor) -> Tensor:
     """Return where the last `count` of a row's tokens are. A layer that holds only its window wraps around."""
     return torch.arange(length - count, length, device=held.device) % held.shape[2]
-
-
-def _zeros(like: Tensor, count: int, positions: int) -> Tensor:
-    return like.new_zeros(count, like.shape[1], positions, like.shape[3])

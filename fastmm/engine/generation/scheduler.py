@@ -51,6 +51,26 @@ class _Request:
 
 
 @dataclass
+class _Backoff:
+    """A lower limit on the slots after running out of memory. Each time that happens, the limit lasts longer."""
+
+    slots: int = MAX_SLOTS
+    calls_left: int = 0
+    duration: int = 0  # in calls of `generate`, after the one that ran out
+
+    def lower_to(self, slots: int) -> None:
+        if self.slots == MAX_SLOTS:
+            self.calls_left, self.duration = self.duration, 2 * self.duration + 1
+        self.slots = slots
+
+    def begin_call(self) -> None:
+        if self.calls_left:
+            self.calls_left -= 1
+        else:
+            self.slots = MAX_SLOTS
+
+
+@dataclass
 class _Group:
     """The rows of one prompt that wait for slots."""
 
@@ -85,6 +105,7 @@ class Scheduler:
         self._wanted: Layout | None = None  # what `batch` was made for
         self._conditions: Hashable = None
         self._slots = 0  # of `batch`, from before it is allocated
+        self._backoff = _Backoff()
 
     def generate(
         self,
@@ -99,6 +120,7 @@ class Scheduler:
         seed = int(torch.randint(1 << 62, ()))
         rows: dict[int, Row] = {}
         unfinished = list(range(len(turns)))
+        self._backoff.begin_call()
         self.prefixes.begin_turn([turn.prompt for turn in turns], prefilled, may_continue)
         try:
             while unfinished:
@@ -118,6 +140,10 @@ class Scheduler:
             for row in rows.values()
         ]
 
+    @property
+    def _most_slots(self) -> int:
+        return min(self.max_slots, self._backoff.slots)
+
     def release(self) -> None:
         """Free the batch, with its graphs."""
         self.batch = None
@@ -133,8 +159,11 @@ class Scheduler:
             if self._slots <= 1 and not self.prefixes.is_keeping:
                 raise
             self.prefixes.clear()
-            self.max_slots = max(1, self._slots // 2) if self._slots else self.max_slots
-            warn_once(f"Sampling ran out of memory, and goes on with at most {self.max_slots} rows at a time.")
+            if self._slots:
+                self._backoff.lower_to(max(1, self._slots // 2))
+            warn_once(
+                f"Sampling ran out of memory, and goes on for now with at most {self._most_slots} rows at a time."
+            )
         finally:
             if not is_kept:
                 self.release()
@@ -181,12 +210,15 @@ class Scheduler:
         runner = self._runner
         sizes = {group.prompt: len(group.rows) for group in waiting}
         longest = max(len(row.turn.tokens) + row.limit for group in waiting for row in group.rows)
-        wanted = Layout.for_all(sizes, int(longest) if math.isfinite(longest) else None, self.max_slots, runner.device)
+        limit = int(longest) if math.isfinite(longest) else None
+        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device)
         conditions = self._conditions_now(request.sampling)
-        if self.batch and self._wanted and self._wanted.covers(wanted) and conditions == self._conditions:
-            self.batch.begin_rollout()
-            self._start(waiting[0], self._prefix(waiting[0].prompt), self.batch, request)
-            return self.batch
+        if self.batch and self._wanted and conditions == self._conditions:
+            if self._wanted.covers(wanted):
+                self.batch.begin_rollout()
+                self._start(waiting[0], self._prefix(waiting[0].prompt), self.batch, request)
+                return self.batch
+            wanted = wanted.union(self._wanted)
 
         self.release()
         self._wanted, self._conditions = wanted, conditions
@@ -210,7 +242,7 @@ class Scheduler:
             modules.append((module, user_hooks(module), *active_adapters(module), getattr(module, "merged", False)))
         tensors = [(tensor.data_ptr(), tensor.dtype) for tensor in chain(base.parameters(), base.buffers())]
         dtype = compute_dtype(self._runner.structure.embedding_weight)
-        return replace(sampling, max_new_tokens=None), self.max_slots, dtype, tuple(modules), tuple(tensors)
+        return replace(sampling, max_new_tokens=None), self._most_slots, dtype, tuple(modules), tuple(tensors)
 
     def _plain_tokens(self, sampling: SamplingParams, limit: float) -> float:
         """Return how long rows get before the batch is sped up."""

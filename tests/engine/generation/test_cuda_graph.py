@@ -3,9 +3,12 @@
 import pytest
 import torch
 
-from fastmm import gpu
-from fastmm.engine.generation import kv_cache
+from fastmm.engine.generation import decode_weights, kv_cache
 from fastmm.engine.generation.batch import Batch
+from fastmm.engine.generation.kv_cache import KVCache
+from fastmm.engine.generation.layout import Layout
+from fastmm.engine.prefill import prefill
+from fastmm.kernels.decode_attention import attend
 from support.gpu_mode import gpu_mode
 from support.rollouts import FILTERS, VISION, assert_sampled_from_the_policy, prepared, sample, tokens
 from support.runs import load, nudge
@@ -19,11 +22,11 @@ def test_graphs_are_captured_once_for_each_bucket_and_kept_while_the_weights_cha
     with gpu_mode(triton=False) as device:
         assert tokens(sample(engine, prompts, limit=26, **FILTERS)) == tokens(expected)
         graphs = engine.scheduler.batch.graphs
-        assert graphs.enabled and device.replays >= 16 and device.captures == len(graphs._replays), said
+        assert graphs.enabled and device.replays >= 16 and device.captures == len(graphs) == 4, said
 
         nudge(engine.runner.structure.model, 2)
         later = sample(engine, prompts[::-1], limit=26, seed=1, **FILTERS)
-        assert engine.scheduler.batch.graphs is graphs and device.captures == len(graphs._replays)
+        assert engine.scheduler.batch.graphs is graphs and device.captures == len(graphs) == 4
     assert_sampled_from_the_policy(engine, prompts[::-1], later)
 
 
@@ -45,7 +48,7 @@ def test_a_cache_that_has_grown_is_captured_again_and_then_kept(checkpoint, monk
     with gpu_mode(triton=False) as device:
         for _ in range(2):
             done = sample(engine, prompts, ends=0)
-            assert device.captures == 3  # for 8, 16 and 32 positions
+            assert device.captures == 3 * 4  # for 8, 16 and 32 positions, and 8, 4, 2 and 1 rows
     assert_sampled_from_the_policy(engine, prompts, done)
 
 
@@ -63,7 +66,7 @@ def test_a_change_that_only_the_models_python_knows_of_is_not_missed(checkpoint)
         sample(engine, prompts, limit=5, ends=0)
         model.config.final_logit_softcapping /= 4
         found = sample(engine, prompts, limit=5, ends=0)
-        assert device.captures == 2 and engine.scheduler.batch.graphs.enabled
+        assert device.captures == 2 * 4 and engine.scheduler.batch.graphs.enabled
     assert tokens(found) == tokens(sample(engine, prompts, limit=5, ends=0))
 
 
@@ -71,9 +74,9 @@ def test_a_change_that_only_the_models_python_knows_of_is_not_missed(checkpoint)
 def test_a_graph_that_fails_its_check_is_dropped_with_one_notice(checkpoint, said, reason):
     engine, prompts = prepared(checkpoint("qwen3_5"), "qwen3_5")
     expected = sample(engine, prompts, **FILTERS)
-    with gpu_mode(triton=False), pytest.MonkeyPatch.context() as patch:
+    with gpu_mode(triton=False) as device, pytest.MonkeyPatch.context() as patch:
         if reason == "differs":
-            patch.setattr(gpu, "capture", lambda work, device: lambda: None)
+            patch.setattr(device, "replay", lambda recorded: None)
         else:
             step = Batch.step
             patch.setattr(Batch, "step", lambda batch: (step(batch), batch.cache.lengths.sum().item()))
@@ -87,5 +90,51 @@ def test_real_graphs_sample_what_the_eager_loop_does(checkpoint, said, family):
     engine, prompts = prepared(checkpoint(family), family)
     found = sample(engine, prompts, limit=80, ends=0, **FILTERS)
     assert engine.scheduler.batch.graphs.enabled, said
-    engine.scheduler.batch.graphs.enabled = False
+    engine.scheduler.release()
+    engine.scheduler.uses_graphs = False
     assert tokens(found) == tokens(sample(engine, prompts, limit=80, ends=0, **FILTERS))
+
+
+def test_a_tensor_that_the_model_drops_outlives_the_graphs_that_read_it(checkpoint):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    gain = [torch.ones(())]
+    engine.runner.structure.decoder.norm.register_forward_hook(lambda _, __, output: output * gain[0])
+    with gpu_mode(triton=False) as device:
+        sample(engine, prompts, limit=4, ends=0)
+        gain[0] = torch.full((), 2.0)
+        assert_sampled_from_the_policy(engine, prompts, sample(engine, prompts, limit=4, ends=0))
+    assert device.captures == 2 * 4
+
+
+def test_a_graph_casts_a_trained_weight_itself_although_autocast_has_cached_a_cast(checkpoint, monkeypatch):
+    monkeypatch.setattr(decode_weights, "_head_stacks", lambda structure: [])  # so that autocast serves the head
+    model, _ = load(checkpoint("llama"), modules_to_save=["lm_head"])
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # as accelerate wraps it
+    engine, prompts = prepared(checkpoint("llama"), "llama", model)
+    with gpu_mode(triton=False) as device:
+        for step in range(3):
+            nudge(model, step)
+            with torch.autocast("cpu", torch.bfloat16):
+                sample(engine, prompts, limit=4, ends=0)
+    assert device.captures == 4 and engine.scheduler.batch.graphs.enabled
+
+
+def test_the_graphs_pool_counts_as_memory_that_the_batch_holds(checkpoint):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    with gpu_mode(triton=False) as device:
+        sample(engine, prompts, limit=4, ends=0)
+        batch, (pool,) = engine.scheduler.batch, device.pools
+        assert batch.nbytes - batch.cache.nbytes - batch.weights.nbytes == pool.nbytes > 0
+
+
+def test_six_rows_in_a_bucket_of_eight_keep_the_triton_attention(checkpoint, said):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    attend.chosen.clear()
+    with torch.no_grad(), gpu_mode():
+        prefix = prefill(engine.runner, engine._dispatcher, prompts[0])
+        cache = KVCache(engine.runner, Layout.for_all({prompts[0]: 8}, 4, 8, engine.runner.device), prefix)
+        cache.add(prompts[0], prefix, 6)
+        cache.prepare([0] * 6, 1, 8)
+        with engine._dispatcher.dispatching(cache):
+            cache.step(torch.arange(8))
+    assert set(attend.chosen.values()) == {"Triton"} and not said

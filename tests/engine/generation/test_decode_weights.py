@@ -36,19 +36,20 @@ def test_merged_weights_sample_the_policy_and_leave_it_bit_identical(checkpoint,
 
 
 @pytest.mark.parametrize(
-    ("bits", "free", "lora", "expected"),
+    ("bits", "lora"),
     [
-        (None, 14, {}, {MergedProjection}),
-        (None, 7, {}, {AdaptedProjection}),
-        (4, 14, {"target_modules": ["q_proj", "v_proj", "up_proj"]}, {AdaptedProjection}),
-        (8, 14, {}, {AdaptedProjection}),
-        (4, 14, {"use_dora": True}, set()),
+        (None, {}),
+        (4, {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
+        (8, {}),
+        (None, {"use_dora": True, "target_modules": ["q_proj", "down_proj"]}),
+        (4, {"use_dora": True}),
+        (4, {"modules_to_save": ["lm_head"]}),
     ],
 )
-def test_on_a_gpu_the_weights_follow_training_and_a_second_adapter(checkpoint, bits, free, lora, expected):
+def test_on_a_gpu_the_weights_follow_training_and_a_second_adapter(checkpoint, bits, lora):
     model = quantised(checkpoint("qwen2_5_vl"), bits, **lora)
     engine, prompts = prepared(checkpoint("qwen2_5_vl"), "qwen2_5_vl", model)
-    with gpu_mode(triton=False, free=free << 30):
+    with gpu_mode(triton=False):
         for change in range(3):
             if change == 2:
                 model.add_adapter("second", peft.LoraConfig(r=3, target_modules=["k_proj", "q_proj"]))
@@ -56,7 +57,9 @@ def test_on_a_gpu_the_weights_follow_training_and_a_second_adapter(checkpoint, b
                 model.base_model.set_adapter(["second"] if bits == 8 else ["default", "second"])
             nudge(model, change)
             assert_sampled_from_the_policy(engine, prompts, sample(engine, prompts, limit=4, ends=0))
-            assert set(map(type, engine.scheduler.batch.weights.products.values())) == expected
+            products = engine.scheduler.batch.weights.products.values()
+            assert set(map(type, products)) == {AdaptedProjection}
+            assert len(products) == 2 * 4 + 1 or (change == 2 and "use_dora" in lora)  # two layers, and the head
 
 
 @pytest.mark.parametrize("short", [True, False])

@@ -1,5 +1,6 @@
 """The scheduler: slots, refill, the cache's growth, and running out of memory."""
 
+import re
 from collections import Counter
 from contextlib import nullcontext
 
@@ -9,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation import kv_cache, scheduler
+from fastmm.engine.generation import kv_cache, layout, scheduler
 from fastmm.engine.generation.batch import Batch
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.models import memory
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.prompt import Prompt
 from support import oracle
 from support.data import text_rows
 from support.gpu_mode import gpu_mode
@@ -41,16 +43,18 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
         capacity=st.integers(1, 40),
         slots=st.integers(1, 8),
         budget=st.sampled_from([0, 3e5, 1e9]),
+        padding=st.sampled_from([-1000, 2048]),  # a shelf for each prompt, or one for all
         on_gpu=st.booleans(),
         seed=st.integers(0, 9),
     )
-    def check(interval, capacity, slots, budget, on_gpu, seed):
+    def check(interval, capacity, slots, budget, padding, on_gpu, seed):
         expected = sample(engine, prompts, limit=30, seed=seed, **FILTERS)
         with pytest.MonkeyPatch.context() as patch, gpu_mode(triton=False) if on_gpu else nullcontext():
             for prefix in ("", "GPU_"):
                 patch.setattr(scheduler, f"{prefix}SYNC_INTERVAL", interval)
                 patch.setattr(kv_cache, f"{prefix}FIRST_CAPACITY", capacity)
             patch.setattr(memory, "decode_budget", lambda device: budget)
+            patch.setattr(layout, "FREE_PADDING", padding)
             patch.setattr(engine.scheduler, "max_slots", slots)
             found = sample(engine, prompts, limit=30, seed=seed, **FILTERS)
         engine.scheduler.release()
@@ -86,7 +90,10 @@ def test_the_cache_holds_each_prompt_once_and_grows_only_as_rows_and_windows_nee
     shapes = []
 
     def see(batch):
-        shapes.append({(len(layer.prompt_keys), layer.keys.shape[2]) for layer in batch.cache._attention.values()})
+        (shelf,) = batch.cache._shelves
+        shapes.append(
+            {(len(shelf.layers[layer][0]), own["keys"].shape[2]) for layer, own in batch.cache._attention.items()}
+        )
 
     spy(monkeypatch, Batch, "step", see)
     longest = max(map(len, tokens(sample(engine, prompts, limit=20_000, ends=3))))
@@ -107,8 +114,39 @@ def test_running_out_of_memory_lowers_the_slots_and_changes_no_token(checkpoint,
 
     spy(monkeypatch, Batch, where, run_out)
     assert tokens(sample(engine, prompts, limit=40)) == tokens(expected)
-    assert engine.scheduler.max_slots <= 2
-    assert f"at most {engine.scheduler.max_slots} row" in said[-1]
+    assert re.search("at most [12] rows", said[-1])
+
+
+@pytest.mark.parametrize(("failures", "expected"), [(1, [4, 8, 8, 8, 8]), (99, [4, 4, 4, 4, 4])])
+def test_the_slots_come_back_after_running_out_of_memory(checkpoint, monkeypatch, failures, expected):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    failed, slots = [], []
+
+    def run_out(batch, runner, dispatcher, cache, sampler):
+        if cache.layout.slots > 4 and len(failed) < failures:
+            failed.append(len(slots))
+            raise torch.OutOfMemoryError
+        slots.append(cache.layout.slots)
+
+    spy(monkeypatch, Batch, "__init__", run_out)
+    for _ in expected:
+        sample(engine, prompts, limit=2)
+    assert slots == expected and failed == [0, 1, 3][:failures]  # a lasting shortage is tried ever more seldom
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_one_long_prompt_among_many_short_ones_takes_the_memory_of_running_them_apart(checkpoint, monkeypatch, on_gpu):
+    engine, _ = prepared(checkpoint("llama"), "llama")
+    generator = torch.Generator().manual_seed(0)
+    long, *short = (Prompt(torch.randint(40, 250, (size,), generator=generator)) for size in [3900] + [20] * 255)
+    sizes = {}
+    spy(monkeypatch, Batch, "step", lambda batch: sizes.update({len(batch.rows): batch.cache.nbytes}))
+    with gpu_mode(triton=False) if on_gpu else nullcontext():
+        for prompts in ([long], short, [*short[:99], long, *short[99:]]):
+            engine.scheduler.release()
+            done = sample(engine, prompts, limit=2, ends=0)
+    assert sizes[256] < 1.5 * (sizes[1] + sizes[255])
+    assert_sampled_from_the_policy(engine, prompts[95:105], done[95:105])
 
 
 def test_running_out_of_memory_with_one_slot_is_an_error(checkpoint, monkeypatch):
@@ -119,7 +157,7 @@ def test_running_out_of_memory_with_one_slot_is_an_error(checkpoint, monkeypatch
     engine, prompts = prepared(checkpoint("llama"), "llama")
     with pytest.raises(torch.OutOfMemoryError):
         sample(engine, prompts)
-    assert engine.scheduler.max_slots == 1 and engine.scheduler.batch is None
+    assert engine.scheduler.batch is None
 
 
 def test_whole_rollouts_follow_the_models_distribution(checkpoint):
