@@ -1,21 +1,16 @@
 """Decoding: CUDA graph replay against the eager loop, and a token's time against the card's memory bandwidth."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from itertools import product
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
 from measure import DEVICE, median_seconds, peak_bytes, release_memory, reset_peak, time_once
 from peft import PeftModel
 
-from fastmm import gpu
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import sampling_params
-from fastmm.gpu import Work
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from gpu_parts.checkpoints import (
@@ -31,8 +26,11 @@ from gpu_parts.layers import require_sound_kernels
 from gpu_parts.steps import T4_NOTEBOOK
 from support.data import picture, user
 from support.gpu_mode import gpu_mode
+from support.watching import watching
 
 LOGPROB_BOUND = 1e-3  # nats. A replay launches the same kernels as the eager step.
+EAGER_TOKENS = 24
+PROFILED_TOKENS = 100
 GRAPH = "CUDA graph" if DEVICE == "cuda" else "stand-in for a CUDA graph"
 
 
@@ -52,34 +50,25 @@ class Rollout:
         dtype = self._model.get_input_embeddings().weight.dtype
         with (
             nullcontext() if DEVICE == "cuda" else gpu_mode(triton=False),
-            patch.object(gpu, "capture", partial(self._capture, gpu.capture)),
+            watching() as watch,
             torch.autocast(DEVICE, dtype),  # as the trainer samples
         ):
             completions = self._engine.generate(self._prompts, params)
+        self.replays += sum(watch.replays)
         if self._engine.path != "shared":
             raise RuntimeError("Sampling ran on the transformers fallback.")
         require_sound_kernels()
         return completions
 
     def seconds_per_token(self, tokens: int) -> float:
-        """Without the prefill and the first step's one-off work, but with the check of each graph."""
+        """Without the prefill and the first step's one-off work, but with each rollout's check of its graphs."""
         self.sample(tokens)
         prefill = median_seconds(lambda: self.sample(1), repeats=1)
         return (time_once(lambda: self.sample(tokens)) - prefill) / (tokens - 1)
 
     def require_replays(self) -> None:
-        if self.replays < 2:  # the first is the graph's check
+        if not self.replays:
             raise RuntimeError("Decoding ran without CUDA graphs. fastmm's notice on standard error says why.")
-
-    def _capture(self, capture: Callable[[Work, torch.device], Work], work: Work, device: torch.device) -> Work:
-        """Count the replays."""
-        replay = capture(work, device)
-
-        def counted_replay() -> None:
-            self.replays += 1
-            replay()
-
-        return counted_replay
 
 
 def compare_graphs(context: Context) -> None:
@@ -120,6 +109,8 @@ def time_tokens(context: Context) -> None:
     dtypes = half_dtypes()
     for bits, dtype in (*product([4], dtypes), (8, dtypes[-1]), (None, dtypes[-1])):
         what = f"a token of {model_name(context, QWEN3_VL_8B)}, {format_precision(bits, dtype)}"
+        if context.step_options.dtype not in (None, dtype):
+            continue
         if bits is None and not context.small and gpu_is_smaller_than(20e9):
             context.add_row(what, outcome="skipped: the weights do not fit this GPU")
             continue
@@ -142,8 +133,19 @@ def _time_token(
     context.add_row(what, against, format_seconds(limit), format_seconds(ours), f"{ours / limit:.1f}x the limit")
     context.add_row(f"{what}, peak memory", ours=f"{peak_bytes() / 1e9:.2f} GB")
     rollout.require_replays()
-    eager = Rollout(model, prompt, T4_NOTEBOOK.group, graphs=False).seconds_per_token(tokens)
+    if context.step_options.profiles:
+        _profile(rollout, context.step_options.profiles / f"decode-{bits or 16}-{dtype}.txt")
+    eager = Rollout(model, prompt, T4_NOTEBOOK.group, graphs=False).seconds_per_token(min(tokens, EAGER_TOKENS))
     context.add_timing(f"{what}, by {GRAPH}", "the eager loop", eager, ours)
+
+
+def _profile(rollout: Rollout, path: Path) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        rollout.sample(PROFILED_TOKENS)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    kernels = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:25]
+    lines = [f"{event.device_time_total / 1e3:9.2f} ms {event.count:7} calls  {event.key[:100]}" for event in kernels]
+    path.write_text("\n".join([f"A prefill and {PROFILED_TOKENS} tokens", *lines, ""]))
 
 
 def _load(folder: Path, bits: int | None, dtype: torch.dtype, image_side: int) -> tuple[PeftModel, Prompt]:

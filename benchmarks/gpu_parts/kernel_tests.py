@@ -1,4 +1,4 @@
-"""The test suite's kernel tests, on this device."""
+"""The test suite's tests of the kernels and of pools of graphs, on this device."""
 
 import subprocess
 import sys
@@ -14,7 +14,7 @@ def run(context: Context) -> None:
     selection = ["-m", "not slow and not hypothesis"]
     if context.small:
         selection += ["-k", "first_use_check_accepts"]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "kernels", *selection]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "kernels", "test_gpu.py", *selection]
     done = subprocess.run(command, cwd=TESTS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, file=sys.stderr)
     summary = done.stdout.strip().rpartition("\n")[2]

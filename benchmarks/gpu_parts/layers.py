@@ -35,8 +35,7 @@ def require_sound_kernels() -> None:
     """On a GPU, a kernel that fails its first-use check is replaced, and a figure would be the replacement's."""
     for kernel in KERNELS:
         for (contender, _, dtype), problem in kernel.problems.items():
-            if problem is not None:
-                raise RuntimeError(f"In {dtype}, the {contender} {kernel.name} kernel {problem}.")
+            raise RuntimeError(f"In {dtype}, the {contender} {kernel.name} kernel {problem}.")
 
 
 def _time_layer(context: Context, bits: int, dtype: torch.dtype) -> None:

@@ -84,7 +84,7 @@ def nudge(model, seed, size=0.05):
     generator = torch.Generator().manual_seed(seed)
     for weight in model.parameters():
         if weight.requires_grad:
-            weight += size * torch.randn(weight.shape, generator=generator)
+            weight += size * torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
 def _named(model, *names):
