@@ -74,6 +74,14 @@ def gate_backward(draw: Draw) -> Arguments:
     return draw(3, 640), draw(3, 320), "silu"
 
 
+def scaled_gate(draw: Draw) -> Arguments:
+    return draw(3, 640) * draw.integers([[1], [8], [300]]), "silu"
+
+
+def scaled_gate_backward(draw: Draw) -> Arguments:
+    return draw(3, 640), draw(3, 320), 1 + draw(3, 1, dtype=torch.float32).abs(), "silu"
+
+
 def rms_norm(draw: Draw) -> Arguments:
     return draw(3, 320), draw.norm(320)
 

@@ -11,6 +11,8 @@ from torch.nn.functional import gelu, silu
 from fastmm.kernels.race import kernel
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
+# The longest row that a wide product takes. Its result then fits in fp16 for any row of weights shorter than 1,023.
+MAX_ROW_LENGTH = 64.0
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,19 @@ class Norm:
     weight: Tensor
     offset: float
     epsilon: float
+    dtype: torch.dtype | None = None  # of the result, if not the input's
+
+
+def row_scales(x: Tensor) -> Tensor:
+    """Return the fp32 `(..., 1)` divisors that bring each row's length down to `MAX_ROW_LENGTH`. None is below 1."""
+    lengths = torch.linalg.vector_norm(x.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    return lengths.div_(MAX_ROW_LENGTH).clamp_(min=1.0)
+
+
+def scale_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `x` divided by its `row_scales`, in fp16, and those scales. It is not differentiable."""
+    scales = row_scales(x)
+    return torch.div(x, scales, out=torch.empty_like(x, dtype=torch.float16)), scales
 
 
 @kernel("gated activation", per_token=["gate_up"])
@@ -29,25 +44,46 @@ def gate(gate_up: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gates).mul_(ups).to(gate_up.dtype)
 
 
+@kernel("scaled gated activation", per_token=["gate_up"])
+def scaled_gate(gate_up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """Return `activation(gate) * up` divided by its `row_scales`, so that it fits in fp16, and those scales."""
+    gated = gate.reference(gate_up.float(), activation)
+    scales = row_scales(gated)
+    return gated.div_(scales).to(gate_up.dtype), scales
+
+
 @kernel("gated activation's backward", per_token=["gate_up", "grad"])
 def gate_backward(gate_up: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """Return the gradient of `gate_up`, and the forward's result again, so that it need not be saved."""
+    return _gate_backward(gate_up, grad, None, activation)
+
+
+@kernel("scaled gated activation's backward", per_token=["gate_up", "grad", "scales"])
+def scaled_gate_backward(gate_up: Tensor, grad: Tensor, scales: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """Return what `gate_backward` does, for `scaled_gate`. Its scales count as constants."""
+    return _gate_backward(gate_up, grad, scales, activation)
+
+
+def _gate_backward(gate_up: Tensor, grad: Tensor, scales: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
     gates, ups = gate_up.float().chunk(2, 1)
     activated = ACTIVATIONS[activation](gates)
     upstream = grad.float()
+    gated = activated * ups
+    if scales is not None:
+        upstream, gated = upstream / scales, gated / scales
     if activation == "silu":
         grad_gates = torch.ops.aten.silu_backward(upstream * ups, gates)
     else:
         grad_gates = torch.ops.aten.gelu_backward(upstream * ups, gates, approximate="tanh")
     grad_gate_up = torch.cat([grad_gates, upstream * activated], 1)
-    return grad_gate_up.to(gate_up.dtype), (activated * ups).to(gate_up.dtype)
+    return grad_gate_up.to(gate_up.dtype), gated.to(gate_up.dtype)
 
 
 @kernel("RMS norm", per_token=["rows"])
 def rms_norm(rows: Tensor, norm: Norm) -> Tensor:
     """Normalise along the last axis."""
     gain = norm.weight.float() + norm.offset if norm.offset else norm.weight.float()
-    return torch.rms_norm(rows.float(), gain.shape, gain, norm.epsilon).to(rows.dtype)
+    return torch.rms_norm(rows.float(), gain.shape, gain, norm.epsilon).to(norm.dtype or rows.dtype)
 
 
 @kernel("residual add and RMS norm", per_token=["residual", "branch"])

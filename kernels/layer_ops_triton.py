@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastmm import gpu
-from fastmm.kernels.layer_ops import Norm
+from fastmm.kernels.layer_ops import MAX_ROW_LENGTH, Norm
 from fastmm.kernels.triton_common import rounded, warps_for
 
 BLOCK = 1024
@@ -37,16 +37,39 @@ def gate_kernel(gate_up: tl.tensor, out: tl.tensor, width: tl.int32, GELU: tl.co
 
 
 @triton.jit
+def scaled_gate_kernel(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    width: tl.int32,
+    max_length: tl.float32,
+    GELU: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program per row, which fits in `BLOCK`."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.arange(0, BLOCK)
+    inside = column < width
+    gate_up += 2 * row * width
+    active, _ = _activate(tl.load(gate_up + column, mask=inside, other=0.0).to(tl.float32), GELU)
+    gated = active * tl.load(gate_up + width + column, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.sqrt(tl.sum(gated * gated)) / max_length, 1.0)
+    tl.store(scales + row, scale)
+    tl.store(out + row * width + column, rounded(gated * (1.0 / scale), out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
 def gate_backward_kernel(
     gate_up: tl.tensor,
     grad: tl.tensor,
+    scales: tl.tensor,
     grad_gate_up: tl.tensor,
     out: tl.tensor,
     width: tl.int32,
     GELU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per block of a row."""
+    """One program per block of a row. Unless `scales` is None, the forward divided each row by its scale."""
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = column < width
@@ -54,9 +77,14 @@ def gate_backward_kernel(
     active, slope = _activate(tl.load(gate_up + wide, mask=inside, other=0.0).to(tl.float32), GELU)
     up = tl.load(gate_up + wide + width, mask=inside, other=0.0).to(tl.float32)
     upstream = tl.load(grad + narrow, mask=inside, other=0.0).to(tl.float32)
+    gated = active * up
+    if scales is not None:
+        inverse = 1.0 / tl.load(scales + row)
+        upstream *= inverse
+        gated *= inverse
     tl.store(grad_gate_up + wide, rounded(upstream * up * slope, out.dtype.element_ty), mask=inside)
     tl.store(grad_gate_up + wide + width, rounded(upstream * active, out.dtype.element_ty), mask=inside)
-    tl.store(out + narrow, rounded(active * up, out.dtype.element_ty), mask=inside)
+    tl.store(out + narrow, rounded(gated, out.dtype.element_ty), mask=inside)
 
 
 @triton.jit
@@ -119,23 +147,44 @@ def gate(gate_up: Tensor, activation: str) -> Tensor:
 
 def gate_backward(gate_up: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """Return the gradient of `gate_up`, and the forward's result again."""
+    return scaled_gate_backward(gate_up, grad, None, activation)
+
+
+def scaled_gate(gate_up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """Return `activation(gate) * up` divided by its rows' scales, and those scales."""
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(len(gate_up), width)
+    scales = gate_up.new_empty(len(gate_up), 1, dtype=torch.float32)
+    block = triton.next_power_of_2(width)
+    arguments = (gate_up, out, scales, width, MAX_ROW_LENGTH, activation != "silu", block)
+    gpu.launch(scaled_gate_kernel, (len(out),), *arguments, num_warps=warps_for(block))
+    return out, scales
+
+
+def scaled_gate_backward(
+    gate_up: Tensor, grad: Tensor, scales: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    """Return what `gate_backward` does, for `scaled_gate`."""
     grad_gate_up = torch.empty_like(gate_up)
     out = torch.empty_like(grad)
-    tensors = (gate_up, grad, grad_gate_up, out)
+    tensors = (gate_up, grad, scales, grad_gate_up, out)
     gpu.launch(gate_backward_kernel, _grid_by_rows(out), *tensors, out.shape[1], activation != "silu", BLOCK)
     return grad_gate_up, out
 
 
 def rms_norm(rows: Tensor, norm: Norm) -> Tensor:
     """Normalise along the last axis."""
-    out = torch.empty_like(rows)
+    out = torch.empty_like(rows, dtype=norm.dtype)
     _launch_by_rows(rms_norm_kernel, norm, rows, None, norm.weight, None, out)
     return out
 
 
 def add_rms_norm(residual: Tensor, branch: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """Return the sum, and the sum normalised."""
-    total, out = residual.new_empty(2, *residual.shape)
+    if norm.dtype in (None, residual.dtype):
+        total, out = residual.new_empty(2, *residual.shape)
+    else:
+        total, out = torch.empty_like(residual), torch.empty_like(residual, dtype=norm.dtype)
     _launch_by_rows(rms_norm_kernel, norm, residual, branch, norm.weight, total, out)
     return total, out
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from fastmm import gpu
-from fastmm.kernels.layer_ops import gate, gate_backward
+from fastmm.kernels.layer_ops import gate, gate_backward, scale_rows, scaled_gate, scaled_gate_backward
 from fastmm.kernels.product import FEW_ROWS, stacked_product
 from fastmm.kernels.weights import Dense, Weight, dequantized
 
@@ -36,11 +36,13 @@ class Projection:
     adapter: Adapter | None
 
 
-def project(x: Tensor, projections: Sequence[Projection], activation: str | None = None) -> Tensor:
+def project(x: Tensor, projections: Sequence[Projection], activation: str | None = None, wide: bool = False) -> Tensor:
     """Return all the projections of `x`, side by side. The products with W run in `x`'s dtype.
 
     With `activation`, `x` holds a gate and an up projection side by side, and what is projected is
     `activation(gate) * up`. That product is not saved either: the backward computes it again.
+
+    With `wide`, all the products run in fp16 on rows that are scaled down, and the result is scaled back in fp32.
     """
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     matrices = []
@@ -48,9 +50,11 @@ def project(x: Tensor, projections: Sequence[Projection], activation: str | None
         if projection.adapter is not None:
             matrices += [projection.adapter.down, projection.adapter.up]
     adapter_dtype = x.dtype
-    if matrices and not torch.is_autocast_enabled(x.device.type):  # as in PEFT
+    if wide:
+        adapter_dtype = torch.float16
+    elif matrices and not torch.is_autocast_enabled(x.device.type):  # as in PEFT
         adapter_dtype = matrices[0].dtype
-    plan = _Plan(projections, activation, adapter_dtype)
+    plan = _Plan(projections, activation, adapter_dtype, wide)
     output = _Project.apply(plan, rows, *matrices)
     return output.view(*x.shape[:-1], output.shape[1])
 
@@ -58,7 +62,10 @@ def project(x: Tensor, projections: Sequence[Projection], activation: str | None
 class _Plan:
     """The arguments of `_Project` that take no gradient, and where each projection lies in the stacked products."""
 
-    def __init__(self, projections: Sequence[Projection], activation: str | None, adapter_dtype: torch.dtype) -> None:
+    def __init__(
+        self, projections: Sequence[Projection], activation: str | None, adapter_dtype: torch.dtype, wide: bool
+    ) -> None:
+        self.wide = wide
         self.activation = activation
         self.has_gradients = torch.is_grad_enabled()
         self.adapter_dtype = adapter_dtype
@@ -78,6 +85,12 @@ class _Plan:
                 ranks = slice(ranks.stop, ranks.stop + len(projection.adapter.down))
                 self.adapters.append((projection.adapter.scale, columns, ranks))
 
+    def product_input(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return what the weights multiply, and in a wide product what each of its rows was divided by."""
+        if self.wide:
+            return scaled_gate(rows, self.activation) if self.activation else scale_rows(rows)
+        return gate(rows, self.activation) if self.activation else rows, None
+
     def times_weights(self, x: Tensor) -> Tensor:
         """Return `x @ W.T`. A few rows without gradients, as in transformers' `generate`, need no scratch buffer."""
         is_decoding = len(x) <= FEW_ROWS and not self.has_gradients
@@ -87,6 +100,11 @@ class _Plan:
         for matrix, columns in self._matrices(x.dtype):
             torch.mm(x, matrix.T, out=output[:, columns])
         return output
+
+    def add_biases(self, output: Tensor) -> None:
+        """Add each projection's bias in place."""
+        for bias, columns in self.biases:
+            output[:, columns] += bias
 
     def times_transposed_weights(self, grad: Tensor) -> Tensor:
         """Return `grad @ W`."""
@@ -108,6 +126,7 @@ class _Context(Protocol):
     """What `_Project` keeps on autograd's context."""
 
     plan: _Plan
+    input_dtype: torch.dtype
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
@@ -123,31 +142,35 @@ class _Project(torch.autograd.Function):
         dtype = plan.adapter_dtype
         low_rank = None
         with torch.autocast(rows.device.type, enabled=False):
-            x = rows
-            if plan.activation:
-                x = gate(rows, plan.activation)
+            x, scales = plan.product_input(rows)
             output = plan.times_weights(x)
-            for bias, columns in plan.biases:
-                output[:, columns] += bias
+            if scales is None:
+                plan.add_biases(output)
             if matrices:
                 low_rank = linear(x.to(dtype), torch.cat(downs).to(dtype))
                 for (scale, columns, ranks), up in zip(plan.adapters, ups, strict=True):
                     _add_product(output[:, columns], low_rank[:, ranks], up.to(dtype).T, scale)
+            if scales is not None:
+                output = output * scales
+                plan.add_biases(output)
 
         ctx.plan = plan
+        ctx.input_dtype = rows.dtype
         if matrices or plan.activation:
-            ctx.save_for_backward(rows, low_rank, *matrices)
+            ctx.save_for_backward(rows if plan.activation else x, scales, low_rank, *matrices)
         else:
-            ctx.save_for_backward(None, None)  # a frozen layer's backward does not read its input
+            ctx.save_for_backward(None, scales, None)  # a frozen layer's backward does not read its input
         return output
 
     @staticmethod
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
-        x, low_rank, *matrices = ctx.saved_tensors
+        x, scales, low_rank, *matrices = ctx.saved_tensors
         downs, ups = matrices[::2], matrices[1::2]
         dtype = plan.adapter_dtype
         with torch.autocast(grad.device.type, enabled=False):
+            if scales is not None:
+                grad = torch.mul(grad, scales, out=torch.empty_like(grad, dtype=torch.float16))
             adapter_grad = grad.to(dtype)
             grad_ups = []
             grad_low_rank_parts = []
@@ -162,10 +185,14 @@ class _Project(torch.autograd.Function):
                 grad_x = plan.times_transposed_weights(grad)
                 if matrices:
                     _add_product(grad_x, grad_low_rank, torch.cat(downs).to(dtype), 1.0)
-            if plan.activation and grad_x is not None:
-                grad_x, x = gate_backward(x, grad_x, plan.activation)
+            if grad_x is None:
+                x = plan.product_input(x)[0] if plan.activation else x
+            elif plan.activation and plan.wide:
+                grad_x, x = scaled_gate_backward(x, grad_x, scales, plan.activation)
             elif plan.activation:
-                x = gate(x, plan.activation)
+                grad_x, x = gate_backward(x, grad_x, plan.activation)
+            elif plan.wide:
+                grad_x = grad_x.to(ctx.input_dtype).div_(scales)
             if not matrices:
                 return None, grad_x
             grad_downs = grad_low_rank.T @ x.to(dtype)

@@ -66,8 +66,8 @@ def bad_logits_error(runner: ModelRunner, prompt: Prompt, completion: Tensor | N
     where = _first_bad_output(runner, prompt, completion)
     if torch.float16 in (base.dtype, compute_dtype(base.get_input_embeddings().weight)):
         remedy = (
-            "The model runs in float16, which overflows at 65,504. Use dtype=torch.bfloat16 with bf16=True, or on a "
-            "T4 dtype=torch.float32 with fp16=False and bf16=False."
+            "The model's products run in float16, which overflows at 65,504. Use dtype=torch.bfloat16 with bf16=True, "
+            "or on a T4 dtype=torch.float32 with fp16=False and bf16=False."
         )
     else:
         remedy = "Check the checkpoint, and if the run had begun well, resume it with a lower learning_rate."

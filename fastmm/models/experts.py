@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from fastmm.models.linear_layers import active_adapters
+from fastmm.models.wide import WideExpertsForward, in_float16
 from fastmm.notices import warn_once
 from fastmm.scoped import override_attr
 
@@ -75,6 +76,11 @@ class _ExpertsForward:
         self.fallback = outermost.forward
 
     def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if isinstance(self.fallback, WideExpertsForward):
+            return WideExpertsForward(self._with_adapters)(*args, **kwargs)
+        return self._with_adapters(*args, **kwargs)
+
+    def _with_adapters(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         from transformers.integrations import moe
 
         wrappers = list(_nested(self.outermost))
@@ -111,7 +117,7 @@ def _adapted_product(
     offsets = inspect.signature(product).bind(x, weight, *args, **kwargs).arguments["offs"]
     for name in active_adapters(wrapper):
         down, up = _matrices(wrapper, name)
-        low_rank = product(x.to(weight.dtype), down, offs=offsets)
+        low_rank = product(x if in_float16(x) else x.to(weight.dtype), down, offs=offsets)
         output = output + wrapper.scaling[name] * product(low_rank, up, offs=offsets)
     return output
 

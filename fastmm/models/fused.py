@@ -29,6 +29,7 @@ from fastmm.models.norms import RMSNormForward, as_rms_norm
 from fastmm.models.quantization import stored_weight
 from fastmm.models.stacked_projection import MIXER_INPUTS, StackedProjection, find_stack
 from fastmm.models.structure import ModelStructure
+from fastmm.models.wide import in_float16, is_wide
 from fastmm.notices import warn_once
 
 FEW_ROWS = 16  # up to here, bitsandbytes multiplies by 4-bit weights without writing them out, which is faster
@@ -117,6 +118,8 @@ class _GatedMLPForward:
         if projections is None:
             return self.fallback(x)
         gate_and_up = project(x.to(_compute_dtype(layers[0], x)), projections[:2])
+        if is_wide(layers[2]) and in_float16(x):
+            return project(gate_and_up, projections[2:], self.activation, wide=True)
         return _as_returned(project(gate_and_up, projections[2:], self.activation), layers[2], x)
 
 
@@ -164,6 +167,8 @@ def _project(layers: Sequence[LinearLayer], x: Tensor) -> Tensor | None:
     projections = _as_projections(layers)
     if projections is None:
         return None
+    if is_wide(layers[0]) and in_float16(x):
+        return project(x, projections, wide=True)
     return _as_returned(project(x.to(_compute_dtype(layers[0], x)), projections), layers[0], x)
 
 

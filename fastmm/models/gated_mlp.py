@@ -28,7 +28,8 @@ def gating(mlp: nn.Module) -> str | None:
         (down, "forward", lambda x: x),
     ]
     overrides += [(module, "training", True) for module in mlp.modules()]  # so that dropout shows
-    with override_attrs(overrides), torch.no_grad(), gpu.keeping_random_state(device):
+    in_fp32 = torch.autocast(device.type, enabled=False)
+    with override_attrs(overrides), torch.no_grad(), in_fp32, gpu.keeping_random_state(device):
         try:
             found = mlp.forward(torch.ones(1, 1, gate.in_features, device=device))
         except (RuntimeError, TypeError):  # it takes more arguments, or does more with its projections

@@ -5,13 +5,12 @@ import functools
 import torch
 from accelerate import PartialState
 from torch import Tensor
-from transformers import PretrainedConfig, TrainingArguments, utils
+from transformers import TrainingArguments, utils
 from transformers.integrations import sdpa_attention
 
 from fastmm import gpu
 from fastmm.models import xformers
 from fastmm.notices import warn_once
-from fastmm.stack import set_precision
 
 AMPERE = 8  # the first generation of GPUs with bf16 and flash attention
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -41,11 +40,6 @@ def choose_dtype(requested: torch.dtype | str | None) -> torch.dtype:
     return dtype
 
 
-def overflows_in_fp16(config: PretrainedConfig) -> bool:
-    """Say whether the model's activations pass fp16's limit of 65,504, as those of Gemma 3 do."""
-    return config.model_type.startswith("gemma3")
-
-
 def avoid_quadratic_attention() -> None:
     """Where flash attention cannot run, as on a T4, have transformers repeat grouped keys itself.
 
@@ -64,14 +58,11 @@ def avoid_quadratic_attention() -> None:
     sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
 
 
-def suit_arguments(args: TrainingArguments, config: PretrainedConfig) -> None:
-    """Change the `TrainingArguments` that this machine or this model cannot run with."""
+def suit_arguments(args: TrainingArguments) -> None:
+    """Change the `TrainingArguments` that this machine cannot run with."""
     if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
         warn_once(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
         args._n_gpu = 1
-    if args.fp16 and overflows_in_fp16(config):
-        warn_once(f"{config.model_type} overflows in float16, so fp16 mixed precision is switched off.")
-        set_precision(args, "no")
 
 
 def default_device_map() -> dict[str, torch.device]:

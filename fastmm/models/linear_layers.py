@@ -41,10 +41,18 @@ def lora_adapter(layer: LoraLayer, name: str) -> Adapter:
 
 def lora_bias(layer: LoraLayer, name: str) -> Tensor | None:
     """Return what an adapter adds to the layer's bias, or None if it has no bias."""
-    bias = layer.lora_B[name].bias
+    bias = getattr(layer.lora_B[name], "bias", None)  # AdaLoRA's B is a bare matrix
     if bias is None:
         return None
     return layer.scaling[name] * bias
+
+
+def biases(layer: LinearLayer) -> list[Tensor]:
+    """List the layer's own bias, and those of the adapters that are not merged into it."""
+    found = [base_layer(layer).bias]
+    if not getattr(layer, "merged", False):
+        found += [lora_bias(layer, name) for name in active_adapters(layer)]
+    return [bias for bias in found if bias is not None]
 
 
 def dora_magnitudes(layer: LoraLayer, name: str) -> Tensor | None:

@@ -16,6 +16,7 @@ from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.config_settings import configured, take_settings
 from fastmm.models.delta_net import avoid_quadratic_delta_rule
 from fastmm.models.export.saving import add_methods
+from fastmm.models.float16 import prevent_overflow
 from fastmm.models.generating import generate_in_eval_mode
 from fastmm.models.gradient_checkpointing import set_checkpointing
 from fastmm.models.image_size import set_image_size
@@ -131,6 +132,7 @@ class FastModel:
             prepare_adapter(model)
         if resize_model_vocab is not None:
             _resize(ModelStructure(model).base, resize_model_vocab, checkpoint)
+        prevent_overflow(model, trains_in_fp16=dtype == torch.float16)
         return add_methods(model), processor
 
     get_peft_model = staticmethod(get_peft_model)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.kernels.layer_ops import Norm, rms_norm_backward
+from fastmm.kernels.layer_ops import Norm, rms_norm, rms_norm_backward
+from fastmm.models.wide import in_float16, norm_dtype
 
 
 def as_rms_norm(module: nn.Module) -> Norm | None:
@@ -19,7 +20,7 @@ def as_rms_norm(module: nn.Module) -> Norm | None:
         return None
     x = torch.linspace(-1, 3, len(weight), device=weight.device)[None]
     normalized = x * (x.square().mean() + epsilon).rsqrt()
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
         try:
             found = module.forward(x).float()
         except (RuntimeError, TypeError):  # it takes a gate, or another shape
@@ -36,7 +37,7 @@ def norm_epsilon(module: nn.Module) -> float | None:
 
 
 class RMSNormForward:
-    """The `forward` of an RMS norm. It steps in only where the weight is frozen and the input needs a gradient."""
+    """The `forward` of a frozen RMS norm, where the input needs a gradient or is an fp16 model's fp32 stream."""
 
     def __init__(self, module: nn.Module, norm: Norm) -> None:
         self.module: Any = module
@@ -45,13 +46,20 @@ class RMSNormForward:
         self.epsilon = norm.epsilon
 
     def __call__(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
-        if args or kwargs or self.module.weight.requires_grad or not (torch.is_grad_enabled() and x.requires_grad):
+        weight = self.module.weight
+        is_stream = x.dtype == torch.float32 and in_float16(x) and weight.device == x.device
+        needs_grad = torch.is_grad_enabled() and x.requires_grad
+        if args or kwargs or weight.requires_grad or not (is_stream or needs_grad):
             return self.fallback(x, *args, **kwargs)
-        return _RMSNormFunction.apply(x, self.fallback, Norm(self.module.weight, self.offset, self.epsilon))
+        if not is_stream:
+            return _RMSNormFunction.apply(x, self.fallback, Norm(weight, self.offset, self.epsilon))
+        norm = Norm(weight, self.offset, self.epsilon, norm_dtype(self.module, x))
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        return _RMSNormFunction.apply(rows, lambda rows: rms_norm(rows, norm), norm).view(x.shape)
 
 
 class _RMSNormFunction(torch.autograd.Function):
-    """The forward is the module's own, so its result is the same to the bit. The backward is the kernel's."""
+    """The forward is the one given, so the module's own keeps its result to the bit. The backward is the kernel's."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, own_forward: Callable[[Tensor], Tensor], norm: Norm) -> Tensor:

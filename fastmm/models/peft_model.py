@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from fastmm.models.experts import fused_experts, install_expert_lora
 from fastmm.models.export.saving import add_methods
+from fastmm.models.float16 import prevent_overflow
 from fastmm.models.fused import install_kernels
 from fastmm.models.gradient_checkpointing import checkpointing_setting, set_checkpointing
 from fastmm.models.lora import Limits, Parts, as_list, choose_targets, layer_names
@@ -110,6 +111,7 @@ def prepare_adapter(model: PeftModel) -> None:
             weight.data = weight.data.float()
     install_kernels(model)
     install_expert_lora(model)
+    prevent_overflow(model)
     config = model.active_peft_config
     if isinstance(config, peft.LoraConfig) and fused_experts(model):
         # PEFT shortens the names, and on loading would take a bare `up_proj` to mean the experts, at twice the rank.

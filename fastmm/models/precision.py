@@ -32,9 +32,6 @@ def choose_precision(
     """Settle the precision. Each argument is None if the user did not give it."""
     chosen = _chosen_dtype(checkpoint, dtype)
     compute_dtype = hardware.choose_dtype(chosen)
-    if compute_dtype == torch.float16 and hardware.overflows_in_fp16(checkpoint.config):
-        warn_once(f"{checkpoint.config.model_type} overflows in float16, so it computes in float32, which is slower.")
-        compute_dtype = torch.float32
     return Precision(compute_dtype, chosen, _quantization(checkpoint, bits, config, compute_dtype))
 
 

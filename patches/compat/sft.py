@@ -14,6 +14,7 @@ from transformers import PreTrainedModel, Trainer, TrainingArguments
 from fastmm import gpu
 from fastmm.data.rows import as_dataset
 from fastmm.models.adapter.origin import default_processor, follow_trainer
+from fastmm.models.float16 import prevent_overflow
 from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.mixed_precision import upcast_trainable_weights
 from fastmm.models.structure import ModelStructure
@@ -67,6 +68,7 @@ def patch(module: ModuleType) -> None:
         original(**given)
         if _loaded_by_fastmm(given["model"]) is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             upcast_trainable_weights(self.model, self.args)
+            prevent_overflow(self.model, self.args.fp16)
         follow_trainer(self, processor or self.processing_class)
         if collator is not None:  # TRL's own collators pad on the right
             pad_as_stored(self)
@@ -105,7 +107,7 @@ def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -
     if args.bf16 and gpu.is_available() and not is_bfloat16_supported():
         warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
-    suit_arguments(args, base.config)
+    suit_arguments(args)
 
 
 def _loaded_by_fastmm(model: torch.nn.Module | str) -> PreTrainedModel | None:

@@ -14,6 +14,7 @@ from fastmm.data.rows import as_dataset
 from fastmm.models.adapter.origin import default_processor, follow_trainer
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.delta_net import avoid_quadratic_delta_rule
+from fastmm.models.float16 import prevent_overflow
 from fastmm.models.fused import install_kernels
 from fastmm.models.generating import generate_in_eval_mode
 from fastmm.models.gradient_checkpointing import checkpointing_setting
@@ -78,7 +79,8 @@ class _Architecture:
 
 
 def suit_to_each_other(args: GRPOConfig, model: PreTrainedModel) -> None:
-    suit_arguments(args, model.config)
+    suit_arguments(args)
+    prevent_overflow(model, args.fp16)  # before the reference is copied
     upcast_trainable_weights(model, args)
 
 
@@ -104,6 +106,7 @@ def attach(trainer: GRPOTrainer) -> None:
     follow_trainer(trainer, trl.processor)
     keep_weights_trainable(trl.model)
     install_kernels(trl.model)
+    prevent_overflow(trl.model)  # TRL may have added an adapter
     generate_in_eval_mode(trl.model)
     avoid_quadratic_attention()
     avoid_quadratic_delta_rule(trl.model)

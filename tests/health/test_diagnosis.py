@@ -191,7 +191,7 @@ def test_a_weight_that_is_not_finite_is_named(checkpoint):
 @pytest.mark.parametrize("moment", ["first use", "own loop", "generate"])
 def test_an_overflow_in_fp16_names_the_module_and_the_dtype(checkpoint, moment):
     model, tokenizer = FastModel.from_pretrained(checkpoint("llama"), dtype=torch.float16, load_in_4bit=False)
-    layer = model.model.layers[1].mlp.down_proj
+    layer = model.model.layers[1].mlp.up_proj
     extra = {"generation_kwargs": {"no_repeat_ngram_size": 3}} if moment == "generate" else {}
     trainer = make_trainer(
         FastModel.get_peft_model(model, target_modules=["q_proj"]), tokenizer, text_rows(1)[0], **extra
@@ -199,7 +199,7 @@ def test_an_overflow_in_fp16_names_the_module_and_the_dtype(checkpoint, moment):
     if moment != "first use":
         trainer.train()
     layer.weight.data.fill_(60_000)
-    with pytest.raises(FloatingPointError, match=r"output of model\.layers\.1\.mlp\.down_proj.*torch\.bfloat16"):
+    with pytest.raises(FloatingPointError, match=r"output of model\.layers\.1\.mlp\.up_proj.*torch\.bfloat16"):
         trainer.train()
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
-from fastmm.kernels.layer_ops import Norm, rms_norm_backward
+from fastmm.kernels.layer_ops import Norm, rms_norm, rms_norm_backward
 from fastmm.kernels.lora import Adapter, Projection, project
 from fastmm.kernels.weights import dequantized
 from fastmm.models.quantization import stored_weight
@@ -118,3 +118,38 @@ def test_no_dequantised_weight_is_kept_for_the_backward(implementation):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: sizes.append(tensor.numel()), lambda _: None):
         project(x, [Projection(stored_weight(layer), None, adapter)])
     assert sorted(sizes) == sorted(map(math.prod, [(3, 128), (3, 2), (2, 128), (256, 2)]))
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+def test_a_wide_product_passes_the_limit_of_fp16_in_each_row_alone(implementation, activation):
+    torch.manual_seed(0)
+    base = quantised("nf4 double", 192, 37, torch.float16, True)
+    weight = by_bitsandbytes(base, torch.float16).double()
+    down, up = (torch.randn(shape, device=DEVICE).div(8).requires_grad_() for shape in ((5, 192), (37, 5)))
+    sizes = torch.tensor([[0.1], [1.0], [3e3 if activation else 1e6]], device=DEVICE)
+    x = torch.randn(3, 384 if activation else 192, device=DEVICE) * sizes
+    x = x.half() if activation else x
+    per_row = sizes.pow(-2 if activation else -1)  # brings the rows to one size, as a norm would
+
+    def exact(x):
+        x = x.double()
+        if activation:
+            x = ACTIVATIONS[activation](x[:, :192]) * x[:, 192:]
+        return (x @ (weight + 1.5 * up.double() @ down.double()).T + base.bias) * per_row
+
+    def wide(x):
+        projection = Projection(stored_weight(base), base.bias, Adapter(down, up, 1.5))
+        return project(x, [projection], activation, wide=True) * per_row
+
+    assert (exact(x) / per_row).abs().max() > 65_504
+    found, expected = (outputs_and_gradients(function, x, [down, up]) for function in (wide, exact))
+    for ours, truth in zip(found, expected, strict=True):
+        assert (ours - truth).norm() < 3e-3 * truth.norm()
+    assert ((found[0] - expected[0]).norm(dim=1) < 3e-3 * expected[0].norm(dim=1)).all()
+    assert torch.equal(wide(x)[0], wide(x[[0, 1, 1]])[0])
+
+
+def test_a_norm_of_an_fp32_stream_can_return_fp16(implementation):
+    rows, weight = 1e6 * torch.randn(3, 70, device=DEVICE), torch.randn(70, device=DEVICE).half()
+    expected = rows.double() / rows.double().square().mean(1, keepdim=True).sqrt() * (1 + weight.double())
+    torch.testing.assert_close(rms_norm(rows, Norm(weight, 1.0, 1e-6, torch.float16)), expected.half())

@@ -138,18 +138,6 @@ def test_fp16_has_fp32_adapters_and_a_working_gradient_scaler(checkpoint):
     assert oracle.relative_error(changes[1], changes[2]) < 0.02
 
 
-def test_gemma_3_does_not_overflow_where_fp16_is_all_there_is(checkpoint, tmp_path, said):
-    model, processor = oracle.load_plain(checkpoint("gemma3"))
-    model.get_decoder().layers[0].post_feedforward_layernorm.weight.data.fill_(5e4)
-    model.save_pretrained(tmp_path)
-    processor.save_pretrained(tmp_path)
-    assert not model.half()(torch.arange(9)[None]).logits.isfinite().all()
-    trainer = make_trainer(*load_4bit(tmp_path, torch.float16), image_rows(1)[0], fp16=True)
-    trainer.train()
-    assert trainer.accelerator.mixed_precision == "no" and 0 < trainer.state.log_history[0]["grad_norm"] < float("inf")
-    assert any("computes in float32" in line for line in said)
-
-
 @pytest.mark.parametrize("beta", [0.0, 0.5])
 def test_resuming_gives_the_rows_samples_and_weights_of_an_unbroken_run(checkpoint, tmp_path, beta):
     def trainer():

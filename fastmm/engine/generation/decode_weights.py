@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from fastmm import gpu
+from fastmm.kernels.layer_ops import scale_rows
 from fastmm.kernels.product import LowRank, stacked_product
 from fastmm.kernels.weights import Dense, dequantized
 from fastmm.models import memory
@@ -26,16 +27,17 @@ from fastmm.models.linear_layers import (
     LinearLayer,
     active_adapters,
     base_layer,
+    biases,
     dora_magnitudes,
     is_offloaded,
     is_quantized,
     is_variant,
     lora_adapter,
-    lora_bias,
 )
 from fastmm.models.quantization import stored_weight
 from fastmm.models.stacked_projection import GATE_AND_UP, MIXER_INPUTS, StackedProjection, find_stack
 from fastmm.models.structure import ModelStructure
+from fastmm.models.wide import IN_FP32, is_wide
 from fastmm.scoped import Override
 
 Product = Callable[[Tensor], Tensor]  # gives the outputs of some layers, side by side
@@ -75,25 +77,26 @@ class DecodeWeights:
             self._token_tables[layer].copy_(table)
 
     def product(self, layers: Sequence[LinearLayer], wide: bool = False) -> Product:
-        """Return the fastest way to apply layers that share an input. With `wide`, its result is fp32."""
+        """Return the fastest way to apply layers that share an input. `wide` makes an fp16 product's result fp32."""
         stacked = self.products.get(tuple(layers))
         if stacked is None:
             return one_by_one(layers)
-        return partial(stacked.multiply, wide=True) if wide else stacked.multiply
+        return stacked.multiply_wide if wide else stacked.multiply
 
     def overrides(self) -> list[Override]:
         """List the attributes that make the model's own modules compute with the products."""
         overrides: list[Override] = []
         for product in self.products.values():
             for index, layer in enumerate(product.layers):
-                overrides.append((layer, "forward", partial(product.output, index)))
+                forward = product.multiply_wide if is_wide(layer) else partial(product.output, index)
+                overrides.append((layer, "forward", forward))
         for tokens, table in self._token_tables.items():
             overrides.append((tokens, "get_merged_weights", lambda _, table=table: table))
         return overrides
 
 
-def one_by_one(layers: Sequence[LinearLayer]) -> Product:
-    """Return the product that just calls each layer."""
+def one_by_one(layers: Sequence[LinearLayer], wide: bool = False) -> Product:
+    """Return the product that just calls each layer. A wide layer's own `forward` is wide already."""
     if len(layers) == 1:
         return layers[0]
     return lambda x: torch.cat([layer(x) for layer in layers], -1)
@@ -106,11 +109,22 @@ class DecodeProjection(StackedProjection):
         super().__init__(layers)
         self._dtype = dtype
         self._empty = partial(torch.empty, dtype=dtype, device=base_layer(layers[0]).weight.device)
-        self._bias = self._empty(sum(self._sizes)) if any(map(_biases, layers)) else None
+        self._bias = self._empty(sum(self._sizes)) if any(map(biases, layers)) else None
 
     @abstractmethod
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         """Return the outputs of all the layers, side by side. With `wide` they are fp32, and cannot overflow."""
+
+    def multiply_wide(self, x: Tensor) -> Tensor:
+        """Return the output of a wide layer. In fp16 that is fp32, and an fp32 input need not fit in fp16 either."""
+        if self._dtype != torch.float16:
+            return self.multiply(x)
+        if x.dtype == torch.float16:
+            return self.multiply(x, wide=True)
+        rows, scales = scale_rows(x)
+        if self._bias is None:
+            return self.multiply(rows) * scales
+        return torch.lerp(self._bias.float(), self.multiply(rows, wide=True), scales)  # which scales all but the bias
 
     @abstractmethod
     def copies(self) -> list[Tensor]:
@@ -120,7 +134,7 @@ class DecodeProjection(StackedProjection):
         """Copy the layers as they are now, in place."""
         if self._bias is not None:
             for layer, part in zip(self.layers, self._bias.split(self._sizes), strict=True):
-                total = sum(_biases(layer), torch.zeros_like(part, dtype=torch.float32))
+                total = sum(biases(layer), torch.zeros_like(part, dtype=torch.float32))
                 part.copy_(stochastic_round(total, self._dtype))
 
 
@@ -237,6 +251,8 @@ def _stacks(decoder: nn.Module) -> list[list[LinearLayer]]:
     for parent in decoder.modules():
         if isinstance(parent, (LoraLayer, nn.ModuleDict)):  # these hold an adapter's own matrices
             continue
+        if hasattr(parent, IN_FP32):  # a product in fp16 would narrow it
+            continue
         layers = {name: child for name, child in parent.named_children() if _is_mergeable(child)}
         for names in (*MIXER_INPUTS, GATE_AND_UP):
             stack = find_stack(layers, names)
@@ -322,9 +338,3 @@ def _dora_gains(layer: LinearLayer) -> Tensor:
     weight = dequantized([stored_weight(base_layer(layer))], torch.float32).clone()
     gains = _add_adapters(weight, layer)
     return weight.new_ones(len(weight)) if gains is None else gains
-
-
-def _biases(layer: LinearLayer) -> list[Tensor]:
-    """List the layer's own bias, and those of its adapters."""
-    biases = [base_layer(layer).bias, *(lora_bias(layer, name) for name in active_adapters(layer))]
-    return [bias for bias in biases if bias is not None]

@@ -4,19 +4,21 @@ Each is built from the module that it stands in for, and raises `Mismatch` if th
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fastmm.engine.generation.decode_weights import Product
 from fastmm.engine.generation.kv_cache import DecodeBackend
 from fastmm.kernels.decode_attention import Rotation, Scoring
 from fastmm.kernels.delta_rule import DeltaWeights, convolution_step, delta_step
-from fastmm.kernels.layer_ops import Norm, add_rms_norm, gate, rms_norm
-from fastmm.models.linear_layers import LinearLayer
+from fastmm.kernels.layer_ops import Norm, add_rms_norm, gate, rms_norm, scaled_gate
+from fastmm.models.linear_layers import LinearLayer, biases
 from fastmm.models.norms import as_rms_norm, norm_epsilon
 from fastmm.models.stacked_projection import ATTENTION_INPUTS, DELTA_NET_INPUTS, GATE_AND_UP
+from fastmm.models.wide import is_wide, norm_dtype
 
 Angles = tuple[Tensor, Tensor]  # the rotary embedding's cos and sin: (rows, 1, width), or (axes, rows, 1, width)
 
@@ -29,22 +31,36 @@ class Mismatch(LookupError):
 class Resources:
     """What fused modules compute with."""
 
-    product: Callable[[Sequence[LinearLayer]], Product]
+    product: Callable[[Sequence[LinearLayer], bool], Product]  # takes the layers, and whether it is wide
     cache: DecodeBackend
 
     def project(self, module: nn.Module, *names: str) -> Product:
         """Return the stacked product of a module's children."""
-        return self.product([module.get_submodule(name) for name in names])
+        layers = [module.get_submodule(name) for name in names]
+        return self.product(layers, all(map(is_wide, layers)))
+
+
+class _StreamNorm:
+    """An RMS norm that may be one of an fp16 model, and so turn its fp32 stream into fp16."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._norm = _norm(module)
+        self._narrow_norm = replace(self._norm, dtype=torch.float16)
+
+    def suited_to(self, x: Tensor) -> Norm:
+        """Describe the norm to the kernels, with the dtype of its result for this input."""
+        return self._norm if norm_dtype(self._module, x) == x.dtype else self._narrow_norm
 
 
 class FusedNorm:
     """An RMS norm."""
 
     def __init__(self, module: nn.Module, resources: Resources) -> None:
-        self._norm = _norm(module)
+        self._norm = _StreamNorm(module)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x.contiguous(), self._norm)
+        return rms_norm(x.contiguous(), self._norm.suited_to(x))
 
 
 class FusedMLP:
@@ -54,13 +70,29 @@ class FusedMLP:
         self._gate_and_up = resources.project(module, *GATE_AND_UP)
         self._down = resources.project(module, "down_proj")
         self._activation = activation
+        down = module.get_submodule("down_proj")
+        self._is_wide = is_wide(down)
+        self._has_bias = bool(biases(down))
+        self._down_of_scaled = resources.product([down], False)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.transform(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+        output, scales = self._transform(x.reshape(-1, x.shape[-1]))
+        return (output if scales is None else output * scales).view(*x.shape[:-1], -1)
 
-    def transform(self, x: Tensor) -> Tensor:
-        """Take and return `(rows, width)`."""
-        return self._down(gate(self._gate_and_up(x), self._activation))
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        """Add the output for `x` to `residual` in place. Both are `(rows, width)`."""
+        output, scales = self._transform(x)
+        return residual.add_(output) if scales is None else residual.addcmul_(output, scales)
+
+    def _transform(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the output, and in fp16 the scale that each of its rows has yet to be multiplied by."""
+        gate_up = self._gate_and_up(x)
+        if not (self._is_wide and gate_up.dtype == torch.float16):
+            return self._down(gate(gate_up, self._activation)), None
+        if self._has_bias:  # which must not be scaled, so the wide product does the scaling
+            return self._down(gate(gate_up.float(), self._activation)), None
+        gated, scales = scaled_gate(gate_up, self._activation)
+        return self._down_of_scaled(gated), scales
 
 
 class FusedAttention:
@@ -135,8 +167,8 @@ class FusedLayer:
     def __init__(
         self, module: nn.Module, mixer: FusedAttention | FusedDeltaNet, mlp: FusedMLP, returns_tuple: bool
     ) -> None:
-        self._first_norm = _norm(module.get_submodule("input_layernorm"))
-        self._second_norm = _norm(module.get_submodule("post_attention_layernorm"))
+        self._first_norm = _StreamNorm(module.get_submodule("input_layernorm"))
+        self._second_norm = _StreamNorm(module.get_submodule("post_attention_layernorm"))
         self._mixer = mixer
         self._mlp = mlp
         self._returns_tuple = returns_tuple
@@ -145,9 +177,9 @@ class FusedLayer:
         self, hidden_states: Tensor, *_: object, position_embeddings: Angles, **options: object
     ) -> Tensor | tuple[Tensor]:
         residual = hidden_states[:, 0].contiguous()
-        mixed = self._mixer.mix(rms_norm(residual, self._first_norm), position_embeddings)
-        residual, normalized = add_rms_norm(residual, mixed, self._second_norm)
-        output = residual.add_(self._mlp.transform(normalized))[:, None]
+        mixed = self._mixer.mix(rms_norm(residual, self._first_norm.suited_to(residual)), position_embeddings)
+        residual, normalized = add_rms_norm(residual, mixed, self._second_norm.suited_to(residual))
+        output = self._mlp.add_to(residual, normalized)[:, None]
         return (output,) if self._returns_tuple else output
 
 

@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from fastmm import stack
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.export.merge import MergedTensor, merged_tensors
+from fastmm.models.export.overflow import dtype_for_config
 from fastmm.models.export.shards import NamedTensor, write_shards
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
@@ -27,7 +28,7 @@ _OMNI_VOICES = "spk_dict.pt"
 
 
 def write_merged(model: nn.Module, processor: stack.Processor, folder: Path, shard_bytes: int) -> None:
-    """Write the checkpoint. Weights are stored in 16 bits. The config keeps the dtype that the model computed in."""
+    """Write the checkpoint. Weights are stored in 16 bits. The config names the dtype to compute in."""
     structure = ModelStructure(model)
     base = structure.base
     method = getattr(getattr(base.config, "quantization_config", None), "quant_method", "bitsandbytes")
@@ -175,7 +176,7 @@ def _merged_config(base: PreTrainedModel, source: Checkpoint | None, untied: boo
         sub_config = getattr(config, name, None)
         if sub_config is not None:
             vars(sub_config).pop("_pre_quantization_dtype", None)
-    setattr(config, stack.dtype_keyword(), base.dtype)
+    setattr(config, stack.dtype_keyword(), dtype_for_config(ModelStructure(base)))
     config.architectures = [type(base).__name__]
     if untied:
         config.tie_word_embeddings = False
