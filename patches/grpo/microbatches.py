@@ -75,14 +75,14 @@ def current(trl: TrlAdapter, beginnings: Beginnings) -> Microbatch | None:
         return None
     beginnings.find(sample.prompt for each in batches for sample in each[SAMPLES])  # a resumed rollout's are new
 
-    upcoming: list[Prompt] = []
+    upcoming: list[Batch] = []
     if not trl.accelerator.sync_gradients:
         generate_every = len(batches) * trl.num_iterations
         step = trl.micro_step + 1
         while step % generate_every and step % trl.args.gradient_accumulation_steps:
-            upcoming += [sample.prompt for sample in batches[step % len(batches)][SAMPLES]]
+            upcoming.append(batches[step % len(batches)])
             step += 1
-    return Microbatch(batch[SAMPLES], batch["advantages"], list(dict.fromkeys(upcoming)))
+    return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)
 
 
 def prompts_to_keep(microbatch: Microbatch, engine: Engine) -> list[Prompt]:

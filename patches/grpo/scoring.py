@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.engine.generation.sampler import Completion
-from fastmm.patches.grpo import diagnosis, microbatches, speech, zero_advantage
+from fastmm.patches.grpo import diagnosis, lookahead, microbatches, speech, zero_advantage
 from fastmm.patches.grpo.state import Microbatch, RunState, Sample, TokenScores
 from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
@@ -62,9 +62,12 @@ def _with_gradients(
             skipped = zero_advantage.rows_to_skip(run.trl, microbatch, batch)
     computed = zero_advantage.without(batch, skipped)
 
-    chunks = []
-    for start in range(0, len(samples), size):
-        chunks.append(engine.score(computed[start : start + size], needed_later, with_aux_loss))
+    may_join = is_policy and not with_aux_loss and size >= len(samples)
+    if microbatch is not None and may_join and (share := lookahead.score(run, microbatch, batch)):
+        chunks = [share]
+    else:
+        starts = range(0, len(samples), size)
+        chunks = [engine.score(computed[start : start + size], needed_later, with_aux_loss) for start in starts]
     scores = _joined(engine, chunks, with_aux_loss)
     logprobs, entropies = scores.logps, scores.entropies
     assert entropies is not None

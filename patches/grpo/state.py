@@ -8,8 +8,9 @@ from typing import TypeGuard
 
 from torch import Tensor, nn
 
-from fastmm.engine.engine import Engine
+from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.scoring.prefix_grad import DeferredBackward
 from fastmm.health.diagnosis import Diagnosis
 from fastmm.patches.grpo.prompt_lookup import Images
 from fastmm.patches.grpo.rows import LoadedRow, RowLoader
@@ -90,7 +91,20 @@ class Microbatch:
 
     samples: list[Sample]
     advantages: Tensor
-    upcoming_prompts: list[Prompt]  # those of the later micro-batches that come before the weights change
+    upcoming: Sequence[Batch]  # the later micro-batches that come before the weights change
+
+    @property
+    def upcoming_prompts(self) -> list[Prompt]:
+        return list(dict.fromkeys(sample.prompt for batch in self.upcoming for sample in batch[SAMPLES]))
+
+
+@dataclass(frozen=True)
+class ScoredAhead:
+    """The rows of several micro-batches, which were scored in one pass."""
+
+    samples: list[Sample]
+    rows: ScoringBatch
+    scores: DeferredBackward  # the log-probs and the entropies
 
 
 @dataclass(frozen=True)
@@ -122,6 +136,7 @@ class RunState:
     rewards: Tensor | None = None  # (rows of all processes, reward functions)
     logged_groups: list[Group] = field(default_factory=list)
     microbatch: Microbatch | None = None
+    scored_ahead: ScoredAhead | None = None
     reward_inputs: Batch = field(default_factory=dict)  # while the rewards run: what they get besides TRL's arguments
 
     weights_version: int = 0  # rises whenever the weights may have changed
@@ -166,6 +181,7 @@ class RunState:
     def weights_will_change(self) -> None:
         """No keys, values or log-probs may outlive the weights that made them."""
         self.weights_version += 1
+        self.scored_ahead = None
         for engine in self._engines.values():
             engine.forget()
 

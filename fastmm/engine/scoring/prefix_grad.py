@@ -9,6 +9,7 @@ that are ready, autograd runs the newest first. The node that releases a prefix 
 borrows it, and runs after them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,24 +25,24 @@ class _Accumulated:
     is_passed_on: bool = False
 
 
-class OpenPrefix:
-    """A prefix whose autograd graph is waiting for its backward."""
+class DeferredBackward:
+    """Tensors that several losses use, and whose own backward runs once, with the last of those."""
 
-    def __init__(self, prefix: Prefix) -> None:
-        self.prefix = prefix
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
         self._accumulated = _Accumulated()
         self._released = self._through_accumulator(is_last=True)
 
-    def borrow(self) -> Prefix:
-        """Return the prefix for a micro-batch or a longer prompt, whose backward stops at it."""
+    def borrow(self) -> list[Tensor]:
+        """Return the tensors for a loss whose backward stops at them."""
         return self._through_accumulator(is_last=False)
 
-    def release(self) -> Prefix:
-        """Return the prefix for the last micro-batch, whose backward goes on through the prompt."""
+    def release(self) -> list[Tensor]:
+        """Return the tensors for the last loss, whose backward goes on with the sum of all the gradients."""
         return self._released
 
-    def _through_accumulator(self, is_last: bool) -> Prefix:
-        tensors = self.prefix.tensors()
+    def _through_accumulator(self, is_last: bool) -> list[Tensor]:
+        tensors = list(self._tensors)
         indices = []
         inputs = []
         for index, tensor in enumerate(tensors):
@@ -52,7 +53,23 @@ class OpenPrefix:
             outputs = _AccumulateGradients.apply(self._accumulated, is_last, *inputs)
             for index, output in zip(indices, outputs, strict=True):
                 tensors[index] = output
-        return self.prefix.with_tensors(tensors)
+        return tensors
+
+
+class OpenPrefix:
+    """A prefix whose autograd graph is waiting for its backward."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        self.prefix = prefix
+        self._tensors = DeferredBackward(prefix.tensors())
+
+    def borrow(self) -> Prefix:
+        """Return the prefix for a micro-batch or a longer prompt, whose backward stops at it."""
+        return self.prefix.with_tensors(self._tensors.borrow())
+
+    def release(self) -> Prefix:
+        """Return the prefix for the last micro-batch, whose backward goes on through the prompt."""
+        return self.prefix.with_tensors(self._tensors.release())
 
 
 class _AccumulateGradients(torch.autograd.Function):
