@@ -22,7 +22,12 @@ class LowRank:
     up: Tensor  # (all outputs, rank): each B, times its scale
 
 
-@kernel("stacked product")
+def _has_rivals(x: Tensor, weights: Sequence[Weight], *_: object) -> bool:
+    """Up to 16 rows, the Triton kernel reads any stack once and in one launch. cuBLAS can do so for one dense weight."""
+    return len(x) > 16 or (len(weights) == 1 and isinstance(weights[0], Dense))
+
+
+@kernel("stacked product", is_open=_has_rivals)
 def stacked_product(
     x: Tensor,
     weights: Sequence[Weight],

@@ -1,4 +1,4 @@
-"""`stacked_product` as one Triton kernel, which reads the weights as they are stored and multiplies on the tensor cores.
+"""`stacked_product` as one Triton kernel, which multiplies the weights as they are stored, on the tensor cores.
 
 A T4 has time for 15 instructions while it reads one 4-bit weight, and Triton's `dot` uses none of its tensor cores. So
 this kernel is written lane by lane, with the instructions of `ptx.py`. The rows of `x` are the left matrix, and eight

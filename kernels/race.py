@@ -14,6 +14,7 @@ from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from functools import cache, partial
 from importlib import import_module
+from itertools import islice
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -50,6 +51,7 @@ class Kernel(Generic[Parameters, Result]):
         changes: Sequence[str],
         per_token: Sequence[str],
         judge: Judge | None,
+        is_open: Callable[..., bool] | None,
     ) -> None:
         self.name = name
         self.reference = reference
@@ -60,6 +62,7 @@ class Kernel(Generic[Parameters, Result]):
         self._changes = [parameters.index(name) for name in changes]
         self._per_token = [parameters.index(name) for name in per_token]
         self._judge = judge
+        self._is_open = is_open
         KERNELS.append(self)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -95,10 +98,12 @@ class Kernel(Generic[Parameters, Result]):
         expected = self._results(self.reference, args)
         if not all(result.isfinite().all() for result in expected):  # as when fp16 overflows. The next call decides.
             return REFERENCE
-        finalists = [name for name in self.contenders if self._qualifies(name, args, expected)]
+        is_open = os.environ.get("FASTMM_RACE") != "0" and (self._is_open is None or self._is_open(*args))
+        qualified = (name for name in self.contenders if self._qualifies(name, args, expected))
+        finalists = list(qualified if is_open else islice(qualified, 1))
 
         choice = finalists[0] if finalists else REFERENCE
-        if len(finalists) > 1 and os.environ.get("FASTMM_RACE") != "0":
+        if len(finalists) > 1:
             race = f"{self.name} {_describe(signature[1])}"
             seconds = timings.recall(device).get(race, {})
             if seconds.keys() != set(finalists):
@@ -175,14 +180,19 @@ class Kernel(Generic[Parameters, Result]):
 
 
 def kernel(
-    name: str, changes: Sequence[str] = (), per_token: Sequence[str] = (), judge: Judge | None = None
+    name: str,
+    changes: Sequence[str] = (),
+    per_token: Sequence[str] = (),
+    judge: Judge | None = None,
+    is_open: Callable[..., bool] | None = None,
 ) -> Callable[[Callable[Parameters, Result]], Kernel[Parameters, Result]]:
     """Mark a reference implementation. Its first argument is a tensor, which gives the device and the dtype.
 
     `changes` names the arguments that it writes to, and `per_token` those whose first rows will do for a check.
-    `judge` is for results that must be more, or may be less, than close to the reference's.
+    `judge` is for results that must be more, or may be less, than close to the reference's. `is_open` takes the
+    arguments, and says whether a later contender could beat the first that is right. If not, none is tried or timed.
     """
-    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge)
+    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge, is_open=is_open)
 
 
 @contextmanager

@@ -54,7 +54,7 @@ def _invert(weights: tl.tensor, share: tl.tensor) -> tuple[tl.tensor, tl.tensor]
     return index, 1.0 - (tl.sum(tl.where(entry == index, cumulative, 0.0)) - target) / weight
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["uniform", "lengths", "uniform_row"])
 def sample_kernel(
     logits: tl.tensor,
     uniform: tl.tensor,

@@ -69,7 +69,8 @@ class StandIn:
                 work.launches[name] += 1
                 if work.graph is not None:
                     work.graph.add(run, arguments, options)
-        run(*arguments, **options)
+        if not any(work.graph for work in self._watchers):  # a capture runs no kernel
+            run(*arguments, **options)
 
     def seconds(self, work, device):
         """The interpreter's time means nothing, so a launch takes a microsecond."""
@@ -119,7 +120,7 @@ class _GraphPool:
 
 
 def specialisation(kernel, arguments):
-    """What Triton compiles into a kernel, for each argument: a constant, or a dtype and whether 16 divides the value."""
+    """What Triton compiles into a kernel, for each argument: a constant, or a type and whether 16 divides it."""
     names = getattr(kernel, "kwargs", vars(kernel)).get("do_not_specialize") or ()
     found = []
     for parameter, value in zip(inspect.signature(kernel.fn).parameters.values(), arguments, strict=True):
@@ -168,6 +169,12 @@ def _quicker_interpreter():
     from triton.runtime import interpreter
 
     set_up, scopes = interpreter._patch_lang, {}
+    numpy_dtype, dtypes = interpreter._get_np_dtype, {}
+
+    def remembered_dtype(dtype):
+        if not dtype.is_block() and dtype.name not in dtypes:
+            dtypes[dtype.name] = numpy_dtype(dtype)
+        return remembered_dtype(dtype.element_ty) if dtype.is_block() else dtypes[dtype.name]
 
     def set_up_once(function):
         if function.__module__ not in scopes:
@@ -176,7 +183,10 @@ def _quicker_interpreter():
 
     builder = interpreter.interpreter_builder
     options = replace(builder.options, sanitize_overflow=False)
-    with patch.object(interpreter, "_patch_lang", set_up_once), patch.object(builder, "options", options):
+    with (
+        patch.multiple(interpreter, _patch_lang=set_up_once, _get_np_dtype=remembered_dtype),
+        patch.object(builder, "options", options),
+    ):
         yield
 
 
@@ -196,6 +206,8 @@ class _Operators(TorchDispatchMode):
             self.work.launches[name] += 1
         if self.work.graph is not None and (is_launch or "empty" in name):
             with _unwatched():
+                if not is_launch:
+                    output.zero_()  # in place of the kernel that would fill it, so that any index is in range
                 self.work.graph.add(*((operator, args, kwargs) if is_launch else (None, (), {})), output)
         return output
 
