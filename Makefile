@@ -14,8 +14,8 @@ PEERS := $(VENV)-peers
 MAKERS := $(VENV)-makers
 LLAMA := $(VENV)-llama
 
-.PHONY: install install-stacks demo test test-latest test-stacks test-releases test-users espeak llama-cpp quick lint benchmark
-.PHONY: launches gpu-wheels gpu-check
+.PHONY: install install-stacks demo test test-latest test-stacks counts quick lint benchmark gpu-wheels gpu-check
+.PHONY: test-release test-slow test-more-stacks test-releases test-users espeak llama-cpp
 
 install: $(INSTALLED)
 
@@ -40,20 +40,32 @@ $(VENV)-%/.installed: tests/stacks/%.txt $(INSTALLED)
 $(PEERS)/.installed: ALONE := unsloth_zoo
 $(MAKERS)/.installed: ALONE := qwen-tts==0.1.1
 
-# The other stacks download while the first tests run.
+# What every change must pass. The other stacks download while the first tests run.
 test: $(INSTALLED)
 	$(MAKE) --jobs 2 install-stacks test-latest
-	$(MAKE) --jobs 2 test-stacks launches
-
-# Counts do not drift, so this benchmark is a test too.
-launches: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/launches.py
+	$(MAKE) --jobs 2 test-stacks counts
 
 install-stacks: $(INSTALLED)
 	$(ON_STACKS) --install-only ci
 
-test-latest: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak llama-cpp
-	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+test-latest: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not release'
+
+# The oldest TRL, and a few cases on Colab's packages.
+test-stacks: $(INSTALLED)
+	$(ON_STACKS) ci
+
+# Counts do not drift, so these benchmarks are tests too.
+counts: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/launches.py
+	$(BIN)/python benchmarks/instructions.py
+
+# The rest, which takes hours. Run the parts that a change touches.
+test-release: test-slow test-more-stacks test-releases test-users
+
+# The notebooks, llama.cpp and Whisper on real weights, every whole run on the GPU's stand-in, and gpu-check's rehearsal.
+test-slow: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak llama-cpp
+	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m release $(ARGS)
 
 # It speaks for the tests of the Whisper reward, which are skipped where it cannot be installed.
 espeak:
@@ -66,20 +78,20 @@ llama-cpp:
 		|| micromamba create --quiet --yes --prefix $(CURDIR)/$(LLAMA) --channel conda-forge 'llama.cpp=*=cpu*' \
 		|| echo "llama.cpp could not be installed."
 
-# Colab's package set, and seven more releases of TRL. Colab's needs `python3.12`.
-test-stacks: $(INSTALLED) $(MAKERS)/.installed
-	$(ON_STACKS) ci
+# SFT and speech on older releases of TRL.
+test-more-stacks: $(INSTALLED) $(MAKERS)/.installed
+	$(ON_STACKS) more
 
 # The exact update, and the options that releases treat differently, on each of the 29 releases of TRL.
 test-releases: $(INSTALLED)
 	$(ON_STACKS) releases
 
-# Every family on Colab's, Kaggle's and the A40's packages, and in clean installs on `python3.10` and `python3.12`.
+# Every family on Colab's, Kaggle's and the A40's packages, and in clean installs. It needs `python3.10` and `python3.12`.
 test-users: $(INSTALLED) $(MAKERS)/.installed
 	$(ON_STACKS) users
 
 quick: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow'
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not slow and not release'
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -88,7 +100,7 @@ lint: $(INSTALLED)
 	$(BIN)/mypy benchmarks examples setup.py
 	$(BIN)/lint-imports
 
-benchmark: $(INSTALLED) $(MAKERS)/.installed launches
+benchmark: $(INSTALLED) $(MAKERS)/.installed counts
 	$(BIN)/python benchmarks/step.py --steps 1 --chart docs/phases.png
 	$(BIN)/python benchmarks/step.py --steps 1 perception-4bit zoom
 	$(BIN)/python benchmarks/step.py --steps 1 questions questions-frozen --sides stock release fastmm

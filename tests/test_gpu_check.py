@@ -4,7 +4,7 @@ import pytest
 
 from support.processes import ROOT, python, start_python
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.release
 
 SCRIPT = ROOT / "benchmarks/gpu_check.py"
 

@@ -114,7 +114,7 @@ def tool_model(checkpoint, tmp_path):
     return str(folder)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_zoom_grpo(run, tool_model, cauldron):
     assert "Held-out reward" in run("zoom_grpo", 2, False, MODEL=tool_model, BUDGET=8, **cauldron)
 
@@ -134,13 +134,13 @@ def test_the_zoom_example_shows_the_label_only_in_a_crop_and_trains(tool_model, 
     assert [first == second for first, second in zip(seen("1234"), seen("5678"), strict=True)] == [False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_sft_then_grpo(run, checkpoint, cauldron, tmp_path):
     assert "model.safetensors" in run("sft_then_grpo", MODEL=checkpoint("qwen3_vl"), WARMUP_STEPS=2, **cauldron)
     oracle.load_plain(tmp_path / "out/merged")
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_video_audio_grpo(run, checkpoint, tmp_path):
     clip = write_video(tmp_path / "clip.mp4", frames(4), sound=tone(1))
     for actor in (1, 2):
@@ -152,7 +152,7 @@ def test_video_audio_grpo(run, checkpoint, tmp_path):
     assert "audio" in text and len(list(tmp_path.glob("out/clips/*/*/*.mp4"))) == 4
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_speech_grpo(run, speech_checkpoints, tmp_path):
     sentences = [{"normalized_text": f"This is sentence number {number}."} for number in range(6)]
     Dataset.from_list(sentences).to_parquet(tmp_path / "data" / "train.parquet")
@@ -163,7 +163,7 @@ def test_speech_grpo(run, speech_checkpoints, tmp_path):
     assert "paired gain" in text and (tmp_path / "out/model/speech_tokenizer/model.safetensors").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_gpu_check(execute, tmp_path):
     (tmp_path / "checkout").symlink_to(ROOT)
     *_, shown = execute("gpu_check", OPTIONS="--small layers")

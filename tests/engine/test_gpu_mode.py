@@ -25,7 +25,9 @@ def load_quantised(folder, bits, dtype=None):
 
 @pytest.mark.slow
 @pytest.mark.every_family
-@pytest.mark.parametrize(("bits", "dequantisation"), [(4, "four_bit"), (8, "eight_bit")])
+@pytest.mark.parametrize(
+    ("bits", "dequantisation"), [(4, "four_bit"), pytest.param(8, "eight_bit", marks=pytest.mark.release)]
+)
 def test_a_t4s_run_trains_through_every_kernel(checkpoint, said, bits, dequantisation):
     def train():
         model, processor = load_quantised(checkpoint("qwen3_5"), bits, torch.float16)

@@ -67,8 +67,8 @@ def test_the_modelfile_has_the_chat_template_in_gos_syntax(checkpoint):
     ]
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-mtmd-cli"), reason="`make test` installs llama.cpp")
+@pytest.mark.release
+@pytest.mark.skipif(not shutil.which("llama-mtmd-cli"), reason="`make test-release` installs llama.cpp")
 def test_real_smolvlm_answers_in_llama_cpp_as_the_merged_model_does(tmp_path, said):
     from sklearn.datasets import load_sample_images  # which the other stacks lack
 

@@ -13,13 +13,13 @@ from fastmm.patches import grpo
 from fastmm.patches.grpo import edits, patch
 from fastmm.patches.rewriter.ast_edits import HOOKS, rewrite, triggered
 from support.processes import ROOT
-from support.stacks import EARLIER_PATCHES, RELEASES, trl_folder
+from support.stacks import EARLIER_PATCHES, RELEASES, package_folder
 
 pytestmark = pytest.mark.slow
 
 
 def source_of(release):
-    return (trl_folder(release) / "trl/trainer/grpo_trainer.py").read_text(encoding="utf-8")
+    return (package_folder("trl", release) / "trl/trainer/grpo_trainer.py").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("release", [*RELEASES, *EARLIER_PATCHES])

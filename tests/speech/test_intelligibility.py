@@ -32,7 +32,7 @@ def test_the_character_error_rate(said, heard, rate):
     assert character_error_rate(said, heard) == pytest.approx(rate)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_espeak
 def test_speech_of_the_right_sentence_ranks_above_speech_of_a_wrong_one():
     reward = Intelligibility("openai/whisper-tiny", "english")
@@ -43,7 +43,7 @@ def test_speech_of_the_right_sentence_ranks_above_speech_of_a_wrong_one():
     assert "apples" in reward.transcribe([late], 24_000, "english")[0]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @needs_espeak
 def test_one_command_offers_that_reward_over_the_protocol():
     server = start_python(

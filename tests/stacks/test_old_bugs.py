@@ -12,6 +12,8 @@ from support.data import image_rows
 from support.processes import python
 from support.runs import one_step
 
+pytestmark = pytest.mark.reported_bug
+
 KNOWN = {
     "0.20.0": {
         "slicing": "",

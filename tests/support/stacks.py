@@ -2,7 +2,7 @@
 
     PYTHONPATH=tests python -m support.stacks [--install-only] STACK ... [-- PYTEST ARGUMENTS]
 
-A STACK is a name from `STACKS` (such as 0.26.2 or colab), or a group: ci, releases or users.
+A STACK is a name from `STACKS` (such as 0.26.2 or colab), or a group: ci, more, releases or users.
 """
 
 import argparse
@@ -12,13 +12,14 @@ import site
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from filelock import FileLock
 
 from support.processes import ROOT, VENV
 
 FOLDER = VENV.with_name(f"{VENV.name}-stacks")
+OWN_PYTHON = "own"  # the one that runs this
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Libraries:
 
     name: str
     packages: str
-    python: str | None = None
+    python: str | None = None  # a version, or OWN_PYTHON
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,11 @@ EVERY_FAMILY = "tests -m 'every_release or every_family'"
 
 STACKS = {
     **{release: Stack(libraries, release, FEW_CASES) for release, libraries in RELEASES.items()},
+    "0.20.0-bugs": Stack(V4_53, "0.20.0", "tests/stacks -m 'every_release or reported_bug'"),
     "0.20.0-all": Stack(V4_53, "0.20.0", ALL_CASES),
     "0.24.0-all": Stack(V4_57, "0.24.0", ALL_CASES),
     "1.14.2-speech": Stack(V5_15, "1.14.2", "tests/stacks tests/speech -m 'every_release or every_family'"),
+    "colab-few": Stack(replace(COLAB, name="colab-few", python=OWN_PYTHON), None, FEW_CASES),
     "colab": Stack(COLAB, None, EVERY_FAMILY),
     "kaggle": Stack(KAGGLE, None, EVERY_FAMILY),
     # Not a notebook's runtime. In a notebook, its transformers cannot evaluate before it trains.
@@ -105,19 +108,20 @@ STACKS = {
 }
 GROUPS = {
     # The main environment has 1.20, and runs every test.
-    "ci": ["colab", "0.24.0-all", "0.20.0", "0.26.2", "0.29.1", "1.5.1", "1.14.2-speech", "1.17.1"],
-    "releases": [*RELEASES, "0.20.0-all"],
+    "ci": ["colab-few", "0.20.0-bugs"],
+    "more": ["0.20.0-all", "0.24.0-all", "1.14.2-speech"],
+    "releases": list(RELEASES),
     "users": ["colab", "kaggle", "a40", "python-3.10", "python-3.12"],
 }
 
 
-def trl_folder(release):
-    """A folder that holds that release of TRL, and nothing else."""
-    folder = FOLDER / f"trl-{release}"
+def package_folder(name, release):
+    """A folder that holds that release of a package, and nothing else."""
+    folder = FOLDER / f"{name}-{release}"
     with FileLock(f"{folder}.lock"):
         if not (folder / ".installed").exists():
             options = ["--no-deps", "--ignore-requires-python", "--upgrade", "--target", folder]
-            _pip_install(sys.executable, *options, f"trl=={release}")
+            _pip_install(sys.executable, *options, f"{name}=={release}")
             (folder / ".installed").touch()
     return folder
 
@@ -139,7 +143,8 @@ def interpreter(libraries):
 def _install_alone(libraries, folder, python):
     if not python.exists():
         chosen = {**os.environ, "PYENV_VERSION": libraries.python}  # where pyenv provides the interpreters
-        subprocess.run([f"python{libraries.python}", "-m", "venv", folder], check=True, env=chosen)
+        base = sys.executable if libraries.python == OWN_PYTHON else f"python{libraries.python}"
+        subprocess.run([base, "-m", "venv", folder], check=True, env=chosen)
     if libraries.packages:
         _pip_install(python, *libraries.packages.split())
     _pip_install(python, "--editable", f"{ROOT}[test]")
@@ -162,7 +167,7 @@ def run(name, arguments, install_only):
     """Install one stack and test on it. Returns pytest's exit code."""
     stack = STACKS[name]
     python = interpreter(stack.libraries)
-    search_path = [str(trl_folder(stack.trl))] if stack.trl else []
+    search_path = [str(package_folder("trl", stack.trl))] if stack.trl else []
     if install_only:
         return 0
     variables = {"PYTHONPATH": os.pathsep.join([*search_path, str(ROOT)]), "OMP_NUM_THREADS": "1", "FASTMM_STACK": name}
