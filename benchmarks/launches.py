@@ -2,17 +2,19 @@
 
     python benchmarks/launches.py
 
-It counts on a CPU that stands in for a T4, with tiny models of the real architectures. A launch is one operator that
-is not a view, allocations included, or one Triton kernel. A layer's count is the difference between rollouts of two
-lengths at two depths. It exits with 1 if a count is over its budget, if a decoding step waits for the host, or if the
-second training step captures again.
+It counts on a CPU that stands in for each card, with tiny models of the real architectures. A launch is one operator
+that computes, or one Triton kernel. A layer's count is the difference between the graphs of two depths. At 2 rows the
+Triton product has no rival, and at 64 it sits out, so each count is that of the path that runs. It exits with 1 if a
+count is over its budget, if a decoding step waits for the host, or if the second training step captures again.
 """
 
 import os
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")  # both are read on import
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -21,22 +23,26 @@ import torch
 import transformers
 from measure import table
 
-from fastmm import FastModel
+from fastmm import FastModel, gpu
 from fastmm.engine.engine import Engine
+from fastmm.engine.generation.batch import Batch, Result
+from fastmm.engine.generation.cuda_graph import restoring
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import GPU_SYNC_INTERVAL
+from fastmm.kernels.race import Kernel, Unsuited
 from fastmm.prompts.prompt import Prompt
 from support import tiny_models
-from support.gpu_mode import StandIn, gpu_mode
+from support.gpu_mode import T4, StandIn, gpu_mode
 from support.runs import nudge
 
-ROWS = 2
+FEW, MANY = 2, 64  # rows
+CARDS = {"T4": (T4, torch.float16), "A40 and H100": (gpu.Card("a stand-in for an A40", 8), torch.bfloat16)}
 SHORT = 2  # tokens. The long rollout has one more interval between waits.
 
 
 @dataclass(frozen=True)
 class Case:
-    """A kind of layer, and the launches that it may take for one token."""
+    """A kind of layer, and the launches that it may take for one token of a few rows."""
 
     name: str
     family: str
@@ -45,10 +51,10 @@ class Case:
 
 
 CASES = (
-    Case("Qwen3-VL, 16-bit", "qwen3_vl", False, 20),
-    Case("Qwen3-VL, 4-bit", "qwen3_vl", True, 30),
-    Case("Qwen3.5's linear attention, 16-bit", "qwen3_5", False, 25),
-    Case("Qwen3.5's linear attention, 4-bit", "qwen3_5", True, 35),
+    Case("Qwen3-VL, 16-bit", "qwen3_vl", False, 16),
+    Case("Qwen3-VL, 4-bit", "qwen3_vl", True, 16),
+    Case("Qwen3.5's linear attention, 16-bit", "qwen3_5", False, 15),
+    Case("Qwen3.5's linear attention, 4-bit", "qwen3_5", True, 15),
 )
 
 
@@ -56,9 +62,9 @@ CASES = (
 class Counts:
     """What one model's decoding takes."""
 
-    launches: float  # for each token
+    launches: dict[int, int]  # for each token, by the number of rows
     waits: float
-    captures: tuple[int, int]  # in the first training step and in the second
+    later_captures: int  # after the first training step
     has_graphs: bool  # a step that waits cannot be captured
 
 
@@ -66,7 +72,6 @@ def build(family: str, layers: int, folder: Path) -> Path:
     """Save a tiny model. Qwen3.5's first layer has full attention, and the others linear attention."""
     config, processor = tiny_models.FAMILIES[family]()
     config.text_config.num_hidden_layers = layers
-    config.text_config.num_key_value_heads = 1  # the interpreter's time goes by the number of heads
     if family == "qwen3_5":
         config.text_config.layer_types = ["full_attention", *["linear_attention"] * (layers - 1)]
     torch.manual_seed(0)
@@ -75,53 +80,74 @@ def build(family: str, layers: int, folder: Path) -> Path:
     return folder
 
 
-def count(checkpoint: Path, four_bit: bool, device: StandIn) -> Counts:
-    base, _ = FastModel.from_pretrained(checkpoint, load_in_4bit=four_bit)
+def first_that_covers(kernel: Kernel, *args: object) -> object:
+    """Run the contender that a race prefers, without the check, which would have to run it in the interpreter."""
+    for contender in kernel.contenders.values():
+        with suppress(Unsuited):
+            return contender(*args)
+    return kernel.reference(*args)
+
+
+def launches_in_a_step(engine: Engine, rows: int, device: StandIn) -> int:
+    counts = []
+
+    def record(batch: Batch, steps: int) -> list[list[Result]]:
+        with restoring(batch._trial().state), patch.object(Kernel, "_dispatch", first_that_covers):
+            counts.append(device.record(batch.step).launches.total())
+        return decode(batch, steps)
+
+    decode = Batch.decode
+    engine.scheduler.release()
+    with patch.object(Batch, "decode", record), patch.object(engine.scheduler, "uses_graphs", False):
+        engine.generate([Prompt(torch.arange(4))] * rows, SamplingParams(SHORT, (), 0))
+    engine.scheduler.release()
+    return counts[0]
+
+
+def count(checkpoint: Path, four_bit: bool, dtype: torch.dtype, device: StandIn) -> Counts:
+    base, _ = FastModel.from_pretrained(checkpoint, dtype=dtype, load_in_4bit=four_bit)
     model = FastModel.get_peft_model(base)
     engine = Engine(model)
 
     def training_step(number: int, tokens: int) -> int:
-        """Change the weights, sample for a new prompt, and return the number of captures."""
+        """Change the weights, sample for a new prompt, and return the host's waits."""
         nudge(model, number)
-        before = device.captures
-        with torch.autocast("cpu", torch.float16):  # as a T4's trainer samples
-            engine.generate([Prompt(torch.arange(4) + number)] * ROWS, SamplingParams(tokens, (), 0))
-        return device.captures - before
+        with device.watching() as work:
+            engine.generate([Prompt(torch.arange(4) + number)] * FEW, SamplingParams(tokens, (), 0))
+        return len(work.waits)
 
-    first_captures = training_step(1, SHORT)
-    with device.watching() as short:
-        later_captures = training_step(2, SHORT)
-    with device.watching() as long:
-        later_captures += training_step(3, SHORT + GPU_SYNC_INTERVAL)
-    batch = engine.scheduler.batch
-    return Counts(
-        launches=(long.launches.total() - short.launches.total()) / GPU_SYNC_INTERVAL,
-        waits=(len(long.waits) - len(short.waits)) / GPU_SYNC_INTERVAL,
-        captures=(first_captures, later_captures),
-        has_graphs=batch is not None and batch.graphs.enabled,
-    )
+    with torch.autocast("cpu", dtype):  # as the trainer samples
+        launches = {rows: launches_in_a_step(engine, rows, device) for rows in (FEW, MANY)}
+        training_step(1, SHORT)
+        captures = device.captures
+        waits = training_step(2, SHORT + GPU_SYNC_INTERVAL) - training_step(3, SHORT)
+    has_graphs = engine.scheduler.batch is not None and engine.scheduler.batch.graphs.enabled
+    return Counts(launches, waits / GPU_SYNC_INTERVAL, device.captures - captures, has_graphs)
 
 
 def main() -> int:
     lines, faults = [], []
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch, gpu_mode() as device:
+    with tempfile.TemporaryDirectory() as scratch:
         os.environ["FASTMM_CACHE_DIR"] = scratch
         for case in CASES:
             depths = (2, 3) if case.family == "qwen3_5" else (1, 2)
             folders = [build(case.family, layers, Path(scratch, f"{case.family}-{layers}")) for layers in depths]
-            shallow, deep = (count(folder, case.four_bit, device) for folder in folders)
-            per_layer = deep.launches - shallow.launches
-            whole = f"{deep.launches:.0f} in {depths[1]} layers"
-            lines.append((case.name, f"{per_layer:g}", case.budget, whole, f"{deep.waits:g}", *deep.captures))
-            if per_layer > case.budget:
-                faults.append(f"{case.name}: {per_layer:g} launches are over the budget of {case.budget}.")
-            if deep.waits > 1 / GPU_SYNC_INTERVAL or not deep.has_graphs:
-                faults.append(f"{case.name}: a decoding step waits for the host, or has no graph.")
-            if deep.captures[1]:
-                faults.append(f"{case.name}: the second step captured again.")
-    header = ("One token", "Launches in a layer", "Budget", "In all", "Host waits", "Captures in step 1", "In step 2")
-    print(table(header, lines), *faults, sep="\n")
+            per_layer = []
+            for name, (card, dtype) in CARDS.items():
+                with gpu_mode(triton=False, card=card) as device:
+                    shallow, deep = (count(folder, case.four_bit, dtype, device) for folder in folders)
+                few, many = (deep.launches[rows] - shallow.launches[rows] for rows in (FEW, MANY))
+                per_layer += [few, many]
+                if few > case.budget:
+                    faults.append(f"{case.name}, {name}: {few} launches are over the budget of {case.budget}.")
+                if deep.waits > 1 / GPU_SYNC_INTERVAL or not deep.has_graphs:
+                    faults.append(f"{case.name}, {name}: a decoding step waits for the host, or has no graph.")
+                if deep.later_captures:
+                    faults.append(f"{case.name}, {name}: a later step captured again.")
+            lines.append((case.name, *per_layer, case.budget))
+    columns = [f"{name}, {rows} rows" for name in CARDS for rows in (FEW, MANY)]
+    print(table(("One token in one layer", *columns, f"Budget at {FEW}"), lines), *faults, sep="\n")
     return 1 if faults else 0
 
 

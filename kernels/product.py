@@ -23,7 +23,7 @@ class LowRank:
 
 
 def _has_rivals(x: Tensor, weights: Sequence[Weight], *_: object) -> bool:
-    """Up to 16 rows, the Triton kernel reads any stack once and in one launch. cuBLAS can do so for one dense weight."""
+    """Up to 16 rows, the Triton kernel reads any stack once, in one launch. cuBLAS can for one dense weight."""
     return len(x) > 16 or (len(weights) == 1 and isinstance(weights[0], Dense))
 
 
