@@ -33,6 +33,7 @@ from fastmm.kernels.race import Kernel, Unsuited
 from fastmm.prompts.prompt import Prompt
 from support import tiny_models
 from support.gpu_mode import T4, StandIn, gpu_mode
+from support.graphs import Graph
 from support.runs import nudge
 
 FEW, MANY = 2, 64  # rows
@@ -93,7 +94,9 @@ def launches_in_a_step(engine: Engine, rows: int, device: StandIn) -> int:
 
     def record(batch: Batch, steps: int) -> list[list[Result]]:
         with restoring(batch._trial().state), patch.object(Kernel, "_dispatch", first_that_covers):
-            counts.append(device.record(batch.step).launches.total())
+            with device.watching(Graph()) as work:  # as in a capture, which runs no kernel
+                batch.step()
+            counts.append(work.launches.total())
         return decode(batch, steps)
 
     decode = Batch.decode
