@@ -11,7 +11,7 @@ from support.runs import make_trainer, nudge, one_step, trainable
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the stand-in is for machines without a GPU")
 
-DECODING = {"product", "rms_norm", "rotate", "split", "merge", "convolution", "delta", "gate", "sample"}
+DECODING = {"product", "rms_norm", "rotate", "split", "merge", "convolution", "delta", "scaled_gate", "sample"}
 TRAINING = {"gate_backward", "rms_norm_backward", "accumulate", "differentiate"}
 SHORT = {"max_completion_length": 3, "num_generations": 2, "generation_kwargs": {"min_new_tokens": 3}}
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock, patch
 
@@ -40,6 +41,9 @@ def real_shapes(draw):
     for width in (128, 8192):
         yield "add_rms_norm", (draw(1, width), draw(1, width), draw.norm(width))
         yield "rms_norm_backward", (draw(1, width), draw(1, width), draw.norm(width))
+    stream = draw(1, 4096, dtype=torch.float32)
+    yield "add_rms_norm", (stream, stream, replace(draw.norm(4096), dtype=torch.float16))
+    yield "scaled_gate", (draw(1, 2 * 21_504), "gelu_tanh")  # Gemma 3 27B's
     yield "gate_backward", (draw(1, 8), draw(1, 4), "gelu_tanh")
     yield "differentiate", (*examples.differentiate(draw)[:3], LogitTransform(softcap=30.0))
     for width in (128, 256):
