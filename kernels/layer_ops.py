@@ -32,9 +32,10 @@ def row_scales(x: Tensor) -> Tensor:
 
 
 def scale_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `x` divided by its `row_scales`, in fp16, and those scales. It is not differentiable."""
+    """Return `x` divided by its `row_scales`, in 16 bits, and those scales. It is not differentiable."""
     scales = row_scales(x)
-    return torch.div(x, scales, out=torch.empty_like(x, dtype=torch.float16)), scales
+    dtype = torch.bfloat16 if x.dtype == torch.bfloat16 else torch.float16
+    return torch.div(x, scales, out=torch.empty_like(x, dtype=dtype)), scales
 
 
 @kernel("gated activation", per_token=["gate_up"])

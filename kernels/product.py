@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from fastmm.kernels.layer_ops import scale_rows
 from fastmm.kernels.race import Unsuited, kernel
 from fastmm.kernels.weights import Dense, FourBit, Weight, dequantized
 
@@ -22,9 +23,9 @@ class LowRank:
     up: Tensor  # (all outputs, rank): each B, times its scale
 
 
-def _has_rivals(x: Tensor, weights: Sequence[Weight], *_: object) -> bool:
-    """Up to 16 rows, the Triton kernel reads any stack once, in one launch. cuBLAS can for one dense weight."""
-    return len(x) > 16 or (len(weights) == 1 and isinstance(weights[0], Dense))
+def _has_rivals(x: Tensor, *_: object) -> bool:
+    """Up to 16 rows, the Triton kernel reads any stack once and in one launch, which nothing can beat."""
+    return len(x) > 16
 
 
 @kernel("stacked product", is_open=_has_rivals)
@@ -56,9 +57,8 @@ def _stacked(
     """`stacked_product`, around a library's product of one weight."""
     if dtype in (None, x.dtype):
         outputs = [multiply(x, weight) for weight in weights]
-    else:  # a power of two brings each row under 1, and changes no digit
-        scales = x.abs().amax(1, keepdim=True).float().clamp_(min=1).log2_().ceil_().exp2_()
-        scaled = (x / scales).to(x.dtype)
+    else:
+        scaled, scales = scale_rows(x)
         outputs = [multiply(scaled, weight) * scales for weight in weights]
     if low_rank is not None:
         ups = low_rank.up.to(outputs[0].dtype).split([output.shape[1] for output in outputs])

@@ -15,6 +15,7 @@ The weights of a stack stay where they are. A table gives the kernel each one's 
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 import torch
 import triton
@@ -24,22 +25,20 @@ from torch import Tensor
 from fastmm import gpu
 from fastmm.kernels import weights as stored
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.ptx import load, load_128, multiply_add, permute
+from fastmm.kernels.ptx import load, load_128, multiply_add, permute, prefetch
 from fastmm.kernels.race import Unsuited
 from fastmm.kernels.triton_common import INTERPRETED, rounded
 from fastmm.kernels.weights import Dense, EightBit, FourBit, Weight
 
 BLOCK_ROWS = tl.constexpr(16)  # of the tensor cores' left matrix
 MAX_ROWS = 48  # each block of rows decodes the weights again, and a fourth would take longer than reading them
-MAX_WEIGHTS = tl.constexpr(4)
 INT8_STEP = tl.constexpr(stored.INT8_STEP)
-TILES = {4: 4, 8: 2, 16: 2}  # of eight outputs, in a program, by the bits of a weight
+TILES = {4: 2, 8: 2, 16: 1}  # of eight outputs, in a program, by the bits of a weight
 WARPS = 8
+FEW_PROGRAMS = 64  # as LoRA's A has. They get twice the warps, since each then waits for its own loads alone.
 
-# A weight's row in the table: where its programs and its outputs begin, how many outputs it has, and its addresses.
-FIRST_PROGRAM, FIRST_OUTPUT, OUTPUTS, VALUES, SCALES, CODE, SCALE_CODE, OUTER_SCALES, OFFSET, FIELDS = map(
-    tl.constexpr, range(10)
-)
+# A weight's row in the table: where its outputs begin, how many it has, and its addresses.
+FIRST_OUTPUT, OUTPUTS, VALUES, SCALES, CODE, SCALE_CODE, OUTER_SCALES, OFFSET, FIELDS = map(tl.constexpr, range(9))
 
 
 @triton.jit
@@ -57,8 +56,9 @@ def _pair(first: tl.tensor, second: tl.tensor, dtype: tl.constexpr) -> tl.tensor
 @triton.jit
 def _four_entries(code: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Four values of the code, scaled and in 16 bits: a word of their low bytes, and a word of their high bytes."""
-    front = _pair(tl.load(code) * scale, tl.load(code + 1) * scale, dtype)
-    back = _pair(tl.load(code + 2) * scale, tl.load(code + 3) * scale, dtype)
+    first, second, third, fourth = load_128(code, tl.full(code.shape, 1, tl.int1))
+    front = _pair(first.to(tl.float32, bitcast=True) * scale, second.to(tl.float32, bitcast=True) * scale, dtype)
+    back = _pair(third.to(tl.float32, bitcast=True) * scale, fourth.to(tl.float32, bitcast=True) * scale, dtype)
     return permute(front, back, 0x6420), permute(front, back, 0x7531)
 
 
@@ -76,14 +76,22 @@ def _pick(index: tl.constexpr, first: tl.tensor, second: tl.tensor, third: tl.te
 
 
 @triton.jit
-def _four_bit_scale(entry: tl.tensor, block: tl.tensor, OUTER_SIZE: tl.constexpr) -> tl.tensor:
-    if OUTER_SIZE > 0:
-        inner = load(_address(entry, SCALE_CODE, tl.float32) + load(_address(entry, SCALES, tl.uint8) + block))
-        outer = load(_address(entry, OUTER_SCALES, tl.float32) + block // OUTER_SIZE)
-        scale = inner * outer + tl.load(_address(entry, OFFSET, tl.float32))
-    else:
-        scale = load(_address(entry, SCALES, tl.float32) + block)
-    return scale
+def _prefetch_turn(
+    values: tl.tensor,
+    scale_bytes: tl.tensor,
+    output_start: tl.tensor,
+    column: tl.tensor,
+    inputs: tl.tensor,
+    BITS: tl.constexpr,
+    SIZE: tl.constexpr,
+    OUTER_SIZE: tl.constexpr,
+) -> None:
+    """Ask for each lane's weights from `column` on, and for their scale."""
+    if not INTERPRETED:
+        index = (output_start + column).to(tl.uint32)
+        prefetch(values + index // (32 // BITS), column < inputs)
+        if BITS == 4:
+            prefetch(scale_bytes + index // SIZE * (1 if OUTER_SIZE > 0 else 4), column < inputs)
 
 
 @triton.jit
@@ -136,31 +144,45 @@ def _products(
     """The `(TILES, 128)` products of 16 rows and `8 * TILES` outputs, with each lane's four sums side by side."""
     dtype: tl.constexpr = x.dtype.element_ty
     SPAN: tl.constexpr = 256 // BITS  # the weights in a lane's 32 bytes
+    STEP: tl.constexpr = 4 * WARPS * SPAN
     thread = tl.arange(0, 32 * WARPS)[None, :]
     line = thread // 4 % 8
     lane_start = (thread // 32 * 4 + thread % 4) * SPAN
     output = first_output + 8 * tl.arange(0, TILES)[:, None] + line
     output_start = tl.minimum(output, tl.load(entry + OUTPUTS).to(tl.int32) - 1) * inputs
     values = _address(entry, VALUES, tl.int32)
-    code = _address(entry, CODE, tl.float32)
+    code = _address(entry, CODE, tl.float32) + 0 * thread
+    scale_bytes, scale_code = _address(entry, SCALES, tl.uint8), _address(entry, SCALE_CODE, tl.float32)
+    factors = _address(entry, OUTER_SCALES if OUTER_SIZE > 0 else SCALES, tl.float32)
+    if OUTER_SIZE > 0:
+        offset = tl.load(_address(entry, OFFSET, tl.float32))
 
+    # The compiler puts each load just before its use, where a miss would stall the lane. So they are asked for early.
+    for turn in tl.static_range(2):
+        _prefetch_turn(values, scale_bytes, output_start, lane_start + turn * STEP, inputs, BITS, SIZE, OUTER_SIZE)
     c0 = tl.zeros((TILES, 32 * WARPS), tl.float32)
     c1, c2, c3 = c0, c0, c0
-    for start in range(0, inputs, 4 * WARPS * SPAN):
+    for start in range(0, inputs, STEP):
         column = start + lane_start
         inside = column < inputs
         index = (output_start + tl.where(inside, column, 0)).to(tl.uint32)  # of the lane's first weight
+        words = values + index // (32 // BITS)
+        _prefetch_turn(values, scale_bytes, output_start, column + 2 * STEP, inputs, BITS, SIZE, OUTER_SIZE)
         own_inputs = x + line * inputs + column
         has_upper, has_lower = inside & (line < rows), inside & (line + 8 < rows)
+        if OUTER_SIZE > 0:
+            scale = load(scale_code + load(scale_bytes + index // SIZE))
+            scale = scale * load(factors + index // (SIZE * OUTER_SIZE)) + offset
+        elif BITS == 4:
+            scale = load(factors + index // SIZE)
         if BITS == 4:
-            scale = _four_bit_scale(entry, index // SIZE, OUTER_SIZE)
             low0, high0 = _four_entries(code, scale, dtype)
             low1, high1 = _four_entries(code + 4, scale, dtype)
             low2, high2 = _four_entries(code + 8, scale, dtype)
             low3, high3 = _four_entries(code + 12, scale, dtype)
 
         for half in tl.static_range(2):
-            q0, q1, q2, q3 = load_128(values + index // (32 // BITS) + 4 * half, inside)
+            q0, q1, q2, q3 = load_128(words + 4 * half, inside)
             for eighth in tl.static_range(SPAN // 16):
                 if BITS == 4:
                     word = _pick(eighth, q0, q1, q2, q3)
@@ -186,7 +208,7 @@ def _products(
     return tl.sum(by_warp, 1)
 
 
-@triton.jit(do_not_specialize=["rows", "inputs", "all_outputs", "weights"])
+@triton.jit(do_not_specialize=["rows", "inputs", "all_outputs"])
 def product_kernel(
     x: tl.tensor,
     table: tl.tensor,
@@ -198,7 +220,6 @@ def product_kernel(
     rows: tl.int32,
     inputs: tl.int32,
     all_outputs: tl.int32,
-    weights: tl.int32,
     RANK: tl.constexpr,
     BITS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -207,36 +228,38 @@ def product_kernel(
     WARPS: tl.constexpr,
 ) -> None:
     """One program for 16 rows and `8 * TILES` outputs of one weight. `features`, `gains` and `bias` may be None."""
-    blocks = tl.cdiv(rows, BLOCK_ROWS)  # which are neighbours in the grid, so that the later ones read from the cache
-    program = tl.program_id(0) // blocks
-    first_row = tl.program_id(0) % blocks * BLOCK_ROWS
-    which = 0
-    for later in tl.static_range(1, MAX_WEIGHTS):
-        which += (program >= tl.load(table + later * FIELDS + FIRST_PROGRAM)).to(tl.int32)
+    which, weights = tl.program_id(1), tl.num_programs(1)
     entry = table + which * FIELDS
-    first_output = (program - tl.load(entry + FIRST_PROGRAM).to(tl.int32)) * 8 * TILES
-    x += first_row * inputs
-    total = _products(x, entry, first_output, rows - first_row, inputs, BITS, SIZE, OUTER_SIZE, TILES, WARPS)
-
+    blocks = tl.cdiv(rows, BLOCK_ROWS)  # which are neighbours in the grid, so that the later ones read from the cache
+    first_row = tl.program_id(0) % blocks * BLOCK_ROWS
+    first_output = tl.program_id(0) // blocks * 8 * TILES
+    outputs = tl.load(entry + OUTPUTS).to(tl.int32)
+    if first_output >= outputs:  # the grid is as wide as the stack's largest weight
+        return
     place = tl.arange(0, 128)[None, :]  # four sums of each lane, as `multiply_add` lays them out
     row = first_row + place // 16 + place // 2 % 2 * 8
     output = first_output + 8 * tl.arange(0, TILES)[:, None] + place // 4 % 4 * 2 + place % 2
-    inside = (row < rows) & (output < tl.load(entry + OUTPUTS))
+    inside = (row < rows) & (output < outputs)
+    in_stack = output + tl.load(entry + FIRST_OUTPUT).to(tl.int32)
+    if features is not None:
+        prefetch(up + in_stack * RANK, inside)
+
+    x += first_row * inputs
+    total = _products(x, entry, first_output, rows - first_row, inputs, BITS, SIZE, OUTER_SIZE, TILES, WARPS)
     if BITS == 8:
         total *= tl.load(_address(entry, SCALES, tl.float32) + output, mask=inside, other=0.0) * INT8_STEP
-    output += tl.load(entry + FIRST_OUTPUT).to(tl.int32)
     if features is not None:
         for first in range(0, RANK, 16):
             rank = first + tl.arange(0, 16)[None, None, :]
             own_features = features + (row * weights + which)[:, :, None] * RANK
             left = tl.load(own_features + rank, mask=(row < rows)[:, :, None] & (rank < RANK), other=0.0)
-            right = tl.load(up + output[:, :, None] * RANK + rank, mask=inside[:, :, None] & (rank < RANK), other=0.0)
+            right = tl.load(up + in_stack[:, :, None] * RANK + rank, mask=inside[:, :, None] & (rank < RANK), other=0.0)
             total += tl.sum(left.to(tl.float32) * right.to(tl.float32), 2)
     if gains is not None:
-        total *= tl.load(gains + output, mask=inside, other=0.0)
+        total *= tl.load(gains + in_stack, mask=inside, other=0.0)
     if bias is not None:
-        total += tl.load(bias + output, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out + row * all_outputs + output, rounded(total, out.dtype.element_ty), mask=inside)
+        total += tl.load(bias + in_stack, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out + row * all_outputs + in_stack, rounded(total, out.dtype.element_ty), mask=inside)
 
 
 def stacked_product(
@@ -250,29 +273,30 @@ def stacked_product(
     """Multiply contiguous `(rows, inputs)` by each weight, and return `(rows, all outputs)`."""
     rows, inputs = x.shape
     formats = {_format(weight, x.dtype) for weight in weights}
-    is_suited = len(formats) == 1 and len(weights) <= MAX_WEIGHTS.value and rows <= MAX_ROWS and x.data_ptr() % 16 == 0
-    if not is_suited or not gpu.has_tensor_cores(x.device, x.dtype):
+    if len(formats) > 1 or x.data_ptr() % 16 or not gpu.has_tensor_cores(x.device, x.dtype):
         raise Unsuited
     bits, size, outer_size = formats.pop()
-    tiles, warps = (32, 1) if INTERPRETED else (TILES[bits], WARPS)  # the interpreter's time goes by the programs
+    sizes = [weight.shape[0] for weight in weights]
+    is_small = sum(sizes) < FEW_PROGRAMS * 8 * TILES[bits]
+    is_for_cublas = bits == 16 and len(weights) == 1 and low_rank is None and dtype in (None, x.dtype)
+    if not is_small and (rows > MAX_ROWS or is_for_cublas):
+        raise Unsuited
+    tiles, warps = TILES[bits], 2 * WARPS if is_small and bits == 16 else WARPS
+    if INTERPRETED:  # where the time goes by the number of programs
+        tiles, warps = 32, 1
 
-    entries = []
-    programs = all_outputs = 0
-    for weight in weights:
-        entries.append((programs, all_outputs, weight.shape[0], *_addresses(weight)))
-        programs += triton.cdiv(weight.shape[0], 8 * tiles)
-        all_outputs += weight.shape[0]
-    entries += [(programs, *entries[0][1:])] * (MAX_WEIGHTS.value - len(weights))  # which no program reaches
+    starts = list(accumulate(sizes, initial=0))
+    entries = [(start, weight.shape[0], *_addresses(weight)) for start, weight in zip(starts, weights, strict=False)]
     features, up, rank = None, None, 0
     if low_rank is not None:
         features, up, rank = low_rank.features, low_rank.up, low_rank.up.shape[1]
 
-    out = x.new_empty(rows, all_outputs, dtype=dtype)
+    out = x.new_empty(rows, starts[-1], dtype=dtype)
     gpu.launch(
         product_kernel,
-        (programs * triton.cdiv(rows, BLOCK_ROWS.value),),
+        (triton.cdiv(max(sizes), 8 * tiles) * triton.cdiv(rows, BLOCK_ROWS.value), len(weights)),
         *(x, _table(tuple(entries), x.device), features, up, gains, bias, out),
-        *(rows, inputs, all_outputs, len(weights)),
+        *(rows, inputs, starts[-1]),
         *(rank, bits, size, outer_size, tiles, warps),
         num_warps=warps,
         num_stages=1,

@@ -16,6 +16,9 @@ _LOAD_128 = tl.constexpr(
     "{ .reg .pred wanted; setp.ne.b32 wanted, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
     " @wanted ld.global.nc.v4.b32 {$0, $1, $2, $3}, [$4]; }"
 )
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred wanted; setp.ne.b32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
+)
 _MMA = "mma.sync.aligned.m16n8k8.row.col.f32.TYPE.TYPE.f32 {$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
 _MMA_FP16 = tl.constexpr(_MMA.replace("TYPE", "f16"))
 _MMA_BF16 = tl.constexpr(_MMA.replace("TYPE", "bf16"))
@@ -53,6 +56,13 @@ def load_128(pointer: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
             1,
         )
     return first, second, third, fourth
+
+
+@triton.jit
+def prefetch(pointer: tl.tensor, mask: tl.tensor) -> None:
+    """Have memory that will soon be loaded brought into the L2 cache, without waiting for it."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [pointer, mask.to(tl.int32)], tl.int32, False, 1)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from fastmm import gpu
 from fastmm.kernels.sampling import Rules
 from fastmm.kernels.triton_common import FLOOR, warps_for
 
-MAX_BLOCK = 2048
+MAX_BLOCK = 4096
 ONE_AS_BITS = tl.constexpr(0x3F800000)  # floats from 0 to 1 have the order of their bits, read as integers
 
 
