@@ -1,6 +1,6 @@
 """Changes to a model that last for one `with` block, so that it stays an ordinary model outside it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from torch import nn
@@ -31,6 +31,19 @@ def override_attrs(overrides: Iterable[Override]) -> Iterator[None]:
         for override in overrides:
             stack.enter_context(override_attr(*override))
         yield
+
+
+def skipping_idle_train_calls(model: nn.Module, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
+    """Let `model.train()` return at once if all of its `modules` are training.
+
+    transformers calls it for each micro-batch, and a walk over thousands of modules can outlast the pass on a GPU.
+    """
+    own_train = model.train
+
+    def train(mode: bool = True) -> nn.Module:
+        return model if mode and all(module.training for module in modules) else own_train(mode)
+
+    return override_attr(model, "train", train)
 
 
 def evaluating(model: nn.Module) -> AbstractContextManager[None]:

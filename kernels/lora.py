@@ -82,8 +82,24 @@ class _Plan:
             if projection.bias is not None:
                 self.biases.append((projection.bias, columns))
             if projection.adapter is not None:
-                ranks = slice(ranks.stop, ranks.stop + len(projection.adapter.down))
+                ranks = slice(ranks.stop, ranks.stop + projection.adapter.down.shape[0])
                 self.adapters.append((projection.adapter.scale, columns, ranks))
+        scales = {scale for scale, _, _ in self.adapters}
+        self.scale = scales.pop() if len(scales) == 1 else None  # of all the adapters, if they have one
+
+    def stacked_adapters(self, matrices: Sequence[Tensor]) -> tuple[Tensor, Tensor, float]:
+        """Return the adapters as one: A's one below another, B's along a diagonal, and a scale."""
+        downs, ups = matrices[::2], matrices[1::2]
+        if len(self.weights) == 1:
+            down, up = downs[0], ups[0]
+        elif len(ups) == len(self.weights) and self.scale is not None:
+            down, up = torch.cat(list(downs)), torch.block_diag(*ups)
+        else:
+            down = torch.cat(list(downs))
+            up = down.new_zeros(self.columns[-1].stop, len(down))
+            for (scale, columns, ranks), own in zip(self.adapters, ups, strict=True):
+                up[columns, ranks] = own if self.scale is not None else own * scale
+        return down.to(self.adapter_dtype), up.to(self.adapter_dtype), 1.0 if self.scale is None else self.scale
 
     def product_input(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """Return what the weights multiply, and in a wide product what each of its rows was divided by."""
@@ -96,8 +112,11 @@ class _Plan:
         is_decoding = len(x) <= FEW_ROWS and not self.has_gradients
         if is_decoding and gpu.is_gpu(x.device) and not isinstance(self.weights[0], Dense):
             return stacked_product(x, self.weights, None, None)
+        matrices = self._matrices(x.dtype)
+        if len(matrices) == 1:
+            return linear(x, matrices[0][0])
         output = x.new_empty(len(x), self.columns[-1].stop)
-        for matrix, columns in self._matrices(x.dtype):
+        for matrix, columns in matrices:
             torch.mm(x, matrix.T, out=output[:, columns])
         return output
 
@@ -109,7 +128,7 @@ class _Plan:
     def times_transposed_weights(self, grad: Tensor) -> Tensor:
         """Return `grad @ W`."""
         (matrix, columns), *others = self._matrices(grad.dtype)
-        total = grad[:, columns] @ matrix
+        total = (grad[:, columns] if others else grad) @ matrix
         for matrix, columns in others:
             total.addmm_(grad[:, columns], matrix)
         return total
@@ -138,8 +157,6 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: _Context, plan: _Plan, rows: Tensor, *matrices: Tensor) -> Tensor:
-        downs, ups = matrices[::2], matrices[1::2]
-        dtype = plan.adapter_dtype
         low_rank = None
         with torch.autocast(rows.device.type, enabled=False):
             x, scales = plan.product_input(rows)
@@ -147,9 +164,9 @@ class _Project(torch.autograd.Function):
             if scales is None:
                 plan.add_biases(output)
             if matrices:
-                low_rank = linear(x.to(dtype), torch.cat(downs).to(dtype))
-                for (scale, columns, ranks), up in zip(plan.adapters, ups, strict=True):
-                    _add_product(output[:, columns], low_rank[:, ranks], up.to(dtype).T, scale)
+                down, up, scale = plan.stacked_adapters(matrices)
+                low_rank = linear(x.to(plan.adapter_dtype), down)
+                _add_product(output, low_rank, up.T, scale)
             if scales is not None:
                 output = output * scales
                 plan.add_biases(output)
@@ -166,25 +183,21 @@ class _Project(torch.autograd.Function):
     def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         x, scales, low_rank, *matrices = ctx.saved_tensors
-        downs, ups = matrices[::2], matrices[1::2]
         dtype = plan.adapter_dtype
         with torch.autocast(grad.device.type, enabled=False):
             if scales is not None:
                 grad = torch.mul(grad, scales, out=torch.empty_like(grad, dtype=torch.float16))
-            adapter_grad = grad.to(dtype)
-            grad_ups = []
-            grad_low_rank_parts = []
-            for (scale, columns, ranks), up in zip(plan.adapters, ups, strict=True):
-                grad_ups.append((adapter_grad[:, columns].T @ low_rank[:, ranks]) * scale)
-                grad_low_rank_parts.append((adapter_grad[:, columns] @ up.to(dtype)) * scale)
             if matrices:
-                grad_low_rank = torch.cat(grad_low_rank_parts, 1)
+                down, up, scale = plan.stacked_adapters(matrices)
+                adapter_grad = grad.to(dtype)
+                grad_up = (adapter_grad.T @ low_rank).to(matrices[1].dtype).mul_(scale)
+                grad_low_rank = (adapter_grad @ up).mul_(scale)
 
             grad_x = None
             if ctx.needs_input_grad[1]:
                 grad_x = plan.times_transposed_weights(grad)
                 if matrices:
-                    _add_product(grad_x, grad_low_rank, torch.cat(downs).to(dtype), 1.0)
+                    _add_product(grad_x, grad_low_rank, down, 1.0)
             if grad_x is None:
                 x = plan.product_input(x)[0] if plan.activation else x
             elif plan.activation and plan.wide:
@@ -195,11 +208,12 @@ class _Project(torch.autograd.Function):
                 grad_x = grad_x.to(ctx.input_dtype).div_(scales)
             if not matrices:
                 return None, grad_x
-            grad_downs = grad_low_rank.T @ x.to(dtype)
+            grad_down = (grad_low_rank.T @ x.to(dtype)).to(matrices[0].dtype)
 
         grad_matrices = []
-        for (_, _, ranks), grad_up in zip(plan.adapters, grad_ups, strict=True):
-            grad_matrices += [grad_downs[ranks], grad_up]
+        for own_scale, columns, ranks in plan.adapters:
+            own_grad = grad_up[columns, ranks]
+            grad_matrices += [grad_down[ranks], own_grad if plan.scale is not None else own_grad * own_scale]
         return None, grad_x, *grad_matrices
 
 

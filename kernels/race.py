@@ -240,17 +240,25 @@ def _untamed(value: Any, generator: torch.Generator) -> Any:
 
 def _signature(value: Any, is_per_token: bool = False) -> Hashable:
     """Reduce an argument to what decides a kernel's branches and speed. Sizes are rounded up to a power of two."""
-    if isinstance(value, Tensor):
-        return value.dtype, *[1 << (size - 1).bit_length() for size in value.shape[is_per_token:]]
-    if isinstance(value, (list, tuple)):
-        return tuple(map(_signature, value))
-    if isinstance(value, float):
-        return value in (0.0, 1.0)  # these switch a step off
-    if hasattr(value, "signature"):  # a weight, which knows its own
-        return value.signature
-    if is_dataclass(value):
-        return tuple([_signature(getattr(value, name)) for name in value.__match_args__])  # type: ignore[union-attr]
-    return value
+    return _reducer(type(value))(value, is_per_token)
+
+
+@cache  # every launch asks, and `isinstance` of a tensor is slow
+def _reducer(kind: Any) -> Callable[[Any, bool], Hashable]:
+    if issubclass(kind, Tensor):
+        return lambda tensor, skip: (
+            tensor.dtype,
+            *[1 << (size - 1).bit_length() for size in tuple(tensor.shape)[skip:]],
+        )
+    if issubclass(kind, (list, tuple)):
+        return lambda values, _: tuple(map(_signature, values))
+    if issubclass(kind, float):
+        return lambda number, _: number in (0.0, 1.0)  # these switch a step off
+    if hasattr(kind, "signature"):  # a weight, which knows its own
+        return lambda weight, _: weight.signature
+    if is_dataclass(kind):
+        return lambda value, _: tuple([_signature(getattr(value, name)) for name in value.__match_args__])
+    return lambda value, _: value
 
 
 def _describe(signature: Hashable) -> str:

@@ -109,7 +109,7 @@ def dequantized(weights: Sequence[Weight], dtype: torch.dtype) -> Tensor:
     sizes = [weight.shape[0] for weight in weights]
     stored = first.packed if isinstance(first, FourBit) else first.values
     stacked = stored.new_empty(sum(sizes), first.shape[1], dtype=dtype)
-    for weight, part in zip(weights, stacked.split(sizes), strict=True):
+    for weight, part in zip(weights, stacked.split_with_sizes(sizes) if len(sizes) > 1 else [stacked], strict=True):
         if isinstance(weight, Dense):
             part.copy_(weight.values)
         else:

@@ -24,6 +24,7 @@ def device(request):
 
 def test_graphs_share_their_pools_memory_which_is_not_free_until_the_pool_goes(device):
     x, out = torch.ones(1 << 24, device=device), torch.zeros((), device=device)
+    gpu.GraphPool(device).capture(out.zero_)  # which frees cuBLAS's workspaces
     pool = gpu.GraphPool(device)
     before = _free_but_for_other_processes(device)
     replays = [pool.capture(lambda size=size: out.copy_((x[:size] * 2).sum())) for size in (1 << 24, 1 << 23)]

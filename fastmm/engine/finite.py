@@ -1,5 +1,6 @@
 """Stopping at NaN or infinity, and finding where it comes from."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,16 +35,16 @@ def require_finite_gradients(model: nn.Module) -> None:
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Return the names of the tensors that hold NaN or infinity. Only the two extremes of each are looked at."""
-    checks = {}
+    """Return the names of the tensors that hold NaN or infinity. Only the largest magnitude of each is looked at."""
+    groups: defaultdict[object, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.numel():
-            checks[name] = torch.stack(tensor.detach().aminmax()).isfinite().all()
-    if not checks:
-        return []
-    device = next(iter(checks.values())).device
-    results = torch.stack([check.to(device) for check in checks.values()]).tolist()  # one wait for a GPU
-    return [name for name, is_finite in zip(checks, results, strict=True) if not is_finite]
+            groups[tensor.device, tensor.dtype][name] = tensor.detach()
+    bad: set[str] = set()
+    for group in groups.values():  # a few launches and one wait for all of them
+        are_finite = torch.stack(torch._foreach_norm(list(group.values()), torch.inf)).isfinite().tolist()
+        bad.update(name for name, is_finite in zip(group, are_finite, strict=True) if not is_finite)
+    return [name for name in tensors if name in bad]
 
 
 def _damaged_weights(model: nn.Module) -> list[str]:

@@ -66,9 +66,6 @@ class CheckpointedLayers:
 
     @contextmanager
     def _changed(self, **changes: Any) -> Iterator[None]:
-        if not torch.is_grad_enabled():  # nothing is checkpointed
-            yield
-            return
         with ExitStack() as stack:
             for layer in self.layers:
                 if layer.gradient_checkpointing:
@@ -94,6 +91,8 @@ class _CheckpointFunction:
         return cls(function)
 
     def __call__(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
+        if not (kwargs or torch.is_grad_enabled()):  # a checkpoint would still save the random state
+            return layer(*args)
         if self.budget is None:
             return self._checkpoint(layer, *args, **kwargs)
         if args and not kwargs and isinstance(args[0], Tensor) and self.budget.fits(args[0]):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastmm import gpu
 from fastmm.kernels.layer_ops import Norm, rms_norm, rms_norm_backward
 from fastmm.models.wide import in_float16, norm_dtype
 
@@ -37,7 +38,7 @@ def norm_epsilon(module: nn.Module) -> float | None:
 
 
 class RMSNormForward:
-    """The `forward` of a frozen RMS norm, where the input needs a gradient or is an fp16 model's fp32 stream."""
+    """The `forward` of a frozen RMS norm, which is the kernel on a GPU and for an fp16 model's fp32 stream."""
 
     def __init__(self, module: nn.Module, norm: Norm) -> None:
         self.module: Any = module
@@ -48,14 +49,18 @@ class RMSNormForward:
     def __call__(self, x: Tensor, *args: object, **kwargs: object) -> Tensor:
         weight = self.module.weight
         is_stream = x.dtype == torch.float32 and in_float16(x) and weight.device == x.device
+        by_kernel = is_stream or (gpu.is_gpu(x.device) and (x.dtype, x.device) == (weight.dtype, weight.device))
         needs_grad = torch.is_grad_enabled() and x.requires_grad
-        if args or kwargs or weight.requires_grad or not (is_stream or needs_grad):
+        if args or kwargs or weight.requires_grad or not (by_kernel or needs_grad):
             return self.fallback(x, *args, **kwargs)
-        if not is_stream:
+        if not by_kernel:
             return _RMSNormFunction.apply(x, self.fallback, Norm(weight, self.offset, self.epsilon))
         norm = Norm(weight, self.offset, self.epsilon, norm_dtype(self.module, x))
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        return _RMSNormFunction.apply(rows, lambda rows: rms_norm(rows, norm), norm).view(x.shape)
+
+        def forward(x: Tensor) -> Tensor:
+            return rms_norm(x.reshape(-1, x.shape[-1]).contiguous(), norm).view(x.shape)
+
+        return _RMSNormFunction.apply(x, forward, norm) if needs_grad else forward(x)
 
 
 class _RMSNormFunction(torch.autograd.Function):

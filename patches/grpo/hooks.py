@@ -42,7 +42,7 @@ from fastmm.patches.grpo.state import SAMPLES, Rollout, RunState, Sample, Tokeni
 from fastmm.patches.grpo.token_ids import CompletionIds, completion_of
 from fastmm.patches.grpo.trl_adapter import Batch
 from fastmm.patches.recovery import loop
-from fastmm.scoped import override_attr
+from fastmm.scoped import override_attr, skipping_idle_train_calls
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer
@@ -84,7 +84,8 @@ def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]]
 
 def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     run: RunState = trainer.fastmm
-    with run.policy.phases.running(phases.BACKWARD):  # every other phase names itself
+    backward = run.policy.phases.running(phases.BACKWARD)  # every other phase names itself
+    with backward, skipping_idle_train_calls(run.trl.model, run.modules):
         return step(*args, **kwargs)
 
 

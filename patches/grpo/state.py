@@ -156,6 +156,11 @@ class RunState:
         return [self.policy] if reference is None else [self.policy, self.engine(reference)]
 
     @cached_property
+    def modules(self) -> list[nn.Module]:
+        """The policy's modules, as training found them."""
+        return list(self.trl.model.modules())
+
+    @cached_property
     def media_threads(self) -> ThreadPoolExecutor:
         """All the data loaders decode on these. Unlike worker processes, they share frames without copying them."""
         return ThreadPoolExecutor(max(1, self.trl.args.dataloader_num_workers), thread_name_prefix="fastmm-media")

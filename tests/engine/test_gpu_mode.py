@@ -47,7 +47,7 @@ def test_a_t4s_run_trains_through_every_kernel(checkpoint, said, bits, dequantis
     with gpu_mode() as device:
         samples, change = train()
     assert {name.removesuffix("_kernel") for name in device.kernels} == {*DECODING, *TRAINING, dequantisation}
-    assert device.captures == 1 and device.replays == 4
+    assert device.captures == 2 and device.replays == 4 + 3  # and a check of each graph, and one in step 2
     assert not [line for line in said if "slow" in line]
     assert samples == expected_samples and oracle.relative_error(change, expected) < 0.02
 

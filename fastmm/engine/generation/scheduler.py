@@ -237,10 +237,13 @@ class Scheduler:
         base = self._runner.structure.base
         if not gpu.is_gpu(self._runner.device):
             return None
-        modules = []
+        modules, tensors = [], []
         for module in base.modules():
-            modules.append((module, user_hooks(module), *active_adapters(module), getattr(module, "merged", False)))
-        tensors = [(tensor.data_ptr(), tensor.dtype) for tensor in chain(base.parameters(), base.buffers())]
+            modules.append(
+                (module, user_hooks(module), *active_adapters(module), *vars(module).get("merged_adapters", ()))
+            )
+            own = chain(module._parameters.values(), module._buffers.values())
+            tensors += [(tensor.data_ptr(), tensor.dtype) for tensor in own if tensor is not None]
         dtype = compute_dtype(self._runner.structure.embedding_weight)
         return replace(sampling, max_new_tokens=None), self._most_slots, dtype, tuple(modules), tuple(tensors)
 
