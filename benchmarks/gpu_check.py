@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from importlib.util import cache_from_source
 from pathlib import Path
@@ -22,6 +23,7 @@ from pkgutil import resolve_name
 from typing import cast
 
 import torch
+import turns
 from filelock import FileLock
 from gpu_parts.context import FAILED, HEADER, PEERS, Context, StepOptions, has_failures
 from measure import DEVICE, machine, table
@@ -55,6 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--wheels", type=Path, metavar="FOLDER", help="use the packages from `make gpu-wheels`")
     parser.add_argument("--minutes", type=float, default=9.5, metavar="N", help="stop a part after this long")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="share packages, checkpoints and caches there")
+    parser.add_argument("--together", action="store_true", help="run all at once on a large card, and time in turns")
     steps = parser.add_argument_group("t4, a40 and 2b")
     steps.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS, help="may be empty")
     steps.add_argument("--without-fastmm", action="store_true", help="run only the peers")
@@ -119,6 +122,7 @@ def step_options(options: argparse.Namespace, folder: Path) -> StepOptions:
     return StepOptions(
         sides=sides,
         steps=options.steps,
+        together=options.together,
         dtype=getattr(torch, options.dtype) if options.dtype else None,
         profiles=options.profile.resolve() if options.profile else None,
         unsloth_packages=unpack(options.wheels / "unsloth", folder) if needs_unsloth else None,
@@ -136,6 +140,7 @@ def start_table(output: Path, small: bool) -> None:
 
 
 def run_part(context: Context) -> None:
+    turns.share()
     with context.attempt("the whole part"):
         resolve_name(f"gpu_parts.{PARTS[context.part]}")(context)
 
@@ -164,10 +169,16 @@ def main() -> int:
         prepare_imports(Path(temporary, "site"), unpack(options.wheels, folder) if options.wheels else None)
         steps = step_options(options, folder)
         start_table(options.output, options.small)
-        for part in options.parts:
-            deadline = time.time() + 60 * options.minutes
-            context = Context(part, options.output, folder, options.small, bool(options.keep), deadline, steps)
+        if options.together:
+            os.environ[turns.LOCK] = str(folder / "card.lock")
+
+        def run(part: str) -> None:
+            deadline, is_shared = time.time() + 60 * options.minutes, bool(options.keep) or options.together
+            context = Context(part, options.output, folder, options.small, is_shared, deadline, steps)
             run_part_in_own_process(context, options.minutes)
+
+        with ThreadPoolExecutor(len(options.parts) if options.together else 1) as pool:
+            list(pool.map(run, options.parts))
     return int(has_failures(options.output))
 
 

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
+import turns
 
 if TYPE_CHECKING:
     from phases import StepResult
@@ -95,6 +96,7 @@ def kill_with_children(pid: int) -> None:
 
 
 def run_here(side: str, had_cold_caches: bool, job_file: Path) -> Outcome:
+    turns.share()
     if side == "unsloth":
         import_module("unsloth")
     from profiles import FastmmWatch

@@ -9,6 +9,7 @@ It includes building the trainer. The side "release" is fastmm's latest release,
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 import transformers
+import turns
 from measure import DEVICE, cap_gpu_memory, in_own_process, machine, peak_bytes, peak_reserved_bytes, synchronize, table
 from phases import PHASES, StepResult, StockPhaseTimer, draw
 from PIL import Image, ImageOps
@@ -90,22 +92,26 @@ class SavedAdapter:
 
 
 class Stopwatch(transformers.TrainerCallback):
-    """Times each step from the end of the one before, so that loading the data counts, and the first from now."""
+    """Times each step from the end of the one before, so that loading the data counts, and the first from now.
 
-    def __init__(self) -> None:
+    On a shared card, it waits to have the card alone before the last of `steps`.
+    """
+
+    def __init__(self, steps: int) -> None:
+        self.step_seconds: list[float] = []
         self.peaks: list[tuple[int, int]] = []  # the bytes allocated and reserved, up to the end of each step
-        self._times = [time.perf_counter()]
+        self._steps = steps
+        self._start = time.perf_counter()
 
-    def _note_time(self, *args: object, **kwargs: object) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         synchronize()
-        self._times.append(time.perf_counter())
+        self.step_seconds.append(time.perf_counter() - self._start)
         self.peaks.append((peak_bytes(), peak_reserved_bytes()))
-
-    on_step_end = _note_time
-
-    @property
-    def step_seconds(self) -> list[float]:
-        return np.diff(self._times).tolist()
+        if len(self.step_seconds) == self._steps - 1:
+            turns.take()
+        elif len(self.step_seconds) == self._steps:
+            turns.leave()
+        self._start = time.perf_counter()
 
 
 class TokenCounter(transformers.TrainerCallback):
@@ -323,7 +329,7 @@ def train(
         **settings,
     )
     data = Dataset.from_list(make_rows(workload, all_steps, processor))
-    stopwatch = Stopwatch()
+    stopwatch = Stopwatch(1 + steps)
     # Only where it is reported, since its hook on the embeddings could break a peer's compiled graph.
     counter = TokenCounter(model) if workload.calls else None
     trainer = GRPOTrainer(
@@ -369,8 +375,9 @@ def summarize(workload: Workload, stopwatch: Stopwatch, logs: Sequence[Mapping[s
     peak, peak_reserved = stopwatch.peaks[len(logs) - 1]
     average = statistics.mean if workload.natural else statistics.median
     phases = {}
+    timed_logs = logs[-1:] if turns.LOCK in os.environ else logs[1:]
     for name in PHASES:
-        phases[name] = statistics.mean(log.get(f"seconds/{name}", 0) for log in logs[1:])
+        phases[name] = statistics.mean(log.get(f"seconds/{name}", 0) for log in timed_logs)
     return StepResult(
         first=first,
         later=later,

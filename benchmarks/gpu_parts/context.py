@@ -22,6 +22,7 @@ class StepOptions:
     sides: tuple[str, ...] = ("fastmm", *PEERS)
     steps: int = 3  # on each side, with the first
     dtype: torch.dtype | None = None  # leaves out the cases in the other dtypes
+    together: bool = False  # the sides run at once, and only each one's last step has the card alone
     profiles: Path | None = None  # the folder for profiles of fastmm's side
     unsloth_packages: Path | None = None  # unpacked from the kit. Otherwise Unsloth must be installed.
 

@@ -5,6 +5,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
+import turns
 from measure import DEVICE, median_seconds, peak_bytes, release_memory, reset_peak, time_once
 from peft import PeftModel
 
@@ -63,8 +64,9 @@ class Rollout:
     def seconds_per_token(self, tokens: int) -> float:
         """Without the prefill and the first step's one-off work, but with each rollout's check of its graphs."""
         self.sample(tokens)
-        prefill = median_seconds(lambda: self.sample(1), repeats=1)
-        return (time_once(lambda: self.sample(tokens)) - prefill) / (tokens - 1)
+        with turns.alone():
+            prefill = median_seconds(lambda: self.sample(1), repeats=1)
+            return (time_once(lambda: self.sample(tokens)) - prefill) / (tokens - 1)
 
     def require_replays(self) -> None:
         if not self.replays:
@@ -140,7 +142,7 @@ def _time_token(
 
 
 def _profile(rollout: Rollout, path: Path) -> None:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with turns.alone(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         rollout.sample(PROFILED_TOKENS)
     path.parent.mkdir(parents=True, exist_ok=True)
     kernels = sorted(profile.key_averages(), key=lambda event: -event.device_time_total)[:25]
@@ -164,7 +166,8 @@ def _memory_bandwidth(size: int) -> float:
         for _ in range(copies):
             target.copy_(source)
 
-    return 2 * size * copies / median_seconds(copy, repeats=3)
+    with turns.alone():
+        return 2 * size * copies / median_seconds(copy, repeats=3)
 
 
 def _bytes_read_per_token(model: PeftModel) -> int:

@@ -5,6 +5,7 @@ from functools import partial
 
 import bitsandbytes as bnb
 import torch
+import turns
 from layer import LAYER_2B, layer_forward, one_layer_models
 from measure import DEVICE, median_seconds
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ REPEATS = 5
 
 def run(context: Context) -> None:
     for bits in (4, 8):
-        with context.attempt(f"{bits}-bit layer"):
+        with context.attempt(f"{bits}-bit layer"), turns.alone():
             _time_layer(context, bits, half_dtypes()[-1])
 
 

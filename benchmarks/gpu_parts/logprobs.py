@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 
 import torch
+import turns
 from measure import DEVICE, in_own_process, median_seconds
 from torch import Tensor
 
@@ -46,6 +47,7 @@ def run(context: Context) -> None:
     tokens, width, vocabulary = (32, 64, 512) if context.small else (2048, 2048, 151_936)
     what = f"log-probs of {tokens} tokens, forward and backward"
     ours = _seconds(_fastmm, tokens, width, vocabulary)
+    turns.leave()  # or each peer's process would wait for this one
     os.environ |= {"UNSLOTH_IS_PRESENT": "1", "UNSLOTH_ZOO_DISABLE_GPU_INIT": "1"}
     for peer, logprobs in PEERS.items():
         if importlib.util.find_spec(peer) is None:
@@ -60,4 +62,5 @@ def _seconds(logprobs: Callable[[Tensor, Tensor, Tensor], Tensor], tokens: int, 
     hidden = torch.randn(tokens, width, device=DEVICE, dtype=dtype, requires_grad=True)
     weight = torch.empty(vocabulary, width, device=DEVICE, dtype=dtype).normal_(std=width**-0.5)
     targets = torch.randint(vocabulary, (tokens,), device=DEVICE)
-    return median_seconds(lambda: logprobs(hidden, weight, targets).sum().backward(), REPEATS)
+    with turns.alone():
+        return median_seconds(lambda: logprobs(hidden, weight, targets).sum().backward(), REPEATS)

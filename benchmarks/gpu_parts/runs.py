@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -17,6 +18,8 @@ from support.gpu_mode import gpu_mode
 
 FAMILIES = ("qwen3_vl", "qwen3_5")
 SANITIZED = gpu_runs.Case("a trained head", 4, tools=False)
+# Only Triton's kernels are instrumented. All of cuBLAS's and PyTorch's would take many minutes.
+SANITIZER_OPTIONS = ("--error-exitcode=1", "--report-api-errors=no", "--kernel-name=regex=^[a-z_]+_kernel$")
 
 
 def run(context: Context) -> None:
@@ -38,24 +41,19 @@ def under_sanitizer(context: Context) -> None:
         context.add_row(what, outcome="skipped: it needs a GPU and compute-sanitizer")
         return
     folder = tiny_checkpoint(context, FAMILIES[1])
-    for mode, variables in (("eager", {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTMM_RACE": "0"}), ("graphs", {})):
-        command = [
-            program,
-            "--error-exitcode=1",
-            "--report-api-errors=no",
-            sys.executable,
-            "-m",
-            __name__,
-            folder,
-            mode,
-        ]
-        done = subprocess.run(
-            command, cwd=Path(__file__).parents[1], env=os.environ | variables, capture_output=True, text=True
-        )
-        print(done.stdout[-4000:], done.stderr[-4000:], file=sys.stderr)
+    modes = {"eager": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTMM_RACE": "0"}, "graphs": {}}
+
+    def check(mode: str) -> None:
+        command = [program, *SANITIZER_OPTIONS, sys.executable, "-u", "-m", __name__, str(folder), mode]
+        environment, benchmarks = os.environ | modes[mode], Path(__file__).parents[1]
+        done = subprocess.run(command, cwd=benchmarks, env=environment, stdout=subprocess.PIPE, text=True)
+        print(done.stdout[-4000:], file=sys.stderr)
         summary = done.stdout.strip().rpartition("\n")[2].strip("= ")
         how = "with graphs" if mode == "graphs" else "without graphs or the allocator's cache"
         context.add_verdict(f"{what}, {how}", "compute-sanitizer", "", summary, passed=done.returncode == 0)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(check, modes))
 
 
 def _train(folder: Path, case: gpu_runs.Case, dtype: torch.dtype, steps: int, graphs: bool = True) -> str:

@@ -1,11 +1,16 @@
 """Whole GRPO steps beside Unsloth and stock TRL, with random weights at the shapes and settings that users run."""
 
 import tempfile
+import threading
 import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
+import turns
 from phases import StepResult
 from side import Job, Outcome, run_in_own_process
 from step import SavedAdapter, Workload, save_adapter
@@ -19,6 +24,7 @@ MEMORY_OVER_UNSLOTH = 1.0
 MAX_COMPILATIONS = 20  # before the first step ends, with cold caches
 MAX_WARM_UP_SECONDS = 30
 
+_building = threading.Lock()  # a model without weights is built by patching torch for the whole process
 SECONDS_TO_REPORT = 5  # a side is stopped this long before its part would be, so that it gets a row of its own
 
 # The settings of Unsloth's Qwen3-VL (8B) vision GRPO notebook, with completions as long as in its saved run on a T4.
@@ -55,8 +61,9 @@ A40_REPORT = Workload(
 
 
 def run_2b(context: Context) -> None:
-    for dtype in (torch.float16, torch.bfloat16):
-        _compare(context, QWEN3_VL_2B, Workload(four_bit=True, dtype=dtype))
+    settings = {"optim": "adamw_torch_fused"}  # TRL's default, where Unsloth would choose its own
+    workloads = [Workload(four_bit=True, dtype=dtype, settings=settings) for dtype in (torch.float16, torch.bfloat16)]
+    _run_all(context, [partial(_compare, context, QWEN3_VL_2B, workload) for workload in workloads])
 
 
 def run_t4(context: Context) -> None:
@@ -80,26 +87,35 @@ def _compare(context: Context, shape: Shape, workload: Workload) -> None:
     if workload.dtype not in half_dtypes():
         context.add_row(what, outcome="skipped: this GPU has no bf16")
         return
-    workload = replace(workload, model=str(random_checkpoint(context, shape)))
+    with _building:
+        workload = replace(workload, model=str(random_checkpoint(context, shape)))
     if context.small:
         workload = replace(workload, new_tokens=3)
 
     with tempfile.TemporaryDirectory() as folder:
-        adapter = save_adapter(workload, Path(folder))
-        ours = None
-        if "fastmm" in options.sides:
-            with context.attempt(what):
-                outcome = _run_side(context, "fastmm", workload, adapter)
-                ours = outcome.result
-                _report_fastmm(context, what, outcome)
-        for side, peer in PEERS.items():
-            if side not in options.sides:
-                continue
-            with context.attempt_peer(what, peer):
+        with _building:
+            adapter = save_adapter(workload, Path(folder))
+        results: dict[str, StepResult] = {}
+
+        def run(side: str) -> None:
+            with context.attempt(what) if side == "fastmm" else context.attempt_peer(what, PEERS[side]):
                 outcome = _run_side(context, side, workload, adapter)
-                context.add_row(f"{what}, each step", peer, _format_summary(outcome))
-                if ours is not None:
-                    _report_ratios(context, what, side, outcome.result, ours)
+                results[side] = outcome.result
+                if side == "fastmm":
+                    _report_fastmm(context, what, outcome)
+                else:
+                    context.add_row(f"{what}, each step", PEERS[side], _format_summary(outcome))
+
+        turns.leave()  # the sides' own processes use the card from here on
+        _run_all(context, [partial(run, side) for side in options.sides])
+    for side in PEERS:
+        if side in results and "fastmm" in results:
+            _report_ratios(context, what, side, results[side], results["fastmm"])
+
+
+def _run_all(context: Context, jobs: Sequence[Callable[[], None]]) -> None:
+    with ThreadPoolExecutor(len(jobs) if context.step_options.together else 1) as pool:
+        list(pool.map(lambda job: job(), jobs))
 
 
 def _run_side(context: Context, side: str, workload: Workload, adapter: SavedAdapter) -> Outcome:
@@ -141,7 +157,8 @@ def _report_ratios(context: Context, what: str, side: str, theirs: StepResult, o
         speed_outcome += f": {_format_target(speed >= required)} of {required}x"
         memory_outcome += f": {_format_target(memory <= MEMORY_OVER_UNSLOTH)} of {MEMORY_OVER_UNSLOTH}x"
     context.add_row(what, peer, format_seconds(their_step), format_seconds(our_step), speed_outcome)
-    context.add_timing(f"first {what}", peer, theirs.first, ours.first)
+    if not context.step_options.together:
+        context.add_timing(f"first {what}", peer, theirs.first, ours.first)
     context.add_row(f"{what}, peak memory", peer, _format_bytes(theirs.peak), _format_bytes(ours.peak), memory_outcome)
 
 
