@@ -38,6 +38,16 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
     return torch.cat(outputs, 2)
 
 
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    """Attend under a mask that has the queries' rows once for each head that shares a key head.
+
+    Those heads count as more queries, so that the keys need no copy.
+    """
+    stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
+    output = scaled_dot_product_attention(stacked, key, value, mask, params.dropout, scale=params.scale)
+    return output.reshape(*query.shape[:3], -1)
+
+
 def attention_weights(scores: Tensor, masked: Tensor | None, params: AttentionParams) -> Tensor:
     """Softmax in fp32 over `(rows, heads, queries, keys)` scaled scores. The keys marked in `masked` get no weight."""
     scores = scores.float()
@@ -61,13 +71,7 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, params: AttentionPa
         return torch.dropout(weights, params.dropout, train=True).to(value.dtype) @ value
 
     group = query.shape[1] // key.shape[1]
-    if group == 1:
-        return scaled_dot_product_attention(query, key, value, visible, params.dropout, scale=params.scale)
-    # The heads that share keys count as more queries, so that the keys need no copy.
-    stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
-    visible = visible.repeat(group, 1)
-    output = scaled_dot_product_attention(stacked, key, value, visible, params.dropout, scale=params.scale)
-    return output.reshape(*query.shape[:3], -1)
+    return masked_attention(query, key, value, visible if group == 1 else visible.repeat(group, 1), params)
 
 
 def _visible_keys(query: Tensor, params: AttentionParams, end: int) -> tuple[slice, Tensor]:

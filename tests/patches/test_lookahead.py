@@ -5,6 +5,7 @@ import torch
 from trl import GRPOTrainer
 
 from fastmm.engine.engine import Engine
+from fastmm.engine.scoring.packed_forward import _PackedBackend
 from fastmm.patches.grpo import lookahead
 from support.conversations import converse
 from support.data import image_rows
@@ -57,6 +58,20 @@ def test_a_subclass_that_changes_the_tokens_gets_the_scores_of_its_own(checkpoin
 
     torch.testing.assert_close(trained(1024), trained(0))
     assert passes[0] == 4 and len(passes) > 3
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen3_vl", "llava"])
+def test_short_rows_attend_in_one_call_under_one_mask(checkpoint, monkeypatch, passes, family):
+    calls = []
+    for name in ("_attend_at_once", "_attend_by_block"):
+        spy(
+            monkeypatch,
+            _PackedBackend,
+            name,
+            lambda _, __, query, *___, name=name: calls.append((name, query.shape[2])),
+        )
+    one_step(checkpoint(family), *image_rows(2, 0, 1)).assert_exact()
+    assert {name for name, tokens in calls if tokens > 8} == {"_attend_at_once"}
 
 
 def test_conversations_with_images_share_a_pass(checkpoint, passes):

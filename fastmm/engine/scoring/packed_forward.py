@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm.engine.attention import causal_attention
+from fastmm import gpu
+from fastmm.engine.attention import causal_attention, masked_attention
 from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams, RecurrentForward
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput
 from fastmm.engine.prefill import Prefix, next_positions, states_per_row
 from fastmm.engine.recurrent import StateCache
 from fastmm.scoped import in_eval_mode
+
+MAX_MASK = 1 << 21  # tokens times keys, in one attention for all the rows. Most of that is masked, and so wasted.
 
 
 def packed_forward(
@@ -64,8 +67,51 @@ class _PackedBackend:
     def __init__(self, blocks: Sequence[_Block]) -> None:
         self._blocks = blocks
         self._sizes = [block.rows * block.length for block in blocks]
+        self._prefixes = list({id(block.prefix): block.prefix for block in blocks}.values())
+        self._masks: dict[object, Tensor] = {}  # which the layers share
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        rows = sum(block.rows for block in self._blocks)
+        keys = query.shape[2] + sum(prefix.length for prefix in self._prefixes)
+        is_short = query.shape[2] * keys <= MAX_MASK
+        if gpu.is_gpu(query.device) and params.fits_sdpa and rows > len(self._prefixes) and is_short:
+            return self._attend_at_once(layer, query, key, value, params)
+        return self._attend_by_block(layer, query, key, value, params)
+
+    def _attend_at_once(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        """One masked attention over one copy of each prompt, which saves a GPU the Python of a call for each row."""
+        records = [prefix.layers[layer] for prefix in self._prefixes]
+        dtype = records[0]["keys"].dtype
+        keys = torch.cat([*(record["keys"] for record in records), key.to(dtype)], 2)
+        values = torch.cat([*(record["values"] for record in records), value.to(dtype)], 2)
+        lengths = tuple(record["keys"].shape[2] for record in records)
+        group = query.shape[1] // key.shape[1]
+        kind = (lengths, params.window, group, dtype, query.device)
+        if kind not in self._masks:
+            visible = self._visible(lengths, params.window, query.device).repeat(group, 1)
+            # SDPA would copy a mask for each layer, unless it is additive and its rows are aligned.
+            aligned = keys.new_full((len(visible), -(-keys.shape[2] // 16) * 16), -torch.inf)
+            self._masks[kind] = aligned[:, : keys.shape[2]].masked_fill_(visible, 0)
+        return masked_attention(query.to(dtype), keys, values, self._masks[kind], params)
+
+    def _visible(self, prompt_lengths: Sequence[int], window: int | None, device: torch.device) -> Tensor:
+        """Return the `(tokens, keys)` mask, for the keys of all the prompts and then of all the rows."""
+        numbers = {id(prefix): number for number, prefix in enumerate(self._prefixes)}
+        rows = [(numbers[id(block.prefix)], block.length) for block in self._blocks for _ in range(block.rows)]
+        # Each key's prompt, its row, which is -1 within a prompt, and its place, which is negative there.
+        labels = [(prompt, -1, place) for prompt, length in enumerate(prompt_lengths) for place in range(-length, 0)]
+        labels += [(prompt, row, place) for row, (prompt, length) in enumerate(rows) for place in range(length)]
+        prompt, row, place = torch.tensor(labels, device=device).unbind(1)
+        own = slice(sum(prompt_lengths), None)
+        distance = place[own, None] - place
+        visible = (prompt[own, None] == prompt) & ((row[own, None] == row) | (row < 0)) & (distance >= 0)
+        return visible if window is None else visible & (distance < window)
+
+    def _attend_by_block(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
         # The tokens are the second axis for unpacking, and the third for attention.
         queries = self._unpack(query.transpose(1, 2))
         keys = self._unpack(key.transpose(1, 2))
