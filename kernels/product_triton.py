@@ -31,7 +31,7 @@ from fastmm.kernels.triton_common import INTERPRETED, rounded
 from fastmm.kernels.weights import Dense, EightBit, FourBit, Weight
 
 BLOCK_ROWS = tl.constexpr(16)  # of the tensor cores' left matrix
-MAX_ROWS = 48  # each block of rows decodes the weights again, and a fourth would take longer than reading them
+MAX_ROWS = 32  # each block of rows decodes the weights again, and a third would take a T4 longer than reading them
 INT8_STEP = tl.constexpr(stored.INT8_STEP)
 TILES = {4: 2, 8: 2, 16: 1}  # of eight outputs, in a program, by the bits of a weight
 WARPS = 8

@@ -240,7 +240,8 @@ def _untamed(value: Any, generator: torch.Generator) -> Any:
 
 def _signature(value: Any, is_per_token: bool = False) -> Hashable:
     """Reduce an argument to what decides a kernel's branches and speed. Sizes are rounded up to a power of two."""
-    return _reducer(type(value))(value, is_per_token)
+    kind: Any = type(value)
+    return _reducer(kind)(value, is_per_token)
 
 
 @cache  # every launch asks, and `isinstance` of a tensor is slow

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -28,10 +29,12 @@ def store(device: torch.device, race: str, seconds: Seconds) -> None:
 
 def path(device: torch.device) -> Path:
     """Return the file for this card, these libraries and this source of the kernels."""
-    digest = hashlib.sha256(f"{gpu.card(device).name} {torch.__version__}".encode())
-    for name in ("triton", "bitsandbytes"):
-        for installed in distributions(name=name):
-            digest.update(installed.version.encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(source.read_bytes())
+    digest = hashlib.sha256(gpu.card(device).name.encode() + _software())
     return cache_path(f"kernels_{digest.hexdigest()[:16]}.json")
+
+
+@cache
+def _software() -> bytes:
+    versions = [installed.version for name in ("triton", "bitsandbytes") for installed in distributions(name=name)]
+    sources = [source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py"))]
+    return b" ".join([torch.__version__.encode(), *map(str.encode, versions), *sources])

@@ -54,7 +54,7 @@ def test_rms_norm_with_and_without_the_residual(implementation, rows, width, off
 @settings(max_examples=30)
 @given(
     form=st.sampled_from([*FORMATS, "dense"]),
-    rows=st.sampled_from([1, 2, 3, 5, 17, 40]),
+    rows=st.sampled_from([1, 2, 3, 9, 17, 32]),
     blocks=st.sampled_from([1, 2, 5, 35]),
     sizes=st.lists(st.integers(2, 70), min_size=1, max_size=4),
     rank=st.sampled_from([0, 3, 20]),
@@ -91,7 +91,7 @@ def test_stacked_products_with_lora(implementation, form, rows, blocks, sizes, r
 def test_decoding_multiplies_by_the_very_weights_that_training_dequantises(implementation, form, dtype):
     layer = quantised(form, 192, 24, dtype)
     picks = torch.eye(192, device=DEVICE, dtype=dtype)
-    found = [stacked_product(rows, [stored_weight(layer)], None, None) for rows in picks.split(48)]
+    found = [stacked_product(rows, [stored_weight(layer)], None, None) for rows in picks.split(32)]
     assert torch.equal(torch.cat(found).T, by_bitsandbytes(layer, dtype))
 
 
