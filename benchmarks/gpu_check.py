@@ -141,6 +141,8 @@ def start_table(output: Path, small: bool) -> None:
 
 def run_part(context: Context) -> None:
     turns.share()
+    if DEVICE == "cpu" and context.part == "command":  # which must be known before Triton is imported
+        os.environ["TRITON_INTERPRET"] = "1"
     with context.attempt("the whole part"):
         resolve_name(f"gpu_parts.{PARTS[context.part]}")(context)
 

@@ -12,10 +12,13 @@ SCRIPT = ROOT / "benchmarks/gpu_check.py"
 def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
     """Without the part 2b, which is the code of t4 and a40 at another shape."""
     parts = ["kernel-tests", "layers", "logprobs", "update", "graphs", "decode", "t4", "a40"]
+    parts += ["runs", "sanitizer", "command"]
     python(SCRIPT, *parts, "--small", "--output", tmp_path / "table.md", TRITON_INTERPRET=None)
     table = (tmp_path / "table.md").read_text()
     expected = (
         "kernel tests",
+        "no kernel set aside",
+        "0 eager steps",
         "8-bit gated MLP",
         "4-bit dequantisation",
         "float16 with the scaler",
