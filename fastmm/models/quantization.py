@@ -66,13 +66,22 @@ def _warn_of_fused_experts(skeleton: PreTrainedModel, dtype: torch.dtype) -> Non
 
 
 def keep_weights_trainable(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking 4-bit weights for inference, after which their gradients are wrong.
+    """Stop bitsandbytes from spoiling quantised weights on a CPU.
 
-    It does that in eval mode, on CPUs with AVX512-BF16.
+    In eval mode, with AVX512-BF16, it repacks 4-bit weights for inference, after which their gradients are wrong. And
+    it takes an 8-bit weight's scales away on first use, so they are lost when PEFT's DoRA copies that weight.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             vars(module)["support_avx512bf16_for_cpu"] = False
+        if isinstance(module, bnb.nn.Linear8bitLt):
+            vars(module)["init_8bit_state"] = functools.partial(_share_scales, module)
+
+
+def _share_scales(layer: bnb.nn.Linear8bitLt) -> None:
+    scales = layer.weight.SCB
+    type(layer).init_8bit_state(layer)
+    layer.weight.SCB = scales
 
 
 def describe_precision(model: nn.Module) -> str:
