@@ -1,7 +1,7 @@
-"""What `use_gradient_checkpointing="unsloth"` does with a layer's activations, which depends on the free memory.
+"""What `use_gradient_checkpointing="unsloth"` does with a layer's activations.
 
-With plenty, they are kept, and nothing is recomputed. With less, only the layer's input is kept. With little, that
-input is offloaded to host memory.
+They are kept where that saves the most time for its memory. Otherwise only the layer's input is kept, and a GPU
+offloads it to host memory.
 """
 
 from collections import Counter
@@ -16,8 +16,9 @@ from fastmm import gpu
 from fastmm.models import memory
 
 MIN_BYTES = 1 << 20  # a smaller input is not worth offloading
-RESERVE_SHARE = 0.25  # of the device stays free for the backward,
-LAYER_INPUTS = 48  # or this many times a layer's input: about what running and differentiating a layer takes
+LAYER_INPUTS = 48  # times a layer's input is about what running and differentiating the layer takes
+# Elements of a layer's input. A GPU waits for Python in a shorter pass, so recomputing it costs as much as a long one.
+SHORT_PASS = 1 << 20
 
 
 class ActivationBudget:
@@ -29,6 +30,8 @@ class ActivationBudget:
 
     def fits(self, layer_input: Tensor) -> bool:
         """Say whether the activations of a layer with this input can be kept."""
+        if gpu.is_gpu(layer_input.device) and layer_input.numel() > SHORT_PASS:
+            return False
         return LAYER_INPUTS * layer_input.nbytes <= memory.spare_bytes(layer_input.device, "activations", self.held)
 
     def counting(self) -> AbstractContextManager[None]:
@@ -54,7 +57,7 @@ class ActivationBudget:
 
 
 def offloading() -> AbstractContextManager[None]:
-    """Move what autograd saves inside the block to host memory, if its GPU is short of memory."""
+    """Move what autograd saves inside the block from a GPU to host memory."""
     return saved_tensors_hooks(_offload, _reload)
 
 
@@ -77,7 +80,7 @@ class _CountedTensor:
 
 
 def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    if not _is_worth_offloading(tensor):
+    if tensor.nbytes < MIN_BYTES or not gpu.is_gpu(tensor.device):
         return tensor.detach(), tensor.device
     # Both copies run on the stream that made the tensor, so they are ordered with its uses.
     host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
@@ -87,10 +90,3 @@ def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
 def _reload(saved: tuple[Tensor, torch.device]) -> Tensor:
     tensor, device = saved
     return tensor.to(device, non_blocking=True)
-
-
-def _is_worth_offloading(tensor: Tensor) -> bool:
-    if tensor.nbytes < MIN_BYTES:
-        return False
-    card = gpu.memory(tensor.device)
-    return card is not None and card.free < max(RESERVE_SHARE * card.total, LAYER_INPUTS * tensor.nbytes)

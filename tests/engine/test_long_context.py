@@ -4,12 +4,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastmm import gpu
 from fastmm.engine import attention_backend, parity_check
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.models import activations
+from fastmm.models import activations, memory
 from fastmm.prompts.builder import PromptBuilder
 from support.data import image_rows, picture, text_rows, user
+from support.gpu_mode import gpu_mode
 from support.runs import load, make_trainer, one_step
 
 
@@ -70,13 +70,26 @@ def test_memory_grows_with_the_length_and_not_with_its_square(checkpoint, short_
     assert peaks[1] < 4.2 * peaks[0]
 
 
+@pytest.fixture
+def on_gpu():
+    with gpu_mode(triton=False):
+        yield
+
+
 @pytest.mark.parametrize(
-    ("setting", "free", "moves"), [("unsloth", 1, True), ("unsloth", 10**12, False), (True, 1, False)]
+    ("setting", "free", "short", "moves"),
+    [
+        ("unsloth", 1, 1 << 20, True),
+        ("unsloth", 10**12, 1 << 20, False),
+        ("unsloth", 10**12, 9, True),
+        (True, 1, 9, False),
+    ],
 )
-def test_checkpointed_activations_move_only_when_the_device_needs_the_room(
-    checkpoint, monkeypatch, setting, free, moves
+def test_checkpointed_activations_move_unless_the_pass_is_short_and_there_is_room(
+    checkpoint, monkeypatch, on_gpu, setting, free, short, moves
 ):
-    monkeypatch.setattr(gpu, "memory", lambda device: gpu.Memory(free, 10**12))
+    monkeypatch.setattr(memory, "spare_bytes", lambda *_: free)
+    monkeypatch.setattr(activations, "SHORT_PASS", short)
     monkeypatch.setattr(activations, "MIN_BYTES", 1)
     model, processor = load(checkpoint("qwen3_5"), use_gradient_checkpointing=setting)
     inputs, layer = [], model.get_base_model().get_decoder().layers[1]

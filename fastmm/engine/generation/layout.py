@@ -14,6 +14,7 @@ from fastmm.prompts.prompt import Prompt
 MAX_SLOTS = 256
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the numbers of rows that a GPU steps
 FREE_PADDING = 2048  # tokens on a shelf. Saving fewer would not repay the launches of another shelf.
+SHORT_LIMIT = 64  # new tokens. Short answers need not have room for the 256 that other lengths are rounded to.
 _BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 
 
@@ -33,7 +34,8 @@ class Layout:
         lengths = sorted(map(len, groups), reverse=True)
         limit = limit or lengths[0]
         if gpu.is_gpu(device):
-            limit, *lengths = map(_rounded_up, (limit, *lengths))
+            lengths = list(map(_rounded_up, lengths))
+            limit = SHORT_LIMIT if limit <= SHORT_LIMIT else _rounded_up(limit)
         return cls(slots, min(slots, max(groups.values())), tuple(lengths), limit)._with_prompts(slots)
 
     @property
