@@ -69,18 +69,6 @@ class Counts:
     has_graphs: bool  # a step that waits cannot be captured
 
 
-def build(family: str, layers: int, folder: Path) -> Path:
-    """Save a tiny model. Qwen3.5's first layer has full attention, and the others linear attention."""
-    config, processor = tiny_models.FAMILIES[family]()
-    config.text_config.num_hidden_layers = layers
-    if family == "qwen3_5":
-        config.text_config.layer_types = ["full_attention", *["linear_attention"] * (layers - 1)]
-    torch.manual_seed(0)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
-    processor.save_pretrained(folder)
-    return folder
-
-
 def first_that_covers(kernel: Kernel, *args: object) -> object:
     """Run the contender that a race prefers, without the check, which would have to run it in the interpreter."""
     for contender in kernel.contenders.values():
@@ -135,7 +123,10 @@ def main() -> int:
         os.environ["FASTMM_CACHE_DIR"] = scratch
         for case in CASES:
             depths = (2, 3) if case.family == "qwen3_5" else (1, 2)
-            folders = [build(case.family, layers, Path(scratch, f"{case.family}-{layers}")) for layers in depths]
+            folders = [
+                tiny_models.with_layers(case.family, layers, Path(scratch, f"{case.family}-{layers}"))
+                for layers in depths
+            ]
             per_layer = []
             for name, (card, dtype) in CARDS.items():
                 with gpu_mode(triton=False, card=card) as device:

@@ -283,7 +283,7 @@ def stacked_product(
         raise Unsuited
     tiles, warps = TILES[bits], 2 * WARPS if is_small and bits == 16 else WARPS
     if INTERPRETED:  # where the time goes by the number of programs
-        tiles, warps = 32, 1
+        tiles, warps = 32, 2
 
     starts = list(accumulate(sizes, initial=0))
     entries = [(start, weight.shape[0], *_addresses(weight)) for start, weight in zip(starts, weights, strict=False)]

@@ -15,6 +15,7 @@ from dataclasses import is_dataclass, replace
 from functools import cache, partial
 from importlib import import_module
 from itertools import islice
+from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -176,7 +177,7 @@ class Kernel(Generic[Parameters, Result]):
         return copies
 
     def _triton(self, *args: object) -> Result:
-        return _triton_version(self.reference)(*args)
+        return getattr(_triton_module(self.reference.__module__), self.reference.__name__)(*args)
 
 
 def kernel(
@@ -218,9 +219,9 @@ def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
 
 
 @cache
-def _triton_version(reference: Callable[..., Any]) -> Callable[..., Any]:
+def _triton_module(name: str) -> ModuleType:
     """Triton is imported only now, since not every machine has it."""
-    return getattr(import_module(f"{reference.__module__}_triton"), reference.__name__)
+    return import_module(f"{name}_triton")
 
 
 def _untamed(value: Any, generator: torch.Generator) -> Any:

@@ -64,7 +64,6 @@ def sample_kernel(
     weights: tl.tensor,
     tokens: tl.tensor,
     scores: tl.tensor,
-    logits_row: tl.int32,
     uniform_row: tl.int32,
     vocabulary: tl.int32,
     penalty: tl.float32,
@@ -78,7 +77,7 @@ def sample_kernel(
 ) -> None:
     """One program for each row. It reads the logits once, and does the rest in `weights`, which is its scratch."""
     row = tl.program_id(0)
-    logits += row.to(tl.int64) * logits_row
+    logits += row.to(tl.int64) * vocabulary
     weights += row.to(tl.int64) * vocabulary
     lane = tl.arange(0, BLOCK)
 
@@ -148,8 +147,6 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """Return `(rows,)` tokens, and `(rows, 2)` log-probs and entropies."""
     rows, vocabulary = logits.shape
-    if logits.stride(1) != 1:
-        logits = logits.contiguous()
     weights = logits.new_empty(rows, vocabulary, dtype=torch.float32)
     tokens = logits.new_empty(rows, dtype=torch.long)
     scores = weights.new_empty(rows, 2)
@@ -158,12 +155,13 @@ def sample(
     gpu.launch(
         sample_kernel,
         (rows,),
-        *(logits, uniform, rules.allowed_from, lengths, seen, weights, tokens, scores),
-        *(logits.stride(0), uniform.stride(0), vocabulary),
+        *(logits.contiguous(), uniform, rules.allowed_from, lengths, seen, weights, tokens, scores),
+        *(uniform.stride(0), vocabulary),
         *map(
             float, (rules.penalty, rules.temperature, rules.top_k, rules.top_p, rules.min_p, rules.policy_temperature)
         ),
         *(block, blocks),
         num_warps=warps_for(2 * block),
+        maxnreg=128,  # all that 16 warps can have. The compiler would take half, and spill.
     )
     return tokens, scores

@@ -241,7 +241,7 @@ def test_save_lora_and_load_lora(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("bits", "allowed"), [(4, 0.05), (8, 0.15)])
+@pytest.mark.parametrize(("bits", "allowed"), [(4, 0.05), pytest.param(8, 0.15, marks=pytest.mark.release)])
 def test_real_smolvlm_trains_evaluates_trains_merges_and_reloads_without_fastmm(tmp_path, bits, allowed):
     model, processor = FastModel.from_pretrained(
         "HuggingFaceTB/SmolVLM-256M-Instruct", dtype=torch.float32, **BITS[bits]

@@ -1,6 +1,6 @@
 """Short whole runs on a GPU or its stand-in, with real races, and rows that end at different times."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from unittest.mock import patch
 
@@ -48,6 +48,9 @@ def run(folder, case, dtype, steps=2, graphs=True):
     generate = engine.generate
 
     def compared(prompts, *args, **kwargs):
+        if not case.tools:  # with which rows end after different numbers of turns
+            limits = [2 + (row + len(gaps)) % len(prompts) for row in range(len(prompts))]
+            prompts = [replace(Continuation.of(one), max_new_tokens=n) for one, n in zip(prompts, limits, strict=True)]
         completions = generate(prompts, *args, **kwargs)
         gaps.append(_logprob_gap(engine, prompts, completions) / tolerance(engine.runner))
         return completions
@@ -73,7 +76,7 @@ def _trainer(folder, case, dtype, steps):
     if case.tuning != FULL:
         model = FastModel.get_peft_model(model, r=4, finetune_vision_layers=False, **TUNINGS[case.tuning])
         nudge(model, 1)
-    settings = {"max_completion_length": 6, "generation_kwargs": {"eos_token_id": list(range(70))}}
+    settings = {"generation_kwargs": {"min_new_tokens": 5}}
     if case.tools:
         settings = calling(processor, zoom.__name__, PROMPTS * GROUP) | {"extra": {"tools": [zoom]}}
         settings["generation_kwargs"]["max_new_tokens"] = 3
