@@ -9,7 +9,7 @@ from fastmm import gpu
 from fastmm.kernels.sampling import Rules
 from fastmm.kernels.triton_common import FLOOR, warps_for
 
-MAX_BLOCK = 4096
+MAX_BLOCK = 2048
 ONE_AS_BITS = tl.constexpr(0x3F800000)  # floats from 0 to 1 have the order of their bits, read as integers
 
 
@@ -162,6 +162,5 @@ def sample(
         ),
         *(block, blocks),
         num_warps=warps_for(2 * block),
-        maxnreg=128,  # all that 16 warps can have. The compiler would take half, and spill.
     )
     return tokens, scores
