@@ -1,7 +1,7 @@
 """What `use_gradient_checkpointing="unsloth"` does with a layer's activations.
 
-They are kept where that saves the most time for its memory. Otherwise only the layer's input is kept, and a GPU
-offloads it to host memory.
+A CPU keeps them as far as its allowance goes. Otherwise only the layer's input is kept, and a GPU offloads that to host
+memory.
 """
 
 from collections import Counter
@@ -17,8 +17,6 @@ from fastmm.models import memory
 
 MIN_BYTES = 1 << 20  # a smaller input is not worth offloading
 LAYER_INPUTS = 48  # times a layer's input is about what running and differentiating the layer takes
-# Elements of a layer's input. A GPU waits for Python in a shorter pass, so recomputing it costs as much as a long one.
-SHORT_PASS = 1 << 20
 
 
 class ActivationBudget:
@@ -30,9 +28,9 @@ class ActivationBudget:
 
     def fits(self, layer_input: Tensor) -> bool:
         """Say whether the activations of a layer with this input can be kept."""
-        if gpu.is_gpu(layer_input.device) and layer_input.numel() > SHORT_PASS:
+        if gpu.is_gpu(layer_input.device):
             return False
-        return LAYER_INPUTS * layer_input.nbytes <= memory.spare_bytes(layer_input.device, "activations", self.held)
+        return self.held + LAYER_INPUTS * layer_input.nbytes <= memory.CPU_ALLOWANCE["activations"]
 
     def counting(self) -> AbstractContextManager[None]:
         """Count what autograd saves inside the block, for as long as it holds it."""

@@ -25,7 +25,7 @@ ContextFactory = Callable[[], AbstractContextManager[None]]
 
 
 def set_checkpointing(model: nn.Module, setting: bool | str) -> None:
-    """Apply `use_gradient_checkpointing`. "unsloth" recomputes and offloads only as far as memory demands."""
+    """Apply `use_gradient_checkpointing`. `activations.py` says what "unsloth" does."""
     if setting not in (True, False, "unsloth"):
         raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Use True, False or 'unsloth'.")
     base = ModelStructure(model).base

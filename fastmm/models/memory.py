@@ -14,18 +14,18 @@ DECODE_SHARE = 0.7  # of the memory that is free
 HOST_DECODE_SHARE = 0.25  # and on a CPU, at most this share of all the memory
 
 
-def spare_bytes(device: torch.device, use: str, held: int = 0) -> float:
-    """Return the bytes that merged "weights" or kept "activations" may still take, if they have `held` already."""
+def spare_bytes(device: torch.device) -> float:
+    """Return the bytes that decoding's copies of weights may take."""
     card = gpu.memory(device)
     if card is not None:
         return card.free - GPU_RESERVE * card.total
-    return CPU_ALLOWANCE[use] - held
+    return CPU_ALLOWANCE["weights"]
 
 
 def may_keep(device: torch.device, held: int) -> bool:
     """Say whether decoding may hold these bytes, which it has, while the model trains. Only a GPU's graphs repay it."""
     card = gpu.memory(device)
-    return card is not None and (held <= KEPT_SHARE * card.total or spare_bytes(device, "weights") >= 0)
+    return card is not None and (held <= KEPT_SHARE * card.total or spare_bytes(device) >= 0)
 
 
 def turn_budget(device: torch.device) -> float:

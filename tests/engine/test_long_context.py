@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -6,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastmm.engine import attention_backend, parity_check
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.models import activations, memory
+from fastmm.models import activations
 from fastmm.prompts.builder import PromptBuilder
 from support.data import image_rows, picture, text_rows, user
 from support.gpu_mode import gpu_mode
@@ -70,32 +72,22 @@ def test_memory_grows_with_the_length_and_not_with_its_square(checkpoint, short_
     assert peaks[1] < 4.2 * peaks[0]
 
 
-@pytest.fixture
-def on_gpu():
-    with gpu_mode(triton=False):
-        yield
+@pytest.fixture(params=["GPU", "CPU"])
+def on_gpu(request):
+    with gpu_mode(triton=False) if request.param == "GPU" else nullcontext():
+        yield request.param == "GPU"
 
 
-@pytest.mark.parametrize(
-    ("setting", "free", "short", "moves"),
-    [
-        ("unsloth", 1, 1 << 20, True),
-        ("unsloth", 10**12, 1 << 20, False),
-        ("unsloth", 10**12, 9, True),
-        (True, 1, 9, False),
-    ],
-)
-def test_checkpointed_activations_move_unless_the_pass_is_short_and_there_is_room(
-    checkpoint, monkeypatch, on_gpu, setting, free, short, moves
+@pytest.mark.parametrize("setting", ["unsloth", True])
+def test_checkpointed_inputs_move_off_a_gpu_unless_plain_checkpointing_is_asked_for(
+    checkpoint, monkeypatch, on_gpu, setting
 ):
-    monkeypatch.setattr(memory, "spare_bytes", lambda *_: free)
-    monkeypatch.setattr(activations, "SHORT_PASS", short)
     monkeypatch.setattr(activations, "MIN_BYTES", 1)
     model, processor = load(checkpoint("qwen3_5"), use_gradient_checkpointing=setting)
     inputs, layer = [], model.get_base_model().get_decoder().layers[1]
     with layer.register_forward_pre_hook(lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage()))):
         loss = model.train()(input_ids=torch.arange(9)[None], use_cache=False).logits.sum()
-    assert loss.requires_grad and inputs[0].expired() == moves
+    assert loss.requires_grad and inputs[0].expired() == (on_gpu and setting == "unsloth")
     one_step(checkpoint("qwen3_5"), *image_rows(2), model=model, processor=processor).assert_exact()
 
 

@@ -299,7 +299,7 @@ def _fit_in_memory(layers: Sequence[LinearLayer], dtype: torch.dtype) -> bool:
     needed: Counter[torch.device] = Counter()
     for layer in layers:
         needed[base_layer(layer).weight.device] += layer.in_features * layer.out_features * dtype.itemsize
-    return all(size <= memory.spare_bytes(device, "weights") for device, size in needed.items())
+    return all(size <= memory.spare_bytes(device) for device, size in needed.items())
 
 
 def _prepacks(weight: Tensor, dtype: torch.dtype) -> bool:
