@@ -94,7 +94,7 @@ class SavedAdapter:
 class Stopwatch(transformers.TrainerCallback):
     """Times each step from the end of the one before, so that loading the data counts, and the first from now.
 
-    On a shared card, it waits to have the card alone before the last of `steps`.
+    On a shared card, it waits to have the card alone before the last of `steps`, and keeps it from then on.
     """
 
     def __init__(self, steps: int) -> None:
@@ -109,8 +109,6 @@ class Stopwatch(transformers.TrainerCallback):
         self.peaks.append((peak_bytes(), peak_reserved_bytes()))
         if len(self.step_seconds) == self._steps - 1:
             turns.take()
-        elif len(self.step_seconds) == self._steps:
-            turns.leave()
         self._start = time.perf_counter()
 
 

@@ -22,7 +22,8 @@ def take() -> None:
 
 def leave() -> None:
     """Stop using the card."""
-    _lock(fcntl.LOCK_UN)
+    if LOCK in os.environ:
+        fcntl.flock(_file(os.environ[LOCK]), fcntl.LOCK_UN)
 
 
 @contextmanager
@@ -36,8 +37,13 @@ def alone() -> Iterator[None]:
 
 
 def _lock(operation: int) -> None:
+    """Whoever waits holds the queue, so that a process which keeps coming back cannot pass it for ever."""
     if LOCK in os.environ:
+        leave()
+        queue = _file(f"{os.environ[LOCK]}.queue")
+        fcntl.flock(queue, fcntl.LOCK_EX)
         fcntl.flock(_file(os.environ[LOCK]), operation)
+        fcntl.flock(queue, fcntl.LOCK_UN)
 
 
 @cache

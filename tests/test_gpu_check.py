@@ -72,6 +72,13 @@ def test_a_second_run_reuses_what_the_first_kept_and_profiles_steps_that_it_does
     assert "training_step" in profile and "under torch.profiler" in profile
 
 
+def test_parts_that_run_together_each_get_their_turn(tmp_path):
+    options = ["--small", "--together", "--dtype", "float16", "--output", tmp_path / "table.md", "--peers", "stock"]
+    python(SCRIPT, "t4", "decode", *options)
+    table = (tmp_path / "table.md").read_text()
+    assert "x the limit" in table and "peak memory | stock TRL" in table and "| first step" not in table
+
+
 def test_a_part_that_is_stopped_fails_the_check_but_not_the_next_part(tmp_path):
     process = start_python(SCRIPT, "update", "t4", "--small", "--minutes", 0, "--output", tmp_path / "table.md")
     process.communicate(timeout=600)
