@@ -97,10 +97,10 @@ def _prefetch_turn(
 @triton.jit
 def _two_int8(word: tl.tensor, FIRST: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Two bytes of a word as 16-bit floats. A byte that is put under the exponent of 2 ** 23 needs no conversion."""
-    unsigned = word ^ -0x7F7F7F80
+    unsigned = word ^ -0x7F7F7F80  # 0x80 in each byte, which adds 128 to it
     low = permute(unsigned, 0x4B000000, 0x7650 + FIRST).to(tl.float32, bitcast=True)
     high = permute(unsigned, 0x4B000000, 0x7651 + FIRST).to(tl.float32, bitcast=True)
-    return _pair(low - 8388736.0, high - 8388736.0, dtype)
+    return _pair(low - 8388736.0, high - 8388736.0, dtype)  # 2 ** 23 + 128
 
 
 @triton.jit
@@ -277,6 +277,7 @@ def stacked_product(
         raise Unsuited
     bits, size, outer_size = formats.pop()
     sizes = [weight.shape[0] for weight in weights]
+    # A small stack takes as long as its launch. cuBLAS reads one large dense weight faster, if nothing is to be added.
     is_small = sum(sizes) < FEW_PROGRAMS * 8 * TILES[bits]
     is_for_cublas = bits == 16 and len(weights) == 1 and low_rank is None and dtype in (None, x.dtype)
     if not is_small and (rows > MAX_ROWS or is_for_cublas):
@@ -314,12 +315,8 @@ def _format(weight: Weight, dtype: torch.dtype) -> tuple[int, int, int]:
         return 4, weight.block_size, weight.nested.block_size if weight.nested else 0
     if isinstance(weight, EightBit) and inputs % 32 == 0 and weight.values.is_contiguous():
         return 8, 0, 0
-    if (
-        isinstance(weight, Dense)
-        and inputs % 16 == 0
-        and weight.values.is_contiguous()
-        and weight.values.dtype == dtype
-    ):
+    is_dense = isinstance(weight, Dense) and weight.values.dtype == dtype and weight.values.is_contiguous()
+    if is_dense and inputs % 16 == 0:
         return 16, 0, 0
     raise Unsuited
 

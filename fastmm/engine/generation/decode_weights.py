@@ -191,7 +191,7 @@ class AdaptedProjection(DecodeProjection):
         self.refresh()
 
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(self._dtype).contiguous()
+        rows = x.reshape(-1, x.shape[-1]).to(self._up).contiguous()  # a head may be on another GPU than its input
         dtype = torch.float32 if wide else None
         low_rank = None
         if self._up.shape[1]:
@@ -266,9 +266,10 @@ def _stacks(decoder: nn.Module) -> list[list[LinearLayer]]:
 
 
 def _head_stacks(structure: ModelStructure) -> list[list[LinearLayer]]:
-    """Find the layer that computes the logits. PEFT keeps a trained head inside a wrapper."""
+    """Find the layer that computes the logits, if it trains. PEFT keeps such a head inside a wrapper."""
     weight = structure.head.weight
-    return [[layer] for layer in structure.head.modules() if _is_mergeable(layer) and layer.weight is weight][:1]
+    layers = [layer for layer in structure.head.modules() if _is_mergeable(layer) and layer.weight is weight]
+    return [[layer] for layer in layers[:1] if weight.requires_grad or active_adapters(layer)]
 
 
 def _is_mergeable(module: nn.Module) -> bool:

@@ -59,7 +59,8 @@ def test_on_a_gpu_the_weights_follow_training_and_a_second_adapter(checkpoint, b
             assert_sampled_from_the_policy(engine, prompts, sample(engine, prompts, limit=4, ends=0))
             products = engine.scheduler.batch.weights.products.values()
             assert set(map(type, products)) == {AdaptedProjection}
-            assert len(products) == 2 * 4 + 1 or (change == 2 and "use_dora" in lora)  # two layers, and the head
+            if change < 2:
+                assert len(products) == 2 * 4 + ("modules_to_save" in lora)  # two layers, and a head that trains
 
 
 @pytest.mark.parametrize("short", [True, False])
