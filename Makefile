@@ -103,7 +103,7 @@ lint: $(INSTALLED)
 benchmark: $(INSTALLED) $(MAKERS)/.installed counts
 	$(BIN)/python benchmarks/step.py --steps 1 --chart docs/phases.png
 	$(BIN)/python benchmarks/step.py --steps 1 perception-4bit zoom
-	$(BIN)/python benchmarks/step.py --steps 1 questions questions-frozen --sides stock release fastmm
+	$(BIN)/python benchmarks/step.py --steps 1 questions
 	$(BIN)/python benchmarks/step.py --steps 5 natural
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/learning.py
