@@ -97,7 +97,7 @@ class Stopwatch(transformers.TrainerCallback):
     On a shared card, it waits to have the card alone before the last of `steps`, and keeps it from then on.
     """
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int = 0) -> None:
         self.step_seconds: list[float] = []
         self.peaks: list[tuple[int, int]] = []  # the bytes allocated and reserved, up to the end of each step
         self._steps = steps

@@ -48,7 +48,7 @@ def _write_rows(folder: Path) -> Path:
     """scikit-learn's two photographs, by danielbuechele and vultilion (CC BY 2.0), whole, mirrored and cropped."""
     from sklearn.datasets import load_sample_images
 
-    rows = []
+    rows: list[dict[str, object]] = []
     for pixels in load_sample_images().images:
         photograph = Image.fromarray(pixels)
         for picture in (photograph, ImageOps.mirror(photograph), photograph.crop((100, 50, 500, 400))):
