@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from measure import DEVICE
 
+from fastmm.kernels.layer_ops import Norm
 from gpu_parts.checkpoints import tiny_checkpoint
 from gpu_parts.context import Context, half_dtypes
 from support import gpu_runs
@@ -41,19 +42,32 @@ def under_sanitizer(context: Context) -> None:
         context.add_row(what, outcome="skipped: it needs a GPU and compute-sanitizer")
         return
     folder = tiny_checkpoint(context, FAMILIES[1])
-    modes = {"eager": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTMM_RACE": "0"}, "graphs": {}}
+    uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "FASTMM_RACE": "0"}
+    modes = {
+        "eager": f"{what}, without graphs or the allocator's cache",
+        "graphs": f"{what}, with graphs",
+        "planted": "a planted read past a tensor's end is found",
+    }
 
     def check(mode: str) -> None:
         command = [program, *SANITIZER_OPTIONS, sys.executable, "-u", "-m", __name__, str(folder), mode]
-        environment, benchmarks = os.environ | modes[mode], Path(__file__).parents[1]
+        environment, benchmarks = os.environ | ({} if mode == "graphs" else uncached), Path(__file__).parents[1]
         done = subprocess.run(command, cwd=benchmarks, env=environment, stdout=subprocess.PIPE, text=True)
         print(done.stdout[-4000:], file=sys.stderr)
         summary = done.stdout.strip().rpartition("\n")[2].strip("= ")
-        how = "with graphs" if mode == "graphs" else "without graphs or the allocator's cache"
-        context.add_verdict(f"{what}, {how}", "compute-sanitizer", "", summary, passed=done.returncode == 0)
+        passed = "Invalid __global__ read" in done.stdout if mode == "planted" else done.returncode == 0
+        context.add_verdict(modes[mode], "compute-sanitizer", "", summary, passed)
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(check, modes))
+
+
+def _read_past_the_end() -> None:
+    """Give a norm too short a weight. If the sanitizer missed that, its silence on the runs would mean nothing."""
+    from fastmm.kernels.layer_ops_triton import rms_norm
+
+    rms_norm(torch.ones(1, 256, device=DEVICE), Norm(torch.ones(128, device=DEVICE), 0.0, 1e-6))
+    torch.cuda.synchronize()
 
 
 def _train(folder: Path, case: gpu_runs.Case, dtype: torch.dtype, steps: int, graphs: bool = True) -> str:
@@ -63,4 +77,7 @@ def _train(folder: Path, case: gpu_runs.Case, dtype: torch.dtype, steps: int, gr
 
 
 if __name__ == "__main__":
-    print(_train(Path(sys.argv[1]), SANITIZED, half_dtypes()[0], steps=2, graphs=sys.argv[2] == "graphs"))
+    if sys.argv[2] == "planted":
+        _read_past_the_end()
+    else:
+        print(_train(Path(sys.argv[1]), SANITIZED, half_dtypes()[0], steps=2, graphs=sys.argv[2] == "graphs"))
