@@ -28,14 +28,24 @@ class Layout:
     completion_length: int  # planned for. The cache takes it only as rows grow.
 
     @classmethod
-    def for_all(cls, groups: Mapping[Prompt, int], limit: int | None, slots: int, device: torch.device) -> "Layout":
-        """Return the layout for these prompts and their numbers of rows, if memory were no limit."""
+    def for_all(
+        cls,
+        groups: Mapping[Prompt, int],
+        limit: int | None,
+        slots: int,
+        device: torch.device,
+        may_continue: bool = False,
+    ) -> "Layout":
+        """Return the layout for these prompts and their numbers of rows, if memory were no limit.
+
+        Rows that `may_continue` get no short layout, which their later turns would soon outgrow.
+        """
         slots = min(slots, sum(groups.values()))
         lengths = sorted(map(len, groups), reverse=True)
         limit = limit or lengths[0]
         if gpu.is_gpu(device):
             lengths = list(map(_rounded_up, lengths))
-            limit = SHORT_LIMIT if limit <= SHORT_LIMIT else _rounded_up(limit)
+            limit = SHORT_LIMIT if limit <= SHORT_LIMIT and not may_continue else _rounded_up(limit)
         return cls(slots, min(slots, max(groups.values())), tuple(lengths), limit)._with_prompts(slots)
 
     @property

@@ -211,7 +211,7 @@ class Scheduler:
         sizes = {group.prompt: len(group.rows) for group in waiting}
         longest = max(len(row.turn.tokens) + row.limit for group in waiting for row in group.rows)
         limit = int(longest) if math.isfinite(longest) else None
-        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device)
+        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device, self.prefixes.is_keeping)
         conditions = self._conditions_now(request.sampling)
         if self.batch and self._wanted and conditions == self._conditions:
             if self._wanted.covers(wanted):
