@@ -37,6 +37,7 @@ def decoding_calls(draw: Draw) -> Iterator[tuple[str, Arguments]]:
         yield "stacked_product", (draw(2, 4096), [weight], None, LowRank(draw(2, 16), draw(8, 16)))
     yield "add_rms_norm", (draw(2, 4096), draw(2, 4096), draw.norm(4096))
     yield "gate", (draw(2, 2 * 12288), "silu")
+    yield "scaled_gate", (draw(2, 2 * 12288), "silu")
     cache = LayerKV(*draw(2, 2, 8, 512, 128), *draw(2, 4, 8, 512, 128))
     query, key = draw(4, 32, 128), draw(4, 8, 128)
     rotation = Rotation(draw(4, 128), draw(4, 128), draw.norm(128), draw.norm(128))

@@ -97,7 +97,7 @@ def launches_in_a_step(engine: Engine, rows: int, device: StandIn) -> int:
 
 def count(checkpoint: Path, four_bit: bool, dtype: torch.dtype, device: StandIn) -> Counts:
     base, _ = FastModel.from_pretrained(checkpoint, dtype=dtype, load_in_4bit=four_bit)
-    model = FastModel.get_peft_model(base)
+    model = FastModel.get_peft_model(base, r=4)
     engine = Engine(model)
 
     def training_step(number: int, tokens: int) -> int:
@@ -119,7 +119,8 @@ def count(checkpoint: Path, four_bit: bool, dtype: torch.dtype, device: StandIn)
 def main() -> int:
     lines, faults = [], []
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch:
+    # The product takes a small stack at any number of rows. Here, as in a real model, only LoRA's A may count as one.
+    with tempfile.TemporaryDirectory() as scratch, patch("fastmm.kernels.product_triton.FEW_PROGRAMS", 3):
         os.environ["FASTMM_CACHE_DIR"] = scratch
         for case in CASES:
             depths = (2, 3) if case.family == "qwen3_5" else (1, 2)
