@@ -22,7 +22,7 @@ from support import oracle, outliers
 from support.data import image_rows, text_rows, user
 from support.gpu_mode import gpu_mode
 from support.media import tone
-from support.runs import make_trainer, plain_twin
+from support.runs import make_trainer, nudge, plain_twin
 
 CLOSE = TOLERANCE[torch.float16]
 FAMILIES = ["gemma3", "gemma4", "qwen3_5", "qwen3_vl", "llama"]
@@ -69,16 +69,8 @@ def load(folder, bits=16, lora=None, **options):
     model, processor = FastModel.from_pretrained(folder, use_gradient_checkpointing=True, **options)
     if lora is not None:
         model = FastModel.get_peft_model(model, r=4, lora_alpha=4, **lora)
-        nudge_on_any_device(model, 1)
+        nudge(model, 1, size=0.02)
     return model, processor
-
-
-@torch.no_grad()
-def nudge_on_any_device(model, seed, size=0.02):
-    generator = torch.Generator().manual_seed(seed)
-    for weight in model.parameters():
-        if weight.requires_grad:
-            weight += size * torch.randn(weight.shape, generator=generator).to(weight.device)
 
 
 def twin_of(model, folder):
@@ -172,7 +164,7 @@ def test_a_grpo_step_has_the_gradient_of_fp32(planted, family, loading, lora):
     settings = {"fp16": True, "use_cpu": model.device.type == "cpu", "beta": 0.1, "max_completion_length": 4}
     trainer = make_trainer(model, processor, rows, **settings)
     reference, plain_processor = twin_of(model, folder)
-    nudge_on_any_device(model, 2, size=0.01)
+    nudge(model, 2, size=0.01)
     policy, _ = twin_of(model, folder)
     with Products() as products:
         found = train_in_fp16(trainer)
