@@ -153,3 +153,24 @@ def test_a_norm_of_an_fp32_stream_can_return_fp16(implementation):
     rows, weight = 1e6 * torch.randn(3, 70, device=DEVICE), torch.randn(70, device=DEVICE).half()
     expected = rows.double() / rows.double().square().mean(1, keepdim=True).sqrt() * (1 + weight.double())
     torch.testing.assert_close(rms_norm(rows, Norm(weight, 1.0, 1e-6, torch.float16)), expected.half())
+
+
+@pytest.mark.parametrize("scales", [(2.0, 2.0, 2.0), (0.5, 2.0, 3.0), (0.5, None, 3.0)])
+def test_stacked_adapters_keep_their_own_ranks_and_scales(implementation, scales):
+    torch.manual_seed(0)
+    layers = [quantised("nf4 double", 192, size, torch.float32, False) for size in (37, 70, 13)]
+    x = torch.randn(2, 5, 192, device=DEVICE)
+    matrices, projections, merged = [], [], []
+    for layer, rank, scale in zip(layers, (2, 5, 3), scales, strict=True):
+        weight, adapter = by_bitsandbytes(layer, torch.float32).double(), None
+        if scale is not None:
+            down, up = (torch.randn(s, device=DEVICE, requires_grad=True) for s in [(rank, 192), (len(weight), rank)])
+            matrices += [down, up]
+            weight, adapter = weight + scale * up.double() @ down.double(), Adapter(down, up, scale)
+        merged.append(weight)
+        projections.append(Projection(stored_weight(layer), None, adapter))
+
+    found = outputs_and_gradients(lambda x: project(x, projections), x, matrices)
+    exact = outputs_and_gradients(lambda x: x.double() @ torch.cat(merged).T, x, matrices)
+    for ours, truth in zip(found, exact, strict=True):
+        assert (ours - truth).norm() <= 1e-5 * truth.norm()
