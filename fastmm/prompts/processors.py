@@ -28,7 +28,11 @@ Component = TypeVar("Component")
 
 MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window of its own
 
-_COMPONENTS = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+_COMPONENTS = {
+    "image": ("image_processor",),
+    "video": ("video_processor",),
+    "audio": ("audio_processor", "feature_extractor"),
+}
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template", "tools", "documents"}
 _READS_FRAME_TIMES = hasattr(VideoMetadata, "timestamps")
@@ -37,7 +41,7 @@ _DERIVES_FRAME_RATE = hasattr(VideoMetadata, "sampled_fps")  # from those times.
 
 def media_kinds(processor: Processor) -> list[str]:
     """Return the kinds of media that the processor has a component for."""
-    return [kind for kind in MEDIA if getattr(processor, _COMPONENTS[kind], None) is not None]
+    return [kind for kind in MEDIA if _component(processor, kind) is not None]
 
 
 def text_message(processor: Processor, role: str, text: str) -> Message:
@@ -79,13 +83,19 @@ def most_frame_pixels(processor: ProcessorMixin, frames: int) -> float | None:
     return most // frames  # later processors bound the whole video
 
 
+def sampling_rate(processor: ProcessorMixin) -> int:
+    """Return the rate in Hz at which the processor takes sound."""
+    return _component(processor, "audio").sampling_rate
+
+
 def audio_window(processor: ProcessorMixin) -> float:
     """Return the most seconds of one sound that the model hears."""
     if hasattr(processor, "audio_seq_length"):  # Gemma has a fixed number of tokens, each of 160 ms
         return min(30.0, 0.16 * processor.audio_seq_length)
     if _default_options(processor, "audio_kwargs").get("truncation") is False:
         return MAX_AUDIO_SECONDS
-    return float(getattr(processor.feature_extractor, "chunk_length", MAX_AUDIO_SECONDS))
+    chunk = getattr(_component(processor, "audio"), "chunk_length", None) or MAX_AUDIO_SECONDS
+    return float(getattr(processor, "max_audio_len", chunk) // chunk * chunk)  # Audio Flamingo hears several chunks
 
 
 def sanitizes(processor: Processor, template_options: Options) -> bool:
@@ -140,6 +150,12 @@ def process_text(processor: Processor, text: str, parts: Sequence[Decoded], opti
     if clips and hears_video(processor):
         return _process_omni(processor, text, parts, arguments)
     return processor(text=[text], **arguments)
+
+
+def _component(processor: Processor, kind: str) -> Any:
+    """Return the part of the processor that takes this kind of medium, or None if it has none."""
+    found = (getattr(processor, name, None) for name in _COMPONENTS[kind])
+    return next((component for component in found if component is not None), None)
 
 
 def _chat_template(processor: Processor) -> Callable[..., Any]:
