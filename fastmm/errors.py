@@ -1,5 +1,27 @@
-"""The error that every stage from a data file to a prompt raises."""
+"""The error that every stage from a data file to a prompt raises, and the mark of an error in the user's own code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_NOTE = "This was raised by "
 
 
 class RowError(ValueError):
     """A dataset row cannot be used as it is."""
+
+
+@contextmanager
+def users_code(name: str) -> Iterator[None]:
+    """Add a note to an error of the block, which says that `name` raised it. A `RowError` explains itself."""
+    try:
+        yield
+    except RowError:
+        raise
+    except Exception as error:
+        vars(error).setdefault("__notes__", []).append(f"{_NOTE}{name}.")  # Python 3.10 has no `add_note`
+        raise
+
+
+def is_from_users_code(error: BaseException) -> bool:
+    """Whether `users_code` has marked the error, so that a command should show its traceback."""
+    return any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ()))

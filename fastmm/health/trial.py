@@ -12,8 +12,10 @@ from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
 from fastmm.errors import RowError
 from fastmm.health.report import Report
-from fastmm.health.rewards import RewardError, call_as_trl_does, name_of, varies
+from fastmm.health.rewards import varies
 from fastmm.prompts.prompt import Prompt
+from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
+from fastmm.rewards.completions import CompletionReader
 from fastmm.stack import Processor, tokenizer_of
 
 
@@ -38,15 +40,16 @@ def try_reward(
     name = name_of(reward)
     tokenizer = tokenizer_of(processor)
     engine = Engine(model)
+    reader = CompletionReader(engine.runner.structure.base.config, processor)
     settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     sampling = sampling_params(model, settings, end_tokens(model, tokenizer))
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
-        completions = engine.generate([example.prompt] * group, sampling, tokenizer)
-        ids = [completion.tokens for completion in completions]
+        ids = [completion.tokens for completion in engine.generate([example.prompt] * group, sampling, tokenizer)]
         texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
+        completions = [reader.from_text(*reply, example.prompt, example.row) for reply in zip(texts, ids, strict=True)]
         try:
-            groups.append(call_as_trl_does(reward, [example.row] * group, ids, texts))
+            groups.append(call_reward(name, reward, trl_arguments([example.row] * group, completions, ids)).result())
         except (RewardError, RowError) as error:
             report.add_fault(f"Row {example.number}: {error}")
             return

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -13,16 +13,15 @@ from typing import Any
 from torch import nn
 
 from fastmm.data.rows import Rows, without_media
-from fastmm.health.rewards import call_as_trl_does, name_of
 from fastmm.inference.generation import Answered, Generator, as_rows
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 from fastmm.report import page
 from fastmm.report.groups import Group, add_completion, new_group, without_thumbnails
+from fastmm.rewards.calling import RewardFunction, call_reward, name_of, trl_arguments, unique_names
 from fastmm.rewards.comparison import check_references, reference_of
+from fastmm.rewards.completions import CompletionReader
 from fastmm.stack import Processor
-
-Reward = Callable[..., object]
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,7 +84,7 @@ def evaluate(
     model: nn.Module,
     processor: Processor,
     rows: Rows,
-    reward_funcs: Reward | Sequence[Reward],
+    reward_funcs: RewardFunction | Sequence[RewardFunction],
     n: int = 1,
     **settings: Any,
 ) -> Evaluation:
@@ -97,7 +96,9 @@ def evaluate(
     generator = Generator(model, processor, n, **settings)
     rows = as_rows(rows)
     check_references(without_media(rows), list(rewards.values()))
-    groups = [group for chunk in generator.answer(rows) for group in _scored(chunk, rewards)]
+    base = ModelStructure(model).base
+    reader = CompletionReader(base.config, processor)
+    groups = [group for chunk in generator.answer(rows) for group in _scored(chunk, rewards, reader)]
     if not groups:
         raise ValueError("The dataset is empty. Give it at least one row.")
 
@@ -105,7 +106,7 @@ def evaluate(
     if reasons.count("length") > len(reasons) / 2 and not settings.get("min_new_tokens"):
         cut = f"{reasons.count('length')} of {len(reasons)} replies were cut at max_new_tokens"
         warn_once(f"{cut}, so the rewards judge unfinished answers.", "evaluation cut")
-    return Evaluation.of(ModelStructure(model).base.name_or_path, groups)
+    return Evaluation.of(base.name_or_path, groups)
 
 
 def checked_output(path: str | os.PathLike[str]) -> Path:
@@ -116,28 +117,29 @@ def checked_output(path: str | os.PathLike[str]) -> Path:
     return file
 
 
-def _by_name(functions: Reward | Sequence[Reward]) -> dict[str, Reward]:
-    named: dict[str, Reward] = {}
-    for function in functions if isinstance(functions, (list, tuple)) else [functions]:
+def _by_name(given: RewardFunction | Sequence[RewardFunction]) -> dict[str, RewardFunction]:
+    functions: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
+    if not functions:
+        raise ValueError("reward_funcs is empty. Give at least one function, or use generate.")
+    for function in functions:
         if not callable(function) or isinstance(function, nn.Module):
             raise TypeError(f"reward_funcs holds {function!r:.60}. Give functions, such as rewards.exact_match().")
         if getattr(function, "__module__", None) == "fastmm.rewards" and "." not in function.__qualname__:
             raise TypeError(f"{function.__name__} makes a reward function. Call it, as in {function.__name__}().")
-        name, repeats = name_of(function), 1
-        while name in named:
-            repeats += 1
-            name = f"{name_of(function)}_{repeats}"
-        named[name] = function
-    if not named:
-        raise ValueError("reward_funcs is empty. Give at least one function, or use generate.")
-    return named
+    return dict(zip(unique_names(map(name_of, functions)), functions, strict=True))
 
 
-def _scored(chunk: Sequence[Answered], rewards: dict[str, Reward]) -> list[Group]:
-    rows = [answered.row for answered in chunk for _ in answered.replies]
-    replies = [reply for answered in chunk for reply in answered.replies]
-    ids, texts = [reply.token_ids for reply in replies], [reply.text for reply in replies]
-    values = {name: iter(call_as_trl_does(function, rows, ids, texts)) for name, function in rewards.items()}
+def _scored(chunk: Sequence[Answered], rewards: dict[str, RewardFunction], reader: CompletionReader) -> list[Group]:
+    rows, completions, ids = [], [], []
+    for answered in chunk:
+        for reply in answered.replies:
+            rows.append(answered.row)
+            completions.append(reader.from_text(reply.text, reply.token_ids, answered.prompt, answered.row))
+            ids.append(reply.token_ids)
+    arguments = trl_arguments(rows, completions, ids)
+    pending = {name: call_reward(name, function, arguments) for name, function in rewards.items()}
+    values = {name: iter(future.result()) for name, future in pending.items()}
+
     groups = []
     for answered in chunk:
         reference = reference_of(answered.row, list(rewards.values()))

@@ -67,15 +67,21 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_plain)
 
 
+def check_reference(row: Mapping[str, Any], rewards: Sequence[object]) -> None:
+    """Raise a `RowError` if one of fastmm's rewards cannot read the row's reference. No media are needed."""
+    for reward in rewards:
+        if isinstance(reward, Comparison):
+            reward.reference(row)
+
+
 def check_references(rows: Iterable[Mapping[str, Any]], rewards: Sequence[object]) -> None:
-    """Raise a `RowError` for the first row whose reference one of fastmm's rewards cannot read."""
-    comparisons = [reward for reward in rewards if isinstance(reward, Comparison)]
-    for number, row in enumerate(rows if comparisons else ()):
-        for comparison in comparisons:
-            try:
-                comparison.reference(row)
-            except RowError as error:
-                raise RowError(f"Row {number}: {error}") from None
+    """Raise a `RowError` for the first row that `check_reference` refuses."""
+    has_references = any(isinstance(reward, Comparison) for reward in rewards)
+    for number, row in enumerate(rows if has_references else ()):
+        try:
+            check_reference(row, rewards)
+        except RowError as error:
+            raise RowError(f"Row {number}: {error}") from None
 
 
 def reference_of(row: Mapping[str, Any], rewards: Sequence[object]) -> str | None:

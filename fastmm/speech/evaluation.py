@@ -14,8 +14,8 @@ from scipy import stats
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from fastmm.health.rewards import RewardError, as_rewards
 from fastmm.notices import logger
+from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
 from fastmm.speech.speaking import speak
 
 
@@ -123,13 +123,11 @@ class SpeechEvaluation(TrainerCallback):
 
     def _score(self, waveforms: list[np.ndarray], rate: int) -> list[float]:
         """Call the reward function with the arguments that it gets in training."""
-        arguments: dict[str, object] = {}
-        for column in set().union(*self._rows) - {"prompt"}:
-            arguments[column] = [row.get(column) for row in self._rows]
+        rows = [{**row, "prompt": text} for row, text in zip(self._rows, self._texts, strict=True)]
         texts = [describe(waveform, rate) for waveform in waveforms]
-        arguments.update(prompts=self._texts, completions=texts, waveforms=waveforms, sample_rate=rate)
-        name = getattr(self._reward, "__name__", "reward")
-        scores = as_rewards(name, self._reward(**arguments), len(waveforms))
+        arguments = trl_arguments(rows, texts, None) | {"waveforms": waveforms, "sample_rate": rate}
+        name = name_of(self._reward)
+        scores = call_reward(name, self._reward, arguments).result()
         if any(map(math.isnan, scores)):
             raise RewardError(f"The reward function '{name}' returned None or NaN. An evaluation needs every score.")
         return scores

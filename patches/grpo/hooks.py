@@ -31,6 +31,7 @@ from fastmm.patches.grpo import (
     microbatches,
     prompt_lookup,
     reference,
+    rewards,
     scoring,
     speech,
 )
@@ -113,6 +114,7 @@ def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
 
 def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
     """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
+    rewards.attach(run)
     run.refresh_encoder_caches()
     run.first_turn = []
     with run.policy.phases.running(phases.MEDIA):
@@ -221,12 +223,12 @@ def compute_rewards(
     assert run.rollout is not None
     with run.policy.phases.running(phases.REWARD):
         sound = speech.listen(run.policy.runner.structure, run.rollout.completions, completions)
+        given = completions if sound else rewards.read_completions(run, run.rollout, completions)
         with override_attr(run, "reward_inputs", sound):
-            rewards = calculate(rows, prompts, completions, list(map(list, completion_ids)))
-    run.rewards = rewards
+            run.rewards = calculate(rows, prompts, given, list(map(list, completion_ids)))
     logs.add_to_trls_table(run)
-    diagnosis.observe_rewards(run, run.rollout, completions, rewards)
-    return rewards
+    diagnosis.observe_rewards(run, run.rollout, completions, run.rewards)
+    return run.rewards
 
 
 def count_loss_tokens(run: RunState, batch: Batch) -> None:

@@ -1,31 +1,41 @@
-"""Calling one reward function for TRL."""
+"""The trainer's way to its reward functions."""
 
-import inspect
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from fastmm.health.rewards import as_rewards
 from fastmm.patches.grpo.failures import failing_together
-from fastmm.patches.grpo.state import RunState
+from fastmm.patches.grpo.state import Rollout, RunState
+from fastmm.rewards.calling import call_reward, event_loop, is_on_event_loop, unique_names
+from fastmm.rewards.completions import CompletionReader
 from fastmm.speech.scorer import ScorerError
 
 
+def attach(run: RunState) -> None:
+    """Give each function a name of its own, and so a curve, and run async rewards and tools on evaluation's loop."""
+    run.trl.reward_names[:] = unique_names(run.trl.reward_names)
+    run.trl.use_event_loop(event_loop)
+
+
+def read_completions(run: RunState, rollout: Rollout, completions: Sequence[Any]) -> list[Any]:
+    """Return TRL's completions as every caller gives them to a reward function."""
+    reader = CompletionReader(run.policy.runner.structure.base.config, run.trl.processor)
+    return [
+        reader.from_trl(completion, sample.completion.tokens, sample.prompt)
+        for completion, sample in zip(completions, rollout.samples, strict=True)
+    ]
+
+
 def call_checked(run: RunState, function: Callable[..., Any], **arguments: Any) -> object:
-    """Call a reward function, sync or async, and check what it returns. A reward model is only called."""
+    """Return a function's rewards, or a reward model's output. On the event loop, TRL awaits what this returns."""
     if isinstance(function, nn.Module):
         return function(**arguments)
-    name = run.trl.reward_name(function)
-    rows = len(arguments["prompts"])
-    if run.reward_inputs and not inspect.iscoroutinefunction(function):  # a speech scorer may fail in one process
-        function = failing_together(ScorerError)(function)
-
-    result = function(**arguments | run.reward_inputs)
-    if inspect.isawaitable(result):
-        return _checked_later(name, result, rows)
-    return as_rewards(name, result, rows)
-
-
-async def _checked_later(name: str, result: Awaitable[object], rows: int) -> list[float]:
-    return as_rewards(name, await result, rows)
+    call = partial(call_reward, run.trl.reward_name(function), function, arguments | run.reward_inputs)
+    if is_on_event_loop():
+        return asyncio.wrap_future(call())
+    with failing_together(ScorerError) if run.reward_inputs else nullcontext():  # a scorer may fail in one process
+        return call().result()

@@ -7,6 +7,7 @@ after they have built it.
 from __future__ import annotations
 
 import inspect
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -177,6 +178,12 @@ class TrlAdapter:
     def reward_name(self, function: Callable[..., object]) -> str:
         position = [id(known) for known in self._trainer.reward_funcs].index(id(function))
         return self.reward_names[position]
+
+    def use_event_loop(self, loop: Callable[[], AbstractEventLoop]) -> None:
+        """Replace the trainer's own loop, which it has only if a reward function or a tool is async."""
+        for name in ("async_loop", "async_reward_loop"):
+            if hasattr(self._trainer, name):
+                setattr(self._trainer, name, loop())
 
     @property
     def reward_weights(self) -> Tensor:
