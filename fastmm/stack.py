@@ -3,7 +3,7 @@
 import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -16,6 +16,8 @@ from fastmm.scoped import override_attr
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
 MaskOptions: TypeAlias = Mapping[str, Any]  # the keyword arguments of one of transformers' mask functions
+# Modules that only hold others. Releases of transformers add, drop and reorder them.
+HOLDERS = {"model", "language_model", "vision_model", "thinker"}
 
 
 def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
@@ -114,15 +116,24 @@ def tied_weights(model: PreTrainedModel) -> Mapping[str, str]:
     return {names[model.get_output_embeddings()]: names[model.get_input_embeddings()]}
 
 
+def core_name(parts: Iterable[str]) -> tuple[str, ...]:
+    """Return the parts of a dotted name that are the same in every release."""
+    return tuple(part for part in parts if part not in HOLDERS)
+
+
 def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the model's tensors under the names, and in the layout, of the family's published files."""
+    """Return the model's tensors with the renaming and fusing of their loading undone, as far as transformers can."""
     if find_spec("transformers.core_model_loading") is None:
         return {_published_name(model, name): value for name, value in tensors.items()}
 
     from transformers.core_model_loading import revert_weight_conversion
 
+    def unpacks_quantised(conversion: object) -> bool:
+        return any(hasattr(step, "hf_quantizer") for step in getattr(conversion, "operations", ()))
+
+    used = getattr(model, "_weight_conversions", None)
     with (
-        override_attr(model, "_weight_conversions", None),  # those used in loading may be for quantised files
+        override_attr(model, "_weight_conversions", used and [each for each in used if not unpacks_quantised(each)]),
         override_attr(model, "get_parameter", tensors.__getitem__),  # PEFT's wrappers hide the model's own
     ):
         return revert_weight_conversion(model, tensors)

@@ -4,10 +4,10 @@ Each can be imported. Using it gives a notice, or an error that names the altern
 """
 
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, NoReturn
 
 from fastmm.notices import warn_once
+from fastmm.vllm_params import SamplingArguments
 
 if TYPE_CHECKING:  # importing it is slow
     from transformers import Trainer
@@ -66,7 +66,7 @@ def look_up(module: str, name: str) -> object:
     if name == "unsloth_train":
         return _train
     if name == "vLLMSamplingParams":  # only its fields are read, so vLLM need not be installed
-        return SimpleNamespace
+        return SamplingArguments
     if name in _ALTERNATIVE_OF:
         return unavailable(name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")

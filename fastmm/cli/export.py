@@ -15,6 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quantization", nargs="+", metavar="METHOD", help="of GGUF: q8_0 (the default), f16, q4_k_m, ..."
     )
+    for bits in (4, 8):
+        parser.add_argument(
+            f"--load_in_{bits}bit",
+            f"--load-in-{bits}bit",
+            action="store_true",
+            help=f"for an adapter that has no record, and was trained over {bits}-bit weights",
+        )
     parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true")
 
 
@@ -23,11 +30,12 @@ def run(
     out: Path,
     format: str = "merged",
     quantization: list[str] | None = None,
-    trust_remote_code: bool = False,
+    **loading: bool,
 ) -> int:
     from fastmm import FastModel
     from fastmm.models.checkpoint import Checkpoint, Location
-    from fastmm.models.export import gguf
+    from fastmm.models.export import destination, gguf
+    from fastmm.models.precision import stored_precision
 
     if not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"{source} is not a folder. Give the output_dir of a run.")
@@ -38,13 +46,15 @@ def run(
     if Path(source).expanduser().resolve().is_relative_to(out.expanduser().resolve()):
         raise ValueError(f"{out} holds the run itself. Export into another folder.")
     name = model_in(source)
-    checkpoint = Checkpoint.find(Location(name, {}), trust_remote_code)
+    checkpoint = Checkpoint.find(Location(name, {}), loading.get("trust_remote_code", False))
+    destination.require_no_other_model(out, checkpoint.config)
+    if format != "gguf":
+        destination.require_no_adapter(out, destination.files_in(out))
     methods = gguf.method_names(quantization or "q8_0")
     programs = gguf.prepare(checkpoint, methods, None) if format == "gguf" else None
 
-    # An adapter comes back on the weights that it was trained over. A whole model must not be quantised on the way.
-    load_in_4bit = None if checkpoint.adapter else False
-    model, processor = FastModel.from_pretrained(name, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
+    given = {flag: True for flag, is_set in loading.items() if is_set}
+    model, processor = FastModel.from_pretrained(name, **stored_precision(name, given))
     if programs is None:
         model.save_pretrained_merged(out, processor)
         print(f"The merged model is in {out}")

@@ -1,6 +1,8 @@
 """The dtype and the quantisation that a model is loaded in: the user's, else its adapter's, else the default."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import bitsandbytes as bnb
 import torch
@@ -8,9 +10,10 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fastmm import stack
 from fastmm.models import hardware
 from fastmm.models.adapter.record import Settings
-from fastmm.models.checkpoint import Checkpoint
+from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.models.quantization import choose_quantization
 from fastmm.notices import warn_once
 
@@ -33,6 +36,26 @@ def choose_precision(
     chosen = _chosen_dtype(checkpoint, dtype)
     compute_dtype = hardware.choose_dtype(chosen)
     return Precision(compute_dtype, chosen, _quantization(checkpoint, bits, config, compute_dtype))
+
+
+def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the loader's arguments so that a model is read as it is stored, to be scored or exported.
+
+    The loader's own defaults are for training: they quantise, and take the machine's fastest dtype.
+    """
+    location = Location(name, {"revision": given.get("revision")})
+    checkpoint = Checkpoint.find(location, bool(given.get("trust_remote_code")))
+    asks_for_bits = any(given.get(f"load_in_{bits}bit") for bits in (4, 8))
+    if checkpoint.record is not None or checkpoint.is_quantized or asks_for_bits:
+        return dict(given)
+    if checkpoint.adapter is not None and not given.get("load_in_16bit"):
+        warn_once(
+            f"The adapter in {name} does not say how its base was quantised, so that is loaded unquantised. "
+            "If it was trained over 4-bit or 8-bit weights, pass --load_in_4bit or --load_in_8bit."
+        )
+    stored = getattr(checkpoint.stored_config, stack.dtype_keyword(), None)
+    holds_any = hardware.choose_dtype(None) == torch.float32
+    return {"dtype": None if holds_any else stored, **given, "load_in_16bit": True}
 
 
 def set_compute_dtype(model: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -87,6 +87,6 @@ SAVING = {
 }
 
 LOADING_LORA = {
-    "load_tensors": Unused("the weights are always read from the folder, into the model's own adapter"),
+    "load_tensors": Unused("the weights are always read from the folder"),
     "lora_request_id": _VLLM,
 }

@@ -1,23 +1,25 @@
 import errno
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from fastmm import FastLanguageModel, FastModel
 from fastmm.models.export import merged_checkpoint, shards
-from support import oracle
+from support import more_models, oracle, tiny_models
 from support.data import image_rows, text_rows
 from support.processes import python
-from support.runs import load, make_trainer, nudge, trainable
-from support.tiny_models import whole_omni
+from support.runs import make_trainer, nudge, trainable
 
 BITS = {4: {}, 8: {"load_in_8bit": True}, 32: {"load_in_4bit": False}}
 
@@ -76,6 +78,7 @@ def test_a_checkpoint_that_was_stored_quantised_merges_too(checkpoint, tmp_path)
     model, processor = trained(tmp_path / "4bit")
     model.save_pretrained_merged(tmp_path / "merged", processor)
     assert_merged(model, processor, tmp_path / "merged")
+    assert shapes(tmp_path / "merged") == shapes(checkpoint("llava"))
 
 
 @pytest.mark.every_family
@@ -89,7 +92,7 @@ def test_given_a_tokenizer_the_folder_still_gets_the_whole_processor(checkpoint,
 @pytest.mark.every_family
 @pytest.mark.parametrize("family", ["qwen2_5_omni", "qwen3_omni_moe"])
 def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, family):
-    source = whole_omni(family, checkpoint(family), tmp_path / "whole")
+    source = Path(checkpoint(family))
     model, processor = trained(source)
     model.save_pretrained_merged(tmp_path / "merged", processor)
     original, merged = (load_file(folder / "model.safetensors") for folder in (source, tmp_path / "merged"))
@@ -100,6 +103,54 @@ def test_an_omni_export_keeps_its_talker_and_its_layout(checkpoint, tmp_path, fa
     ids = torch.arange(30)[None]
     errors = (again(ids).logits - model(ids).logits).norm(dim=2) / model(ids).logits.norm(dim=2)
     assert errors.median() < 0.01  # rounding can send a token to another expert
+
+
+def shapes(folder):
+    return {name: value.shape for name, value in load_file(Path(folder, "model.safetensors")).items()}
+
+
+def relaid(source, folder, change):
+    """A copy of a checkpoint, with what `change` makes of its tensors."""
+    shutil.copytree(source, folder)
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.every_family
+@pytest.mark.parametrize("family", tiny_models.FAMILIES | more_models.FAMILIES)
+def test_a_merge_has_the_names_and_shapes_of_its_source(checkpoint, tmp_path, family):
+    model, processor = trained(checkpoint(family))
+    model.save_pretrained_merged(tmp_path / "merged", processor)
+    merged = shapes(tmp_path / "merged")
+    assert merged == shapes(checkpoint(family))
+    if family in ("gemma3", "llava", "paligemma"):  # as in the published index files
+        assert "vision_tower.vision_model.post_layernorm.bias" in merged
+
+
+@pytest.mark.every_family
+def test_a_source_in_the_models_own_layout_keeps_that(checkpoint, tmp_path):
+    for family in ("qwen2_5_vl", "experts"):
+        own = oracle.load_plain(checkpoint(family))[0].state_dict()
+        source = relaid(checkpoint(family), tmp_path / family, lambda _, own=own: own)
+        model, processor = trained(source, 32)
+        model.save_pretrained_merged(tmp_path / f"{family}-merged", processor)
+        assert shapes(tmp_path / f"{family}-merged") == shapes(source)
+        assert_merged(model, processor, tmp_path / f"{family}-merged")
+
+
+def test_a_stored_tied_head_is_the_trained_one_and_unloaded_tensors_are_copied(checkpoint, tmp_path):
+    def extended(weights):
+        head = weights["model.embed_tokens.weight"].clone()
+        return weights | {"lm_head.weight": head, "model.layers.2.eh_proj.weight": torch.arange(4.0)}
+
+    source = relaid(checkpoint("tied"), tmp_path / "source", extended)
+    model, processor = FastModel.from_pretrained(source, full_finetuning=True, dtype=torch.float32)
+    model.get_input_embeddings().weight.data.fill_(0.5)
+    model.save_pretrained_merged(tmp_path / "merged", processor)
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    assert shapes(tmp_path / "merged") == shapes(source)
+    assert merged["lm_head.weight"].unique().tolist() == [0.5]
+    assert merged["model.layers.2.eh_proj.weight"].tolist() == [0, 1, 2, 3]
 
 
 def test_merging_holds_about_one_shard(checkpoint, tmp_path, monkeypatch):
@@ -183,6 +234,48 @@ def test_a_full_disk_leaves_the_earlier_folder_and_success_keeps_other_files(che
     assert_merged(model, processor, folder)
 
 
+def test_an_export_onto_another_model_is_refused(checkpoint, tmp_path):
+    model, processor = trained(checkpoint("llama"), 32)
+    trained(checkpoint("tied"), 32)[0].save_pretrained_merged(tmp_path / "other export")
+    shutil.copytree(checkpoint("llama"), tmp_path / "same family")
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.json").write_text('{"mine": 1}')
+    (tmp_path / "served").mkdir()
+    (tmp_path / "served/Modelfile").write_text("FROM gemma3")
+    before = contents(tmp_path)
+    for name in ("other export", "same family", "project", "served"):
+        with pytest.raises(ValueError, match=f"{name} holds another model"):
+            model.save_pretrained_merged(tmp_path / name, processor)
+    with pytest.raises(ValueError, match="holds a whole model"):
+        model.save_lora(tmp_path / "same family")
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("method", ["merged_16bit", "lora"])
+def test_saving_again_drops_the_earlier_processor_and_keeps_the_readme(checkpoint, tmp_path, method):
+    model, processor = trained(checkpoint("llava"), 32)
+    for name in ("fresh", "again"):
+        model.save_pretrained_merged(tmp_path / name, processor, method)
+    (tmp_path / "again/README.md").write_text("My notes")
+    (tmp_path / "again/additional_chat_templates").mkdir()
+    for name in ("chat_template.json", "added_tokens.json", "additional_chat_templates/tool_use.jinja"):
+        (tmp_path / "again" / name).write_text("earlier")
+    model.save_pretrained_merged(tmp_path / "again", processor, method)
+    assert contents(tmp_path / "again") == contents(tmp_path / "fresh") | {"README.md": b"My notes"}
+
+
+def test_an_adapter_of_plain_peft_has_the_models_methods(checkpoint, tmp_path):
+    base, processor = FastModel.from_pretrained(checkpoint("llama"), dtype=torch.float32, load_in_4bit=False)
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules=["v_proj"]))
+    nudge(model, 0, size=0.03)
+    model.save_lora(tmp_path / "adapter")
+    plain, _ = oracle.load_plain(checkpoint("llama"), tmp_path / "adapter")
+    torch.testing.assert_close(trainable(plain), trainable(model), rtol=0, atol=0)
+    assert not hasattr(plain, "save_lora")
+    model.save_pretrained_merged(tmp_path / "merged")
+    assert_merged(model, processor, tmp_path / "merged")
+
+
 def test_a_kill_while_saving_leaves_the_earlier_folder(tmp_path):
     (tmp_path / "merged").mkdir()
     (tmp_path / "merged/model.safetensors").write_text("earlier")
@@ -209,6 +302,24 @@ def test_pushing_uploads_the_merged_folder(checkpoint):
     hub.return_value.upload_folder.assert_called_once()
 
 
+def test_a_push_does_not_mix_an_adapter_with_a_whole_model(checkpoint):
+    model, processor = trained(checkpoint("llama"), 32)
+    with mock.patch("fastmm.models.export.hub.HfApi", autospec=True) as hub:
+        api = hub.return_value
+        for method, held in (("merged_16bit", "adapter_config.json"), ("lora", "model-00001-of-00002.safetensors")):
+            api.list_repo_files.return_value = [held]
+            with pytest.raises(ValueError, match=r"someone/model holds an? (adapter|whole model)"):
+                model.push_to_hub_merged("someone/model", processor, method)
+        api.upload_folder.assert_not_called()
+
+        sent = []
+        api.list_repo_files.return_value = ["adapter_config.json", "README.md", "chat_template.json"]
+        api.upload_folder.side_effect = lambda folder_path, **_: sent.extend(contents(folder_path))
+        model.push_to_hub_merged("someone/model", processor, "lora")
+    assert "adapter_model.safetensors" in sent and "README.md" not in sent
+    assert "chat_template.json" in api.upload_folder.call_args.kwargs["delete_patterns"]
+
+
 def test_each_of_unsloths_saving_arguments_works_or_is_named(checkpoint, tmp_path, said):
     model, processor = trained(checkpoint("llama"), 32)
     model.save_pretrained_merged(tmp_path / "merged", processor, is_main_process=False)
@@ -225,19 +336,6 @@ def test_each_of_unsloths_saving_arguments_works_or_is_named(checkpoint, tmp_pat
         model.save_pretrained_merged(tmp_path / "merged", variant="fp16")
     with pytest.raises(TypeError, match="'tokeniser'"):
         model.save_pretrained_merged(tmp_path / "merged", tokeniser=processor)
-
-
-@pytest.mark.every_family
-def test_save_lora_and_load_lora(checkpoint, tmp_path):
-    model, _ = load(checkpoint("qwen3_vl"), modules_to_save=["lm_head"])
-    nudge(model, 0)
-    model.save_lora(tmp_path / "adapter")
-    fresh, _ = load(checkpoint("qwen3_vl"), modules_to_save=["lm_head"])
-    fresh.load_lora(tmp_path / "adapter")
-    torch.testing.assert_close(trainable(fresh), trainable(model), rtol=0, atol=0)
-    for other in ({"use_rslora": True, "modules_to_save": ["lm_head"]}, {"finetune_vision_layers": False}):
-        with pytest.raises(ValueError, match="nothing was loaded"):
-            load(checkpoint("qwen3_vl"), **other)[0].load_lora(tmp_path / "adapter")
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from fastmm.models.checkpoint import Checkpoint
-from fastmm.models.export.folders import replacing
+from fastmm.models.export.destination import GGUF_FILES, MODELFILE, exporting, mark_of, require_no_other_model
 from fastmm.models.export.llama_cpp import WRITTEN_BY_CONVERTER, LlamaCpp
 from fastmm.models.export.merged_checkpoint import source_of, write_merged
 from fastmm.models.export.modelfile import modelfile
@@ -17,7 +17,6 @@ from fastmm.notices import warn_once
 from fastmm.stack import Processor, tokenizer_of
 
 PROJECTOR = "mmproj-f16.gguf"
-OUTDATED = ("model-*.gguf", PROJECTOR)  # in a folder that is written again
 _UNSLOTHS_NAMES = {"not_quantized": "f16", "fast_quantized": "q8_0", "quantized": "q4_k_m"}
 _SHARD_BYTES = 10**9
 
@@ -43,11 +42,16 @@ def prepare(source: Checkpoint | None, methods: list[str], checkout: str | os.Pa
 def write_gguf(model: nn.Module, processor: Processor, folder: Path, methods: list[str], programs: LlamaCpp) -> None:
     """Write the language model in each quantisation, the projector of a multimodal model, and a Modelfile."""
     structure = ModelStructure(model)
-    with replacing(folder, OUTDATED) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
+    require_no_other_model(folder, structure.base.config)
+    names = [f"model-{method}.gguf" for method in methods]
+    served = [names[0], PROJECTOR] if structure.media_modules else names[:1]
+    ends = structure.base.generation_config.eos_token_id
+    ends = [tokenizer_of(processor).eos_token_id, *(ends if isinstance(ends, list) else [ends])]
+    text = modelfile(served, processor, [token for token in ends if token is not None], mark_of(structure.base.config))
+    with exporting(folder, GGUF_FILES) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         merged, whole = Path(scratch, folder.resolve().name), Path(scratch, "f16.gguf")
         merged.mkdir()
         write_merged(model, processor, merged, _SHARD_BYTES)
-        names = [f"model-{method}.gguf" for method in methods]
         for method, name in zip(methods, names, strict=True):
             if method in WRITTEN_BY_CONVERTER:
                 programs.convert(merged, draft / name, method)
@@ -55,15 +59,10 @@ def write_gguf(model: nn.Module, processor: Processor, folder: Path, methods: li
             if not whole.exists():
                 programs.convert(merged, whole, "f16")
             programs.quantize(whole, draft / name, method)
-        served = names[:1]
         if structure.media_modules:
             programs.convert(merged, draft / PROJECTOR, "f16", "--mmproj")
-            served.append(PROJECTOR)
             _note_image_size(source_of(structure.base), processor)
-        ends = structure.base.generation_config.eos_token_id
-        ends = [tokenizer_of(processor).eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        text = modelfile(served, processor, [token for token in ends if token is not None])
-        (draft / "Modelfile").write_text(text, encoding="utf-8")
+        (draft / MODELFILE).write_text(text, encoding="utf-8")
 
 
 def _note_image_size(source: Checkpoint | None, processor: Processor) -> None:

@@ -1,29 +1,26 @@
 """Writing a merged checkpoint that plain transformers loads: its weights, its config and its processor."""
 
 import copy
-import re
 import shutil
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from fastmm import stack
 from fastmm.models.checkpoint import Checkpoint, Location
+from fastmm.models.export.destination import write_mark
+from fastmm.models.export.layout import SourceLayout
 from fastmm.models.export.merge import MergedTensor, merged_tensors
 from fastmm.models.export.overflow import dtype_for_config
 from fastmm.models.export.shards import NamedTensor, write_shards
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
 MIN_QUIET_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
-_NEVER_LOADED = re.compile(r"(talker|token2wav|code2wav|mtp)\.")
 _OMNI_VOICES = "spk_dict.pt"
 
 
@@ -36,14 +33,13 @@ def write_merged(model: nn.Module, processor: stack.Processor, folder: Path, sha
         raise NotImplementedError(f"Weights quantised with {method} cannot be merged. Save the adapter with save_lora.")
     source = source_of(base)
     rounding = _Rounding(base.dtype)
-    tied_weights = _TiedWeights(base)
+    layout = SourceLayout(base, source)
+    tied_weights = _TiedWeights(base, layout)
 
     # Each stage is lazy, so only the shard that is being filled is in memory.
     merged = tied_weights.without_repeats(merged_tensors(base))
-    tensors = _as_published(map(rounding.round, merged), base, source)
-    if source is not None:
-        tensors = chain(tensors, _never_loaded(source, base))
-    write_shards(tensors, folder, shard_bytes)
+    write_shards(layout.arrange(map(rounding.round, merged)), folder, shard_bytes)
+    write_mark(folder, base.config)
     adapters = getattr(model, "peft_config", {}).values()  # PEFT puts these on the model that it wraps, too
     if adapters:
         rounding.check_update(biases_trained=any(getattr(config, "bias", "none") != "none" for config in adapters))
@@ -114,12 +110,13 @@ class _Rounding:
 
 
 class _TiedWeights:
-    """Stores a tied head once, unless training has made it differ from the embeddings."""
+    """Stores a tied head once, unless the source stores it too, or training has made it differ from the embeddings."""
 
-    def __init__(self, base: PreTrainedModel) -> None:
+    def __init__(self, base: PreTrainedModel, layout: SourceLayout) -> None:
         self.untied = False  # known once `without_repeats` has been consumed
         self._tied_to = stack.tied_weights(base)
         self._base = base
+        self._layout = layout
 
     def without_repeats(self, tensors: Iterable[MergedTensor]) -> Iterator[MergedTensor]:
         """Leave out each tensor that still equals the one that it is tied to."""
@@ -127,44 +124,11 @@ class _TiedWeights:
             if merged.name in self._tied_to:
                 owner = self._tied_to[merged.name].rpartition(".")[0]
                 other = next(merged_tensors(self._base.get_submodule(owner))).value
-                if torch.equal(other.float(), merged.value.float().to(other.device)):
+                if not torch.equal(other.float(), merged.value.float().to(other.device)):
+                    self.untied = True
+                elif self._layout.stored_name(merged.name) is None:
                     continue
-                self.untied = True
             yield merged
-
-
-def _as_published(
-    tensors: Iterable[NamedTensor], base: PreTrainedModel, source: Checkpoint | None
-) -> Iterator[NamedTensor]:
-    """Convert to the names and the layout of the family's published files. A layer's tensors are converted together."""
-    prefix = ""
-    if source is not None and source.is_omni:
-        prefix = "thinker."
-    for _, layer in groupby(tensors, _layer_of):
-        for name, value in stack.as_published(base, dict(layer)).items():
-            yield prefix + name, value.contiguous()
-
-
-def _layer_of(tensor: NamedTensor) -> str:
-    name, _ = tensor
-    numbered = re.match(r".*\.\d+\.", name)
-    if numbered is None:
-        return name
-    return numbered[0]
-
-
-def _never_loaded(source: Checkpoint, base: PreTrainedModel) -> Iterator[NamedTensor]:
-    """Yield the stored tensors that the model lacks: an Omni model's speech, or multi-token prediction layers."""
-    for path in source.weight_files():
-        with safe_open(path, "pt") as file:
-            for name in file.offset_keys():
-                if not _NEVER_LOADED.match(name) or hasattr(base, name.partition(".")[0]):
-                    continue
-                if "quant_state" in name or name.endswith(".SCB"):
-                    raise NotImplementedError(
-                        f"{name} is quantised, but was never loaded. Train from the 16-bit checkpoint."
-                    )
-                yield name, file.get_tensor(name)
 
 
 def _merged_config(base: PreTrainedModel, source: Checkpoint | None, untied: bool) -> PretrainedConfig:

@@ -3,39 +3,32 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
-import peft
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from fastmm.models import unsloth_arguments
-from fastmm.models.adapter.changes import MERGE
-from fastmm.models.adapter.origin import origin_of, quantization_of
-from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord, Settings
-from fastmm.models.experts import follow_stored_adapter
-from fastmm.models.export import gguf
-from fastmm.models.export.folders import replacing
+from fastmm.models.adapter.origin import origin_of
+from fastmm.models.export import destination, gguf
 from fastmm.models.export.hub import Upload
-from fastmm.models.export.merged_checkpoint import WEIGHT_FILES, source_of, write_merged
+from fastmm.models.export.merged_checkpoint import source_of, write_merged
+from fastmm.models.lora_request import LoRARequest, active_adapter, read_adapter
 from fastmm.models.modes import for_inference, for_training
-from fastmm.models.precision import describe_weights
 from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
 from fastmm.stack import Processor
 from fastmm.unsloth_names import EXPORT_METHODS, unavailable
 
 Model = TypeVar("Model", bound=nn.Module)
 Folder = str | os.PathLike[str]
-_MUST_MATCH = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
 
 def add_methods(model: Model) -> Model:
-    """Give this one model the functions below as methods. Its class stays as it is."""
+    """Give this one model the functions below as methods, and any `PeftModel` that is later put around it."""
     for method in (
         save_pretrained_merged,
         push_to_hub_merged,
@@ -49,7 +42,22 @@ def add_methods(model: Model) -> Model:
     ):
         setattr(model, method.__name__, partial(method, model))
     vars(model).update({name: unavailable(name) for name in EXPORT_METHODS})
+    if not hasattr(PeftModel.__init__, "fastmm_wrapped"):
+        PeftModel.__init__ = _inheriting_methods(PeftModel.__init__)
     return model
+
+
+def _inheriting_methods(init: Callable[..., None]) -> Callable[..., None]:
+    """PEFT would hand a call on to the base's own method, which knows nothing of the adapter."""
+
+    @wraps(init)
+    def __init__(wrapper: PeftModel, model: nn.Module, *args: object, **kwargs: object) -> None:
+        init(wrapper, model, *args, **kwargs)
+        if save_lora.__name__ in vars(model):
+            add_methods(wrapper)
+
+    vars(__init__)["fastmm_wrapped"] = True
+    return __init__
 
 
 def save_pretrained_merged(
@@ -85,12 +93,11 @@ def save_pretrained_merged(
             f"save_method={save_method!r} is not offered: merging into quantised weights rounds the training away. "
             "Use 'merged_16bit' and quantise that folder when loading it, or use 'lora'."
         )
-    holds_the_base = folder.exists() and folder.resolve() == Path(base.name_or_path).resolve()
-    if holds_the_base or (folder / "adapter_config.json").exists():
-        raise ValueError(
-            f"{folder} holds an adapter or this model's base, which merging would spoil. Choose another folder."
-        )
-    with replacing(folder, WEIGHT_FILES) as draft:
+    if folder.exists() and folder.resolve() == Path(base.name_or_path).resolve():
+        raise ValueError(f"{folder} holds this model's base, which merging would spoil. Choose another folder.")
+    destination.require_no_adapter(folder, destination.files_in(folder))
+    destination.require_no_other_model(folder, base.config)
+    with destination.exporting(folder, destination.MERGED_FILES) as draft:
         processor = _processor_to_save(processor or tokenizer, base)
         write_merged(model, processor, draft, convert_file_size_to_int(max_shard_size or "1GB"))
 
@@ -109,7 +116,9 @@ def push_to_hub_merged(
     """
     upload = Upload.taken_from(options, repo_id)
     write = partial(save_pretrained_merged, model, tokenizer=tokenizer, save_method=save_method, **options)
-    return upload.send(write, () if save_method == "lora" else WEIGHT_FILES)
+    if save_method == "lora":
+        return upload.send(write, destination.ADAPTER_FILES, destination.require_no_whole_model)
+    return upload.send(write, destination.MERGED_FILES, destination.require_no_adapter)
 
 
 def save_pretrained_gguf(
@@ -154,10 +163,12 @@ def _gguf_writer(
 
 def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | None = None, **options: Any) -> None:
     """Write the active adapter alone, in PEFT's format. `options` go to PEFT's `save_pretrained`."""
-    name = _active_adapter(model)
+    name = active_adapter(model)
     if not options.get("is_main_process", True):
         return
-    with replacing(Path(save_directory), ["adapter_model.*", "fastmm_base_change_*"]) as draft:
+    folder = Path(save_directory)
+    destination.require_no_whole_model(folder, destination.files_in(folder))
+    with destination.exporting(folder, destination.ADAPTER_FILES) as draft:
         model.save_pretrained(draft, selected_adapters=[name], **options)
         for file in (draft / name).glob("*"):  # PEFT gives any adapter but "default" a subfolder
             file.rename(draft / file.name)
@@ -165,31 +176,13 @@ def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | N
             processor.save_pretrained(draft)
 
 
-def load_lora(model: PeftModel, save_directory: Folder, **unused: object) -> None:
-    """Put a saved adapter's weights into the active adapter, which must be of the same shape."""
-    _drop_unused("load_lora", unused, unsloth_arguments.LOADING_LORA)
-    name = _active_adapter(model)
-    folder = os.path.expanduser(save_directory)
-    saved_config = peft.PeftConfig.from_pretrained(folder)
-    saved_weights = peft.load_peft_weights(folder, device="cpu")
-    follow_stored_adapter(model, folder)
-    own_weights = peft.get_peft_model_state_dict(model, adapter_name=name)
+def load_lora(model: PeftModel, save_directory: Folder, **unused: object) -> LoRARequest:
+    """Return a saved adapter as a `lora_request` for `fast_generate`. It must be of the active adapter's shape.
 
-    differences = []
-    for key in _MUST_MATCH:
-        if getattr(saved_config, key, None) != getattr(model.peft_config[name], key, None):
-            differences.append(key)
-    differences += sorted(own_weights.keys() ^ saved_weights.keys())
-    for key in sorted(own_weights.keys() & saved_weights.keys()):
-        if own_weights[key].shape != saved_weights[key].shape:
-            differences.append(key)
-    if differences:
-        raise ValueError(
-            f"The adapter in {folder} differs from the model's in {differences[0]} ({len(differences)} difference(s) "
-            "in all), so nothing was loaded. FastModel.from_pretrained(folder) loads an adapter of any shape."
-        )
-    peft.set_peft_model_state_dict(model, saved_weights, name)
-    _note_other_base(model, Path(folder))
+    An adapter that has not been trained also takes the saved weights. Trained weights are never replaced.
+    """
+    _drop_unused("load_lora", unused, unsloth_arguments.LOADING_LORA)
+    return read_adapter(model, save_directory)
 
 
 def fast_generate(model: nn.Module, *args: Any, **kwargs: Any) -> list[Any]:
@@ -203,26 +196,6 @@ def _drop_unused(function: str, arguments: dict[str, object], table: Mapping[str
     unsloth_arguments.drop_unused(arguments, table)
     if arguments:
         raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(arguments))!r}")
-
-
-def _note_other_base(model: PeftModel, folder: Path) -> None:
-    """Say so if the adapter in `folder` was trained on other weights than this model has."""
-    origin = origin_of(model)
-    if origin is None or not (folder / RECORD_NAME).exists():
-        return
-    record, base = AdapterRecord.read(folder / RECORD_NAME), model.get_base_model()
-
-    def described(quantization: Settings | None, changes: list[Settings]) -> str:
-        merges = sum(change["kind"] == MERGE for change in changes)
-        return describe_weights(quantization) + (f" with {merges} merged adapter(s)" if merges else "")
-
-    trained = described(record.quantization, record.changes)
-    own = described(quantization_of(base), [change.settings for change in origin.merges])
-    if trained != own:
-        warn_once(
-            f"The adapter in {folder} was trained on {trained}, and this model has {own}. "
-            "FastModel.from_pretrained(folder) loads it as it was trained."
-        )
 
 
 def _processor_to_save(given: Processor | None, base: PreTrainedModel) -> Processor:
@@ -244,9 +217,3 @@ def _processor_to_save(given: Processor | None, base: PreTrainedModel) -> Proces
     whole.tokenizer = given
     whole.chat_template = given.chat_template or whole.chat_template
     return whole
-
-
-def _active_adapter(model: nn.Module) -> str:
-    if not isinstance(model, PeftModel):
-        raise ValueError("The model has no adapter. Call this on the model that get_peft_model returns.")
-    return model.active_adapter
