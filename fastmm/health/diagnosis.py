@@ -20,6 +20,7 @@ PATIENCE_STEPS, PATIENCE_GROUPS = 5, 32  # at the start, a sign must last for ei
 STALLED_STEPS, STALLED_GROUPS = 30, 100  # once rewards have varied, zero-variance groups must last for both
 FLAT_GROUPS, FLAT_SHARE = 64, 0.6  # if this share of the latest groups have zero variance, resampling would pay
 ZERO_GRADIENT_STEPS = 3  # this many first steps that should have had a gradient, and had none, are a sign
+FAILED_CALLS, LATER_FAILED_CALLS = 4, 100  # of one tool in a row: from its first call, or after it has worked
 EMPTY_SHARE, TRUNCATED_SHARE = 0.9, 0.5  # of the completions, above which it is a sign
 FULL_CONTEXT_SHARE = 0.9  # a prompt this close to its limit is the likely reason for empty completions
 MAX_LOGPROB_GAP = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.3}  # nats per token, on average
@@ -81,6 +82,16 @@ class Diagnosis:
         self._gradient_ever_nonzero = False
         self._steps_expecting_gradient = 0
         self._collapse = CollapseDetector()
+        self._tool_errors: dict[str, list[str]] = {}  # of each tool, since it last worked
+        self._tools_that_worked: set[str] = set()
+
+    def called(self, tool: str, error: str | None) -> None:
+        """Take in one call of a tool, with its error message if it failed."""
+        if error is None:
+            self._tools_that_worked.add(tool)
+            self._tool_errors.pop(tool, None)
+        elif f"failing {tool}" not in self._warned:
+            self._tool_errors.setdefault(tool, []).append(error)
 
     def generated(self, generation: Generation) -> None:
         """Take in one batch of completions with their rewards."""
@@ -125,6 +136,9 @@ class Diagnosis:
                 self._warn("truncated", self._explain_truncated(truncated, completions))
             if self._is_stalled() and len(self._silent_functions) < len(self._run.reward_names):
                 self._warn("zero variance", self._explain_zero_variance())
+        for tool, errors in self._tool_errors.items():
+            if len(errors) >= (LATER_FAILED_CALLS if tool in self._tools_that_worked else FAILED_CALLS):
+                self._warn(f"failing {tool}", _explain_failing_tool(tool, errors))
         for index in self._silent_functions:
             name = self._run.reward_names[index]
             self._warn(
@@ -242,6 +256,14 @@ class Diagnosis:
             self._warned.add(sign)
             self.messages.append(message)
             logger.warning(message)
+
+
+def _explain_failing_tool(tool: str, errors: Sequence[str]) -> str:
+    commonest = Counter(errors).most_common(1)[0][0]
+    return (
+        f"The tool '{tool}' has failed on each of its last {len(errors)} calls, so the model is shown only errors, "
+        f"most often {commonest[:300]!r}. Call it yourself on one row, or describe its arguments in its docstring."
+    )
 
 
 def _explain_no_gradient(trainable_names: Sequence[str]) -> str:

@@ -218,6 +218,18 @@ _PROMPTS_AND_SAMPLING = (
         ),
         when=method(TOOL_LOOP, calls("image_processor")),
     ),
+    Edit(
+        "give an environment decoded pictures",
+        ROLLOUT,
+        Intercept("reset", "_fastmm.tools.reset(self.fastmm)"),
+        when=method(ROLLOUT, calls("reset")),
+    ),
+    Edit(
+        "show a tool's bare picture",
+        TOOL_LOOP,
+        Before(statement(ast.Assign, assigns("content"), reads("result")), "result = _fastmm.tools.as_content(result)"),
+        when=method(TOOL_LOOP, _HAS_TOOL_IMAGES),
+    ),
     *(
         Edit(
             "check what a tool returned",

@@ -1,23 +1,89 @@
-"""Checking what tools return, before the model reads it. An error names the row and the tool."""
+"""What a tool's environment is given, and what the model reads of a tool's result. An error names the row and tool."""
 
 import copy
+import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 from jinja2 import TemplateError
 from PIL.Image import Image
 
 from fastmm.errors import RowError
+from fastmm.media.images import load_image
+from fastmm.media.sources import Source, is_file
+from fastmm.modalities import MEDIA
 from fastmm.notices import warn_once
+from fastmm.patches.grpo.rows import LoadedRow
 from fastmm.patches.grpo.state import RunState
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.messages import Conversation
+from fastmm.prompts.messages import Conversation, media_parts
 from fastmm.prompts.parts import Part
 from fastmm.prompts.text import check_spells_no_token, check_text
 
 _TEMPLATE_REMEDY = "Use a chat template that writes images in a tool's reply, or have the tool return text alone."
-_PARTS = "Return text, or a list of parts such as {'type': 'text', 'text': ...} and {'type': 'image', 'image': ...}."
+_PARTS = "Return text, a picture, or a list of parts such as {'type': 'text', 'text': ...}."
+_FAILURE = re.compile(r"""\{'error': (['"])(?P<message>.*)\1\}""", re.DOTALL)  # as TRL writes an exception
+
+# The pictures of each row's files, by the `id` of their source, for as long as the row is in the batch.
+_pictures: WeakKeyDictionary[LoadedRow, dict[int, Image]] = WeakKeyDictionary()
+
+
+def reset(run: RunState, own_reset: Callable[..., object], /, **row: Any) -> object:
+    """Call an environment's `reset` with the row's picture files decoded, each at its own size and as its own copy."""
+    loaded = next((known for known in run.rows if _has_pictures_of(known.fields, row)), None)
+    decoded = {} if loaded is None else _pictures.setdefault(loaded, {})
+
+    def opened(source: Source) -> Source:
+        if isinstance(source, (list, tuple)):
+            return list(map(opened, source))
+        if not is_file(source) or not source:
+            return source
+        if id(source) not in decoded:
+            decoded[id(source)] = load_image(source)
+        return decoded[id(source)].copy()
+
+    if not row.get("images") and "images" in inspect.signature(own_reset).parameters:
+        row["images"] = [part["image"] for part in media_parts(row.get("prompt", "")) if part["type"] == "image"]
+    return as_content(own_reset(**row | {name: opened(row[name]) for name in ("image", "images") if name in row}))
+
+
+def _has_pictures_of(fields: Mapping[str, Any], row: Mapping[str, Any]) -> bool:
+    return all(fields.get(name) is row.get(name) for name in ("image", "images"))
+
+
+def as_content(result: object) -> object:
+    """A result that is or holds a picture, as a list of content parts. Any other result is returned as it is."""
+    if isinstance(result, Mapping) and not _is_part(result):
+        pictures = [name for name, value in result.items() if _has_picture(value)]
+        if not pictures:
+            return result
+        rest = {name: value for name, value in result.items() if name not in pictures}
+        return _as_parts([[rest] if rest else [], *(result[name] for name in pictures)])
+    return _as_parts(result) if _has_picture(result) else result
+
+
+def _is_part(item: object) -> bool:
+    return isinstance(item, Mapping) and item.get("type") in ("text", *MEDIA) and item["type"] in item
+
+
+def _has_picture(item: Any) -> bool:
+    if isinstance(item, (list, tuple)):
+        return any(map(_has_picture, item))
+    if isinstance(item, np.ndarray):
+        return item.dtype == np.uint8 and item.ndim == 3
+    return isinstance(item, Image) or (_is_part(item) and item["type"] == "image")
+
+
+def _as_parts(item: Any) -> list[Part]:
+    if _is_part(item):
+        return [item]
+    if isinstance(item, (list, tuple)) and (not item or _has_picture(item) or isinstance(item[0], Mapping)):
+        return [part for inner in item for part in _as_parts(inner)]
+    return [{"type": "image", "image": item} if _has_picture(item) else {"type": "text", "text": str(item)}]
 
 
 def encode_replies(
@@ -30,6 +96,7 @@ def encode_replies(
     builder = run.row_loader.builder
     checked = []
     for reply in replies:
+        _show_diagnosis(run, reply)
         with _naming(run, row, [reply]):
             checked.append(_checked(builder, reply))
 
@@ -47,6 +114,14 @@ def encode_replies(
         if placeholder is not None and placeholder not in ids:
             raise RowError(f"The model would not see its image. {_TEMPLATE_REMEDY}")
     return ids
+
+
+def _show_diagnosis(run: RunState, reply: Mapping[str, Any]) -> None:
+    """A call of a name that no tool has is the model's own mistake, and is not counted."""
+    failure = _FAILURE.fullmatch(reply["content"]) if isinstance(reply["content"], str) else None
+    error = failure["message"] if failure else None
+    if run.diagnosis is not None and error != f"Tool {reply['name']} not found.":
+        run.diagnosis.called(reply["name"], error)
 
 
 @contextmanager
