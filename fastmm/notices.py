@@ -68,6 +68,11 @@ if not logger.handlers:
 _said: set[str] = set()
 
 
+def begin_run() -> None:
+    """Forget which notices have been given, so that the next run in this process gets its own."""
+    _said.clear()
+
+
 def warn_once(message: str, topic: str | None = None) -> None:
     """Warn, once per run. Messages whose numbers vary give a `topic`, and only the first is shown."""
     topic = topic or message

@@ -3,6 +3,7 @@
 Each class is changed in place, so its pickles open without fastmm.
 """
 
+import json
 import math
 import os
 from collections.abc import Callable
@@ -29,6 +30,7 @@ def patch_training_arguments(module: ModuleType) -> None:
 def patch_sft_config(module: ModuleType) -> None:
     """Patch TRL's `SFTConfig`, which also gains `max_seq_length` and the settings of Unsloth's trainer."""
     translating(module.SFTConfig, _max_seq_length, _optimizer_settings)
+    module.SFTConfig.__setattr__ = _set_sft_setting
 
 
 def translating(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
@@ -101,6 +103,18 @@ def whole_groups_in_evaluation(config: "TrainingArguments", given: Keywords) -> 
     given[name] = raised
 
 
+def best_by_reward(config: "TrainingArguments", given: Keywords) -> None:
+    """Have a `GRPOConfig` judge evaluations by their reward. transformers takes the loss, which in GRPO is near 0."""
+    has_adaptive_rate = given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    needs_metric = given.get("load_best_model_at_end") or given.get("save_strategy") == "best" or has_adaptive_rate
+    if not needs_metric or given.get("metric_for_best_model") or given.get("greater_is_better") is False:
+        return
+    given["metric_for_best_model"] = "reward"
+    if has_adaptive_rate:
+        options = given.get("lr_scheduler_kwargs") or {}
+        given["lr_scheduler_kwargs"] = {"mode": "max", **(json.loads(options) if isinstance(options, str) else options)}
+
+
 def _round_up(number: int, unit: int) -> int:
     return unit * math.ceil(number / unit)
 
@@ -159,3 +173,11 @@ def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:
         raise ValueError(f"max_seq_length={length} and max_length={given['max_length']} are one setting. Give one.")
     if "max_length" not in given:
         config.max_length_is_default = True
+
+
+def _set_sft_setting(config: "TrainingArguments", name: str, value: object) -> None:
+    """`SFTConfig.__setattr__`. A length that is set after construction, in either spelling, counts as given."""
+    if name in ("max_length", "max_seq_length") and "max_length" in vars(config):
+        vars(config).pop("max_length_is_default", None)
+        vars(config)["max_length"] = value
+    object.__setattr__(config, name, value)

@@ -11,6 +11,7 @@ from fastmm.notices import warn_once
 from fastmm.patches import grpo
 from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.patches.grpo import edits
+from fastmm.patches.recovery.readme import keep_users_readme
 from fastmm.patches.rewriter import apply
 from fastmm.patches.rewriter.ast_edits import NoMatch, PatchError, triggered
 
@@ -38,6 +39,7 @@ def patch(module: ModuleType) -> None:
     hooks = import_module(f"{grpo.__name__}.hooks")
     for method in edits.WRAPPED:
         apply.wrap_method(getattr(module, CLASS), method, getattr(hooks, method.lstrip("_")))
+    keep_users_readme(getattr(module, CLASS))
     leave_adapters_trainable()
     if not OLDEST_TESTED <= Version(release).release[:2] <= NEWEST_TESTED:
         warn_once(

@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from fastmm.notices import logger
-from fastmm.patches.recovery import output_dir, random_state, writing
+from fastmm.patches.recovery import output_dir, random_state, settings, writing
 from fastmm.patches.recovery.signals import StopSignals
 from fastmm.scoped import override_attr, override_attrs
 
@@ -26,8 +26,9 @@ from fastmm.scoped import override_attr, override_attrs
 class Guard(TrainerCallback):
     """Follows one call of `train`. It is the first callback."""
 
-    def __init__(self, trainer: Trainer, signals: StopSignals) -> None:
+    def __init__(self, trainer: Trainer, signals: StopSignals, resumed: Path | None = None) -> None:
         self._trainer = trainer
+        self._resumed = resumed  # the checkpoint that the run goes on from
         self._signals = signals
         self._processes = trainer.args.world_size
         self._process = trainer.args.process_index
@@ -48,7 +49,13 @@ class Guard(TrainerCallback):
     @contextmanager
     def attached(self) -> Iterator["Guard"]:
         trainer = self._trainer
-        load_best_model = trainer._load_best_model
+        load_best_model, determine_best_metric = trainer._load_best_model, trainer._determine_best_metric
+
+        def save_if_best(*args: object, **kwargs: object) -> bool:
+            """transformers can go back only to a step at which a checkpoint happened to be due."""
+            is_best = determine_best_metric(*args, **kwargs)
+            trainer.control.should_save |= is_best and trainer.args.load_best_model_at_end
+            return is_best
 
         def replace_last_weights() -> None:
             self._has_finished_a_step = False
@@ -61,6 +68,8 @@ class Guard(TrainerCallback):
             self._overrides.callback(trainer.remove_callback, last)
             self._override("fastmm_guard", self)
             self._override("_load_best_model", replace_last_weights)
+            self._override("_determine_best_metric", save_if_best)
+            self._overrides.enter_context(settings.following_arguments(trainer))
             # A resumed run does not repeat an evaluation that was cut short, so training must not depend on its draws.
             self._override("_evaluate", random_state.forked()(trainer._evaluate))
             yield self
@@ -68,6 +77,9 @@ class Guard(TrainerCallback):
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         trainer = self._trainer
         self._trainable = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        settings.note_rates(trainer)
+        if self._resumed is not None:
+            settings.update_state(trainer, self._resumed)
         if trainer.accelerator.scaler is not None:  # it may remember having unscaled a step that was then dropped
             trainer.accelerator.scaler._per_optimizer_states.clear()
         if trainer.state.global_step >= trainer.state.max_steps > 0:  # transformers would take one step more

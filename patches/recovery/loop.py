@@ -8,7 +8,7 @@ from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
 from fastmm.models.experts import follow_stored_adapter
-from fastmm.notices import logger
+from fastmm.notices import begin_run, logger
 from fastmm.patches.recovery import output_dir, writing
 from fastmm.patches.recovery.guard import Guard
 from fastmm.patches.recovery.signals import StopSignals
@@ -21,21 +21,31 @@ def train(
     *args: object,
     **kwargs: object,
 ) -> TrainOutput:
-    if _is_sharded(trainer):
-        return run(resume_from_checkpoint, *args, **kwargs)
+    try:
+        if _is_sharded(trainer):
+            return run(resume_from_checkpoint, *args, **kwargs)
+        return _guarded(trainer, lambda checkpoint: run(checkpoint, *args, **kwargs), resume_from_checkpoint)
+    finally:
+        begin_run()
+
+
+def _guarded(
+    trainer: Trainer, run: Callable[[str | None], TrainOutput], resume_from_checkpoint: str | Path | bool | None
+) -> TrainOutput:
     folder = Path(trainer.args.output_dir)
     output_dir.require_writable(folder)
     checkpoint = _checkpoint_to_resume(folder, resume_from_checkpoint)
     if trainer.args.should_save:
         output_dir.remove_drafts(folder)
     if checkpoint is not None:
+        logger.info(f"Resuming from {checkpoint}.")
         follow_stored_adapter(trainer.model, checkpoint)
     for process_state in writing.process_states(trainer):
         process_state.resume_from(checkpoint)
 
-    with StopSignals() as signals, Guard(trainer, signals).attached() as guard:
+    with StopSignals() as signals, Guard(trainer, signals, checkpoint).attached() as guard:
         try:
-            return run(checkpoint and str(checkpoint), *args, **kwargs)
+            return run(None if checkpoint is None else str(checkpoint))
         except BaseException:
             signals.hold()
             trainer.is_in_train = False

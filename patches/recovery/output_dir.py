@@ -13,6 +13,7 @@ from fastmm.notices import logger
 
 STATE = "trainer_state.json"  # which transformers writes last
 
+_START_ANEW = "Give resume_from_checkpoint a checkpoint's path, or leave it out to start anew."
 _NAME = re.compile(r"checkpoint-(\d+)")
 _TRAINING_STATE = ("optimizer.pt", "scheduler.pt", "rng_state*.pth")  # save_only_model leaves all three out
 _WEIGHTS = ("**/adapter_model.*", "model*.safetensors", "pytorch_model*.bin")
@@ -37,7 +38,11 @@ def marker_of(checkpoint: Path) -> Path:
 def checkpoints(output_dir: Path) -> list[Path]:
     """From the lowest step to the highest."""
     found = [path for path in output_dir.glob("checkpoint-*") if _NAME.fullmatch(path.name) and path.is_dir()]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("checkpoint-")))
+    return sorted(found, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("checkpoint-"))
 
 
 def require_writable(output_dir: Path) -> None:
@@ -55,13 +60,20 @@ def require_writable(output_dir: Path) -> None:
 
 def remove_drafts(output_dir: Path) -> None:
     """Free the space that a killed run has left taken."""
-    for draft in output_dir.glob("_checkpoint-*.draft-*"):
+    for draft in [*output_dir.glob("_checkpoint-*.draft-*"), *output_dir.glob(".checkpoint-*.saving-*")]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def fault_of(checkpoint: Path) -> str | None:
-    """Why the checkpoint is not whole, if it is not. Of the large files, only the table of contents is read."""
-    if marker_of(checkpoint).exists() or (checkpoint / "checkpoint-is-incomplete.txt").exists():
+    """Why the checkpoint is not whole, if it is not."""
+    if marker_of(checkpoint).exists():
+        return "its run ended before its on_save callbacks had finished"
+    return _fault_of_files(checkpoint)
+
+
+def _fault_of_files(checkpoint: Path) -> str | None:
+    """Of the large files, only the table of contents is read."""
+    if (checkpoint / "checkpoint-is-incomplete.txt").exists():
         return "its run ended while it was being saved"
 
     required = [STATE]
@@ -82,30 +94,34 @@ def fault_of(checkpoint: Path) -> str | None:
     return None
 
 
-def latest_whole(output_dir: Path) -> Path:
-    """What `resume_from_checkpoint=True` means."""
+def latest_whole(output_dir: Path, remedy: str = _START_ANEW) -> Path:
+    """What `resume_from_checkpoint=True` means. Failing all else, a checkpoint may lack what callbacks add to it."""
     faults: list[str] = []
     for checkpoint in reversed(checkpoints(output_dir)):
         fault = fault_of(checkpoint)
         if fault is None:
             if faults:
-                logger.warning(f"{' '.join(faults)} Training resumes from {checkpoint}.")
+                logger.warning(f"{' '.join(faults)} {checkpoint} is taken instead.")
             return checkpoint
         faults.append(f"{checkpoint} is not whole: {fault}.")
-    raise ValueError(
-        " ".join([f"No valid checkpoint found in output directory ({output_dir}).", *faults])
-        + " Give resume_from_checkpoint a checkpoint's path, or leave it out to start anew."
-    )
+    for checkpoint in reversed(checkpoints(output_dir)):
+        if _fault_of_files(checkpoint) is None:
+            logger.warning(f"{checkpoint} has all that training needs, but may lack what an on_save callback adds.")
+            return checkpoint
+    raise ValueError(" ".join([f"No valid checkpoint found in output directory ({output_dir}).", *faults, remedy]))
 
 
 def rotate(newest: Path, limit: int | None, best: str | None) -> None:
-    """Delete checkpoints until `limit` are left: partial ones first, then the oldest, never the newest or the best."""
+    """Delete checkpoints until `limit` are left, never the newest or the best.
+
+    Partial ones go first, then those of higher steps, which an earlier run has left, and then the lowest steps.
+    """
     found = checkpoints(newest.parent)
     if not limit or limit < 0 or len(found) <= limit:
         return
     kept = {newest.name, Path(best or newest).name}
     others = [checkpoint for checkpoint in found if checkpoint.name not in kept]
-    others.sort(key=lambda checkpoint: (fault_of(checkpoint) is None, checkpoint.stat().st_mtime))
+    others.sort(key=lambda checkpoint: (fault_of(checkpoint) is None, step_of(checkpoint) < step_of(newest)))
     for checkpoint in others[: len(found) - limit]:
         shutil.rmtree(checkpoint, ignore_errors=True)
         marker_of(checkpoint).unlink(missing_ok=True)

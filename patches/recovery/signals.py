@@ -10,13 +10,15 @@ from types import FrameType
 
 Handler = Callable[[int, FrameType | None], object] | int
 
+PATIENCE_SECONDS = 3.0  # for a stop's exception to reach the training loop, before it is raised again
 _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class StopSignals:
     """Within its `with` block, a signal goes to the program's own handler, or else raises `SystemExit`.
 
-    Python gives signals to the main thread alone, so in any other thread this does nothing.
+    Code that swallows the exception, or that waits as it unwinds, as a thread pool does, is interrupted again until
+    `hold` is called. Python gives signals to the main thread alone, so in any other thread this does nothing.
     """
 
     def __init__(self) -> None:
@@ -24,6 +26,9 @@ class StopSignals:
         self._is_holding = False
         self._held: list[int] = []
         self._raised: BaseException | None = None
+        self._reminder: threading.Thread | None = None
+        self._reminders_end = threading.Event()
+        self._is_reminded = False
 
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
@@ -36,6 +41,10 @@ class StopSignals:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.hold()
+        self._reminders_end.set()
+        if self._reminder is not None:
+            self._reminder.join()
         if self in _installed:
             self._uninstall()
         self.settle()
@@ -63,7 +72,11 @@ class StopSignals:
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         is_unwinding = self._raised is not None and sys.exc_info()[1] is not None
-        if self._is_holding or is_unwinding:
+        if self._is_reminded:
+            self._is_reminded = False
+            if not self._is_holding:
+                self.raise_if_swallowed()
+        elif self._is_holding or is_unwinding:
             self._held.append(number)
         else:
             self._deliver(number, frame)
@@ -76,7 +89,17 @@ class StopSignals:
             handler(number, frame)
         except BaseException as stop:
             self._raised = stop
+            if self._reminder is None and hasattr(signal, "pthread_kill") and not self._reminders_end.is_set():
+                self._reminder = threading.Thread(target=self._remind, args=(number,), daemon=True)
+                self._reminder.start()
             raise
+
+    def _remind(self, number: int) -> None:
+        """Only a signal ends the main thread's wait for a lock."""
+        while not self._reminders_end.wait(PATIENCE_SECONDS):
+            if self._raised is not None and not self._is_holding and signal.getsignal(number) == self._receive:
+                self._is_reminded = True
+                signal.pthread_kill(threading.main_thread().ident or 0, number)
 
     def _uninstall(self) -> None:
         _installed.remove(self)

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peft
@@ -12,6 +13,8 @@ import torch
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
+from fastmm.notices import warn_once
+from fastmm.patches.recovery import signals
 from support.data import text_rows
 from support.runs import Reward, load, make_trainer, trainable
 
@@ -133,6 +136,21 @@ def test_a_reward_function_cannot_swallow_the_stop_button(grpo, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         grpo(tmp_path, reward=ActingReward(1, swallow)).train()
     assert names_in(tmp_path) == ["checkpoint-1"]
+
+
+@pytest.mark.parametrize(("stop", "raised"), [(press_stop, KeyboardInterrupt), (terminate, SystemExit)])
+def test_one_signal_stops_a_reward_that_waits_for_its_thread_pool(grpo, tmp_path, monkeypatch, stop, raised):
+    def hang():
+        with ThreadPoolExecutor(1) as pool:
+            calls.append(pool.submit(answer.wait, 60))
+            stop()
+
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.05)
+    calls, answer = [], threading.Event()
+    with pytest.raises(raised):
+        grpo(tmp_path, reward=ActingReward(1, hang)).train()
+    assert names_in(tmp_path) == ["checkpoint-1"] and not calls[0].done()
+    answer.set()
 
 
 def test_a_stop_while_other_values_stand_in_for_the_weights_saves_the_trained_ones(grpo, unbroken, tmp_path):
@@ -262,3 +280,25 @@ def test_sft_keeps_its_steps_too(checkpoint, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         sft(at("on_substep_end", 1, press_stop)).train()
     assert_resumes_to(trainable(whole.model), sft())
+
+
+def test_each_run_in_a_process_gets_each_notice_once(grpo, tmp_path, said):
+    def reward(completions, **_):
+        warn_once("Mind the gap.")
+        return list(map(float, range(len(completions))))
+
+    for runs in (1, 2):
+        grpo(tmp_path, reward=reward, max_steps=2).train()
+        assert said.count("Mind the gap.") == runs
+
+
+def test_a_users_readme_is_kept_and_a_folder_without_one_gets_a_card(grpo, tmp_path):
+    notes = b"---\ntitle: Mine\n---\r\nMy own notes"
+    trainer = grpo(tmp_path, save_strategy="steps", max_steps=1)
+    (tmp_path / "README.md").write_bytes(notes)
+    trainer.train()
+    trainer.save_model()
+    assert (tmp_path / "README.md").read_bytes() == notes and (tmp_path / "adapter_config.json").exists()
+    (tmp_path / "README.md").unlink()
+    trainer.train()
+    assert "GRPO" in (tmp_path / "README.md").read_text()

@@ -48,3 +48,18 @@ def test_a_partial_checkpoint_is_deleted_before_a_whole_one(tmp_path):
     (partial / "trainer_state.json").unlink()
     output_dir.rotate(newest, 2, best=None)
     assert sorted(tmp_path.iterdir()) == [earlier, newest]
+
+
+def test_checkpoints_are_deleted_by_their_number_whatever_their_times(tmp_path):
+    for step in (500, 30, 20, 9):  # as a copy may have written them, and 500 is an earlier run's
+        os.utime(write(tmp_path, step), (1000 - step, 1000 - step))
+    output_dir.rotate(tmp_path / "checkpoint-30", 2, best=None)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-20", "checkpoint-30"]
+
+
+def test_a_checkpoint_whose_callbacks_were_cut_short_is_taken_only_if_there_is_no_other(tmp_path, said):
+    later = write(tmp_path, 4)
+    output_dir.marker_of(later).touch()
+    assert output_dir.latest_whole(tmp_path) == later and "on_save" in said[0]
+    earlier = write(tmp_path, 2)
+    assert output_dir.latest_whole(tmp_path) == earlier
