@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from transformers import PretrainedConfig
+from typing import TYPE_CHECKING
 
 from fastmm.media.sizes import Size
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 # By the beginning of `config.model_type`.
 _IN_SEEN_PIXELS = ("qwen2_5_vl", "qwen2_5_omni")
@@ -21,7 +23,7 @@ class BoxCoordinates:
     y_first: bool = False
 
     @classmethod
-    def of(cls, config: PretrainedConfig, seen: Size | None) -> "BoxCoordinates | None":
+    def of(cls, config: "PretrainedConfig", seen: Size | None) -> "BoxCoordinates | None":
         """The family's coordinates for a picture that the processor scales to `seen`. None means its own pixels."""
         if config.model_type.startswith(_IN_SEEN_PIXELS):
             return cls(seen) if seen else None

@@ -1,17 +1,20 @@
 """Reward functions for common kinds of answer. Each factory returns an ordinary TRL reward function of its own name.
 
-They read string and chat completions, leave a `<think>` block aside, and look inside `<answer>` tags or `\\boxed{}`
-when those are there. A completion that cannot be parsed scores 0. A reference that cannot be parsed is an error.
+Each finds the answer that a reply declares, and understands it whole or scores 0. A reference that is not understood
+whole is a `RowError`.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Literal
 
-from rapidfuzz.distance import Levenshtein
-
-from fastmm.rewards import boxes, choices, json_leaves, numbers
-from fastmm.rewards.answers import final_answer, plain_text, spaced_evenly, text_of, without_thinking
-from fastmm.rewards.comparison import Comparison
+from fastmm.errors import RowError
+from fastmm.prompts.box_coordinates import BoxCoordinates
+from fastmm.rewards import boxes, choices, json_leaves, numbers, texts
+from fastmm.rewards.answers import marked_answer, tagged_answer, without_thinking
+from fastmm.rewards.comparison import Comparison, Row
+from fastmm.rewards.completions import Written, written
+from fastmm.rewards.quantities import Number
 
 __all__ = ["box_iou", "choice", "exact_match", "json_fields", "number", "pattern", "text_similarity"]
 
@@ -19,53 +22,87 @@ Reward = Callable[..., list[float]]
 
 
 def exact_match(column: str = "answer") -> Reward:
-    """1 for the same text, apart from case, spacing and closing punctuation."""
-    return Comparison("exact_match", column, "text", plain_text, lambda found, right, _: found == right)
+    """1 for the same text, apart from case, spacing, closing punctuation, and quotes or emphasis around it."""
+
+    def read(reference: str, _: Row) -> str | None:
+        return texts.plain_text(marked_answer(reference)) or None
+
+    return Comparison("exact_match", column, "text", read, lambda reply, right, _: right in texts.answers(reply.text))
 
 
 def number(tolerance: float = 0.0, column: str = "answer") -> Reward:
-    """1 if the last number is the same, within a relative `tolerance`. It may be 1,234.50, -3, 1/2, 50% or three."""
+    """1 for the same value, within a relative `tolerance`. It may be 1,234.50, -3, 1 1/2, 50%, three or 3\\sqrt{2}."""
     if not 0 <= tolerance < float("inf"):
         raise ValueError(f"tolerance={tolerance!r} must be 0 or more. It is relative, so 0.05 allows 5%.")
 
-    def score(found: numbers.Number, right: numbers.Number, _: object) -> float:
-        return numbers.agree(found, right, tolerance)
+    def score(reply: Written, right: Number, _: Row) -> float:
+        return any(numbers.agree(found, right, tolerance) for found in numbers.of_reply(reply.text))
 
-    expected = "a number (written as in -1,234.5)"
-    return Comparison("number", column, expected, numbers.last, score, is_valid=lambda right: right.is_clear)
+    expected = "one number (written as in -1,234.5, or in LaTeX)"
+    return Comparison("number", column, expected, lambda reference, _: numbers.of_reference(reference), score)
 
 
 def choice(column: str = "answer") -> Reward:
-    """1 for the same option letter, as in "B", "(b)" or "The answer is B."."""
-    return Comparison("choice", column, "an option letter", choices.letter, lambda found, right, _: found == right)
+    """1 for the same option, as in "B", "(b)" or "The answer is B.". With `options` in the row, also by its text."""
+
+    def read(reference: str, row: Row) -> str | None:
+        return choices.of_reference(reference, row)
+
+    def score(reply: Written, right: str, row: Row) -> float:
+        return choices.of_reply(reply.text, row) == right
+
+    return Comparison("choice", column, "an option letter, or the text of one of the row's `options`,", read, score)
 
 
-def box_iou(scale: float | None = None, column: str = "answer") -> Reward:
-    """The mean IoU of `[x1, y1, x2, y2]` boxes under the best matching. A missing or extra box counts 0.
+def box_iou(scale: float | Literal["pixels"] | None = None, column: str = "answer") -> Reward:
+    """The mean IoU of `[x1, y1, x2, y2]` boxes under the best matching. A missing, extra or mislabelled box counts 0.
 
-    The reference is in pixels of the row's first image. With `scale=1000`, the model's boxes are in thousandths of it.
+    The reference is in pixels of the row's first image, and the reply in the coordinates of the model's family.
+    `scale=1000` says that the reply is in thousandths of the image, and `scale="pixels"` that it is in those pixels.
     """
-    if scale is not None and not scale > 0:
-        raise ValueError(f"scale={scale!r} must be above 0, such as 1000 for thousandths, or None for pixels.")
+    if scale not in (None, "pixels") and (isinstance(scale, str) or not scale > 0):  # type: ignore[operator]
+        raise ValueError(f"scale={scale!r} must be above 0, such as 1000 for thousandths, or 'pixels', or left out.")
+    stated = None if scale is None or isinstance(scale, str) else BoxCoordinates((scale, scale))
 
-    def score(found: boxes.Boxes, right: boxes.Boxes, row: dict[str, object]) -> float:
-        return boxes.mean_iou(found if scale is None else found * boxes.image_extent(row) / scale, right)
+    def score(reply: Written, right: list[boxes.Box], row: Row) -> float:
+        found = boxes.of_reply(reply.text)
+        if found is None:
+            return 0.0
+        size = None if scale == "pixels" else boxes.picture_size(row)
+        if size is None and stated:
+            raise RowError("box_iou(scale=...) needs the row's image, for its size. Add it, or leave scale out.")
+        if size is not None:
+            found = boxes.in_pixels(found, stated or reply.coordinates, size)
+            right = boxes.in_pixels(right, None, size)
+        return boxes.mean_iou(found, right)
 
-    expected = "boxes [x1, y1, x2, y2], with x1 < x2 and y1 < y2"
-    return Comparison("box_iou", column, expected, boxes.parse, score, is_valid=boxes.have_area)
+    expected = "boxes [x1, y1, x2, y2], with x1 < x2 and y1 < y2,"
+    return Comparison("box_iou", column, expected, lambda text, _: boxes.of_reference(text), score, list_is_answer=True)
 
 
 def text_similarity(column: str = "answer") -> Reward:
     """1 less the edit distance over the longer text's length, for transcripts and OCR. Spacing does not count."""
-    similarity = Levenshtein.normalized_similarity
-    return Comparison(
-        "text_similarity", column, "text", spaced_evenly, lambda found, right, _: similarity(found, right)
-    )
+
+    def read(reference: str, _: Row) -> str | None:
+        return texts.spaced_evenly(tagged_answer(reference)) or None
+
+    def score(reply: Written, right: str, _: Row) -> float:
+        return texts.similarity(reply.text, right)
+
+    return Comparison("text_similarity", column, "text", read, score)
 
 
 def json_fields(column: str = "answer") -> Reward:
-    """The F1 of the JSON's leaves, each of which is a path and a value. The JSON may stand in a code fence."""
-    return Comparison("json_fields", column, "JSON", json_leaves.parse, lambda *pair: json_leaves.f1(*pair[:2]))
+    """The F1 of the JSON's leaves, each of which is a path and a value. The JSON may stand in prose or a code fence."""
+
+    def read(reference: str, _: Row) -> json_leaves.Leaves | None:
+        return json_leaves.of_reference(reference)
+
+    def score(reply: Written, right: json_leaves.Leaves, _: Row) -> float:
+        found = json_leaves.of_reply(reply.text)
+        return 0.0 if found is None else json_leaves.f1(found, right)
+
+    return Comparison("json_fields", column, "JSON", read, score, list_is_answer=True)
 
 
 def pattern(regex: str | re.Pattern[str], column: str = "answer") -> Reward:
@@ -75,10 +112,13 @@ def pattern(regex: str | re.Pattern[str], column: str = "answer") -> Reward:
     except re.error as error:
         raise ValueError(f"{regex!r} is not a regular expression ({error}).") from None
 
-    def pattern(completions: list[object], **_: object) -> list[float]:
-        texts = list(map(text_of, completions))
-        if "think>" not in compiled.pattern:
-            texts = list(map(without_thinking if re.search("answer>|boxed", compiled.pattern) else final_answer, texts))
-        return [float(compiled.search(text) is not None) for text in texts]
+    def shown(text: str) -> str:
+        if "think>" in compiled.pattern:
+            return text
+        return without_thinking(text) if re.search("answer>|boxed|_of_box", compiled.pattern) else marked_answer(text)
+
+    def pattern(completions: Sequence[object], prompts: Sequence[object] | None = None, **_: object) -> list[float]:
+        replies = map(written, completions, prompts or [None] * len(completions))
+        return [float(compiled.search(shown(reply.text)) is not None) for reply in replies]
 
     return pattern

@@ -1,59 +1,85 @@
-"""Finding the answer in a completion."""
+"""Finding the answer that a reply declares: after its thinking, in tags, in a box, or after "The answer is"."""
 
 import re
-import unicodedata
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator
 
-_CLOSING_PUNCTUATION = ".,;:!?\N{IDEOGRAPHIC FULL STOP}\N{IDEOGRAPHIC COMMA} "
-_EMPHASIS = re.compile(r"(\*\*|[*`\"'$])(.+)\1")
+from fastmm.rewards.completions import CLOSE, OPEN
 
-
-def text_of(completion: Any) -> str:
-    """Return a string as it is, and of a conversation the assistant's last turn."""
-    if isinstance(completion, str):
-        return completion
-    turns = [turn for turn in completion if turn.get("role", "assistant") == "assistant"]
-    content = turns[-1].get("content") if turns else None
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
-    return content or ""
+_TAGS = (("<answer>", "</answer>"), ("<|begin_of_box|>", "<|end_of_box|>"))  # the second is GLM's
+_BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
+_BETWEEN_ALTERNATIVES = re.compile(r"(?:[\s$,]|\\[()\[\]]|\\q?quad|\\text\{|\}|\bor\b|\band\b|或|和){1,24}")
+_TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
+_DECLARATION = re.compile(
+    r"""
+    \b(?:answer|final\ (?:value|result)|antwort|réponse|respuesta|resposta|ответ)\b
+    (?:\ (?:to|for)\ [^\n.:]{1,60}?(?=\ is\b)|\ here)?[*_"\ ]{0,4}
+    (?: [:=\N{FULLWIDTH COLON}] | \n
+      | \b(?:is|(?:would|will|should|must)\ be|ist|est|es)\b
+        (?!\ (?:correct|incorrect|right\W\W|wrong|based|because))[*_\ ]{0,3}:? )
+  | (?:答案(?:选项)?|答え|정답)[*】\ ]{0,3}(?:应该?|就)?
+    (?:[是为為は은][:\N{FULLWIDTH COLON}]?|[:\N{FULLWIDTH COLON}]|(?<=】))
+  | ^\#{4}(?=[^\n]{1,40}\s*\Z)  # as in GSM8K
+    """,
+    re.VERBOSE | re.IGNORECASE | re.MULTILINE,
+)
+_DECLARATIONS_TRIED = 8
+_NO_WORDS = re.compile(r"(?:[\s*_]|```\w*\n|\$\$|\\\[)*")
+SENTENCE_END = re.compile(r"\n|[.!?;](?<!\bRs\.)(?<!\bapprox\.)[*_]{0,3}\s|\N{IDEOGRAPHIC FULL STOP}")
 
 
 def without_thinking(text: str) -> str:
-    """A chat template may have opened the block in the prompt, and a length limit may have left it open."""
-    return text.rpartition("</think>")[2].partition("<think>")[0].strip()
+    """Return what follows the think block. One that a length limit has left open takes the rest of the text."""
+    return text.rpartition(CLOSE)[2].partition(OPEN)[0].strip()
 
 
-def final_answer(text: str) -> str:
-    """Return what the last `<answer>` tag or `\\boxed{}` holds, or else all the text after the thinking."""
+def tagged_answer(text: str) -> str:
+    """Return what the last `<answer>` tag holds, or else all the text after the thinking."""
     text = without_thinking(text)
-    if "<answer>" in text:
-        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    if "\\boxed{" in text:
-        text = _up_to_closing_brace(text.rpartition("\\boxed{")[2])
-        text = re.sub(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}", r"\1", text)
+    for opening, closing in _TAGS:
+        if opening in text:  # a stop string may have taken the closing tag
+            text = text.rpartition(opening)[2].partition(closing)[0]
     return text.strip()
 
 
-def spaced_evenly(text: str) -> str | None:
-    """Return the words with one space between them, or None if there are none."""
-    return " ".join(unicodedata.normalize("NFC", text).split()) or None
+def marked_answer(text: str) -> str:
+    """Return what the last `\\boxed{}` of the tagged answer holds, or else all of that answer.
+
+    A box that was cut holds nothing. Two different boxes that stand side by side are joined by "or".
+    """
+    text = tagged_answer(text)
+    boxes = list(_BOX.finditer(text))
+    if not boxes:
+        return text
+    answer = _inside_braces(text, boxes[-1].end())
+    if len(boxes) > 1 and (other := _inside_braces(text, boxes[-2].end())) not in ("", answer):
+        between = text[boxes[-2].end() + len(other) + 1 : boxes[-1].start()]
+        if _BETWEEN_ALTERNATIVES.fullmatch(between):
+            answer = f"{other} or {answer}"
+    return without_text_commands(answer).strip()
 
 
-def plain_text(text: str) -> str | None:
-    """Return the text without case, uneven spacing, closing punctuation, or quotes or emphasis around all of it."""
-    even = spaced_evenly(unicodedata.normalize("NFKC", text).casefold()) or ""
-    plain = even.rstrip(_CLOSING_PUNCTUATION)
-    if wrapped := _EMPHASIS.fullmatch(plain):
-        plain = wrapped[2].rstrip(_CLOSING_PUNCTUATION)
-    return plain or even or None  # an answer may be punctuation itself
+def without_text_commands(text: str) -> str:
+    """Return the text with `\\text{cat}` and the like as `cat`."""
+    return _TEXT_COMMAND.sub(r"\1", text)
 
 
-def _up_to_closing_brace(text: str) -> str:
+def declarations(text: str) -> Iterator[str]:
+    """Yield all that follows each "Answer:" or "the answer is", from the last of those to the first."""
+    for match in list(_DECLARATION.finditer(text))[::-1][:_DECLARATIONS_TRIED]:
+        yield text[match.end() :]
+
+
+def first_sentence(text: str) -> str:
+    """Return the first sentence or line that holds anything."""
+    blank = _NO_WORDS.match(text)
+    end = SENTENCE_END.search(text, blank.end() if blank else 0)
+    return text[: end.end() if end else None].strip()
+
+
+def _inside_braces(text: str, start: int) -> str:
     depth = 1
-    for brace in re.finditer(r"[{}]", text):
+    for brace in re.finditer(r"[{}]", text[start:]):
         depth += 1 if brace[0] == "{" else -1
         if depth == 0:
-            return text[: brace.start()]
-    return text
+            return text[start : start + brace.start()]
+    return ""

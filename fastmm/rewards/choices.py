@@ -1,24 +1,280 @@
 """Reading which option of a multiple-choice question a text picks."""
 
 import re
+import string
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-# A capital alone is an option, unless it is the word "I" or "A" in a sentence. A small letter must be set off.
-_CAPITAL = r"(?<![\w'\u2019-])(?!I ?[a-z'\u2019]|A (?!(?:is|or|and|because|since)\b)[a-z])([A-Z])(?![\w'\u2019-])"
-_LETTER = rf"(?:{_CAPITAL}|\(([a-z])\)|\b([a-z])(?=[.)]?\s*$|[.):,] ))"
-_DECLARED = re.compile(rf"(?i:\banswer|\bchoose|\bpick)(?i:\W|\bis\b|\bbe\b|\bwould\b|\boption\b){{0,20}}?{_LETTER}")
-_LEADING = re.compile(r"\W*(?i:option )?([A-Za-z])(?:\W*$|[.):\]](?:\s|$))")
-_ANOTHER = re.compile(rf"\W{{0,3}}(?:or|and|/|,)\W{{0,3}}{_CAPITAL}")
+from fastmm.prompts.literals import unpacked
+from fastmm.rewards import numbers
+from fastmm.rewards.answers import (
+    SENTENCE_END,
+    declarations,
+    first_sentence,
+    marked_answer,
+    tagged_answer,
+    without_text_commands,
+)
+from fastmm.rewards.comparison import as_text
+from fastmm.rewards.texts import UNSPACED_SCRIPTS, plain_text, plain_typography
+
+OPTION_COLUMNS = ("options", "choices")
+_CONTEXT = 48  # characters on each side of a letter
+
+_WORD = rf"[^\W{UNSPACED_SCRIPTS}\uac00-\ud7af]"  # a letter may touch a script that has no spaces
+_LETTER = re.compile(
+    rf"""(?<!{_WORD})(?<![\\^'∠△°])(?<!\w[-.])(?<![^\WA-Z]/)(?:
+        \((?P<bracketed>[A-Za-z])\)
+      | (?P<capital>[A-Z])(?!{_WORD}|['-]\w|\.[A-Za-z]\.|\ ?[=+^])
+      | (?P<small>[a-z])(?=\.?[^\S\n]*$|[.):,]\ |\ or\ [a-z]\b)
+    )""",
+    re.VERBOSE | re.MULTILINE,
+)
+# After these, "A" is no article and "I" no pronoun.
+_AFTER_A_LETTER = re.compile(
+    r"(?! [a-z])| (?:is|or|and|as|because|since|for|which|with|but|not|given|due|based|here|seems|looks|appears|fits"
+    r"|matches|shows|describes|has|does|best|would be|must be|should be)\b"
+)
+_NAMES_A_THING = re.compile(
+    r"(?:\b(?:angle|point|vertex|triangle|circle|line|side|vitamin|figure|plan|type)s? |\d ?|[点角圆⊙])\Z",
+    re.IGNORECASE,
+)
+_OPTION_WORD = r"(?:option|choice|letter|选项)"
+_LEAD_IN = re.compile(
+    rf"(?:[\W_]|{_OPTION_WORD}|the|most|likely|probably|clearly|definitely|therefore|thus|indeed|I think|I believe)*",
+    re.IGNORECASE,
+)
+_PICKS = re.compile(
+    rf"""(?:\b(?:(?:correct|right|best|closest|final|my|the|likely|appropriate)\ {_OPTION_WORD}(?:\ letter)?
+            (?:\ (?:for|to)\ [^.\n]{{1,24}})?\ ?(?:is|would\ be|should\ be|:)
+          | choose|pick|select|go\ with|(?:corresponds?\ to|matches)\ {_OPTION_WORD})
+        | (?<!不)(?:选择|选(?!项))|正确的?(?:选项)?[是为:])
+        [\W_]{{0,4}}(?:{_OPTION_WORD}\ ?)?\Z""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_IS_RIGHT = re.compile(
+    r"(?:[.):]? [^.\n,]{1,24}?)??[.)]? (?:is|seems) (?:the )?"
+    r"(?:correct|right\b(?! [a-z])|best|answer|right (?:answer|option|one))"
+    r"|(?:选项|项)?是?(?:正确|对的)",
+    re.IGNORECASE,
+)
+_REJECTS = re.compile(
+    r"(?:(?:\bnot|n't|\bneither|\bnor|\bnever|rather than|instead of|rules? out|eliminates?|excludes?|except)"
+    rf"(?: (?:be|choose|pick|select))? "
+    rf"|\b(?:incorrect|wrong) (?:answer|{_OPTION_WORD}) is |不是|不选|排除)(?:{_OPTION_WORD} ?)?\Z",
+    re.IGNORECASE,
+)
+_IS_WRONG = re.compile(
+    r"[.):]? (?:(?:is|are)(?:n't| not| wrong| incorrect| false)|cannot|can't|does(?: not|n't))\b"
+    r"|[.):] [^\n:]{1,24}: (?:no|wrong|incorrect)\b"
+    r"|(?:选项|项)?是?(?:错|不正确|不对)",
+    re.IGNORECASE,
+)
+_BETWEEN_ALTERNATIVES = re.compile(
+    rf"\)?(?: ?[/,、&+] ?|(?:[.:]? [^\s.,]{{1,16}})?,? \(?(?:or|and)(?: maybe| perhaps| possibly)? "
+    rf"|或者?|和| )(?:{_OPTION_WORD} )?",
+    re.IGNORECASE,
+)
+_CONCLUDES = re.compile(r"\b(?:so|therefore|thus|hence|leaves)\b|所以|因此|故", re.IGNORECASE)
 
 
-def letter(text: str) -> str | None:
-    """Return the capital of the option that is declared last, or that opens the text, or that is the only one named.
+@dataclass(frozen=True)
+class _Mention:
+    """A letter that may name an option."""
 
-    A text that hedges between options has none.
-    """
-    text = text.replace("*", "")
-    declared = list(_DECLARED.finditer(text))
-    match = declared[-1] if declared else _LEADING.match(text)
-    if match is not None:
-        return None if _ANOTHER.match(text, match.end()) else "".join(match.groups("")).upper()
-    named = {"".join(groups).upper() for groups in re.findall(rf"{_CAPITAL}|\(([a-z])\)", text)}
-    return named.pop() if len(named) == 1 else None
+    letter: str
+    start: int
+    end: int
+    is_word: bool  # it may be the article "A", or a small letter that is not set off
+
+
+def _options_of(row: Mapping[str, Any]) -> dict[str, str]:
+    """The text of each of the row's options by its letter, without a letter that it begins with."""
+    for column in OPTION_COLUMNS:
+        options: Any = unpacked(row.get(column))
+        if isinstance(options, Mapping):  # ARC's has a list under `text`
+            options = options.get("text") or [text for text in options.values() if text is not None]
+        if options is not None and not isinstance(options, str) and hasattr(options, "__len__") and len(options):
+            lettered = zip(string.ascii_uppercase, options, strict=False)
+            return {letter: re.sub(rf"^\(?{letter}[.):] +", "", as_text(text).strip()) for letter, text in lettered}
+    return {}
+
+
+def of_reference(reference: str, row: Mapping[str, Any]) -> str | None:
+    """Return the option that a reference is, by its letter or its text, or that it declares."""
+    answer, options = marked_answer(reference), _options_of(row)
+    by_text = _with_text(answer, options)
+    letter = re.fullmatch(r"\W*([A-Za-z])\W*", answer)
+    if letter and (letter[1].upper() in options or not options) and not (by_text and letter[1].islower()):
+        return letter[1].upper()
+    return by_text or _Reply(answer, options).declared()
+
+
+def of_reply(reply: str, row: Mapping[str, Any]) -> str | None:
+    """Return the option that a reply declares last or concludes with, or else the only one that it leaves standing."""
+    answer, options = marked_answer(reply), _options_of(row)
+    marked = _Reply(answer, options)
+    letter = marked.picked()
+    if letter is None and not marked.has_letters and answer != tagged_answer(reply):  # the box holds a result
+        return _Reply(tagged_answer(reply), options).declared()
+    return letter
+
+
+def _with_text(text: str, options: Mapping[str, str]) -> str | None:
+    """The option that is this text, or else the only one that is so but for case and punctuation, or in value."""
+    forms = (str.strip, plain_text, _value) if len(text) < _CONTEXT else (str.strip, plain_text)
+    for form in forms if options else ():
+        wanted = form(text)
+        same = {option: letter for letter, option in reversed(options.items()) if wanted and form(option) == wanted}
+        if same:
+            return same.popitem()[1] if len(same) == 1 else None
+    return None
+
+
+def _value(text: str) -> object:
+    """The number of a text such as `70°`, which has no words but a unit."""
+    words = re.findall(r"(?<![\\A-Za-z])[A-Za-z]{3,}", text)
+    return None if words else numbers.of_reference(text)
+
+
+class _Reply:
+    """A text and the letters in it. In its methods, "" is a hedge, which ends the search, and None is no finding."""
+
+    def __init__(self, text: str, options: Mapping[str, str]) -> None:
+        text = plain_typography(unicodedata.normalize("NFKC", without_text_commands(text)))
+        self._text = re.sub(r"[*`$]|\\[()\[\]]|(?<![^\W_])_+|(?<!_)_+(?![\w{])", "", text).strip()
+        self._options = options
+        self._mentions = list(self._find_mentions())
+        self.has_letters = any(not mention.is_word for mention in self._mentions)
+
+    def declared(self) -> str | None:
+        """The option that the text declares, or that it opens with."""
+        letter = self._declaration()
+        return (self._opening() if letter is None else letter) or None
+
+    def picked(self) -> str | None:
+        for find in (self._declaration, self._conclusion, self._opening, self._by_text, self._only_one):
+            if (letter := find()) is not None:
+                return letter or None
+        return None
+
+    def _find_mentions(self) -> Iterator[_Mention]:
+        for match in _LETTER.finditer(self._text):
+            letter = match[match.lastgroup or 0].upper()
+            before = self._text[max(0, match.start() - _CONTEXT) : match.start()]
+            may_be_word = match["capital"] and not _AFTER_A_LETTER.match(self._text, match.end())
+            if (self._options and letter not in self._options) or (letter == "I" and may_be_word):
+                continue
+            if not match["bracketed"] and _NAMES_A_THING.search(before):
+                continue
+            opens_sentence = re.search(r"(?:\A|[.!?:\n\"])[ \-\"]*\Z", before)
+            is_word = match["small"] or (letter == "A" and may_be_word and opens_sentence)
+            yield _Mention(letter, *match.span(), bool(is_word))
+
+    def _declaration(self) -> str | None:
+        """The last of "the answer is B", "I choose B" and "B is correct"."""
+        found: list[tuple[int, str]] = []
+        for rest in declarations(self._text):
+            start = len(self._text) - len(rest)
+            if (letter := self._stated(start, first_sentence(rest))) is not None:
+                found.append((start, letter))
+                break
+        for index, mention in enumerate(self._mentions):
+            is_right = not mention.is_word and self._is_called_right(index)
+            if (is_right or _PICKS.search(self._before(mention))) and not self._is_rejected(mention):
+                found.append((mention.start, self._unless_hedged(index)))
+        return max(found)[1] if found else None
+
+    def _stated(self, start: int, sentence: str) -> str | None:
+        """The option in the sentence that follows "the answer is" at `start`."""
+        end = self._text.index(sentence, start) + len(sentence)
+        inside = [index for index, mention in enumerate(self._mentions) if start <= mention.start < end]
+        first = self._mentions[inside[0]] if inside else None
+        is_leading = first is not None and _LEAD_IN.fullmatch(self._text[start : first.start][:_CONTEXT])
+        if first and is_leading and not first.is_word and not self._is_rejected(first):
+            return self._unless_hedged(inside[0])
+        letter = _with_text(sentence, self._options) or self._standing(inside)
+        if letter is None and first and is_leading and not self._is_rejected(first):
+            return self._unless_hedged(inside[0])
+        return letter
+
+    def _conclusion(self) -> str | None:
+        """The option of a last sentence that begins with "so", or that is nothing else."""
+        ends = [end.end() for end in SENTENCE_END.finditer(self._text) if not self._ends_a_label(end.start())]
+        start = ends[-1] if ends else 0
+        inside = [index for index, mention in enumerate(self._mentions) if mention.start >= start]
+        if re.fullmatch(r"\W*[A-Z]\W*", self._text[start:]):
+            is_list = len(self._mentions) > 1 and not re.search(r"[^\W\d]{2}", self._text)
+            return self._standing(range(len(self._mentions)) if is_list else inside)
+        conclusions = list(_CONCLUDES.finditer(self._text, start))
+        if not conclusions:
+            return None
+        return self._standing([index for index in inside if self._mentions[index].start >= conclusions[-1].end()])
+
+    def _opening(self) -> str | None:
+        """The option of "B. a cat", unless that is the first entry of a list of the options."""
+        if not self._mentions:
+            return None
+        first, *others = self._mentions
+        is_set_off = self._text[first.end - 1] == ")" or re.match(r"[.):\],]|\s*(?:\n|\Z|- )", self._text[first.end :])
+        if not is_set_off or not re.fullmatch(rf"\W*(?i:{_OPTION_WORD} ?)?", self._text[: first.start]):
+            return None
+        is_alone = re.match(r"[.)]?[^\S\n]*\n", self._text[first.end :])
+        listed = [other.letter for other in others if self._is_label(other)]
+        if self._is_rejected(first) or not (is_alone or not listed or first.letter in listed):
+            return None
+        return self._unless_hedged(0)
+
+    def _by_text(self) -> str | None:
+        """The option whose text is the reply, or opens it as in "Yes, ...", or ends it as in "... is a cat"."""
+        ending = re.split(r"\b(?:is|are|be)\b:?|[=是为]", self._text[-4 * _CONTEXT :])[-1]
+        opening = re.split(r"[,.] |\n", self._text, maxsplit=1)[0]
+        return next(filter(None, (_with_text(text, self._options) for text in (self._text, opening, ending))), None)
+
+    def _only_one(self) -> str | None:
+        return self._standing(range(len(self._mentions)))
+
+    def _standing(self, indices: Sequence[int]) -> str | None:
+        """The one option among these mentions that is not rejected."""
+        mentions = [self._mentions[index] for index in indices if not self._mentions[index].is_word]
+        rejected = {mention.letter for mention in mentions if self._is_rejected(mention)}
+        standing = {mention.letter for mention in mentions} - rejected
+        if len(standing) == 1:
+            return standing.pop()
+        return "" if standing else None
+
+    def _unless_hedged(self, index: int) -> str:
+        mention = self._mentions[index]
+        for other in self._mentions[max(0, index - 1) : index + 2]:
+            first, second = (other, mention) if other.start < mention.start else (mention, other)
+            gap = self._text[first.end : second.start][:_CONTEXT]
+            is_option_text = _with_text(other.letter, self._options) == mention.letter  # as in "(B) C"
+            if other.letter == mention.letter or is_option_text or not _BETWEEN_ALTERNATIVES.fullmatch(gap):
+                continue
+            if not self._is_rejected(other) and not (other.is_word and other.letter == "A"):
+                return ""
+        return mention.letter
+
+    def _is_called_right(self, index: int) -> bool:
+        mention = self._mentions[index]
+        verdict = _IS_RIGHT.match(self._text, mention.end)
+        following = self._mentions[index + 1 : index + 2]
+        return verdict is not None and all(other.start >= verdict.end() for other in following)
+
+    def _is_rejected(self, mention: _Mention) -> bool:
+        return bool(_REJECTS.search(self._before(mention)) or _IS_WRONG.match(self._text, mention.end))
+
+    def _is_label(self, mention: _Mention) -> bool:
+        """Whether the letter heads an entry of a list of options."""
+        return not mention.is_word and bool(
+            re.match(r"(?:\w[.):]|\)) \S", self._text[mention.end - 1 : mention.end + 3])
+        )
+
+    def _ends_a_label(self, position: int) -> bool:
+        """Whether the full stop at `position` is that of "B. a cat"."""
+        return bool(re.fullmatch(r"\W[A-Z]\. ", self._text[max(0, position - 2) : position + 2]))
+
+    def _before(self, mention: _Mention) -> str:
+        return self._text[max(0, mention.start - _CONTEXT) : mention.start]

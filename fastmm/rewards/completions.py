@@ -1,18 +1,22 @@
 """A completion as a reward function gets it: TRL's string or messages, which also carry what TRL's form leaves out."""
 
+from __future__ import annotations
+
 import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
-
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from typing import TYPE_CHECKING, Any
 
 from fastmm.media.sizes import Size
 from fastmm.prompts.box_coordinates import BoxCoordinates
-from fastmm.prompts.prompt import Prompt
-from fastmm.stack import Processor, tokenizer_of
+
+if TYPE_CHECKING:  # the rewards are imported without transformers' models
+    from transformers import PretrainedConfig, PreTrainedTokenizerBase
+
+    from fastmm.prompts.prompt import Prompt
+    from fastmm.stack import Processor
 
 OPEN, CLOSE = "<think>", "</think>"
 _THINKING_TOKENS = {OPEN: OPEN, CLOSE: CLOSE, "[THINK]": OPEN, "[/THINK]": CLOSE}  # some tokenizers call them special
@@ -54,6 +58,8 @@ class CompletionReader:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
+        from fastmm.stack import tokenizer_of
+
         return tokenizer_of(self.processor)
 
     def from_text(self, text: str, ids: Sequence[int], prompt: Prompt, row: Mapping[str, Any]) -> Any:

@@ -5,31 +5,67 @@ import re
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
+from fastmm.rewards.answers import declarations, tagged_answer
+
 Leaves = frozenset[Hashable]  # each is a path and its value
 
 _FENCE = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
-_OPENINGS_TRIED = 16
+_CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*\]|\[ ?\]|\{\}")
+_OPENINGS_TRIED = 256
 
 
-def parse(text: str) -> Leaves | None:
-    """Return the leaves of the object or list in the last code fence, or else of the first one in the text."""
-    text = (_FENCE.findall(text) or [text])[-1]
-    reached = 0
-    for opening in islice(re.finditer(r"[{\[]", text), _OPENINGS_TRIED):
-        if opening.start() < reached:  # a part of JSON that is broken is not the answer
-            continue
-        try:
-            return frozenset(_leaves(json.JSONDecoder().raw_decode(text, opening.start())[0], ()))
-        except json.JSONDecodeError as error:
-            reached = error.pos
-        except (ValueError, RecursionError):
-            return None
+def of_reply(reply: str) -> Leaves | None:
+    """Return the leaves of the last object or list, within the last code fence that has one if any does.
+
+    A bracket such as `[1]` counts only where there is nothing else, or where it is declared to be the answer.
+    """
+    text = tagged_answer(reply)
+    for passage in [*_FENCE.findall(text)[::-1][:8], text]:
+        values = list(_values_in(passage))
+        declared = next(declarations(passage), "").strip("*_. \n")
+        whole = [value for value in values if not _CITATION.fullmatch(value[0]) or value[0] == declared]
+        if values:
+            return (whole or values)[-1][1]
     return None
+
+
+def of_reference(reference: str) -> Leaves | None:
+    """Return the leaves of a reference that holds one object or list, and nothing else that looks like JSON."""
+    text = tagged_answer(reference)
+    text = (_FENCE.findall(text) or [text])[-1]
+    values = list(_values_in(text))
+    if len(values) != 1 or re.search(r"[{\[\]]", text.replace(values[0][0], "").replace("\\boxed{", "")):
+        return None
+    return values[0][1]
 
 
 def f1(found: Leaves, right: Leaves) -> float:
     """Return the harmonic mean of precision and recall."""
     return 2 * len(found & right) / (len(found) + len(right)) if found or right else 1.0
+
+
+def _values_in(text: str) -> Iterator[tuple[str, Leaves]]:
+    """Each outermost object or list, as its text and its leaves."""
+    reached = 0
+    openings = (opening.start() for opening in re.finditer(r"[{\[]", text) if opening.start() >= reached)
+    for start in islice(openings, _OPENINGS_TRIED):
+        try:
+            value, reached = json.JSONDecoder(strict=False).raw_decode(text, start)
+            yield text[start:reached], frozenset(_leaves(value, ()))
+        except json.JSONDecodeError as error:  # a part of JSON that is broken is not the answer
+            reached = _closing(text, start) if '"' in text[start : error.pos] else error.pos
+        except (ValueError, RecursionError):
+            return
+
+
+def _closing(text: str, start: int) -> int:
+    """The end of the bracket that opens at `start`, or of the text."""
+    depth = 0
+    for bracket in re.compile(r"[{}\[\]]").finditer(text, start):
+        depth += 1 if bracket[0] in "{[" else -1
+        if depth == 0:
+            return bracket.end()
+    return len(text)
 
 
 def _leaves(value: object, path: tuple[str | int, ...]) -> Iterator[Hashable]:

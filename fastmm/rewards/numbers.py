@@ -1,90 +1,168 @@
-"""Reading the last number of a text, in digits or in English words."""
+"""Which of a text's quantities is its answer, and whether two numbers agree."""
 
 import re
-import unicodedata
-from dataclasses import dataclass
+from collections.abc import Sequence
 from fractions import Fraction
 
-from num2words import num2words
+from fastmm.rewards.answers import SENTENCE_END, declarations, first_sentence, marked_answer
+from fastmm.rewards.expressions import DIGITS_KEPT
+from fastmm.rewards.quantities import Number, Quantity, quantities_in, respelled
 
-_SMALL = {num2words(value): value for value in (*range(20), *range(20, 100, 10))}
-_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
-_UNITS, _TENS = ("|".join(num2words(value) for value in values) for values in (range(1, 10), range(20, 100, 10)))
-_BELOW_100 = rf"(?:(?:{_TENS})[ -](?:{_UNITS})|{'|'.join(_SMALL)})\b"
-_SCALE = rf"(?:{'|'.join(_SCALES)})\b"
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-_NUMBER = re.compile(
-    rf"""
-    (?P<minus>(?<![\w)])-\$?|\b(?:minus|negative)\ )?  # a hyphen after a word or a number is no sign
-    (?:
-        (?<![a-z\d])(?!(?<=[\w.])\.)(?P<digits>(?:{_DIGITS})(?:e[-+]?\d{{1,3}}(?!\d))?)
-        (?:\ ?/\ ?(?P<divisor>[1-9]\d*))?(?P<scales>(?:\ {_SCALE})*)
-      | \b(?P<words>{_BELOW_100}
-            (?:\ {_SCALE}(?:(?:\ and)?\ {_BELOW_100})?)*)
-    )
-    (?P<percent>\ ?(?:%|percent\b))?
-    """,
-    re.VERBOSE,
+_ROUNDING_ERROR = Fraction(1, 10**13)  # of a float, or of an expression's value
+_APPROXIMATION = 0.01  # within which both sides of ≈ count
+_CONTEXT = 40  # characters on each side of a quantity
+
+_ABOUT = r"(?:(?:about|approximately|approx\.|around|roughly|exactly|simply|just|equal to|clearly|therefore|[约約]) ?)*"
+_LEAD_IN = re.compile(rf"[\W_]*{_ABOUT}(?:[\w\\{{}}∠ ]{{1,12}}[=≈])?[\W_]*", re.IGNORECASE)
+# A quantity that is rejected, is a bound, or numbers something else is no answer.
+_ASIDE_BEFORE = re.compile(
+    r"(?:(?:\b(?:not|never|than|below|above|nor|instead of|out of|at least|at most|step|figure|fig\.|table|image|angle)"
+    rf"|n't|not (?:be|equal to)|n't be)\ |不是|不等于|[图第∠]|\\angle ){_ABOUT}\Z",
+    re.IGNORECASE,
 )
-_PRONOUN = re.compile(r"\b(?:this|that|the|each|every|which|any|no|other|first|second|last) one\b")
-# A spreadsheet's 1234,5 and 1 234, its (3) and 3- for -3, and its #DIV/0!, of which `last` would read only a piece.
-_MISLEADING = re.compile(
-    r"\d(?:,(?!\d{3}(?!\d))\d+|[ '\u2019]\d{3}(?:[.,]\d+)?)\D*$|^(?:\([\d.,]+\)|[\d.,]+-|#[a-z]\S*)$"
+_ASIDE_AFTER = re.compile(
+    r"[ -]?(?:decimal|significant|sig\b|d\.p|位小数|is (?:wrong|incorrect|not)\b|or (?:more|less|fewer)\b)",
+    re.IGNORECASE,
+)
+_UNIT = r"(?: ?[^\W\d]{1,12}(?:/[^\W\d]{1,4})?)?"
+_DOUBT = r"(?:(?:maybe|perhaps|possibly|probably|even|about|it is|it's|it could be) )*"
+# What stands between two quantities that are alternatives, the ends of a range, or parts of one measure.
+_JOINED = re.compile(
+    rf"{_UNIT},? ?\(?(?:\b(?:or|to|and|vs\.?|and/or)\b ?{_DOUBT}|(?<=, )(?=[mp]){_DOUBT}"
+    r"|[-—/、或至到和] ?|或者)(?:[a-z] ?= ?)?"
+    r"|(?: ?(?:h|hrs?|hours?|min|minutes?|ft|feet|foot|lbs?|pounds?|dollars?|years?|['\":x\\]|小时|分))? ?",
+    re.IGNORECASE,
+)
+_EQUALS = re.compile(rf"{_UNIT} ?[=≈] ?")
+_CONCLUSION = re.compile(r"(?:=|≈|\b(?:so|therefore|thus|hence|then|total)\b|所以|因此)[^\d]*\Z", re.IGNORECASE)
+_MONTH = r"(?:(?:jan|feb)(?:r?uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|(?:sep|oct|nov|dec)(?:\w*ber)?)"
+# A spreadsheet's 1 234, its (3) and 3 CR for -3, its #DIV/0! and its dates, which only their author can tell apart.
+_UNCLEAR = re.compile(
+    rf"\d \d{{3}}(?!\d| ?/)|^\(? ?\([\d., ]+\)[^\d]*$|\d ?[CD]R$|^#[a-z]|\d!|\d ?[ap]\.?m\b"
+    rf"|\b{_MONTH}\b[-. ]{{0,3}}\d|\d(?:st|nd|rd|th)?[-. ]{{0,3}}{_MONTH}\b",
+    re.IGNORECASE,
 )
 
 
-@dataclass(frozen=True)
-class Number:
-    """An exact value, as it was written."""
+def of_reply(reply: str) -> list[Number]:
+    """Return the number that a reply declares, or else its last. Of `1/3 ≈ 0.33` there are two, and of a hedge none."""
+    answer = marked_answer(re.sub(r"(?<=\d)!(?=[}$])", r"\\factorial", reply))  # elsewhere, `5!` exclaims
+    for passage in [*map(first_sentence, declarations(answer)), *_set_off(answer)]:
+        if (numbers := _Passage(passage).declared()) is not None:
+            return numbers
+    return _Passage(answer).last()
 
-    value: Fraction
-    is_percent: bool
-    is_clear: bool  # enough to be a reference
 
-
-def last(text: str) -> Number | None:
-    """Return the last number, or None if there is none."""
-    text = _plain(text)
-    matches = list(_NUMBER.finditer(text))
-    if not matches:
+def of_reference(reference: str) -> Number | None:
+    """Return a reference's only number, or the one that it declares or concludes with, if that is beyond doubt."""
+    answer = marked_answer(reference)
+    passage = _Passage(first_sentence(next(declarations(answer), "")) or answer)
+    quantities = passage.quantities
+    if not quantities or passage.is_aside(len(quantities) - 1) or _UNCLEAR.search(passage.text):
         return None
-    match = matches[-1]
-    try:
-        if match["words"]:
-            value = Fraction(_from_words(match["words"]))
-        else:
-            value = Fraction(match["digits"].replace(",", "")) / int(match["divisor"] or 1)
-            for scale in match["scales"].split():
-                value *= _SCALES[scale]
-    except ValueError:  # more digits than Python converts
+    if len(quantities) > 1 and not _CONCLUSION.search(passage.text, quantities[-2].end, quantities[-1].start):
         return None
-    return Number(-value if match["minus"] else value, bool(match["percent"]), not _MISLEADING.search(text))
+    return next(iter(passage.numbers_at(len(quantities) - 1)), None)
 
 
-def agree(found: Number, right: Number, tolerance: float) -> bool:
+def agree(found: Number, right: Number, tolerance: float = 0.0) -> bool:
     """Where only one of the two has a per cent sign, 50% agrees with both 50 and 0.5."""
     readings = [found.value]
     if found.is_percent != right.is_percent:
         readings.append(found.value / 100 if found.is_percent else found.value * 100)
-    return any(abs(value - right.value) <= Fraction(str(tolerance)) * abs(right.value) for value in readings)
+    are_whole = found.value.denominator == right.value.denominator == 1 and abs(right.value) < 10**DIGITS_KEPT
+    allowed = max(Fraction(str(tolerance)), 0 if are_whole else _ROUNDING_ERROR) * abs(right.value)
+    return any(abs(value - right.value) <= allowed for value in readings)
 
 
-def _plain(text: str) -> str:
-    """Undo typography and LaTeX, and drop what looks like a number and is none."""
-    text = re.sub(r"[\N{SUPERSCRIPT TWO}\N{SUPERSCRIPT THREE}]|(?<=[a-z}])\^\{?\d\}?", "", text.lower())  # as in cm^2
-    text = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-").replace("\N{FRACTION SLASH}", "/")
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
-    text = text.replace("{,}", ",").replace("\\%", "%").replace("\\$", "$")
-    return _PRONOUN.sub("", text)
+def _set_off(answer: str) -> list[str]:
+    """A number that is alone on the first line, before an explanation, or that is the only one in bold."""
+    first, *rest = answer.split("\n", 1)
+    bold = {text for text in re.findall(r"\*\*([^*\n]{1,40})\*\*(?!:)", answer) if re.search(r"\d", text)}
+    passages = [first] if rest and re.match(r"\s*[^\W\d]", rest[0].lstrip("*#\n(")) else []
+    passages += bold if len(bold) == 1 else []
+    return [text for text in passages if _Passage(text).is_one_quantity()]
 
 
-def _from_words(words: str) -> int:
-    total = group = 0
-    for word in re.findall(r"\w+", words):
-        if word == "hundred":
-            group *= 100
-        elif word in _SCALES:
-            total, group = total + group * _SCALES[word], 0
-        else:
-            group += _SMALL.get(word, 0)  # or it is "and"
-    return total + group
+class _Passage:
+    """A text and its quantities."""
+
+    def __init__(self, text: str) -> None:
+        self.text = respelled(text)
+        self.quantities: Sequence[Quantity] = quantities_in(self.text)
+
+    def is_one_quantity(self) -> bool:
+        if len(self.quantities) != 1:
+            return False
+        (quantity,) = self.quantities
+        return not self.text[: quantity.start].strip() and bool(re.fullmatch(rf"{_UNIT}\.?", self.text[quantity.end :]))
+
+    def declared(self) -> list[Number] | None:
+        """The quantity that opens the text, or the result of the sum that it opens, or else the last. None if none."""
+        if not self.quantities:
+            return None
+        if not _LEAD_IN.fullmatch(self.text[: self.quantities[0].start][:80]) or self.is_aside(0):
+            return self.last()
+        index = 0
+        while index + 1 < len(self.quantities) and self._goes_on(index):
+            index += 1
+        return self.numbers_at(index)
+
+    def last(self) -> list[Number]:
+        """The last quantity that is no aside. One in brackets is a remark on another of its sentence."""
+        index = self._previous(len(self.quantities))
+        if index is None:
+            return []
+        while self._is_in_brackets(index) and (earlier := self._previous(index)) is not None:
+            if SENTENCE_END.search(self.text, self.quantities[earlier].end, self.quantities[index].start):
+                break
+            index = earlier
+        return self.numbers_at(index)
+
+    def numbers_at(self, index: int) -> list[Number]:
+        """The value of a quantity, unless a neighbour makes it one of several. Then what it approximates."""
+        number = self.quantities[index].number
+        if number is None:
+            return []
+        for first, other in ((index - 1, index - 1), (index, index + 1)):
+            if 0 <= other < len(self.quantities) and self._are_joined(first):
+                neighbour = self.quantities[other].number
+                if neighbour is None or not agree(neighbour, number, _APPROXIMATION / 100) or self._gap(first) == ", ":
+                    return []
+        exact = self.quantities[index - 1].number if index and self._gap(index - 1).strip() == "≈" else None
+        return [exact, number] if exact and agree(number, exact, _APPROXIMATION) else [number]
+
+    def is_aside(self, index: int) -> bool:
+        quantity = self.quantities[index]
+        before = self.text[max(0, quantity.start - _CONTEXT) : quantity.start]
+        return bool(_ASIDE_BEFORE.search(before) or _ASIDE_AFTER.match(self.text, quantity.end))
+
+    def _previous(self, index: int) -> int | None:
+        return next((earlier for earlier in reversed(range(index)) if not self.is_aside(earlier)), None)
+
+    def _gap(self, index: int) -> str:
+        """The text between a quantity and the next."""
+        return self.text[self.quantities[index].end : self.quantities[index + 1].start]
+
+    def _goes_on(self, index: int) -> bool:
+        """Whether the next quantity is a further term or side of the same equation."""
+        following = self.text[self.quantities[index + 1].start :][:8]
+        is_term = re.match(r"[-+*/]|\\times|\\cdot|\\div", following) and re.fullmatch(f"{_UNIT} ?", self._gap(index))
+        return bool(is_term or _EQUALS.fullmatch(self._gap(index)))
+
+    def _are_joined(self, index: int) -> bool:
+        """Whether a quantity and the next belong together. A comma may open a clause, as in `In 2019, 5 came`."""
+        gap, following = self._gap(index), self.quantities[index + 1]
+        if gap in (", ", "; "):
+            return not re.match(r" ?[^\W\d]{3}| is| of| [=≈]", self.text[following.end :][:8]) or (
+                index > 0 and self._gap(index - 1) == gap
+            )
+        if self._is_in_brackets(index + 1) and "or" not in gap:
+            return False
+        return len(gap) < _CONTEXT and bool(_JOINED.fullmatch(gap))
+
+    def _is_in_brackets(self, index: int) -> bool:
+        start = self.quantities[index].start
+        before = self.text[max(0, start - 2 * _CONTEXT) : start + 1]
+        is_open = before.rfind("(") > before.rfind(")") or before.rfind("[") > before.rfind("]")
+        return is_open and not re.search(r"[=≈] ?.\Z", before.rpartition("(")[0] + "(")
