@@ -1,6 +1,7 @@
 """`fastmm eval`: a model's rewards on a data file."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -14,7 +15,8 @@ _LOADING = {name: get_args(hint)[0] for name, hint in get_type_hints(Loading).it
 _GENERATING = {
     **dict.fromkeys(("n", "max_new_tokens", "top_k", "seed", "video_max_frames", "video_max_pixels"), int),
     **dict.fromkeys(("temperature", "top_p", "video_fps"), float),
-    "use_audio_in_video": bool,
+    **dict.fromkeys(("use_audio_in_video", "use_vision"), bool),
+    "max_prompt_length": int,
 }
 
 
@@ -23,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", required=True, metavar="FILE", help="a JSONL, JSON, Parquet or CSV file")
     parser.add_argument("--reward", required=True, nargs="+", action="extend", metavar="NAME", help=rewards.HELP)
     parser.add_argument("--output", metavar="FILE", help="write each row's replies to a .html or .jsonl file")
-    settings = parser.add_argument_group("settings, as in from_pretrained and fastmm.generate")
+    settings = parser.add_argument_group("settings, as in from_pretrained and fastmm.generate. By default, as trained")
+    settings.add_argument("--chat_template_kwargs", "--chat-template-kwargs", type=_json_object, metavar="JSON")
     settings.add_argument("--stop", nargs="+", metavar="TEXT")
     for name, kind in {**_LOADING, **_GENERATING}.items():
         spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
@@ -37,18 +40,30 @@ def run(model: str, data: str, reward: list[str], output: str | None = None, **s
     from fastmm import FastModel
     from fastmm.inference.evaluation import checked_output, evaluate
     from fastmm.inference.generation import check_sampling
+    from fastmm.models.checkpoint import Location
+    from fastmm.models.precision import stored_precision
+    from fastmm.models.stored_inputs import stored_inputs
 
     loading = {name: settings.pop(name) for name in _LOADING if name in settings}
     check_sampling(**settings)
     if output is not None and checked_output(output).resolve() == Path(data).expanduser().resolve():
         raise ValueError(f"--output {output} is the data file, which would be lost. Choose another name.")
     reward_funcs = list(map(rewards.reward_named, reward))
-    rows = checked_rows(data, reward_funcs)
-    result = evaluate(*FastModel.from_pretrained(model_in(model), **loading), rows, reward_funcs, **settings)
+    name = model_in(model)
+    trained = stored_inputs(Location(name, {"revision": loading.get("revision")}))
+    if trained.max_completion_length:
+        settings.setdefault("max_new_tokens", trained.max_completion_length)
+    rows = checked_rows(data, reward_funcs, raw_prompts=trained.raw_prompts)
+    policy, processor = FastModel.from_pretrained(name, **stored_precision(name, loading))
+    result = evaluate(policy, processor, rows, reward_funcs, **settings)
     print(result)
     if output is not None:
         result.save(output)
     return 0
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    return {**json.loads(text)}
 
 
 def _truth(word: str) -> bool:

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from numbers import Number
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from bs4 import UnicodeDammit
@@ -15,14 +17,17 @@ from fastmm.data.layouts import PROMPT_KEYS
 from fastmm.errors import RowError
 from fastmm.notices import warn_once
 from fastmm.prompts.literals import unpacked
-from fastmm.prompts.parts import normal_key
+from fastmm.prompts.parts import is_given, normal_key
 
 _RECORD_KEYS = ("reward_model", "extra_info")  # verl's columns of dicts
 _TURN_KEYS = ("role", "from")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines: a spreadsheet may put a title above the header
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # `str.splitlines` also breaks at characters that a cell may hold
-_TOTAL = re.compile(r"\s*(grand )?(total|sum)\W*", re.IGNORECASE)
+_TOTAL = re.compile(
+    r"\W*((grand |sub-?)?total(s|e|en)?|sum(me|a)?|average|gesamt\w*|合计|总计|合計|итого)(\W+\d+)?\W*", re.IGNORECASE
+)
+_AMOUNT = re.compile(r"[\W\d]*|[A-Z]{2,3}\W*\d[\W\d]*|=.*")  # or a formula
 _ONE_OBJECT = re.compile(r"\s*\{.*\}\s*")
 
 
@@ -40,12 +45,33 @@ def read_records(path: Path) -> list[Record]:
     if path.suffix.lower() not in parsers:
         raise RowError(f"{path} is of no known format. Use {', '.join(parsers)} or .parquet.")
     lines = _LINE.findall(read_text(path))
-    return list(parsers[path.suffix.lower()](lines, path))
+    records = list(parsers[path.suffix.lower()](lines, path))
+    return without_totals(records, str(path)) if path.suffix.lower() in (".csv", ".tsv") else records
+
+
+def without_totals(records: list[Record], name: str) -> list[Record]:
+    """Return a spreadsheet's rows without the lines of totals that end it."""
+    while len(records) > 1 and _is_total(records[-1].fields):
+        total = records.pop()
+        place = f"line {total.line}" if total.line else "its last row"
+        warn_once(f"{name}, {place} is taken for a line of totals, and is left out.")
+    return records
+
+
+def _is_total(fields: Any) -> bool:
+    """Such a line has a label such as "Total", and otherwise only numbers. So it has no question, and no medium."""
+    texts = [cell for cell in fields.values() if is_given(cell) and not _is_number(cell)]
+    return len(texts) == 1 and isinstance(texts[0], str) and _TOTAL.fullmatch(texts[0]) is not None
+
+
+def _is_number(cell: object) -> bool:
+    return isinstance(cell, Number) or (isinstance(cell, str) and _AMOUNT.fullmatch(cell) is not None)
 
 
 def frame_records(frame: pd.DataFrame) -> list[dict[str, object]]:
-    """Return the rows of a data frame, with None in its empty cells."""
-    frame = frame.astype(object)
+    """Return the rows of a data frame, with None in its empty cells and each 32-bit float as its decimal."""
+    narrow = [name for name, dtype in frame.dtypes.items() if str(dtype).lower() == "float32"]
+    frame = frame.astype(dict.fromkeys(narrow, "string")).astype(dict.fromkeys(narrow, "Float64")).astype(object)
     return frame.where(frame.notna(), None).to_dict("records")
 
 
@@ -142,8 +168,6 @@ def _csv(lines: Sequence[str], path: Path) -> Iterator[Record]:
         line = above + reader.line_num + 1
         for cells in reader:
             if "".join(cells).strip() and cells != header:
-                if _TOTAL.fullmatch(cells[0]):
-                    warn_once(f"{path}, line {line} is read as a row. If it is a spreadsheet's total, remove it.")
                 yield Record(_csv_fields(header, cells, f"{path}, line {line}", delimiter), line)
             line = above + reader.line_num + 1
     except csv.Error as error:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from fastmm.data.choices import take_options, with_options
 from fastmm.errors import RowError
 from fastmm.media.sources import Source, is_path
 from fastmm.modalities import MEDIA
 from fastmm.prompts.columns import MEDIA_KEYS, other_columns
 from fastmm.prompts.grounding import Grounding
 from fastmm.prompts.literals import stored_turns, unpacked, with_stored_parts
-from fastmm.prompts.messages import Conversation, Message, Row
+from fastmm.prompts.messages import Conversation, Message, Row, is_rendered
 from fastmm.prompts.parts import Part, is_given, normal_key, source_keys, without_none
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
+TRAINED_TURNS = "trained_turns"  # of a whole chat: the places in `prompt` of the earlier turns that are answers too
 
 _PATH_KEYS = {key for kind in MEDIA for key in source_keys(kind)} - {"data", "base64"}
 _ROLES = {
@@ -35,18 +36,17 @@ _ROLES = {
     "tool": "tool",
     "observation": "tool",
 }
-_RENDERED = re.compile(r"<\|\w+\|>|<start_of_turn>|\[INST\]|\bUSER: ")  # marks that a chat template leaves
 
 
-def to_row(record: object, folder: Path | None, with_media: bool) -> Row:
+def to_row(record: object, folder: Path | None, raw_prompts: bool) -> Row:
     """Convert one record. Relative paths start at `folder`.
 
-    If the data have media, a bare string `prompt` becomes a user turn, so that the media have a place.
+    A string `prompt` becomes a user turn, unless it is rendered already or `raw_prompts` says to keep it.
     """
     if not isinstance(record, Mapping):
         raise RowError(f"It is {record!r:.60}, and not a record of named fields.")
     row = _with_normal_keys(record)
-    prompt, response = _pop_prompt(row, with_media)
+    prompt, response = _pop_prompt(row, raw_prompts)
     _prepare_media(row, folder)
     if folder is not None and not isinstance(prompt, str):
         prompt = [_resolved_turn(turn, folder) for turn in prompt]
@@ -57,6 +57,9 @@ def to_row(record: object, folder: Path | None, with_media: bool) -> Row:
         if isinstance(row.get(key), str):
             row[key] = grounding.branch().fill(row[key])
     _set_answer(row, grounding.fill(response))
+    options = take_options(row, list(record))
+    if options and not isinstance(prompt, str):
+        prompt = with_options(prompt, options)
     return {"prompt": prompt, **row}
 
 
@@ -99,7 +102,7 @@ def as_message(turn: object) -> Message:
     return with_stored_parts({"role": _ROLES[normal_key(role)], "content": content, **fields})
 
 
-def _pop_prompt(row: Row, with_media: bool) -> tuple[Conversation | str, object]:
+def _pop_prompt(row: Row, raw_prompts: bool) -> tuple[Conversation | str, object]:
     """Take the prompt out of `row`. Return it, and the response to it if the row has one."""
     key = _prompt_key(row)
     source = row.pop(key)
@@ -108,15 +111,16 @@ def _pop_prompt(row: Row, with_media: bool) -> tuple[Conversation | str, object]
 
     if isinstance(source, str):
         source = stored_turns(source) or source
+    is_whole_chat = response is not None and key != "prompt"
     if isinstance(source, (list, tuple, Mapping, np.ndarray)):
         messages = as_messages(source)
         if messages and messages[-1]["role"] == "assistant":
-            response = _text_of(messages.pop()["content"])
+            response, is_whole_chat = _text_of(messages.pop()["content"]), True
         if not messages:
             raise RowError(f"`{key}` has no turn before the answer. Add the user's turn.")
     else:
         text = str(source)
-        if key == "prompt" and not system and (not with_media or _RENDERED.search(text)):
+        if key == "prompt" and not system and (raw_prompts or is_rendered(text)):
             return text, response
         if key == "instruction" and is_given(row.get("input")):
             text = f"{text}\n{row['input']}"
@@ -124,7 +128,15 @@ def _pop_prompt(row: Row, with_media: bool) -> tuple[Conversation | str, object]
 
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
+    answers = [place for place, turn in enumerate(messages) if turn["role"] == "assistant" and _has_loss(turn)]
+    if is_whole_chat and answers:
+        row[TRAINED_TURNS] = answers
     return messages, response
+
+
+def _has_loss(turn: Message) -> bool:
+    """ms-swift leaves a turn out of training with `loss`, and OpenAI with `weight`."""
+    return bool(turn.get("loss", True) and turn.get("weight", True))
 
 
 def _prompt_key(row: Row) -> str:
@@ -143,7 +155,7 @@ def _set_answer(row: Row, response: object) -> None:
     reward_model = unpacked(row.get("reward_model"))  # verl
     if isinstance(reward_model, Mapping):
         ground_truth = _with_normal_keys(reward_model).get("ground_truth")
-    for answer in (row.get("answer"), ground_truth, response, row.get("solution")):
+    for answer in (row.get("answer"), ground_truth, response, _plain(row.get("answers")), row.get("solution")):
         if answer is not None:
             break
     else:
@@ -152,7 +164,7 @@ def _set_answer(row: Row, response: object) -> None:
         row.setdefault("response", response)
     row["answer"] = answer
     if row.get("solution") is None:
-        row["solution"] = answer
+        row["solution"] = str(answer) if type(answer) in (int, float) else answer  # TRL's rewards read only text
 
 
 def _prepare_media(row: Row, folder: Path | None) -> None:
@@ -164,7 +176,7 @@ def _prepare_media(row: Row, folder: Path | None) -> None:
             continue
         for column in other_columns({key: value}):
             found = replace(column, cell=_resolved(column.cell, folder))
-            if found.can_be_shown:
+            if found.can_be_shown and (found.is_found or found.is_named_for_its_kind):
                 row[key] = found.cell
 
 

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
 from datasets import Audio, Dataset, Image, IterableDataset, Value, Video
 
-from fastmm.data.features import without_decoding
-from fastmm.data.files import Record, frame_records, read_records
+from fastmm.data.features import narrow_float_columns, with_decimals, without_decoding
+from fastmm.data.files import Record, frame_records, read_records, without_totals
 from fastmm.data.layouts import PROMPT_KEYS, has_media, to_row
 from fastmm.data.storage import store
 from fastmm.errors import RowError
@@ -24,25 +24,29 @@ def load_data(
     source: str | os.PathLike[str] | Dataset | IterableDataset | pd.DataFrame | Iterable[Mapping[str, object]],
     *,
     verify: bool = True,
+    raw_prompts: bool = False,
 ) -> Dataset | IterableDataset | list[Row]:
     """Return rows for `GRPOTrainer` from a JSONL, JSON, Parquet or CSV file, a `Dataset`, a data frame or a list.
 
     A list or a data frame gives a list, and an `IterableDataset` another. The rest give a `Dataset`, which is kept on
     disk. No medium is decoded. With `verify`, a row whose tags or placeholders do not match its media is an error now,
-    and not when training reaches it.
+    and not when training reaches it. A plain string `prompt` becomes a user's turn; with `raw_prompts`, data without
+    media keep it as a string, which gets no chat template.
     """
+    converter = _Converter(None, verify, raw_prompts)
     if isinstance(source, (str, os.PathLike)):
-        return _from_file(Path(source).expanduser().absolute(), verify)
+        return _from_file(Path(source).expanduser().absolute(), converter)
     if isinstance(source, Dataset):
-        return _from_dataset(source, None, verify)
+        return _from_dataset(source, converter)
     if isinstance(source, IterableDataset):
-        return _from_stream(source, verify)
+        return _from_stream(source, converter)
     if isinstance(source, Mapping):
         raise TypeError(f"load_data takes one split, and was given {list(source)}. Choose one, as in dataset['train'].")
     if isinstance(source, pd.DataFrame):
-        source = frame_records(source)
-    records = list(map(Record, source))
-    return list(_Converter.of(records, None, verify).rows(records))
+        records = without_totals(list(map(Record, frame_records(source))), "The data frame")
+    else:
+        records = list(map(Record, source))
+    return list(converter.suited_to(records).rows(records))
 
 
 @dataclass(frozen=True)
@@ -50,22 +54,26 @@ class _Converter:
     """Converts the records of one source to rows, and says in each error which record is at fault."""
 
     path: Path | None
-    with_media: bool
     verify: bool
+    raw_prompts: bool
 
-    @classmethod
-    def of(cls, records: Iterable[Record], path: Path | None, verify: bool) -> "_Converter":
-        folder = path.parent if path else None
-        return cls(path, any(has_media(record.fields, folder) for record in records), verify)
+    @property
+    def folder(self) -> Path | None:
+        return self.path.parent if self.path else None
+
+    def suited_to(self, records: Iterable[Record]) -> "_Converter":
+        """Media need a turn to stand in, so data with any have no raw prompts."""
+        if self.raw_prompts and any(has_media(record.fields, self.folder) for record in records):
+            return replace(self, raw_prompts=False)
+        return self
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
         for number, record in enumerate(records):
             yield self.row(record, number)
 
     def row(self, record: Record, number: int) -> Row:
-        folder = self.path.parent if self.path else None
         try:
-            row = to_row(record.fields, folder, self.with_media)
+            row = to_row(record.fields, self.folder, self.raw_prompts)
             if self.verify:
                 prompt_with_media(row)
         except RowError as error:
@@ -78,40 +86,49 @@ class _Converter:
         return row
 
 
-def _from_file(path: Path, verify: bool) -> Dataset | list[Row]:
+def _from_file(path: Path, converter: _Converter) -> Dataset | list[Row]:
+    converter = replace(converter, path=path)
     if not path.is_file():
         raise FileNotFoundError(
             f"{path} is not a file. For a hub dataset, pass datasets.load_dataset(name, split=...)."
         )
     if path.suffix.lower() == ".parquet":
-        return _from_dataset(Dataset.from_parquet(str(path)), path, verify)
+        return _from_dataset(Dataset.from_parquet(str(path)), converter)
     status = path.stat()
     records = read_records(path)
-    converter = _Converter.of(records, path, verify)
+    converter = converter.suited_to(records)
     return store(lambda: converter.rows(records), str(path), [str(path), status.st_mtime_ns, status.st_size], {})
 
 
-def _from_dataset(dataset: Dataset, path: Path | None, verify: bool) -> Dataset | list[Row]:
+def _from_dataset(dataset: Dataset, converter: _Converter) -> Dataset | list[Row]:
     """Columns other than the prompt and the answer keep their types, so an image column still gives images."""
     if dataset.format["type"] == "custom":
         raise TypeError("load_data cannot carry a set_transform over. Call it first, or pass list(dataset).")
+    path, narrow = converter.path, narrow_float_columns(dataset)
     features = {}
     for column, feature in dataset.features.items():
         is_text = isinstance(feature, Value) and "string" in feature.dtype  # which may spell a list of media
-        if normal_key(column) not in _REWRITTEN_COLUMNS and not is_text:
+        has_options = normal_key(column) in ("options", "choices") and "decode=" not in repr(feature)  # and no media
+        if normal_key(column) not in _REWRITTEN_COLUMNS and not (is_text or has_options or column in narrow):
             features[normal_key(column)] = feature
     undecoded = without_decoding(dataset.with_format(None), (Image, Audio, Video))
-    converter = _Converter.of(map(Record, undecoded), path, verify)
+
+    def records() -> Iterator[Record]:
+        return (Record(with_decimals(fields, narrow)) for fields in undecoded)
+
+    converter = converter.suited_to(records())
     name, identity = str(path or "The dataset"), [dataset._fingerprint, str(path)]
-    stored = store(lambda: converter.rows(map(Record, undecoded)), name, identity, features)
+    stored = store(lambda: converter.rows(records()), name, identity, features)
     if isinstance(stored, list):
         return stored
     return without_decoding(stored)
 
 
-def _from_stream(stream: IterableDataset, verify: bool) -> IterableDataset:
+def _from_stream(stream: IterableDataset, converter: _Converter) -> IterableDataset:
+    narrow = narrow_float_columns(stream)
+
     def convert(fields: Row, number: int) -> Row:
-        record = Record(fields)
-        return _Converter.of([record], None, verify).row(record, number)
+        record = Record(with_decimals(fields, narrow))
+        return converter.suited_to([record]).row(record, number)
 
     return without_decoding(stream).map(convert, with_indices=True)

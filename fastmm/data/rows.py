@@ -14,16 +14,17 @@ from fastmm.data.features import without_decoding
 from fastmm.errors import RowError
 from fastmm.media.images import load_image
 from fastmm.media.sources import describe
-from fastmm.prompts.columns import column_media, same
-from fastmm.prompts.messages import Conversation, Row, media_parts, text_only, with_parts
-from fastmm.prompts.placement import Notes, prompt_with_media
+from fastmm.prompts.columns import column_media
+from fastmm.prompts.messages import Row, is_rendered
+from fastmm.prompts.placement import Notes
+from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.reader import RowReader
 
 # A list, a `Dataset`, an `IterableDataset`, a torch dataset, or a dict of those by the name of the split.
 Rows: TypeAlias = Any
 
 NUMBER = "fastmm_row"  # the entry that tells a row's place in its dataset
 _IMAGE_COLUMNS = "fastmm_pictures"  # in a stream's row: the columns that are still to be decoded
-_REWARD_ARGUMENTS = ("prompts", "completions")  # TRL passes these, and each column by its name
 MIXED_FORMS = (
     "Some prompts are strings and others are messages. A string gets no chat template, and TRL gives the reward "
     "functions each batch's completions in the form of its first prompt. Give all prompts one form."
@@ -92,25 +93,18 @@ def without_media(rows: Rows) -> Iterable[Mapping[str, Any]]:
     return ()  # a stream or a transform is read once, when its rows are used
 
 
-def with_prompt(fetched: Mapping[str, Any], kinds: Sequence[str], notes: Notes) -> Row:
-    """Return a row of `each_row` as a reward function gets it, with its media in its prompt."""
+def read_row(reader: RowReader, fetched: Mapping[str, Any], notes: Notes) -> tuple[Row, Prompt]:
+    """Return a row of `each_row` as a reward function gets it, with its media in its prompt, and its `Prompt`."""
     row = with_pictures(fetched)
     row.pop(NUMBER, None)
-    row["prompt"] = grpo_prompt(row, kinds, notes)
-    return row
+    row["prompt"], prompt = reader.read(row, notes)
+    return row, prompt
 
 
-def grpo_prompt(row: Mapping[str, Any], kinds: Sequence[str], notes: Notes) -> Conversation | str:
-    """Return the row's prompt as the trainer and its reward functions get it. One without media keeps its form."""
-    for name in _REWARD_ARGUMENTS:
-        if name in row:
-            raise RowError(f"The column `{name}` has the name of an argument of the reward functions. Rename it.")
-    prompt = prompt_with_media(row, kinds, notes)
-    if isinstance(prompt, str) or media_parts(prompt):
-        return prompt
-    if same(prompt, with_parts(row["prompt"])):
-        return row["prompt"]
-    return text_only(prompt)
+def has_raw_prompts(rows: Rows) -> bool:
+    """Return whether the first row's prompt is a plain string, which no chat template has rendered or will."""
+    prompt = next(iter(without_media(rows)), {}).get("prompt")
+    return isinstance(prompt, str) and not is_rendered(prompt)
 
 
 def with_pictures(row: Mapping[str, Any]) -> Row:

@@ -6,25 +6,29 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from datasets import IterableDataset
 from tqdm.auto import tqdm
 
 from fastmm.data.loading import load_data
-from fastmm.data.rows import MIXED_FORMS, Rows, as_dataset, each_row, with_prompt
+from fastmm.data.rows import MIXED_FORMS, Rows, as_dataset, each_row, read_row
 from fastmm.errors import RowError
 from fastmm.health import preview as previews
 from fastmm.health.image_advice import ImageAdvice, with_image_size
 from fastmm.health.report import Report
 from fastmm.health.trial import Example, try_reward
 from fastmm.models.checkpoint import Checkpoint, Location
+from fastmm.models.inputs import DEFAULT_MAX_SEQ_LENGTH, InputSettings, recorded_inputs
 from fastmm.models.loader import FastModel
-from fastmm.prompts.budget import Budget, OverBudget
-from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.media_loader import MediaSettings
+from fastmm.models.stored_inputs import stored_inputs
+from fastmm.prompts.budget import OverBudget
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.reader import RowReader
+from fastmm.rewards.comparison import check_reference
 from fastmm.stack import Processor
 
 PREVIEW_ROWS, TRIAL_GROUPS = 4, 4
+DEFAULT_COMPLETION_LENGTH = 512
 
 
 def check(
@@ -33,32 +37,33 @@ def check(
     *,
     reward: Callable[..., object] | None = None,
     preview: str | os.PathLike[str] | None = None,
-    max_seq_length: int = 2048,
-    max_completion_length: int = 512,
-    max_prompt_length: int | None = None,
     max_pixels: int | None = None,
     min_pixels: int | None = None,
     num_generations: int = 8,
     load_in_4bit: bool | None = None,
     trust_remote_code: bool = False,
     processor: Processor | None = None,
-    **media_settings: Any,
+    **inputs: Any,
 ) -> Report:
     """Report unreadable files, placeholders that do not match, and tokens by medium against the budget.
 
     `data` is anything that `load_data` takes. `preview` names a PNG to draw. Only `reward` loads the weights, to
     sample a few groups. `processor` replaces the checkpoint's own. The other settings are named as in the loader and
-    in `GRPOConfig`: `media_settings` are `video_fps`, `video_max_frames`, `video_max_pixels` and `use_audio_in_video`.
+    in `GRPOConfig`: `inputs` are the lengths, the video settings, `use_vision` and `chat_template_kwargs`. Those
+    that are left out are as the model was trained.
     """
     checkpoint = Checkpoint.find(Location(os.fspath(model), {}), trust_remote_code)
     if checkpoint.is_speech:
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
+    trained = (
+        stored_inputs(checkpoint.adapter or checkpoint.weights) if processor is None else recorded_inputs(processor)
+    )
     processor = with_image_size(processor or checkpoint.load_processor(), min_pixels, max_pixels)
-    budget = Budget(None, max_completion_length, max_prompt_length, max_seq_length)
-    builder = PromptBuilder.for_model(checkpoint.config, processor, MediaSettings(**media_settings), budget)
-    report = Report(builder.budget)
+    reader = RowReader.of(checkpoint.config, processor, _with_default_lengths(trained).overridden(**inputs))
+    report = Report(reader.builder.budget)
     try:
-        rows = load_data(data, verify=False)
+        is_table = isinstance(data, (str, os.PathLike, pd.DataFrame))  # the trainer takes other rows as they are
+        rows = load_data(data, verify=False, raw_prompts=reader.settings.raw_prompts or not is_table)
     except RowError as error:
         report.add_fault(str(error))
         return report
@@ -66,8 +71,8 @@ def check(
     drawn: list[tuple[int, Prompt]] = []
     tried: list[Example] = []
     generator = random.Random(0)
-    advice = ImageAdvice(builder, min_pixels)
-    for count, example in enumerate(_examples(as_dataset(rows), builder, report, advice)):
+    advice = ImageAdvice(reader.builder, min_pixels)
+    for count, example in enumerate(_examples(as_dataset(rows), reader, reward, report, advice)):
         if preview is not None and example.prompt.parts and len(drawn) < PREVIEW_ROWS:
             drawn.append((example.number, example.prompt))
         if reward is not None:
@@ -82,6 +87,13 @@ def check(
     return report
 
 
+def _with_default_lengths(trained: InputSettings) -> InputSettings:
+    return trained.overridden(
+        max_seq_length=trained.max_seq_length or DEFAULT_MAX_SEQ_LENGTH,
+        max_completion_length=trained.max_completion_length or DEFAULT_COMPLETION_LENGTH,
+    )
+
+
 def _add_to_reservoir(sample: list[Example], example: Example, seen: int, generator: random.Random) -> None:
     """Keep a uniform sample of the rows, and not the first few: files are often sorted by difficulty."""
     if seen < TRIAL_GROUPS:
@@ -92,7 +104,7 @@ def _add_to_reservoir(sample: list[Example], example: Example, seen: int, genera
         sample[place] = example
 
 
-def _examples(rows: Rows, builder: PromptBuilder, report: Report, advice: ImageAdvice) -> Iterator[Example]:
+def _examples(rows: Rows, reader: RowReader, reward: object, report: Report, advice: ImageAdvice) -> Iterator[Example]:
     """The rows that can be trained on, read by the calls that the trainer makes. All rows enter the report."""
     forms = set()
     total = None if isinstance(rows, IterableDataset) else len(rows)
@@ -103,18 +115,18 @@ def _examples(rows: Rows, builder: PromptBuilder, report: Report, advice: ImageA
             continue
         notes: dict[str, str] = {}
         try:
-            row = with_prompt(fetched, builder.media_loader.kinds, notes)
-            report.add_notes(number, notes)
-            forms.add(isinstance(row["prompt"], str))
-            prompt = builder.encode(row["prompt"])
+            check_reference(fetched, [reward])
+            row, prompt = read_row(reader, fetched, notes)
         except RowError as error:
             report.add_fault(f"Row {number}: {error}")
             if isinstance(error, OverBudget):
-                report.add_prompt(number, error.prompt)
-                advice.see(row["prompt"], error.prompt)
+                report.add_prompt(error.prompt)
+                advice.see(error.messages, error.prompt)
         else:
-            report.add_prompt(number, prompt)
+            forms.add(isinstance(row["prompt"], str))
+            report.add_prompt(prompt)
             advice.see(row["prompt"], prompt)
             yield Example(number, row, prompt)
+        report.add_notes(number, notes)
     if len(forms) > 1:
         report.remarks.append(MIXED_FORMS)

@@ -1,11 +1,13 @@
 """What `check` found."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fastmm.media.video import MIN_FRAMES
-from fastmm.prompts.budget import Budget
+from fastmm.prompts.budget import VIDEO_SHARE, Budget
+from fastmm.prompts.decoded import clips_of
 from fastmm.prompts.prompt import Prompt
 
 MAX_LISTED = 50
@@ -27,6 +29,7 @@ class Report:
     _first_notes: dict[str, str] = field(default_factory=dict)  # by topic
     _note_counts: Counter[str] = field(default_factory=Counter)
     _video_settings: dict[str, int] = field(default_factory=dict)  # the lowest that any video was fitted to
+    _room_needed: int = 0  # in which no video would be lowered
 
     @property
     def ok(self) -> bool:
@@ -49,12 +52,11 @@ class Report:
         if len(self.faults) < MAX_LISTED:
             self.faults.append(message)
 
-    def add_prompt(self, number: int, prompt: Prompt) -> None:
+    def add_prompt(self, prompt: Prompt) -> None:
         tokens = prompt.wanted_tokens or prompt.tokens
         for kind, count in {**tokens, "total": sum(tokens.values())}.items():
             self._histograms[kind][count] += 1
-        self.over_budget += sum(tokens.values()) > self.budget.target
-        self.add_notes(number, prompt.notes)
+        self.over_budget += bool(prompt.wanted_tokens) or len(prompt) > self.budget.target
         if prompt.wanted_tokens:
             self._add_fitted_videos(prompt)
 
@@ -64,17 +66,16 @@ class Report:
             self._note_counts[topic] += 1
 
     def _add_fitted_videos(self, prompt: Prompt) -> None:
-        for part in prompt.parts:
-            if part["type"] != "video":
-                continue
-            even_frames = max(MIN_FRAMES, len(part.medium.frames) // 2 * 2)
-            for name, value in (("video_max_frames", even_frames), ("video_max_pixels", part.medium.pixels)):
-                self._video_settings[name] = min(value, self._video_settings.get(name, value))
+        for clip in clips_of(prompt.parts):
+            self._room_needed = max(self._room_needed, math.ceil(clip.tokens_needed / VIDEO_SHARE))
+            settings = {"video_max_frames": max(MIN_FRAMES, len(clip.frames) // 2 * 2), "video_max_pixels": clip.pixels}
+            for name in settings if clip.token_side else ["video_max_frames"]:
+                self._video_settings[name] = min(settings[name], self._video_settings.get(name, settings[name]))
 
     def _length_settings(self) -> dict[str, int]:
         """The limits that admit the longest prompt, or none if the model's context cannot hold it."""
         budget = self.budget
-        _, longest = self.tokens["total"]
+        longest = max(self.tokens["total"][1], self._room_needed)
         if budget.context is None or longest + budget.completion <= budget.context:
             settings = {"max_seq_length": longest + budget.completion}
         elif longest < budget.context:

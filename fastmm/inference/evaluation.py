@@ -13,7 +13,7 @@ from typing import Any
 from torch import nn
 
 from fastmm.data.rows import Rows, without_media
-from fastmm.inference.generation import Answered, Generator, as_rows
+from fastmm.inference.generation import Answered, Generator
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 from fastmm.report import page
@@ -94,7 +94,7 @@ def evaluate(
     """
     rewards = _by_name(reward_funcs)
     generator = Generator(model, processor, n, **settings)
-    rows = as_rows(rows)
+    rows = generator.rows(rows)
     check_references(without_media(rows), list(rewards.values()))
     base = ModelStructure(model).base
     reader = CompletionReader(base.config, processor)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import count
 from typing import Any
 
@@ -13,20 +13,19 @@ from tqdm.auto import tqdm
 
 from fastmm import gpu
 from fastmm.data.loading import load_data
-from fastmm.data.rows import Rows, as_dataset, each_row, with_prompt
+from fastmm.data.rows import Rows, as_dataset, each_row, read_row
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.layout import MAX_SLOTS
 from fastmm.engine.generation.sampler import Completion, FinishReason
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
 from fastmm.errors import RowError
 from fastmm.models.generating import ready_to_generate
+from fastmm.models.inputs import InputSettings, recorded_inputs
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
-from fastmm.prompts.budget import Budget
-from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import Conversation, Row, ends_in_answer
+from fastmm.prompts.messages import Row
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.reader import RowReader
 from fastmm.stack import Processor, tokenizer_of
 
 # Rows go to the engine in chunks, which end at whichever of these comes first.
@@ -59,7 +58,7 @@ def generate(
     processor: Processor,
     rows: Rows,
     n: int = 1,
-    max_new_tokens: int = 256,
+    max_new_tokens: int | None = 256,
     temperature: float = 0.0,
     top_p: float = 1.0,
     top_k: int = 0,
@@ -69,25 +68,17 @@ def generate(
 ) -> list[list[Reply]]:
     """Return `n` replies for each row. `rows` is anything that the trainer takes, or a data file's path.
 
-    Temperature 0 is greedy. For `settings`, see `Generator`.
+    Temperature 0 is greedy. With `max_new_tokens=None`, only the context ends a reply. For `settings`, see `Generator`.
     """
     generator = Generator(model, processor, n, max_new_tokens, temperature, top_p, top_k, stop, seed, **settings)
-    return [answered.replies for chunk in generator.answer(as_rows(rows)) for answered in chunk]
-
-
-def as_rows(rows: Rows) -> Rows:
-    """Return a dataset of the rows, which may be in a file."""
-    if isinstance(rows, (str, os.PathLike)):
-        return as_dataset(load_data(rows))
-    if isinstance(rows, Mapping):
-        raise TypeError(f"rows is a dict with the keys {list(rows)}. Give a list of rows, or one split of a dataset.")
-    return as_dataset(list(rows) if isinstance(rows, Iterator) else rows)
+    return [answered.replies for chunk in generator.answer(generator.rows(rows)) for answered in chunk]
 
 
 class Generator:
     """A model, and how to sample from it.
 
-    The video settings, `max_prompt_length` and `chat_template_kwargs` are as in `GRPOConfig`.
+    Prompts are built as the model was trained. `inputs` override that: the video settings, `use_vision`,
+    `max_prompt_length` and `chat_template_kwargs`, as in `GRPOConfig`.
     """
 
     def __init__(
@@ -95,7 +86,7 @@ class Generator:
         model: nn.Module,
         processor: Processor,
         n: int = 1,
-        max_new_tokens: int = 256,
+        max_new_tokens: int | None = 256,
         temperature: float = 0.0,
         top_p: float = 1.0,
         top_k: int = 0,
@@ -106,13 +97,11 @@ class Generator:
         repetition_penalty: float = 1.0,
         min_new_tokens: int = 0,
         eos_token_id: Sequence[int] = (),
-        max_prompt_length: int | None = None,
-        chat_template_kwargs: Mapping[str, object] | None = None,
         progress: bool = True,
-        **media_settings: Any,
+        **inputs: Any,
     ) -> None:
         check_sampling(n, max_new_tokens, temperature, top_p)
-        unknown = media_settings.keys() - {field.name for field in fields(MediaSettings)}
+        unknown = inputs.keys() - {field.name for field in fields(InputSettings)}
         if unknown:
             raise TypeError(f"{sorted(unknown)} are no settings of generation. See docs/generation.md for those.")
         structure = ModelStructure(model)
@@ -120,11 +109,11 @@ class Generator:
             raise ValueError("This model speaks. Use fastmm.speech.speak and fastmm.speech.evaluate.")
         self._model, self._n, self._seed, self._progress = model, n, seed, progress
         self._tokenizer = tokenizer_of(processor)
-        self._template_options = chat_template_kwargs or {}
-        budget = Budget(None, max_new_tokens, max_prompt_length, getattr(structure.base, "max_seq_length", None))
-        self._builder = PromptBuilder.for_model(
-            structure.base.config, processor, MediaSettings(**media_settings), budget
-        )
+        trained = recorded_inputs(processor)
+        if trained.max_completion_length is None:  # otherwise a prompt has the room that it had in training
+            trained = replace(trained, max_completion_length=max_new_tokens or 1)
+        trained = trained.overridden(max_seq_length=getattr(structure.base, "max_seq_length", None))
+        self.reader = RowReader.of(structure.base.config, processor, trained.overridden(**inputs))
         settings = {
             "max_new_tokens": max_new_tokens,
             "pad_token_id": self._tokenizer.pad_token_id or 0,
@@ -139,6 +128,16 @@ class Generator:
             "stop_strings": stop,
         }
         self._sampling = sampling_params(model, settings, end_tokens(model, self._tokenizer))
+
+    def rows(self, rows: Rows) -> Rows:
+        """Return a dataset of the rows, which may be in a file."""
+        if isinstance(rows, (str, os.PathLike)):
+            return as_dataset(load_data(rows, raw_prompts=self.reader.settings.raw_prompts))
+        if isinstance(rows, Mapping):
+            raise TypeError(
+                f"rows is a dict with the keys {list(rows)}. Give a list of rows, or one split of a dataset."
+            )
+        return as_dataset(list(rows) if isinstance(rows, Iterator) else rows)
 
     def answer(self, rows: Rows) -> Iterator[list[Answered]]:
         """Yield the rows with their replies, a chunk at a time, so that no more media than that are held."""
@@ -162,19 +161,12 @@ class Generator:
                 raise fetched
             notes: dict[str, str] = {}
             try:
-                row = with_prompt(fetched, self._builder.media_loader.kinds, notes)
-                prompt = self._encode(row["prompt"])
+                row, prompt = read_row(self.reader, fetched, notes)
             except RowError as error:
                 raise RowError(f"Row {number}: {error}") from error
-            for topic, note in {**notes, **prompt.notes}.items():
+            for topic, note in notes.items():
                 warn_once(note, topic)
             yield number, row, prompt
-
-    def _encode(self, conversation: Conversation | str) -> Prompt:
-        options = dict(self._template_options)
-        if ends_in_answer(conversation):
-            options["continue_final_message"] = True
-        return self._builder.encode(conversation, **options)
 
     def _sample(self, engine: Engine, prompts: Sequence[Prompt], chunk: int) -> list[Completion]:
         """A seeded or a greedy call leaves the program's random numbers alone."""
@@ -193,10 +185,10 @@ class Generator:
 
 
 def check_sampling(
-    n: int = 1, max_new_tokens: int = 1, temperature: float = 0.0, top_p: float = 1.0, **_: object
+    n: int = 1, max_new_tokens: int | None = 1, temperature: float = 0.0, top_p: float = 1.0, **_: object
 ) -> None:
     """Refuse settings that no model can sample with."""
-    for name, value in (("n", n), ("max_new_tokens", max_new_tokens)):
+    for name, value in (("n", n), ("max_new_tokens", 1 if max_new_tokens is None else max_new_tokens)):
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name}={value!r} must be a whole number, from 1.")
     if not temperature >= 0:

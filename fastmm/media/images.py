@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import IO
 
 import numpy as np
@@ -25,25 +26,23 @@ def load_image(
 ) -> Image.Image:
     """Load a file, a PIL image, an array or a tensor. Any failure is a `RowError` that names the source.
 
-    `resized` gives the size to return, from the image's own. A JPEG is decoded at as little as an eighth of its size.
+    `resized` gives the size to return, from the image's own.
     """
     if _is_unread_file(source):  # reading it would leave its pixels in the user's dataset for the rest of the run
         source = source.filename
     with reading("image", source):
         if is_file(source):
             with opened(source) as file:
-                image, size = _decode(file, resized)
+                image = _decode(file)
         else:
             image = source if isinstance(source, Image.Image) else from_array(source)
-            size = checked(image.size)
+            checked(image.size)
             image.load()
 
-        orientation = image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT)
-        if orientation != _UPRIGHT:
+        if _orientation(image) != _UPRIGHT:
             image = ImageOps.exif_transpose(image)
-        if orientation in _ON_ITS_SIDE:
-            size = (size[1], size[0])
         image = rgb(image)
+        size = image.size
         if padded(size) != size:
             size = padded(size)
             canvas = Image.new("RGB", size, "white")
@@ -53,27 +52,34 @@ def load_image(
         return image if wanted == image.size else image.resize(wanted, resample)
 
 
+def image_size(source: Source) -> Size:
+    """Return the width and height of the upright image. Of a file, only the header is read."""
+    with reading("image", source), ExitStack() as files:
+        if is_file(source):
+            source = Image.open(files.enter_context(opened(source)))
+        image = source if isinstance(source, Image.Image) else from_array(source)
+        width, height = image.size
+        return padded((height, width) if _orientation(image) in _ON_ITS_SIDE else (width, height))
+
+
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT)
+
+
 def _is_unread_file(source: Source) -> bool:
     if not isinstance(source, ImageFile.ImageFile):
         return False
     return bool(source.tile) and source.tell() == 0 and os.path.isfile(source.filename)
 
 
-def _decode(file: IO[bytes], resized: Callable[[Size], Size]) -> tuple[Image.Image, Size]:
-    """Return the pixels, which may have been scaled down, and the size that they have in the file."""
+def _decode(file: IO[bytes]) -> Image.Image:
     image = Image.open(file)
-    size = checked(image.size)
-    if padded(size) == size:
-        scale = 2 * max(resized(size)) / min(size)  # twice what is wanted, whichever way the image is turned
-        if scale < 1 and image.draft(None, (int(scale * size[0]), int(scale * size[1]))):
-            image.load()
-            return image, size
-
+    checked(image.size)
     has_deep_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in image.tile)
     image.load()
     if has_deep_colour and image.format in ("PNG", "TIFF") and np.asarray(image)[..., :3].max() < 64:
-        return _with_low_bits(file, image), image.size
-    return image, image.size
+        return _with_low_bits(file, image)
+    return image
 
 
 def _with_low_bits(file: IO[bytes], image: Image.Image) -> Image.Image:

@@ -21,6 +21,7 @@ from fastmm.media.sizes import TooLarge
 MAX_DOWNLOAD_BYTES = 8 << 30
 TIMEOUT_SECONDS = 60
 _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{256,}=*\s*")
+_SECRETS = re.compile(r"(?P<scheme>\w://)(?:[^/\s]*@)?(?P<place>[^?#]*)(?:[?#]\S*)?")
 # Pillow raises SyntaxError for a bad header, and the decoders of HEIC and AVIF raise RuntimeError.
 _DECODING_ERRORS = (OSError, ValueError, TypeError, SyntaxError, EOFError, RuntimeError, HTTPException, av.FFmpegError)
 # PyAV fails on a tag that is not UTF-8 unless it is told otherwise. Releases without that option need no telling.
@@ -50,9 +51,14 @@ def describe(source: Source) -> str:
     if isinstance(source, (str, os.PathLike)):
         text = os.fspath(source)
         if is_path(text) or "://" in text:
-            return text
+            return without_secrets(text)
         return f"{text[:40]}..."
     return getattr(source, "filename", None) or f"({type(source).__name__} in memory)"
+
+
+def without_secrets(text: str) -> str:
+    """Return the text without the query and the password of any link in it, which is where a signature stands."""
+    return _SECRETS.sub(lambda link: link["scheme"] + link["place"], text)
 
 
 @contextmanager
@@ -74,9 +80,10 @@ def reading(kind: str, source: Source) -> Iterator[None]:
     except TooLarge as error:
         raise RowError(f"The {kind} {describe(source)} is too large: {error}") from None
     except _DECODING_ERRORS as error:
+        reason = re.sub(r"\?\S+=\S+", "", without_secrets(str(error)))  # it may quote a link's path and query alone
         raise RowError(
-            f"The {kind} {describe(source)} cannot be read ({error}). Replace it with a whole {kind} file."
-        ) from error
+            f"The {kind} {describe(source)} cannot be read ({reason}). Replace it with a whole {kind} file."
+        ) from (error if reason == str(error) else None)
 
 
 @contextmanager
@@ -121,7 +128,9 @@ def _download(url: str, file: IO[bytes]) -> IO[bytes]:
             file.write(chunk)
             if file.tell() > MAX_DOWNLOAD_BYTES:
                 raise RowError(
-                    f"{url} is over the download limit of {MAX_DOWNLOAD_BYTES >> 30} GiB. Give a local path."
+                    f"{describe(url)} is over the download limit of {MAX_DOWNLOAD_BYTES >> 30} GiB. Give a local path."
                 )
+        if reply.length:  # the bytes that were announced, and have not come
+            raise OSError(f"the download broke off after {file.tell():,} of {file.tell() + reply.length:,} bytes")
     file.seek(0)
     return file

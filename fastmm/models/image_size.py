@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
+from typing import Any
 
 from transformers import BaseImageProcessor, ProcessorMixin
 
@@ -39,7 +40,7 @@ def set_image_size(processor: Processor, min_pixels: int | None = None, max_pixe
         asked = given
     apply_settings(images, record["original"])  # so that a later bound can be looser than an earlier one
     settings = sizing_of(processor).settings(Bounds(**asked))
-    original = {name: _as_json(getattr(images, name)) for name in settings}
+    original = {name: as_json(getattr(images, name)) for name in settings}
     apply_settings(images, settings)
     setattr(images, _RECORD, {"bounds": asked, "original": original})
     _say_what_is_unmet(sizing_of(processor), given)
@@ -53,15 +54,16 @@ def remaining_bounds(processor: ProcessorMixin) -> Bounds:
 
 
 def apply_settings(images: BaseImageProcessor, settings: Settings) -> None:
-    """Replace attributes of an image processor."""
+    """Replace attributes of an image or a video processor."""
     for name, value in settings.items():
         if isinstance(value, Mapping):  # `size` is a dict in some releases, and a SizeDict in others
             value = type(getattr(images, name))(**value)
         setattr(images, name, value)
 
 
-def _as_json(value: int | Mapping[str, int]) -> int | dict[str, int]:
-    return value if isinstance(value, int) else dict(value)
+def as_json(setting: Any) -> Any:
+    """Return the value of a processor's attribute as it is saved."""
+    return setting if setting is None or isinstance(setting, Real) else dict(setting)
 
 
 def _say_what_is_unmet(sizing: Sizing, given: Mapping[str, int]) -> None:

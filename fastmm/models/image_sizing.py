@@ -18,7 +18,6 @@ class Sizing:
     """The rule of an image processor that fastmm does not know. Images are scaled to the bounds before it gets them."""
 
     native: tuple[str, ...] = ()  # the bounds that the processor's own settings can state
-    needs_shape = False  # the processor takes more from an image than its pixels at the `seen` size
     least_pixels: float = 1  # that the model can be given of an image
     most_pixels: float = math.inf  # under the present settings
 
@@ -210,8 +209,6 @@ class ByCanvas(Sizing):
 
     The model must agree with the processor on the list of canvases, so that list cannot state a bound.
     """
-
-    needs_shape = True  # for the padding, and for a thumbnail
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)

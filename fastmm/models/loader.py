@@ -20,13 +20,15 @@ from fastmm.models.float16 import prevent_overflow
 from fastmm.models.generating import generate_in_eval_mode
 from fastmm.models.gradient_checkpointing import set_checkpointing
 from fastmm.models.image_size import set_image_size
+from fastmm.models.inputs import DEFAULT_MAX_SEQ_LENGTH, record_inputs
 from fastmm.models.peft_model import Model, get_peft_model, prepare_adapter
 from fastmm.models.precision import UNQUANTISED, choose_precision, set_compute_dtype
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.models.quiet import ignore_pefts_deprecations
 from fastmm.models.shared_kv import install_kv_sharing
+from fastmm.models.stored_inputs import stored_inputs
 from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
+from fastmm.notices import begin_run, warn_once
 from fastmm.stack import Processor, tokenizer_of
 from fastmm.unsloth_names import unavailable
 
@@ -42,7 +44,7 @@ class FastModel:
     def from_pretrained(
         cls,
         model_name: str | os.PathLike[str],
-        max_seq_length: int = 2048,
+        max_seq_length: int | None = None,
         dtype: torch.dtype | str | None = None,
         load_in_4bit: bool | None = None,
         load_in_8bit: bool = False,
@@ -67,6 +69,7 @@ class FastModel:
         further, but for the arguments that are given. Anything else is loaded in 4 bits unless more are asked for.
         Other keyword arguments are settings of the model's config, or go to transformers' `from_pretrained`.
         """
+        begin_run()
         bits = _requested_bits(load_in_4bit, load_in_8bit, load_in_16bit or full_finetuning)
         unsloth_arguments.drop_unused(kwargs, unsloth_arguments.LOADING)
         if fast_inference:
@@ -106,10 +109,12 @@ class FastModel:
 
         processor = cls._load_processor(checkpoint)
         _bound_images(processor, min_pixels, max_pixels, checkpoint)
+        inputs = stored_inputs(checkpoint.adapter or checkpoint.weights).overridden(max_seq_length=max_seq_length)
+        record_inputs(processor, inputs)
         model = checkpoint.load_model(
             dtype=weight_dtype, device_map=device_map, attn_implementation=attention, **kwargs
         )
-        model.max_seq_length = max_seq_length
+        model.max_seq_length = inputs.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
         model.fastmm_full_finetuning = full_finetuning
         model.fastmm_source = checkpoint
         if checkpoint.is_quantized:

@@ -5,12 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from fastmm.errors import RowError
-from fastmm.media.video import MIN_FRAMES, MIN_PIXELS, Clip
+from fastmm.media.video import Clip
 from fastmm.notices import warn_once
 from fastmm.prompts.decoded import Decoded, clips_of
+from fastmm.prompts.messages import Conversation
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.video_parts import lowered
 
 Build = Callable[[Sequence[Decoded]], Prompt]  # makes the same prompt again, with these media
+
+VIDEO_SHARE = (
+    7 / 8
+)  # of a prompt's room. It does not depend on the row's text, so that an export's processor can state it.
+_LEAST_VIDEO_ROOM = 32
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,12 @@ class Budget:
             return self.limit
         return min(self.limit, self.max_seq_length - self.completion)
 
+    @property
+    def video_tokens(self) -> float:
+        """The most tokens that one video may take. A `target` that no video could meet is passed over."""
+        room = self.target if self.target >= _LEAST_VIDEO_ROOM else self.limit
+        return VIDEO_SHARE * min(room, 10**9)
+
     def explain(self, room: float) -> str:
         """Say which setting gives `room`, which is either `limit` or `target`."""
         if room == self.max_prompt_length:
@@ -64,22 +77,23 @@ class OverBudget(RowError):
     def __init__(self, message: str, prompt: Prompt) -> None:
         super().__init__(message)
         self.prompt = prompt
+        self.messages: Conversation | str = ""  # that it was made of, which the builder fills in
 
 
 def fit(prompt: Prompt, budget: Budget, build: Build) -> Prompt:
     """Return `prompt` if it fits the budget, and otherwise what `build` makes of its parts with smaller videos."""
     if len(prompt) <= budget.target:
         return prompt
-    lowered = _lowered(prompt, budget, budget.target, build)
-    if lowered is not None:
-        return lowered
+    smaller = _lowered(prompt, budget, budget.target, build)
+    if smaller is not None:
+        return smaller
     if len(prompt) <= budget.limit:
         message = f"{_excess(prompt, budget, budget.target)}. It runs whole, and takes more memory."
         return _noted(prompt, "over max_seq_length", message)
     if budget.limit > budget.target:
-        lowered = _lowered(prompt, budget, budget.limit, build)
-        if lowered is not None:
-            return lowered
+        smaller = _lowered(prompt, budget, budget.limit, build)
+        if smaller is not None:
+            return smaller
 
     excess = _excess(prompt, budget, budget.limit)
     if not prompt.parts and budget.limit == budget.max_prompt_length:  # TRL gives that setting this meaning
@@ -101,11 +115,12 @@ def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Promp
         return None
     before, after = clips_of(prompt.parts)[0], clips_of(smaller.parts)[0]
     message = (
-        f"{_excess(prompt, budget, room)}. Its video was lowered from {_format(before)} to {_format(after)}, "
-        f"which gives {len(smaller)} tokens. To choose for yourself, set video_max_frames and "
-        "video_max_pixels, or give the prompt more room."
+        f"{_excess(prompt, budget, room)}. Its video was lowered from {before.summary} to {after.summary}, "
+        f"which gives {len(smaller)} tokens. An export's processor does not do that by itself. To train on what it "
+        "gives, lower video_max_frames or video_max_pixels, or give the prompt more room."
     )
-    return replace(_noted(smaller, "video lowered", message), wanted_tokens=prompt.tokens)
+    wanted = prompt.wanted_tokens or prompt.tokens
+    return replace(_noted(smaller, "video lowered to fit its row", message), wanted_tokens=wanted)
 
 
 def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | None:
@@ -117,9 +132,8 @@ def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | No
     def version(share: float) -> Prompt:
         return build([_reduced(part, share) for part in prompt.parts])
 
-    most_pixels = max(len(clip.frames) * clip.pixels for clip in clips)
-    low, high = MIN_FRAMES * MIN_PIXELS / most_pixels, 1.0
-    best = version(min(low, high))
+    low, high = 1 / len(prompt), 1.0  # the first leaves the least that a video can be
+    best = version(low)
     if len(best) > room:
         return None
     while high > 1.1 * low and len(best) < 0.9 * room:
@@ -134,18 +148,7 @@ def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | No
 
 
 def _reduced(part: Decoded, share: float) -> Decoded:
-    """Keep `share` of a video's pixels, taken about equally from its frame rate and its frame size."""
-    clip = part.medium
-    if not isinstance(clip, Clip):
-        return part
-    stride = round(max(share**-0.5, MIN_PIXELS / clip.pixels / share))
-    stride = max(1, min(stride, len(clip.frames) // MIN_FRAMES))
-    return Decoded(part, clip.reduced(stride, clip.pixels * share * stride), part.notes)
-
-
-def _format(clip: Clip) -> str:
-    count, height, width, _ = clip.frames.shape
-    return f"{count} frames of {width}x{height} at {clip.fps:.2g} fps"
+    return Decoded(part, lowered(part.medium, share), part.notes) if isinstance(part.medium, Clip) else part
 
 
 def _excess(prompt: Prompt, budget: Budget, room: float) -> str:

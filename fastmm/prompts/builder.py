@@ -1,5 +1,6 @@
 """Builds a `Prompt` from a conversation: decode its media, call the processor, and fit the token budget."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,13 @@ from transformers import PretrainedConfig
 
 from fastmm.errors import RowError
 from fastmm.modalities import MEDIA
+from fastmm.models.image_sizing import sizing_of
+from fastmm.models.inputs import MediaSettings
 from fastmm.models.structure import context_length, placeholder_ids
-from fastmm.prompts.budget import Budget, fit
+from fastmm.prompts.budget import Budget, OverBudget, fit
 from fastmm.prompts.decoded import Decoded, clips_of
-from fastmm.prompts.media_loader import MediaLoader, MediaSettings
-from fastmm.prompts.messages import Conversation, media_parts, parts_of, text_only
+from fastmm.prompts.media_loader import MediaLoader
+from fastmm.prompts.messages import Conversation, media_parts, parts_of, text_only, with_parts
 from fastmm.prompts.parts import Part
 from fastmm.prompts.processors import (
     Features,
@@ -31,6 +34,7 @@ from fastmm.prompts.text import check_spells_no_token, check_text, media_tokens
 from fastmm.stack import Processor
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
+_FEW_IMAGES = 4  # a row with no more is decoded without a look at its length
 _PER_TOKEN_SUFFIXES = ("type_ids", "cross_attention_mask", "position_mask")
 
 
@@ -48,24 +52,29 @@ class PromptBuilder:
     def for_model(
         cls, config: PretrainedConfig, processor: Processor, settings: MediaSettings, budget: Budget
     ) -> "PromptBuilder":
-        """The builder that GRPO, the SFT collator and `fastmm check` share. The model's context bounds `budget`."""
+        """Return the builder for a model with this config, whose context bounds `budget`."""
         budget = budget.within(context_length(config))
         return cls(processor, placeholder_ids(config), settings, budget, media_tokens(config, processor))
 
     @property
     def media_loader(self) -> MediaLoader:
         """The loader that decodes media for this processor."""
-        return MediaLoader(self.processor, self.settings)
+        return MediaLoader(self.processor, self.settings, self.budget.video_tokens)
+
+    def decode(self, prompt: Conversation | str) -> tuple[Conversation | str, list[Decoded]]:
+        """Return the prompt with each content as a list of parts and each medium decoded, and those media."""
+        if isinstance(prompt, str):
+            return prompt, self._decode_all(media_parts(prompt))
+        messages = with_parts(prompt)
+        parts = self._decode_all(media_parts(messages))
+        remaining = iter(parts)
+        for message in messages:
+            message["content"] = [next(remaining) if part["type"] in MEDIA else part for part in message["content"]]
+        return messages, parts
 
     def encode(self, prompt: Conversation | str, **template_options: object) -> Prompt:
         """Process one prompt, within the budget. A string is taken as it is, without the chat template."""
-        source: Conversation | str
-        if isinstance(prompt, str):
-            source = prompt
-            parts = [self.media_loader.decode(part) for part in media_parts(prompt)]
-        else:
-            source = self.media_loader.conversation(prompt)
-            parts = media_parts(source)
+        source, parts = self.decode(prompt)
         self._check(source, parts, template_options)
         if not isinstance(prompt, str) and not media_kinds(self.processor):
             source = text_only(prompt)
@@ -73,7 +82,14 @@ class PromptBuilder:
         def build(parts: Sequence[Decoded]) -> Prompt:
             return self._prompt(self._process(source, parts, template_options), parts)
 
-        return fit(build(parts), self.budget, build)
+        try:
+            return fit(build(parts), self.budget, build)
+        except OverBudget as error:
+            error.messages = prompt
+            raise
+        finally:
+            for part in parts:
+                part.release()
 
     def adopt(self, ids: Sequence[int], parts: Sequence[Part]) -> Prompt:
         """Build a prompt from tokens that a tool or a `rollout_func` made, and the media that they stand for."""
@@ -100,6 +116,31 @@ class PromptBuilder:
             per_token_inputs[name] = by_id.index_put((media_alone.ids,), values)[tokens]
         counts = self._count_tokens(tokens, media_alone.parts)
         return replace(media_alone, ids=tokens, per_token_inputs=per_token_inputs, tokens=counts)
+
+    def _decode_all(self, parts: Sequence[Part]) -> list[Decoded]:
+        """Decode the parts in turn, and stop as soon as far too many images are known not to fit.
+
+        The images so far are processed whenever their area suggests that, at the rate that was last measured.
+        """
+        loader, limit = self.media_loader, self.budget.limit
+        total = sum(part["type"] == "image" and not isinstance(part, Decoded) for part in parts)
+        decoded, images = [], []
+        area, tokens_per_pixel = 0, math.inf
+        for part in parts:
+            decoded.append(loader.decode(part))
+            if part["type"] != "image" or total <= _FEW_IMAGES or 2 * len(images) >= total or limit == math.inf:
+                continue
+            images.append(decoded[-1])
+            area += math.prod(sizing_of(self.processor).seen(images[-1].size))
+            if area * tokens_per_pixel > limit and getattr(self.processor, "chat_template", None):
+                tokens = self._process([{"role": "user", "content": list(images)}], images, {})["input_ids"].shape[1]
+                tokens_per_pixel = tokens / area
+                if tokens > limit and len(images) > 1:
+                    raise RowError(
+                        f"The first {len(images)} of the row's {total} images take {tokens} tokens, but "
+                        f"{self.budget.explain(limit)}. Split the row, or lower max_pixels."
+                    )
+        return decoded
 
     def _check(self, source: Conversation | str, parts: Sequence[Decoded], template_options: Options) -> None:
         """Refuse text that the model would misread, and parts that the chat template would leave out."""
@@ -177,13 +218,15 @@ class PromptBuilder:
         notes: dict[str, str] = {}
         for part in parts:
             notes.update(part.notes)
+        tokens = self._count_tokens(ids, parts)
         return Prompt(
             ids,
             media=media,
             per_token_inputs=per_token_inputs,
             per_token_fill=per_token_fill,
             parts=tuple(parts),
-            tokens=self._count_tokens(ids, parts),
+            tokens=tokens,
+            wanted_tokens=_before_lowering(tokens, parts),
             notes=notes,
         )
 
@@ -193,10 +236,11 @@ class PromptBuilder:
         if any(clip.sound for clip in clips_of(parts)):
             kinds.add("audio")
         placeholders = dict(self.placeholder_ids)
-        if "video" in kinds and "video" not in placeholders and "image" in placeholders:  # SmolVLM
-            if "image" in kinds:
+        if "video" in kinds and "image" in placeholders and placeholders.get("video") not in ids.tolist():
+            if "image" in kinds and "video" not in placeholders:  # SmolVLM has one `pixel_values` for both
                 raise RowError("This model cannot take images and video in one prompt. Give them separate rows.")
-            placeholders["video"] = placeholders.pop("image")
+            placeholders["video"] = placeholders["image"]  # SmolVLM and GLM write each frame as an image
+        kind_of = {token: kind for kind, token in placeholders.items() if kind in kinds}
 
         counts = {}
         for kind, token in placeholders.items():
@@ -206,12 +250,12 @@ class PromptBuilder:
                     f"The row has {kind}, but its tokens hold no placeholder for it, so the model would not get it. "
                     "Give the prompt as a list of messages, with a chat template that writes one in that turn."
                 )
-            if count and kind not in kinds:
+            if count and token not in kind_of:
                 raise RowError(
                     f"The prompt holds {count} {kind} placeholder token(s), but the row has no {kind}. Add it."
                 )
             if count:
-                counts[kind] = count
+                counts[kind_of[token]] = count
         return {**counts, "text": len(ids) - sum(counts.values())}
 
     def _completion_value(self, name: str, values: Tensor) -> Tensor:
@@ -221,6 +265,16 @@ class PromptBuilder:
         if "PaliGemma" in type(self.processor).__name__:  # 0 marks the prompt, which attends both ways
             return torch.ones_like(values[-1])
         return torch.zeros_like(values[-1])
+
+
+def _before_lowering(tokens: Mapping[str, int], parts: Sequence[Decoded]) -> dict[str, int] | None:
+    """Return the tokens that the prompt would have without a budget, or None if its videos are whole."""
+    clips = clips_of(parts)
+    if "video" not in tokens or all(clip.share == 1 for clip in clips):
+        return None
+    kept = [len(clip.frames) * clip.pixels for clip in clips]
+    whole = sum(pixels / clip.share for pixels, clip in zip(kept, clips, strict=True))
+    return {**tokens, "video": round(tokens["video"] * whole / sum(kept))}
 
 
 def _is_per_token(name: str, value: object, ids: Tensor) -> bool:

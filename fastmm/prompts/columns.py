@@ -38,6 +38,8 @@ _KIND_WORDS = {
 }
 _FILE_WORDS = {"path", "file", "filename", "filepath", "url", "uri"}
 _FILLER_WORDS = _FILE_WORDS | {"name", "id", "byte", "base", "b", "data", "list", "decoded", "input"}
+_REMARK_WORDS = {"source", "origin", "original", "provenance", "note", "comment", "title", "question", "query"}
+_PICTURE = re.compile("im(?:a?g)|pic|photo|chart|fig|scan|page", re.IGNORECASE)  # within a column's name
 _REWARD_WORDS = {"answer", "solution", "target", "ref", "reference", "gt", "truth", "gold", "expected", "label"}
 _REWARD_WORDS |= {"mask", "output", "response", "completion", "chosen", "rejected", "reward"}
 
@@ -69,20 +71,31 @@ class OtherColumn:
 
     @property
     def can_be_shown(self) -> bool:
-        """A file's name under a heading such as `source` is only a remark, unless that file is there."""
+        """A file's name under a heading such as `source`, or in a sentence, is a remark unless the file is there."""
         if self.is_nested or self.is_for_rewards:
             return False
-        first = self.sources[0]
-        if _kind_by_name(self.name) or not isinstance(first, str) or not is_path(first):
+        if self.is_named_for_its_kind or self.is_found:
             return True
-        return os.path.exists(os.path.expanduser(first))
+        words = _words(self.name)
+        is_sentence = " " in str(self.sources[0]) and words.isdisjoint(_FILE_WORDS) and not _PICTURE.search(self.name)
+        return not is_sentence and words.isdisjoint(_REMARK_WORDS)
 
     @property
-    def rank(self) -> tuple[bool, bool, bool]:
+    def is_named_for_its_kind(self) -> bool:
+        return _kind_by_name(self.name) is not None
+
+    @property
+    def is_found(self) -> bool:
+        """False only for the path of a file that is not there."""
+        first = self.sources[0]
+        return not isinstance(first, str) or not is_path(first) or os.path.exists(os.path.expanduser(first))
+
+    @property
+    def rank(self) -> tuple[bool, ...]:
         """Lowest for the column to prefer: one that is named for its kind, and pixels before a path before a URL."""
         first = self.sources[0]
-        is_text = isinstance(first, str)
-        return _kind_by_name(self.name) is None, is_text, is_text and "://" in first
+        is_text, is_unnamed = isinstance(first, str), not self.is_named_for_its_kind
+        return is_unnamed, is_unnamed and not self.is_found, is_text, is_text and "://" in first
 
 
 def column_media(row: Mapping[str, object]) -> dict[str, list[Source]]:

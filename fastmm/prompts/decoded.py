@@ -1,12 +1,13 @@
 """A content part together with its decoded medium."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from PIL import Image
 
 from fastmm.media.audio import Sound
+from fastmm.media.sizes import Size
 from fastmm.media.video import Clip
 from fastmm.prompts.messages import Conversation
 from fastmm.prompts.parts import Part
@@ -31,6 +32,15 @@ class Decoded(dict[str, Any]):
             return self.medium.samples
         return self.medium
 
+    @property
+    def size(self) -> Size:
+        """The width and height of the image or the frames that a processor is given."""
+        assert not isinstance(self.medium, Sound)
+        return self.medium.size
+
+    def release(self) -> None:
+        """Let go of whatever only the processor needs."""
+
     def __deepcopy__(self, memo: dict[int, object]) -> "Decoded":
         """TRL copies prompts, and the copies share the medium."""
         return self
@@ -38,6 +48,34 @@ class Decoded(dict[str, Any]):
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as the plain part, without the medium."""
         return dict, (dict(self),)
+
+
+class LargeImage(Decoded):
+    """An image whose `medium` is a small copy. Its own pixels are kept only until the processor has had them."""
+
+    def __init__(
+        self,
+        part: Part,
+        whole: Image.Image,
+        small: Image.Image,
+        load: Callable[[], Image.Image],
+        notes: Mapping[str, str],
+    ) -> None:
+        super().__init__(part, small, notes)
+        self._whole: Image.Image | None = whole
+        self._size = whole.size
+        self._load = load
+
+    @property
+    def array(self) -> Image.Image:
+        return self._whole or self._load()
+
+    @property
+    def size(self) -> Size:
+        return self._size
+
+    def release(self) -> None:
+        self._whole = None
 
 
 def clips_of(parts: Iterable[Decoded]) -> list[Clip]:

@@ -1,8 +1,8 @@
-"""Gives each image part its size: what its own options ask for, or else no more than the processor has use for."""
+"""Gives each image part its size: what its own options ask for, or else its own, for the processor to scale."""
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from PIL import Image
@@ -13,20 +13,28 @@ from fastmm.media.sizes import Bounds, Size, checked, padded
 from fastmm.media.sources import describe
 from fastmm.models.image_size import apply_settings, remaining_bounds
 from fastmm.models.image_sizing import Sizing, sizing_of
-from fastmm.prompts.decoded import Decoded
+from fastmm.prompts.decoded import Decoded, LargeImage
 from fastmm.prompts.options import PartOptions
 from fastmm.prompts.parts import Part
 
-WHOLE_PIXELS = 1 << 20  # an image up to this area is never scaled for memory's sake
-DETAIL = 2  # one that the processor must scale again keeps this multiple of the width and height that the model sees
-_EDGES_TRIED = 64
+LARGE_PIXELS = 1 << 20  # a larger image is not kept once it has been processed
+SMALL_PIXELS = 256 * 256  # of the copy that is kept for the logs, unless the model sees more
+_ORIGINAL = "fastmm_original"  # an attribute of that copy, which TRL may hand back: its source
 
 
-def decode_image(processor: ProcessorMixin, part: Part, notes: dict[str, str]) -> Image.Image:
-    """Load the part's image. Without options, the processor makes the same tokens of it as of the original."""
+def decode_image(processor: ProcessorMixin, part: Part, notes: dict[str, str]) -> Decoded:
+    """Load the part's image. Without options or bounds that only fastmm applies, the processor gets all its pixels."""
     sizing, options, remaining = sizing_of(processor), PartOptions.of(part), remaining_bounds(processor)
     if not options.sizes:
-        return load_image(part["image"], partial(_reduced, sizing, remaining), _filter(processor))
+        source = getattr(part["image"], _ORIGINAL, part["image"])
+        load = partial(load_image, source, partial(_within_remaining, sizing, remaining), _filter(processor))
+        image = load()
+        if math.prod(image.size) <= LARGE_PIXELS:
+            return Decoded(part, image, notes)
+        pixels = min(LARGE_PIXELS, max(SMALL_PIXELS, math.prod(sizing.seen(image.size))))
+        small = image.reduce(math.ceil(math.sqrt(math.prod(image.size) / pixels)))
+        vars(small)[_ORIGINAL] = source
+        return LargeImage(part, image, small, load, notes)
 
     def resized(size: Size) -> Size:
         size = padded(checked(options.resized(size)))
@@ -36,27 +44,27 @@ def decode_image(processor: ProcessorMixin, part: Part, notes: dict[str, str]) -
             notes["image size"] = f"The image {describe(part['image'])} has {options.spelled_sizes}, but {unmet}"
         return sizing.seen(size, _within(asked, remaining, sizing))
 
-    return load_image(part["image"], resized, _filter(processor))
+    return Decoded(part, load_image(part["image"], resized, _filter(processor)), notes)
 
 
-def for_processing(
-    processor: ProcessorMixin, parts: Sequence[Decoded], call_options: Mapping[str, object]
-) -> tuple[ProcessorMixin, Sequence[Decoded]]:
+def as_seen(processor: ProcessorMixin, part: Decoded) -> Image.Image:
+    """Return the part's image at the size that the model sees."""
+    image = part.array
+    assert isinstance(image, Image.Image)
+    if PartOptions.of(part).sizes:
+        return image
+    return image.resize(sizing_of(processor).seen(image.size), _filter(processor))
+
+
+def for_processing(processor: ProcessorMixin, parts: Sequence[Decoded]) -> tuple[ProcessorMixin, Sequence[Decoded]]:
     """Return the processor and the parts for one call, such that an image with options keeps the size that it has.
 
     A processor has one setting for all the images of a call. So it is told not to scale, and the rest are scaled here.
     """
-    images = [part for part in parts if part["type"] == "image"]
-    if not images:
+    if not any(PartOptions.of(part).sizes for part in parts if part["type"] == "image"):
         return processor, parts
-    if not any(PartOptions.of(part).sizes for part in images):
-        if any(_is_for_images(processor, name) for name in call_options):
-            return processor, [_whole(processor, part) for part in parts]  # these may ask for more than was decoded
-        return processor, parts
-
-    sizing = sizing_of(processor)
-    sized = [_as_seen(processor, sizing, part) for part in parts]
-    settings = sizing.keeping([part.medium.size for part in sized if isinstance(part.medium, Image.Image)])
+    sized = [Decoded(part, as_seen(processor, part), part.notes) if part["type"] == "image" else part for part in parts]
+    settings = sizing_of(processor).keeping([part.size for part in sized if part["type"] == "image"])
     if not settings:
         return processor, parts
     keeping = copy.copy(processor)  # the original is shared between threads
@@ -65,45 +73,10 @@ def for_processing(
     return keeping, sized
 
 
-def _is_for_images(processor: ProcessorMixin, option: str) -> bool:
-    return option in ("images_kwargs", "min_pixels", "max_pixels") or hasattr(processor.image_processor, option)
-
-
-def _as_seen(processor: ProcessorMixin, sizing: Sizing, part: Decoded) -> Decoded:
-    image = part.medium
-    if not isinstance(image, Image.Image) or PartOptions.of(part).sizes:
-        return part
-    return Decoded(part, image.resize(sizing.seen(image.size), _filter(processor)), part.notes)
-
-
-def _reduced(sizing: Sizing, remaining: Bounds, size: Size) -> Size:
-    """Return a size that takes little memory, and that the processor scales to what it would have scaled `size` to."""
-    seen = sizing.seen(size, remaining)
-    if seen != sizing.seen(size):
-        return seen
-    if math.prod(size) <= max(WHOLE_PIXELS, math.prod(seen)):
-        return size
-    if not sizing.needs_shape and padded(seen) == seen and sizing.seen(seen) == seen:
-        return seen
-
-    longest, shortest = max(size), min(size)
-    least_edge = math.ceil(DETAIL * longest * max(seen[0] / size[0], seen[1] / size[1]))
-
-    def rounding(edge: int) -> float:
-        return abs(math.remainder(shortest * edge, longest))
-
-    # Rounding the shorter edge changes the shape, and so perhaps the tokens. The truest shapes are tried first.
-    for edge in sorted(range(least_edge, min(longest, least_edge + _EDGES_TRIED)), key=rounding):
-        smaller = (round(size[0] * edge / longest), round(size[1] * edge / longest))
-        if padded(smaller) == smaller and sizing.seen(smaller) == seen:
-            return smaller
-    return size
-
-
-def _whole(processor: ProcessorMixin, part: Decoded) -> Decoded:
-    if part["type"] != "image" or remaining_bounds(processor) != Bounds():
-        return part
-    return Decoded(part, load_image(part["image"]), part.notes)
+def _within_remaining(sizing: Sizing, remaining: Bounds, size: Size) -> Size:
+    """Return `size`, unless the bounds that the processor cannot state change what the model sees of it."""
+    bounded = sizing.seen(size, remaining)
+    return size if bounded == sizing.seen(size) else bounded
 
 
 def _asked(options: PartOptions, size: Size) -> Bounds:

@@ -14,11 +14,21 @@ Row = dict[str, Any]  # a prompt, its media columns, and any columns for the rew
 Message = dict[str, Any]  # a `role` and a `content`, which is a string or a list of parts
 Conversation = list[Message]
 
+# Marks that chat templates leave: ChatML's and its kin's, Gemma's, Mistral's, DeepSeek's, GLM's, LLaVA's and SmolVLM's.
+_RENDERED = re.compile(
+    r"<\|\w+\|>|<start_of_turn>|<\|turn>|\[INST\]|<\N{FULLWIDTH VERTICAL LINE}|\[gMASK\]|\bUSER: |<end_of_utterance>"
+)
+
 
 class RenderedPrompt(str):
     """A prompt string, and the media from its row's columns."""
 
     parts: Sequence[Part] = ()
+
+
+def is_rendered(text: str) -> bool:
+    """Return whether a chat template has made this text."""
+    return _RENDERED.search(text) is not None
 
 
 def check_conversation(prompt: object, row: Mapping[str, object]) -> None:

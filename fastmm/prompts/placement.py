@@ -1,7 +1,4 @@
-"""Turns a dataset row into a prompt in which every medium stands where it belongs, with its options.
-
-GRPO, the SFT collator, `load_data` and `fastmm check` all read a row here.
-"""
+"""Turns a dataset row into a prompt in which every medium stands where it belongs, with its options."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -47,7 +44,7 @@ def prompt_with_media(
     prompt = row.get("prompt")
     if not isinstance(prompt, str):
         check_conversation(prompt, row)
-        return conversation_with_media(row["prompt"], row, kinds, notes)
+        return _conversation_with_media(row["prompt"], row, kinds, notes)
 
     check_text(prompt)
     if stored_turns(prompt) is not None:
@@ -63,7 +60,7 @@ def prompt_with_media(
     return rendered
 
 
-def conversation_with_media(
+def _conversation_with_media(
     turns: Conversation, row: Mapping[str, Any], kinds: Sequence[str], notes: Notes
 ) -> Conversation:
     """Return `turns`, which come from `row`, with its media in place."""

@@ -5,7 +5,6 @@ Each difference is settled by asking the processor what it offers, so that a row
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
@@ -17,6 +16,7 @@ from transformers.video_utils import VideoMetadata
 from fastmm.errors import RowError
 from fastmm.media.video import Clip
 from fastmm.modalities import MEDIA
+from fastmm.models.video_settings import default_options
 from fastmm.prompts.decoded import Decoded, clips_of, with_arrays
 from fastmm.prompts.image_parts import for_processing
 from fastmm.prompts.messages import Conversation, Message
@@ -71,18 +71,6 @@ def hears_video(processor: Processor) -> bool:
     return expand is not None and "use_audio_in_video" in inspect.signature(expand).parameters
 
 
-def most_frame_pixels(processor: ProcessorMixin, frames: int) -> float | None:
-    """Return the most pixels that the model sees of each of `frames` frames, or None if all frames get one size."""
-    videos = processor.video_processor
-    if not hasattr(videos, "merge_size"):
-        return None
-    defaults = _default_options(processor, "videos_kwargs")
-    most = defaults.get("max_pixels") or (defaults.get("size") or videos.size)["longest_edge"]
-    if type(videos).__name__.startswith("Qwen2VL"):
-        return most
-    return most // frames  # later processors bound the whole video
-
-
 def sampling_rate(processor: ProcessorMixin) -> int:
     """Return the rate in Hz at which the processor takes sound."""
     return _component(processor, "audio").sampling_rate
@@ -92,7 +80,7 @@ def audio_window(processor: ProcessorMixin) -> float:
     """Return the most seconds of one sound that the model hears."""
     if hasattr(processor, "audio_seq_length"):  # Gemma has a fixed number of tokens, each of 160 ms
         return min(30.0, 0.16 * processor.audio_seq_length)
-    if _default_options(processor, "audio_kwargs").get("truncation") is False:
+    if default_options(processor, "audio_kwargs").get("truncation") is False:
         return MAX_AUDIO_SECONDS
     chunk = getattr(_component(processor, "audio"), "chunk_length", None) or MAX_AUDIO_SECONDS
     return float(getattr(processor, "max_audio_len", chunk) // chunk * chunk)  # Audio Flamingo hears several chunks
@@ -125,7 +113,7 @@ def process_conversation(
     clips = clips_of(parts)
     if not _template_can_process(processor, clips, template):
         return process_text(processor, render(processor, with_arrays(messages, parts), **template), parts, options)
-    processor, parts = for_processing(processor, parts, options)
+    processor, parts = for_processing(processor, parts)
     messages = with_arrays(messages, parts)
     apply_template = _chat_template(_for_clips(processor, clips))
     options = _call_options(processor, clips, options)
@@ -136,7 +124,7 @@ def process_conversation(
 
 def process_text(processor: Processor, text: str, parts: Sequence[Decoded], options: Options) -> Features:
     """Process `text`, which is already rendered, with the media that its placeholders stand for."""
-    processor, parts = for_processing(processor, parts, options)
+    processor, parts = for_processing(processor, parts)
     clips = clips_of(parts)
     arguments = _call_options(processor, clips, options)
     bos = tokenizer_of(processor).bos_token
@@ -191,20 +179,6 @@ def _takes_frame_rate(processor: Processor) -> bool:
     return type(processor).__name__.startswith("Qwen2_5_VL")
 
 
-def _default_options(processor: ProcessorMixin, group: str) -> Options:
-    """Return one group of the processor's default options, such as "audio_kwargs".
-
-    Newer processors hold them as an attribute. Older ones hold them in a class that stands beside their own.
-    """
-    if getattr(processor, group, None):
-        return getattr(processor, group)
-    for owner in type(processor).__mro__:
-        options_class = getattr(sys.modules.get(owner.__module__), f"{owner.__name__}Kwargs", None)
-        if options_class is not None:
-            return getattr(options_class, "_defaults", {}).get(group, {})
-    return {}
-
-
 def _call_options(processor: Processor, clips: Sequence[Clip], given: Options) -> dict[str, Any]:
     """Return the options that were given, with those that make the processor take the frames of `clips` as they are."""
     options = {**given, "return_tensors": "pt"}
@@ -212,7 +186,7 @@ def _call_options(processor: Processor, clips: Sequence[Clip], given: Options) -
         return options
     timing: dict[str, object] = {"do_sample_frames": False}
     if _READS_FRAME_TIMES:
-        timing["video_metadata"] = [clip.metadata() for clip in clips]
+        timing["video_metadata"] = [clip.footage.metadata(clip.indices) for clip in clips]
     if not _DERIVES_FRAME_RATE and _takes_frame_rate(processor):
         timing["fps"] = [clip.fps for clip in clips]
 
@@ -234,37 +208,19 @@ def _for_clips(processor: Processor, clips: Sequence[Clip]) -> Processor:
     """Return the processor, or a copy that treats these videos alike on every release."""
     if not clips:
         return processor
+    if clips[0].is_sized:  # as an option of the call, this would apply to images too
+        processor = _copy_with(processor, video_processor=_copy_with(processor.video_processor, do_resize=False))
     counts = [len(clip.frames) for clip in clips]
     if len(set(counts)) > 1 and hasattr(processor, "fake_image_token"):
         return _counting_own_frames(_padding_frames(processor), counts)
-    if hasattr(processor.video_processor, "merge_size") and any(clip.shrunk for clip in clips):
-        processor = _without_upscaling(processor)
     if _keeps_outer_markers(processor):
         processor = _without_outer_markers(processor)
     return processor
 
 
-def _without_upscaling(processor: ProcessorMixin) -> ProcessorMixin:
-    """Return a copy of a Qwen processor that does not scale up frames that were scaled down on purpose.
-
-    As an option of the processor, `size` would apply to images too, or else need a `videos_kwargs`.
-    """
-    video_processor = processor.video_processor
-    one_token = (video_processor.patch_size * video_processor.merge_size) ** 2
-
-    def preprocess(videos: object, **options: Any) -> Features:
-        size = options.get("size") or video_processor.size
-        options["size"] = {"shortest_edge": one_token, "longest_edge": size["longest_edge"]}
-        if options.get("min_pixels") or getattr(video_processor, "min_pixels", None):  # it would override `size`
-            options["min_pixels"] = one_token
-        return video_processor.preprocess(videos, **options)
-
-    return _copy_with(processor, video_processor=_copy_with(video_processor, preprocess=preprocess))
-
-
 def _keeps_outer_markers(processor: ProcessorMixin) -> bool:
     """Return whether this is a processor of Qwen3-VL that fills a video's placeholder by the generic method."""
-    if not hasattr(processor, "_calculate_timestamps") or not hasattr(processor, "vision_start_token"):
+    if not type(processor).__name__.startswith("Qwen3VL"):
         return False
     if not hasattr(ProcessorMixin, "get_text_with_replacements"):
         return False

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -76,11 +75,6 @@ class Prompt:
             else:  # sizes and times keep their precision
                 inputs[name] = _moved(value, device, None)
         return inputs
-
-
-def runs(prompts: Sequence[Prompt]) -> list[tuple[Prompt, int]]:
-    """Return each stretch of rows that hold the same prompt, as the prompt and the number of rows."""
-    return [(prompt, len(list(rows))) for prompt, rows in groupby(prompts)]
 
 
 def _moved(value: object, device: torch.device, dtype: torch.dtype | None) -> object:

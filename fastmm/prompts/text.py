@@ -1,16 +1,19 @@
-"""Refuses text that would exhaust the tokenizer, or that the model would take for a medium."""
+"""Refuses text that would exhaust the tokenizer, or that the model would take for a medium or a turn."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from jinja2 import TemplateError
 from transformers import PretrainedConfig
 
 from fastmm.errors import RowError
 from fastmm.modalities import MEDIA
 from fastmm.prompts.messages import Conversation
+from fastmm.prompts.processors import render, text_message
 from fastmm.stack import Processor, tokenizer_of
 
 MAX_CHARACTERS = 1_000_000  # about 250,000 tokens. A tokenizer takes some hundred bytes for each character.
 
+_OF_THINKING = ("<think>", "</think>", "<|channel>", "<channel|>")  # which instructions and answers may spell
 _OPENERS = ("vision_start", "image_start", "video_start", "audio_start", "boi", "boa")
 
 
@@ -51,6 +54,36 @@ def check_spells_no_token(prompt: Conversation | str, tokens: Sequence[str], exp
                     "placeholder token for a medium, and the row has none for it. Add the medium in its place, or "
                     f"spell it otherwise, as in {token[0]} {token[1:]}."
                 )
+
+
+def control_tokens(processor: Processor) -> tuple[str, ...]:
+    """Return the special tokens with which the chat template opens and closes turns."""
+    if not getattr(processor, "chat_template", None):
+        return ()
+    tokenizer = tokenizer_of(processor)
+    written = f"{tokenizer.bos_token} {tokenizer.eos_token}"
+    for roles in (("user", "assistant", "user"), ("system", "user"), ("user", "assistant", "tool")):
+        try:
+            turns = [text_message(processor, role, "text") for role in roles]
+            written += render(processor, turns, add_generation_prompt=True)
+        except (TemplateError, ValueError, TypeError):  # a template need not know every role
+            continue
+    special = (str(token) for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special)
+    return tuple(token for token in special if token.strip() and token in written and token not in _OF_THINKING)
+
+
+def check_opens_no_turn(messages: Conversation, tokens: Sequence[str]) -> None:
+    """Raise a `RowError` if a turn's text spells a control token. An assistant's may end with one."""
+    for message in messages:
+        for text in _texts(message):
+            for token in tokens:
+                inside = text.rstrip().removesuffix(token) if message.get("role") == "assistant" else text
+                if token in inside:
+                    raise RowError(
+                        f"The text of the {message.get('role')}'s turn spells {token}, at "
+                        f"{_around(text, text.index(token))}. The model would take that control token for the edge of "
+                        f"a turn. Remove it, or spell it otherwise, as in {token[0]} {token[1:]}."
+                    )
 
 
 def _texts(value: object) -> Iterator[str]:

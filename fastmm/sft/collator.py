@@ -1,30 +1,28 @@
 """Makes batches for supervised training, from rows that are read by the same code as GRPO's."""
 
-from collections import defaultdict
+import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers import Trainer
 
-from fastmm.data.layouts import as_messages
+from fastmm.data.layouts import TRAINED_TURNS, as_messages
 from fastmm.data.rows import with_pictures
 from fastmm.errors import RowError
+from fastmm.models.inputs import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
-from fastmm.prompts.budget import Budget
-from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.literals import stored_turns
-from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import Conversation, Row, check_conversation, text_only
-from fastmm.prompts.parts import without_none
-from fastmm.prompts.placement import conversation_with_media
-from fastmm.prompts.processors import Options, media_kinds, render
+from fastmm.prompts.messages import Conversation, Row, check_conversation, text_only, with_parts
+from fastmm.prompts.processors import media_kinds, render
 from fastmm.prompts.prompt import Prompt
-from fastmm.sft.resize import Resize
+from fastmm.prompts.reader import RowReader
 from fastmm.sft.responses import IGNORE_INDEX, MaskOptions, ResponseMasker
 from fastmm.stack import Processor, tokenizer_of
 
@@ -74,18 +72,24 @@ class VisionDataCollator:
         self.processor = processor
         self._mask_options = MaskOptions(instruction_part, response_part, last_response_only, mask_out_tokens)
         self._response_masker = ResponseMasker(processor, self._mask_options) if train_on_responses_only else None
-        self._resize = Resize(resize, resize_dimension)
         self._ignore_index = ignore_index
         self._length_unit = pad_to_multiple_of or 1
-        self._template_options = dict(chat_template_kwargs or {})
         self._tokenizer = tokenizer_of(processor)
         self._formatting_func = formatting_func
         self._completion_only_loss = completion_only_loss
 
         # The model is not kept, because each of the data loader's workers gets a copy of this object.
         structure = ModelStructure(model)
-        budget = Budget(max_seq_length=max_seq_length or getattr(structure.base, "max_seq_length", None))
-        self._builder = PromptBuilder.for_model(structure.base.config, processor, _media_settings(media), budget)
+        settings = recorded_inputs(processor).inherited()
+        settings = settings.overridden(
+            max_seq_length=max_seq_length or getattr(structure.base, "max_seq_length", None),
+            max_completion_length=0,
+            chat_template_kwargs=chat_template_kwargs,
+            resize=None if resize == "max" else resize,
+            resize_dimension=resize_dimension,
+            **_media_settings(media),
+        )
+        self.reader = RowReader.of(structure.base.config, processor, settings)
         self._media_token_ids = torch.tensor(structure.never_sampled, dtype=torch.long)
         self._dtype = structure.base.dtype
 
@@ -121,11 +125,9 @@ class VisionDataCollator:
             row = self._formatting_func(row)
         question, answer = _split(row)
         notes: dict[str, str] = {}
-        conversation = conversation_with_media([*question, *answer], row, media_kinds(self.processor), notes)
-        conversation = self._resize.apply(conversation)
-        options = self._template_options | without_none(row.get("chat_template_kwargs") or {})
-        options.pop("add_generation_prompt", None)
-        example = self._builder.encode(conversation, **options, add_generation_prompt=False)
+        conversation = self.reader.messages({**row, "prompt": [*question, *answer]}, notes)
+        example = self.reader.encode(conversation, row, add_generation_prompt=False)
+        self.reader.record_prompt(example)
         for topic, note in {**notes, **example.notes}.items():
             warn_once(note, topic)
 
@@ -133,15 +135,35 @@ class VisionDataCollator:
         if self._response_masker is not None:
             trained &= torch.tensor(self._response_masker.mask(example.ids.tolist()))
         if answer and self._completion_only_loss:
-            trained[: len(example) - self._answer_length(conversation, len(question), options)] = False
+            assert not isinstance(conversation, str)
+            answers = self._earlier_answers(example, question, row.get(TRAINED_TURNS) or ())
+            answers[len(example) - self._answer_length(conversation, len(question), row) :] = True
+            trained &= answers
         if not trained[1:].any():
             raise self._nothing_to_train_on(example)
         return example, example.ids.masked_fill(~trained, self._ignore_index)
 
-    def _answer_length(self, conversation: Conversation, question_turns: int, options: Options) -> int:
+    def _earlier_answers(self, example: Prompt, question: Conversation, turns: Sequence[int]) -> Tensor:
+        """Mark the tokens of these turns of the question, which are the assistant's."""
+        marked = torch.zeros(len(example), dtype=torch.bool)
+        if not turns:
+            return marked
+        mask = ResponseMasker(self.processor).mask(example.ids.tolist())
+        spans = [list(places) for is_answer, places in groupby(range(len(mask)), mask.__getitem__) if is_answer]
+        answers = [place for place, turn in enumerate(question) if turn["role"] == "assistant"]
+        if len(spans) != len(answers) + 1:
+            raise RowError(
+                f"A chat has {len(answers) + 1} turns of the assistant's, and its tokens show {len(spans)}. Check that "
+                "the user's and the assistant's turns alternate, and that none is empty."
+            )
+        for place, span in zip(answers, spans, strict=False):
+            marked[span] = place in turns
+        return marked
+
+    def _answer_length(self, conversation: Conversation, question_turns: int, row: Row) -> int:
         """Count the answer's tokens. An answer is text, so the media need not be processed again."""
-        if not media_kinds(self.processor):
-            conversation = text_only(conversation)
+        options = self.reader.template_options(row)
+        conversation = with_parts(conversation) if media_kinds(self.processor) else text_only(conversation)
         question = render(self.processor, conversation[:question_turns], **options, add_generation_prompt=True)
         whole = render(self.processor, conversation, **options, add_generation_prompt=False)
         question_ids, whole_ids = self._tokenizer([question, whole], add_special_tokens=False)["input_ids"]
@@ -159,7 +181,16 @@ class VisionDataCollator:
         return RowError(message)
 
 
-def _media_settings(arguments: dict[str, Any]) -> MediaSettings:
+def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
+    """Record what a supervised trainer's model is about to see. Only fastmm's collator has settings for that."""
+    if isinstance(trainer.data_collator, VisionDataCollator):
+        trainer.data_collator.reader.record()
+    elif hasattr(tokenizer_of(processor), "init_kwargs"):
+        base = ModelStructure(trainer.model).base
+        record_inputs(processor, InputSettings(max_seq_length=getattr(base, "max_seq_length", None)))
+
+
+def _media_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """Read the collator's remaining keyword arguments."""
     for name, reason in _WITHOUT_EFFECT.items():
         if arguments.pop(name, None):
@@ -168,7 +199,7 @@ def _media_settings(arguments: dict[str, Any]) -> MediaSettings:
     for name in arguments:
         if name not in known:
             raise TypeError(f"The collator has no argument {name!r}. Its media settings are {', '.join(known)}.")
-    return MediaSettings(**arguments)
+    return arguments
 
 
 def _split(row: Row) -> tuple[Conversation, Conversation]:
@@ -187,10 +218,24 @@ def _split(row: Row) -> tuple[Conversation, Conversation]:
     elif isinstance(question, str):
         question = [{"role": "user", "content": question}]
     answer = answers[0]
-    if not isinstance(answer, list) or not all(isinstance(turn, Mapping) for turn in answer):
-        answer = [{"role": "assistant", "content": str(answer)}]
+    if (
+        not isinstance(answer, list)
+        or not answer
+        or not all(isinstance(turn, Mapping) and "role" in turn for turn in answer)
+    ):
+        answer = [{"role": "assistant", "content": _as_text(answer)}]
     check_conversation([*question, *answer], row)
     return list(question), answer
+
+
+def _as_text(answer: Any) -> str:
+    """Write an answer as the model should. A list of texts holds accepted answers, of which the commonest is taught."""
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    if isinstance(answer, (list, tuple)) and answer and all(isinstance(item, str) for item in answer):
+        return Counter(answer).most_common(1)[0][0]
+    if isinstance(answer, (Mapping, list, tuple)):
+        return json.dumps(answer, ensure_ascii=False, default=lambda value: getattr(value, "tolist", value.__str__)())
+    return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer)
 
 
 def _collate(name: str, values: Sequence[Any], padding: int, unit: int) -> object:

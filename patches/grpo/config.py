@@ -12,9 +12,9 @@ from transformers import TrainingArguments
 
 from fastmm import gpu
 from fastmm.models.hardware import is_bfloat16_supported
-from fastmm.patches.compat.arguments import translating, whole_groups, whole_groups_in_evaluation
+from fastmm.models.inputs import MediaSettings
+from fastmm.patches.compat.arguments import best_by_reward, translating, whole_groups, whole_groups_in_evaluation
 from fastmm.patches.compat.vllm_sampling import vllm_sampling_params
-from fastmm.prompts.media_loader import MediaSettings
 
 
 def _option(default: object, text: str) -> Any:
@@ -73,7 +73,7 @@ def patch(module: ModuleType) -> None:
     vars(__init__)["__signature__"] = _with_additions(inspect.signature(original_init))
     config.__init__ = __init__
     config.__post_init__ = __post_init__
-    translating(config, vllm_sampling_params, whole_groups, whole_groups_in_evaluation)
+    translating(config, vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward)
 
 
 def _with_additions(signature: inspect.Signature) -> inspect.Signature:

@@ -19,7 +19,8 @@ from fastmm.errors import RowError
 from fastmm.notices import warn_once
 from fastmm.patches.grpo.trl_adapter import Batch
 from fastmm.prompts.columns import same
-from fastmm.prompts.messages import Conversation
+from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.reader import Messages
 from fastmm.scoped import override_attr
 
 if TYPE_CHECKING:
@@ -38,7 +39,16 @@ _LOADER_SETTINGS = {
     "remove_unused_columns": False,
 }
 
-Decode = Callable[[Batch], Conversation | str | None]
+
+@dataclass(frozen=True)
+class Prefetched:
+    """What a background thread has made of a row."""
+
+    messages: Messages | None  # with their media decoded. None if an environment writes them
+    prompt: Prompt | None = None
+
+
+Decode = Callable[[Batch], Prefetched]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +56,7 @@ class PendingRow:
     """A row whose media are being decoded. All the rows of a group hold the same one."""
 
     number: int | None  # in its dataset
-    messages: Future[Conversation | str | None]  # raises a RowError for a bad row
+    prefetched: Future[Prefetched]  # raises a RowError for a bad row
     dataset: PrefetchingDataset
 
 
@@ -117,10 +127,10 @@ class PrefetchingDataset(Dataset[Batch]):
             row = {_ERROR: error}
         row.pop(NUMBER, None)
         pending = PendingRow(number, self._threads.submit(self._decode_or_raise, row), self)
-        weakref.finalize(pending, pending.messages.cancel)  # resuming reads past many rows without using them
+        weakref.finalize(pending, pending.prefetched.cancel)  # resuming reads past many rows without using them
         return {**row, PENDING: pending}
 
-    def _decode_or_raise(self, row: Batch) -> Conversation | str | None:
+    def _decode_or_raise(self, row: Batch) -> Prefetched:
         if _ERROR in row:
             raise row[_ERROR]
         return self._decode(row)

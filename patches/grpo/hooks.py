@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader
 
 from fastmm.engine import phases
 from fastmm.engine.generation.sampling_params import sampling_params
+from fastmm.models.checkpoint import Location
+from fastmm.models.stored_inputs import stored_inputs
 from fastmm.notices import warn_once
 from fastmm.patches.grpo import (
     dataloader,
@@ -61,6 +63,7 @@ def load_from_checkpoint(
     with reference.loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
         load(resume_from_checkpoint, *args, **kwargs)
     reference.restore(trainer.fastmm, Path(resume_from_checkpoint))
+    trainer.fastmm.row_loader.go_on_from(stored_inputs(Location(str(resume_from_checkpoint), {})))
 
 
 def save_optimizer_and_scheduler(trainer: GRPOTrainer, save: Callable[[str], None], output_dir: str) -> None:
@@ -76,7 +79,7 @@ def save_optimizer_and_scheduler(trainer: GRPOTrainer, save: Callable[[str], Non
 def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]], *args: Any, **kwargs: Any) -> Any:
     run: RunState = trainer.fastmm
     repeats = run.trl.microbatches_per_rollout if kwargs.get("is_training") else None
-    prefetch = partial(dataloader.PrefetchingDataset, run.row_loader.decode, run.media_threads, repeats)
+    prefetch = partial(dataloader.PrefetchingDataset, run.row_loader.prefetch, run.media_threads, repeats)
     return dataloader.prefetching(trainer, prefetch, build, *args, **kwargs)
 
 
@@ -114,7 +117,6 @@ def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
 
 def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
     """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
-    rewards.attach(run)
     run.refresh_encoder_caches()
     run.first_turn = []
     with run.policy.phases.running(phases.MEDIA):
@@ -126,7 +128,7 @@ def tokenize(run: RunState, prompts: Sequence[Messages]) -> Tokenized:
     tools = run.trl.tools_of_rows(len(prompts))
     found = prompt_lookup.from_messages(run.row_loader, run.rows, prompts, tools)
     ids = [prompt_lookup.ids_of_later_turn(prompt, dict.fromkeys(run.first_turn)) for prompt in found]
-    return Tokenized(ids, prompt_lookup.images_of(found))
+    return Tokenized(ids, prompt_lookup.images_of(run.row_loader, found))
 
 
 # 2 and 3. The engine prefills each prompt once, and decodes its group. After a tool call, TRL comes back here, and the

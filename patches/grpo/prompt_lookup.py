@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from accelerate.utils import gather_object
 from PIL.Image import Image
 
-from fastmm.media.sources import describe
+from fastmm.media.sources import describe, without_secrets
 from fastmm.patches.grpo.rows import LoadedRow, Messages, RowLoader
 from fastmm.patches.grpo.token_ids import PromptIds, ids_for_trl, prompt_of
 from fastmm.patches.grpo.trl_adapter import Tools
@@ -14,6 +14,7 @@ from fastmm.prompts import messages
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.columns import same
 from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.image_parts import as_seen
 from fastmm.prompts.parts import Part
 from fastmm.prompts.prompt import Prompt
 
@@ -30,7 +31,7 @@ def from_messages(
     def find(conversation: Messages, _media: list[Part], tools: Tools, row: LoadedRow | None) -> Prompt:
         if row is not None and row.prompt is not None and _same_messages(conversation, row.fields["prompt"]):
             return row.prompt
-        return loader.encode(conversation, tools)
+        return loader.encode(conversation, tools, {} if row is None else row.fields)
 
     known = rows if len(rows) == len(conversations) else [None] * len(conversations)
     media = map(messages.media_parts, conversations)  # equal strings may stand for different media
@@ -82,8 +83,15 @@ def for_scoring(
     return [Continuation(prompt, ids, _added_images(prompt, added), builder.adopt) for prompt, ids, added in rows]
 
 
-def images_of(prompts: Sequence[Prompt]) -> Images:
-    images = [_pictures(prompt) or None for prompt in prompts]
+def images_of(loader: RowLoader, prompts: Sequence[Prompt]) -> Images:
+    """Each row's pictures. vLLM has the checkpoint's own processor, so it gets them at the policy's size."""
+
+    def pictures(prompt: Prompt) -> list[Image]:
+        if not loader.trl.uses_vllm:
+            return _pictures(prompt)
+        return [as_seen(loader.trl.processor, part) for part in prompt.parts if part["type"] == "image"]
+
+    images = [list(own) or None for own in _once_per_group(pictures, ((prompt,) for prompt in prompts))]
     return images if any(images) else None
 
 
@@ -117,6 +125,8 @@ def _with_media_named(entry: object) -> object:
     kind = entry.get("type")
     if kind in ("video", "audio"):
         return {"type": kind, kind: describe(entry.get(kind))}
+    if kind == "image" and isinstance(entry.get(kind), str):
+        return {**entry, kind: without_secrets(entry[kind])}
     if "content" in entry:
         return {**entry, "content": _with_media_named(entry["content"])}
     return entry

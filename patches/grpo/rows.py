@@ -1,30 +1,31 @@
 """The first thing that happens to a batch: each row becomes a `Prompt`, or is refused, or is skipped."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from threading import Lock
 from typing import Any
 
 from accelerate.utils import gather_object
 
-from fastmm.data.rows import MIXED_FORMS, grpo_prompt
+from fastmm.data.rows import MIXED_FORMS, has_raw_prompts
 from fastmm.errors import RowError
+from fastmm.models.inputs import InputSettings, MediaSettings, recorded_inputs
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import logger, warn_once
-from fastmm.patches.grpo.dataloader import PENDING, PendingRow
+from fastmm.patches.grpo.dataloader import PENDING, PendingRow, Prefetched
 from fastmm.patches.grpo.failures import failing_together
 from fastmm.patches.grpo.trl_adapter import Batch, Tools, TrlAdapter
 from fastmm.prompts import messages
-from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.columns import column_media, same
-from fastmm.prompts.media_loader import MediaSettings
-from fastmm.prompts.messages import Conversation, RenderedPrompt
+from fastmm.prompts.decoded import LargeImage
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.reader import Messages, RowReader
+from fastmm.rewards.comparison import check_reference
 
 MAX_SKIPS_IN_A_ROW = 100
 MAX_SKIPS_NAMED = 10
-
-Messages = Conversation | str  # what TRL calls a prompt
+_SETTINGS = (*(field.name for field in fields(MediaSettings)), "use_vision", "max_prompt_length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,52 +42,57 @@ class RowLoader:
 
     def __init__(self, trl: TrlAdapter) -> None:
         self.trl = trl
-        self._template_options = trl.chat_template_kwargs
-        settings = MediaSettings(**{field.name: getattr(trl.args, field.name) for field in fields(MediaSettings)})
-        for spelling in ("use_audio_in_video", "load_audio_from_video"):
-            if self._template_options.pop(spelling, False):
-                settings = replace(settings, use_audio_in_video=True)
-        model = ModelStructure(trl.model).base
-        max_seq_length = getattr(model, "max_seq_length", None)
-        budget = Budget(None, trl.args.max_completion_length or 1, trl.args.max_prompt_length, max_seq_length)
-        self.builder = PromptBuilder.for_model(model.config, trl.processor, settings, budget)
         self._skipped = 0
         self._last_good: LoadedRow | None = None
+        self._processing = Lock()  # a tokenizer may not change its padding while another thread uses it
+        self.go_on_from(recorded_inputs(trl.processor))
+
+    @property
+    def builder(self) -> PromptBuilder:
+        return self.reader.builder
+
+    def go_on_from(self, earlier: InputSettings) -> None:
+        """Read rows by the trainer's settings, and by those of the `earlier` training where it gives none."""
+        trl, model = self.trl, ModelStructure(self.trl.model).base
+        settings = earlier.inherited().overridden(
+            **{name: getattr(trl.args, name) for name in _SETTINGS},
+            chat_template_kwargs=trl.chat_template_kwargs or None,
+            max_seq_length=getattr(model, "max_seq_length", None),
+            max_completion_length=trl.args.max_completion_length or 1,
+            raw_prompts=has_raw_prompts(trl.train_dataset),
+        )
+        self.reader = RowReader.of(model.config, trl.processor, settings)
+        self.reader.record()
+        trl.use_template_options(settings.chat_template_kwargs or {})
+
+    def prefetch(self, row: Mapping[str, Any]) -> Prefetched:
+        """Decode the row in a background thread. One with a large image is processed too, so as not to hold that."""
+        conversation = self.decode(row)
+        large = [part for part in messages.media_parts(conversation or "") if isinstance(part, LargeImage)]
+        if conversation is not None and large and self._encodes_rows:
+            return Prefetched(conversation, self.encode(conversation, self.trl.tools, row))
+        for part in large:
+            part.release()
+        return Prefetched(conversation)
 
     def decode(self, row: Mapping[str, Any]) -> Messages | None:
-        """The row's messages, with its media in place and decoded. This runs in a background thread."""
+        """The row's messages, with its media in place and decoded."""
         if "prompt" not in row and self.trl.environments_write_prompts:
             if not any(column_media(row).values()):
                 return None
             row = {**row, "prompt": [{"role": "user", "content": ""}]}
-        media_loader = self.builder.media_loader
         notes: dict[str, str] = {}
-        prompt = grpo_prompt(row, [] if self.trl.args.use_vision is False else media_loader.kinds, notes)
+        conversation = self.reader.messages(row, notes)
         for topic, note in notes.items():
             warn_once(note, topic)
+        return self.reader.decode(conversation)
 
-        if not messages.media_parts(prompt):
-            return prompt
-        if self.trl.args.use_vision is False:
-            warn_once("use_vision=False: the dataset holds media, and training uses its text alone.")
-            return str(prompt) if isinstance(prompt, str) else messages.text_only(prompt)
-        if not media_loader.kinds:
-            raise RowError(
-                f"The row holds media, but processing_class is a {type(self.trl.processor).__name__}, which reads "
-                "only text. Pass the model's processor, or set use_vision=False to train on the text alone."
-            )
-        if not isinstance(prompt, str):
-            return media_loader.conversation(prompt)
-        rendered = RenderedPrompt(prompt)
-        rendered.parts = media_loader.parts(messages.media_parts(prompt))
-        return rendered
-
-    def encode(self, conversation: Messages, tools: Tools) -> Prompt:
-        """Run the processor on one conversation."""
-        options = {"tools": tools or None, "chat_template": self.trl.chat_template, **self._template_options}
-        if self._is_continued(conversation):
-            options["continue_final_message"] = True
-        return announced(self.builder.encode(conversation, **options))
+    def encode(self, conversation: Messages, tools: Tools, row: Mapping[str, Any]) -> Prompt:
+        """Run the processor on one conversation, which comes from `row`."""
+        with self._processing:
+            prompt = self.reader.encode(conversation, row, tools=tools or None, chat_template=self.trl.chat_template)
+        self.reader.record_prompt(prompt)
+        return announced(prompt)
 
     def load(self, rows: Sequence[Batch]) -> list[LoadedRow]:
         """If one process finds a bad row, all of them raise, so that all can take part in saving."""
@@ -116,13 +122,15 @@ class RowLoader:
             if has_media:  # as in TRL, every content is then a list of parts
                 conversation = messages.with_parts(conversation)
             conversation = list(map(_own_message, conversation))
-            if self._is_continued(conversation):  # TRL joins this turn to the completion, as a string
+            if messages.ends_in_answer(conversation):  # some releases join this turn to the completion, as a string
                 conversation[-1:] = messages.text_only(conversation[-1:])
             row["prompt"] = conversation
         return rows
 
-    def _is_continued(self, conversation: Messages) -> bool:
-        return messages.ends_in_answer(conversation) and self.trl.continues_final_answer
+    @property
+    def _encodes_rows(self) -> bool:
+        """Otherwise a `rollout_func` or an environment has the last word on each prompt."""
+        return not (self.trl.has_rollout_func or self.trl.has_environments)
 
     def _load_or_skip(self, row: Batch) -> LoadedRow:
         for candidate in _with_substitutes(row):
@@ -147,15 +155,17 @@ class RowLoader:
         row = dict(row)
         pending = row.pop(PENDING, None)
         number = None if pending is None else pending.number
-        conversation = self.decode(row) if pending is None else pending.messages.result()
+        prefetched = self.prefetch(row) if pending is None else pending.prefetched.result()
+        conversation = prefetched.messages
         if conversation is None:
             return LoadedRow(row, None, number)
         row["prompt"] = conversation
-        if self.trl.has_rollout_func or self.trl.has_environments:
+        if not self._encodes_rows:
             return LoadedRow(row, None, number)
+        check_reference(row, self.trl.reward_functions)
         if self.trl.uses_vllm:
             self._refuse_what_vllm_would_miss(conversation)
-        return LoadedRow(row, self.encode(conversation, self.trl.tools), number)
+        return LoadedRow(row, prefetched.prompt or self.encode(conversation, self.trl.tools, row), number)
 
     def _refuse_what_vllm_would_miss(self, conversation: Messages) -> None:
         kinds = {part["type"] for part in messages.media_parts(conversation)}

@@ -23,7 +23,7 @@ from fastmm.models.mixed_precision import upcast_trainable_weights
 from fastmm.models.quantization import keep_weights_trainable
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import logger, warn_once
-from fastmm.patches.grpo import dynamic_sampling, logs, reference
+from fastmm.patches.grpo import dynamic_sampling, logs, reference, rewards
 from fastmm.patches.grpo.callbacks import DiagnosisCallback, StepCallback
 from fastmm.patches.grpo.gradient_guard import GradientCallback
 from fastmm.patches.grpo.resuming import ResumeCallback
@@ -120,6 +120,7 @@ def attach(trainer: GRPOTrainer) -> None:
     row_loader = SpeechRowLoader(trl) if ModelStructure(trl.model).frames else RowLoader(trl)
     run = RunState(trl, row_loader, has_dropout, reference.starting_weights(trl))
     trainer.fastmm = run
+    rewards.attach(run)
     trainer.add_callback(ResumeCallback(trl))
     trainer.add_callback(GradientCallback(trl))
     trainer.add_callback(StepCallback(run))

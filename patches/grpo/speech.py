@@ -45,7 +45,7 @@ class SpeechRowLoader(RowLoader):
     def decode(self, row: Mapping[str, Any]) -> Utterance:
         return self._speech_builder.utterance(row)
 
-    def encode(self, conversation: Messages, tools: Tools) -> Prompt:
+    def encode(self, conversation: Messages, tools: Tools, row: Mapping[str, Any]) -> Prompt:
         assert isinstance(conversation, Utterance)
         return announced(conversation.encoded)
 

@@ -6,7 +6,6 @@ after they have built it.
 
 from __future__ import annotations
 
-import inspect
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -86,10 +85,13 @@ class TrlAdapter:
         return dict(getattr(self._trainer, "chat_template_kwargs", {}))
 
     @property
-    def continues_final_answer(self) -> bool:
-        """Whether TRL takes an assistant's turn at the end of a prompt as the beginning of the completion."""
-        rollout = inspect.unwrap(self._stock_class._generate_and_score_completions)
-        return "bootstrap" in rollout.__code__.co_varnames
+    def train_dataset(self) -> Any:
+        return self._trainer.train_dataset
+
+    def use_template_options(self, options: Mapping[str, object]) -> None:
+        """TRL renders the replies of tools by itself, and must do so as the prompts were."""
+        if hasattr(self._trainer, "chat_template_kwargs"):
+            self._trainer.chat_template_kwargs = dict(options)
 
     @property
     def tools(self) -> Tools:

@@ -14,11 +14,9 @@ from fastmm.models.adapter.origin import Origin, change_file, first_spare_id, si
 from fastmm.models.adapter.record import RECORD_NAME, Settings
 from fastmm.models.checkpoint import Checkpoint, Location
 from fastmm.notices import warn_once
-from fastmm.stack import Processor, tokenizer_of
+from fastmm.stack import HOLDERS, Processor, core_name, tokenizer_of
 
 _PREFIX = "base_model.model."  # of each key in an adapter's file
-# Modules that only hold others. Releases of transformers add, drop and reorder them.
-_HOLDERS = {"model", "language_model", "vision_model", "thinker"}
 
 
 def restore_base(base: PreTrainedModel, processor: Processor, checkpoint: Checkpoint) -> Origin:
@@ -93,15 +91,15 @@ def find_renames(base: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
     by_core = defaultdict(list)
     for name, _ in base.named_modules():
         parts = name.split(".")
-        if parts[-1] not in _HOLDERS:
-            by_core[_core(parts)].append(parts)
+        if parts[-1] not in HOLDERS:
+            by_core[core_name(parts)].append(parts)
 
     renames = {}
     for key in keys:
         old = key.removeprefix(_PREFIX).split(".")
-        while old and _core(old) not in by_core:
+        while old and core_name(old) not in by_core:
             old.pop()
-        matches = by_core.get(_core(old), [])
+        matches = by_core.get(core_name(old), [])
         if len(matches) != 1 or old in matches:
             continue
         new = list(matches[0])
@@ -109,10 +107,6 @@ def find_renames(base: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
             del old[-1], new[-1]
         renames[".".join(old)] = ".".join(new)
     return renames
-
-
-def _core(parts: list[str]) -> tuple[str, ...]:
-    return tuple(part for part in parts if part not in _HOLDERS)
 
 
 def _renamed(name: str, renames: dict[str, str]) -> str:

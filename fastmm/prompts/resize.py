@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from PIL import Image
 
 from fastmm.media.images import load_image
+from fastmm.media.sizes import Size
 from fastmm.notices import warn_once
 from fastmm.prompts.messages import Conversation
 from fastmm.prompts.parts import Part
@@ -42,9 +43,13 @@ class Resize:
         if part["type"] != "image" or "image" not in part:
             return part
         image = load_image(part["image"])
-        return {**part, "image": image.resize(self._new_size(*image.size), Image.Resampling.LANCZOS)}
+        return {**part, "image": image.resize(self.of(image.size), Image.Resampling.LANCZOS)}
 
-    def _new_size(self, width: int, height: int) -> tuple[int, int]:
+    def of(self, size: Size) -> Size:
+        """Return the size that an image of `size` is given."""
+        width, height = size
+        if not self._sides:
+            return size
         if len(self._sides) == 2:
             return self._sides[0], self._sides[1]
         side = {0: width, 1: height, "max": max(width, height), "min": min(width, height)}[self._dimension]

@@ -1,0 +1,69 @@
+"""Joins the model inputs of rows that were processed alone, in the way that each family's processor makes a batch."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fastmm.errors import RowError
+
+# MiniCPM-V lays all patches side by side in one strip, and gives the images' shapes in another input.
+_STRIPS = {"pixel_values": "target_sizes", "pixel_values_videos": "target_sizes_videos"}
+
+
+def batched(
+    rows: Iterable[Mapping[str, Any]], padding: Mapping[str, int] | None = None, unit: int = 1
+) -> dict[str, Any]:
+    """Return one batch of the rows' inputs.
+
+    `padding` names the inputs that have an entry for each token, with the value that pads each on the right to a
+    multiple of `unit`. Any other input is padded with zeros, as far as its rows differ.
+    """
+    padding = padding or {}
+    columns = defaultdict(list)
+    for row in rows:
+        for name, value in _with_audio_mask(row).items():
+            columns[name].append(value)
+    batch = {}
+    for name, values in columns.items():
+        if _STRIPS.get(name) in columns:
+            batch[name] = torch.cat(values, -1)
+        else:
+            batch[name] = _joined(name, values, padding.get(name, 0), unit if name in padding else 1)
+    return batch
+
+
+def _with_audio_mask(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Phi-4-multimodal's processor gives a single sound no mask, and its padding in a batch needs one."""
+    if "audio_input_features" not in row:
+        return row
+    return {"audio_attention_mask": torch.ones_like(row["audio_input_features"][..., 0], dtype=torch.bool), **row}
+
+
+def _joined(name: str, values: Sequence[Any], padding: int, unit: int) -> object:
+    first = values[0]
+    if isinstance(first, list):
+        return list(chain.from_iterable(values))
+    if isinstance(first, Tensor) and first.ndim:
+        return _pad_and_concatenate(values, padding, unit)
+    if any(value != first for value in values):
+        raise RowError(f"The rows of a batch differ in `{name}`. Give them one value, or use a batch size of 1.")
+    return first
+
+
+def _pad_and_concatenate(tensors: Sequence[Tensor], padding: int, unit: int) -> Tensor:
+    """Concatenate along the first axis, with the others padded on the right, the second to a multiple of `unit`."""
+    largest = torch.tensor([tensor.shape for tensor in tensors]).amax(0).tolist()
+    if unit > 1:
+        largest[1] += -largest[1] % unit
+    padded = []
+    for tensor in tensors:
+        widths = []
+        for axis in range(tensor.ndim - 1, 0, -1):  # `pad` starts at the last axis
+            widths += [0, largest[axis] - tensor.shape[axis]]
+        padded.append(pad(tensor, widths, value=padding))
+    return torch.cat(padded)

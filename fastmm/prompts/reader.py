@@ -1,0 +1,130 @@
+"""`RowReader`, the one way from a row to a `Prompt`: for the trainers, `generate`, `evaluate` and `check`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from transformers import PretrainedConfig
+
+from fastmm.errors import RowError
+from fastmm.media.sizes import Size
+from fastmm.models.image_sizing import sizing_of
+from fastmm.models.inputs import InputSettings, record_inputs, recorded_inputs
+from fastmm.prompts.box_coordinates import BoxCoordinates
+from fastmm.prompts.budget import Budget
+from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.columns import same
+from fastmm.prompts.grounding import Grounding
+from fastmm.prompts.literals import unpacked
+from fastmm.prompts.messages import Conversation, RenderedPrompt, ends_in_answer, media_parts, text_only, with_parts
+from fastmm.prompts.options import OPTIONS
+from fastmm.prompts.parts import without_none
+from fastmm.prompts.placement import Notes, prompt_with_media
+from fastmm.prompts.processors import Options, sanitizes
+from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.resize import Resize
+from fastmm.prompts.text import check_opens_no_turn, control_tokens
+from fastmm.stack import Processor
+
+Messages = Conversation | str  # what TRL calls a prompt
+
+_REWARD_ARGUMENTS = ("prompts", "completions")  # TRL passes these, and each column by its name
+_NOT_FOR_THE_TEMPLATE = {"add_generation_prompt", *(name for names in OPTIONS.values() for name in names)}
+
+
+@dataclass(frozen=True)
+class RowReader:
+    """Reads rows for one model under one set of settings. It keeps no state, so threads may share it."""
+
+    builder: PromptBuilder
+    settings: InputSettings
+    control_tokens: tuple[str, ...]  # with which the chat template opens and closes turns
+    resize: Resize
+    config: PretrainedConfig
+
+    @classmethod
+    def of(cls, config: PretrainedConfig, processor: Processor, settings: InputSettings) -> "RowReader":
+        """Return the reader for a model with this config."""
+        completion = settings.max_completion_length or 0
+        budget = Budget(None, completion, settings.max_prompt_length, settings.max_seq_length)
+        builder = PromptBuilder.for_model(config, processor, settings, budget)
+        resize = Resize(settings.resize, settings.resize_dimension)
+        return cls(builder, settings, control_tokens(processor), resize, config)
+
+    def record(self) -> None:
+        """Make these the settings of the processor's model, which is about to be trained with them."""
+        record_inputs(self.builder.processor, self.settings)
+        if self.settings.video_fps or self.settings.video_max_frames or self.settings.video_max_pixels:
+            self._record_video()
+
+    def record_prompt(self, prompt: Prompt) -> None:
+        """Add what a prompt of the run shows. Only a run with video changes how its export samples video."""
+        if any(part["type"] == "video" and part.medium.footage.is_file for part in prompt.parts):
+            self._record_video()
+
+    def read(self, row: Mapping[str, Any], notes: Notes) -> tuple[Messages, Prompt]:
+        """Return the row's messages and their prompt. `notes` gains all that its user should be told."""
+        messages = self.decode(self.messages(row, notes))
+        prompt = self.encode(messages, row)
+        notes.update(prompt.notes)
+        return messages, prompt
+
+    def messages(self, row: Mapping[str, Any], notes: Notes) -> Messages:
+        """Return the row's `prompt` with its media in place, as rewards get it. One without media keeps its form."""
+        for name in _REWARD_ARGUMENTS:
+            if name in row:
+                raise RowError(f"The column `{name}` has the name of an argument of the reward functions. Rename it.")
+        kinds = [] if self.settings.use_vision is False else self.builder.media_loader.kinds
+        messages = prompt_with_media(row, kinds, notes)
+        if media_parts(messages) and self.settings.use_vision is False:
+            notes["use_vision"] = "use_vision=False: the rows hold media, and the model is given their text alone."
+            messages = str(messages) if isinstance(messages, str) else text_only(messages)
+        elif media_parts(messages) and not kinds:
+            raise RowError(
+                f"The row holds media, but the processor is a {type(self.builder.processor).__name__}, which reads "
+                "only text. Pass the model's processor, or set use_vision=False to use the text alone."
+            )
+        if isinstance(messages, str):
+            return messages
+
+        options = self.template_options(row)
+        if not sanitizes(self.builder.processor, options):
+            check_opens_no_turn(messages, self.control_tokens)
+        if media_parts(messages):
+            return self.resize.apply(Grounding(row).rescaled(messages, self._in_own_coordinates))
+        if not (self.builder.processor.chat_template or options.get("chat_template")) and len(messages) == 1:
+            return text_only(messages)[0]["content"]  # a base model is given the question as it is
+        return row["prompt"] if same(with_parts(messages), with_parts(row["prompt"])) else text_only(messages)
+
+    def decode(self, messages: Messages) -> Messages:
+        """Return the messages with their media decoded."""
+        if not media_parts(messages):
+            return messages
+        decoded = self.builder.decode(messages)
+        if not isinstance(messages, str):
+            return decoded[0]
+        rendered = RenderedPrompt(messages)
+        rendered.parts = decoded[1]
+        return rendered
+
+    def encode(self, messages: Messages, row: Mapping[str, Any], **defaults: object) -> Prompt:
+        """Process the messages, which come from `row`. A last turn of the assistant's is continued."""
+        options = {**defaults, **self.template_options(row)}
+        if ends_in_answer(messages) and "add_generation_prompt" not in defaults:
+            options["continue_final_message"] = True
+        return self.builder.encode(messages, **options)
+
+    def template_options(self, row: Mapping[str, Any]) -> Options:
+        """Return the run's options for the chat template, and over them the row's own."""
+        own = unpacked(row.get("chat_template_kwargs"))
+        options = {**(self.settings.chat_template_kwargs or {}), **without_none(own if isinstance(own, dict) else {})}
+        return {name: value for name, value in options.items() if name not in _NOT_FOR_THE_TEMPLATE}
+
+    def _in_own_coordinates(self, box: Sequence[float], size: Size) -> Sequence[float]:
+        """Return a box in the pixels of a picture of this `size` as the model's family writes it."""
+        coordinates = BoxCoordinates.of(self.config, sizing_of(self.builder.processor).seen(self.resize.of(size)))
+        return box if coordinates is None else list(map(round, coordinates.from_pixels(box, size)))
+
+    def _record_video(self) -> None:
+        processor = self.builder.processor
+        record_inputs(processor, replace(recorded_inputs(processor), video_tokens=self.builder.budget.video_tokens))

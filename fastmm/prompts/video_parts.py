@@ -1,0 +1,190 @@
+"""Decodes a video part: the frames that the model's own processor would choose, at the size that it would give them."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms.v2 import functional as transforms
+from transformers import ProcessorMixin
+
+from fastmm.errors import RowError
+from fastmm.media.sizes import Bounds, Size, checked
+from fastmm.media.sources import Source, describe
+from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, Footage, Resize, load_video
+from fastmm.models.inputs import MediaSettings
+from fastmm.models.video_settings import LEAST_TOKENS, VideoBounds, VideoSampling
+from fastmm.prompts.options import PartOptions
+
+_UNCHANGED = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
+_LEAST_FRAMES = 4  # that Qwen's processors sample
+
+
+def decode_video(
+    processor: ProcessorMixin,
+    source: Source,
+    options: PartOptions,
+    settings: MediaSettings,
+    tokens: float,
+    notes: dict[str, str],
+) -> Clip:
+    """Load a video within a budget of `tokens`. A part's options come before the settings."""
+    if bool(options.resized_width) != bool(options.resized_height):
+        raise RowError("One video has only one of resized_width and resized_height. Give it both.")
+    has_own_size = bool(options.min_pixels or options.resized_width)
+    bounds = VideoBounds(
+        fps=options.fps or settings.video_fps,
+        max_frames=options.max_frames or settings.video_max_frames,
+        max_pixels=options.max_pixels or (None if has_own_size else settings.video_max_pixels),
+        tokens=tokens,
+        enlarges=not options.sizes,
+    )
+    sampling = VideoSampling(processor, bounds)
+    unbounded = VideoSampling(processor, replace(bounds, tokens=math.inf))
+
+    def plan(footage: Footage) -> tuple[Sequence[int], Resize]:
+        indices = _frame_indices(sampling, options, footage)
+        return indices, _resizer(sampling, _frame_size(sampling, options, footage, len(indices)))
+
+    clip = load_video(source, plan, unbounded.fps, options.video_start, options.video_end)
+    clip = replace(clip, token_side=sampling.token_side, is_sized=bool(sampling.token_side or sampling.has_one_size))
+    count = len(_frame_indices(unbounded, options, clip.footage))
+    size = _frame_size(unbounded, options, clip.footage, count) if sampling.token_side else clip.size
+    _note_frame_count(source, clip.footage, count, options, unbounded, notes)
+    _note_frame_size(source, count, options, unbounded, notes)
+    share = len(clip.frames) * clip.pixels / (count * math.prod(size))
+    if share >= 1:
+        return clip
+    notes["video lowered"] = (
+        f"The video {describe(source)} was lowered from {count} frames of {size[0]}x{size[1]} to {clip.summary}, to "
+        f"fit the {tokens:.0f} tokens that a video has of the prompt's room. For more, raise max_seq_length."
+    )
+    return replace(clip, share=share, tokens_needed=unbounded.tokens_needed(count, size))
+
+
+def lowered(clip: Clip, share: float) -> Clip:
+    """Keep `share` of a clip's tokens. Frames shrink first, where that saves tokens, and then fewer are kept."""
+    side, count, size = clip.token_side, len(clip.frames), clip.size
+    if side:
+        tokens = clip.pixels / side**2
+        ample = min(tokens, LEAST_TOKENS)
+        wanted = share * tokens if share * tokens >= ample else math.sqrt(share * tokens * ample)
+        wanted = min(wanted, share * tokens * count / MIN_FRAMES)
+        width, height = (max(1, int(length / side * math.sqrt(wanted / tokens))) for length in size)
+        size = (width * side, height * side)
+    step = 2 if side else 1  # frames come in pairs
+    kept = min(count, max(MIN_FRAMES, int(share * count * clip.pixels / math.prod(size)) // step * step))
+    places = np.linspace(0, count - 1, kept).round().astype(int)
+    frames = np.stack([_scaled(clip.frames[place], size, Image.Resampling.BICUBIC) for place in places])
+    return replace(clip, frames=frames, indices=tuple(clip.indices[place] for place in places))
+
+
+def _frame_indices(sampling: VideoSampling, options: PartOptions, footage: Footage) -> Sequence[int]:
+    """Return the processor's choice, or evenly spaced frames where it has no setting for what is asked."""
+    asked = options.num_frames or options.nframes
+    available = min(footage.frames, MAX_FRAMES)
+    if asked:
+        count = min(asked, available)
+        count -= count % 2 if sampling.token_side and footage.is_file else 0
+    elif footage.is_file:
+        count = min(max(_LEAST_FRAMES, int(footage.seconds * sampling.fps)), available, sampling.max_frames) // 2 * 2
+    else:  # they have been sampled already
+        count = min(available, sampling.max_frames)
+    count = max(MIN_FRAMES, count)
+
+    chosen = _processors_choice(sampling, footage, asked and count) if footage.is_file else []
+    least = MIN_FRAMES if sampling.token_side else 1
+    if (len(chosen) == count) if asked else (least <= len(chosen) <= sampling.max_frames):
+        return chosen
+    if not asked and len(chosen) > sampling.max_frames:
+        count = sampling.max_frames
+    return [index * footage.frames // count for index in range(count)]
+
+
+def _processors_choice(sampling: VideoSampling, footage: Footage, count: int | None) -> list[int]:
+    """Return the frames that the processor samples, or none if it refuses, as for a video with too few."""
+    videos = sampling.videos
+    sample = getattr(videos, "sample_frames", None)
+    if sample is None or "video" in inspect.signature(sample).parameters:  # an older release samples decoded frames
+        return []
+    options = {name: getattr(videos, name, None) for name in videos.valid_kwargs.__annotations__}
+    if count:
+        options.update(num_frames=count, fps=footage.fps if sampling.count_is_a_limit else None)
+    try:
+        return sorted(min(int(index), footage.frames - 1) for index in sample(metadata=footage.metadata(), **options))
+    except (ValueError, TypeError, ZeroDivisionError):
+        return []
+
+
+def _frame_size(sampling: VideoSampling, options: PartOptions, footage: Footage, count: int) -> Size:
+    """Return the size of the frames, which is the one that the model sees wherever their tokens go by their area."""
+    size = checked(Bounds(options.min_pixels).scaled(options.resized(footage.size)))
+    if not sampling.token_side:
+        return Bounds(max_pixels=sampling.bounds.max_pixels).scaled(size)
+    # Processing a tensor on the meta device gives the shape, and costs nothing.
+    shape = torch.empty(count, 3, size[1], size[0], dtype=torch.uint8, device="meta")
+    videos = sampling.for_frames(count)
+    _, rows, columns = videos([shape], **_UNCHANGED, input_data_format="channels_first")["video_grid_thw"][0].tolist()
+    return columns * videos.patch_size, rows * videos.patch_size
+
+
+def _resizer(sampling: VideoSampling, size: Size) -> Resize:
+    """Return what scales one frame exactly as the processor would, so that no whole frame need be kept."""
+    videos = sampling.videos
+    if not sampling.has_one_size:
+        return partial(_scaled, size=size, resample=videos.resample or Image.Resampling.BICUBIC)
+
+    def processed(frame: np.ndarray) -> np.ndarray:
+        video = torch.from_numpy(frame).permute(2, 0, 1)[None]
+        output = videos([video], **_UNCHANGED, input_data_format="channels_first", return_tensors="pt")
+        return output[videos.model_input_names[0]][0, 0].permute(1, 2, 0).to(torch.uint8).numpy()
+
+    return processed
+
+
+def _scaled(frame: np.ndarray, size: Size, resample: int) -> np.ndarray:
+    scaled = transforms.resize(torch.from_numpy(frame).permute(2, 0, 1), [size[1], size[0]], int(resample))
+    return scaled.permute(1, 2, 0).numpy()
+
+
+def _note_frame_size(
+    source: Source, count: int, options: PartOptions, sampling: VideoSampling, notes: dict[str, str]
+) -> None:
+    """Say where the frames do not have the size that was asked for."""
+    given = f"The video {describe(source)} has {options.spelled_sizes or 'video_max_pixels'}"
+    most = sampling.most_frame_pixels(count)
+    if sampling.has_one_size and (options.sizes or sampling.bounds.max_pixels):
+        notes["frame size"] = (
+            f"{given}, but this model scales all frames to one size, so that has no effect. For fewer tokens, take "
+            "fewer frames."
+        )
+    elif max(options.min_pixels or 0, (options.resized_width or 0) * (options.resized_height or 0)) > most:
+        notes["frame size"] = f"{given}, but the processor gives each of its frames at most {most} pixels."
+
+
+def _note_frame_count(
+    source: Source, footage: Footage, count: int, options: PartOptions, sampling: VideoSampling, notes: dict[str, str]
+) -> None:
+    """Say where the `count` frames that are taken are not those that were asked for."""
+    video, asked = f"The video {describe(source)}", options.num_frames or options.nframes
+    if not footage.is_file and options.fps is None:
+        notes["frame rate assumed"] = f"A video given as frames is taken to run at video_fps={footage.fps:g}."
+    if asked:
+        if count != asked:
+            notes["frame count"] = (
+                f"{video} has nframes={asked}, but gives {count}: frames are taken in pairs, and no more than it has."
+            )
+        if options.max_frames or (options.fps and footage.is_file):
+            notes["nframes decides"] = f"{video} has nframes, so its fps and max_frames have no effect."
+    elif footage.seconds * sampling.fps > sampling.max_frames + 1:
+        limit = "Its max_frames" if options.max_frames else "video_max_frames"
+        notes["long video"] = (
+            f"{video} lasts {footage.seconds:.0f} s, so its {count} frames are {footage.seconds / count:.1f} s apart. "
+            f"{limit} sets that limit."
+        )
+    elif options.fps and footage.seconds * options.fps > count + 2:
+        notes["frame rate"] = f"{video} has fps={options.fps:g}, but holds only {footage.fps:.3g} frames a second."
