@@ -25,6 +25,9 @@ from fastmm.prompts.prompt import Prompt
 
 MIN_TEXT = 64  # tokens. Less than this would not repay a forward of its own.
 MIN_REST = 2  # a recurrent layer would take a single token for decoding, which has no backward
+# Each beginning holds a copy of the keys before it. Below this depth one must add a quarter to its parent's length, so
+# that a chain of prompts which each extend the last takes a few times the memory of the longest, and not its square.
+FREE_DEPTH = 4
 _CLOSING_TOKENS = 2  # the most that close a medium. A beginning must have room for them: M-RoPE goes on from there.
 
 
@@ -38,6 +41,9 @@ class _Path:
 
     def tokens_in(self, steps: int) -> int:
         return steps + len(self.media) - 1 if self.media and steps > self.media.start else steps
+
+
+_Branch = tuple[Sequence[_Path], Prompt | None]  # sorted paths, and the beginning that they all go on from
 
 
 class Beginnings:
@@ -59,7 +65,9 @@ class Beginnings:
         if len(new) > 1 and not self._runner.structure.frames:
             media_steps: dict[Hashable, int] = {}
             paths = [self._path(prompt, media_steps) for prompt in new]
-            self._branch(sorted(paths, key=lambda path: path.steps), None)
+            pending: list[_Branch] = [(sorted(paths, key=lambda path: path.steps), None)]
+            while pending:
+                pending += self._branch(*pending.pop())
 
     def lineage(self, prompt: Prompt) -> list[Prompt]:
         """Return the prompt, its beginning, the beginning of that, and so on."""
@@ -101,18 +109,22 @@ class Beginnings:
         step = media_steps.setdefault(content, -1 - len(media_steps))  # negative, so that it is no token
         return _Path(prompt, (*ids[: span.start], step, *ids[span.stop :]), span)
 
-    def _branch(self, paths: Sequence[_Path], beginning: Prompt | None) -> None:
-        """Give sorted paths, which all go on from `beginning`, what they have in common. Then follow each branch."""
+    def _branch(self, paths: Sequence[_Path], beginning: Prompt | None) -> list[_Branch]:
+        """Give the paths what they have in common as a beginning, and return the branches into which they part."""
         first = paths[0]
         common = sum(takewhile(bool, map(operator.eq, first.steps, paths[-1].steps)))
         start, end = len(beginning or ()), first.tokens_in(common)
-        if end - start >= MIN_TEXT or (first.media and start <= first.media.start < end and end - start >= MIN_REST):
+        is_deep = beginning is not None and len(self.lineage(beginning)) >= FREE_DEPTH
+        least = max(MIN_TEXT, start // 4) if is_deep else MIN_TEXT
+        if end - start >= least or (first.media and start <= first.media.start < end and end - start >= MIN_REST):
             longer, _ = first.prompt.split(end, self._runner.structure.never_sampled)
             self._beginning_of[longer] = beginning
             beginning = longer
         for path in paths:
             self._beginning_of[path.prompt] = beginning
+        branches: list[_Branch] = []
         for next_step, members in groupby(paths, lambda path: path.steps[common : common + 1]):
             branch = list(members)
             if next_step and len(branch) > 1:
-                self._branch(branch, beginning)
+                branches.append((branch, beginning))
+        return branches

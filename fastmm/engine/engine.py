@@ -12,7 +12,6 @@ A comparison on first use chooses between them (`parity_check.py`).
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 
 import torch
 from torch import nn
@@ -34,7 +33,6 @@ from fastmm.engine.prefill import Prefix
 from fastmm.engine.scoring.batch import Scores, ScoringBatch
 from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
-from fastmm.models.structure import context_length
 from fastmm.notices import warn_once
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
@@ -85,13 +83,11 @@ class Engine:
             if not self.can_continue(turns):
                 turns = [Continuation(turn.whole, max_new_tokens=turn.max_new_tokens) for turn in turns]
                 self._selector.check([turn.prompt for turn in turns])
-        sampling = self._within_context(sampling, turns)
         model = self.runner.structure.model
 
         if not self._generates_on_shared_path(sampling):
-            whole = [turn.whole for turn in turns]
             with torch.no_grad(), evaluating(model):
-                return generate_with_transformers(self.runner, whole, sampling, self._temperature, tokenizer)
+                return generate_with_transformers(self.runner, turns, sampling, self._temperature, tokenizer)
 
         with self.phases.running(PREFILL):
             self.beginnings.find(turn.prompt for turn in turns)
@@ -178,14 +174,6 @@ class Engine:
         if rows.segments:  # they are made only for a model that can continue
             return True
         return self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
-
-    def _within_context(self, sampling: SamplingParams, turns: Sequence[Continuation]) -> SamplingParams:
-        """Lower `max_new_tokens` so that no row outgrows the model's context."""
-        context = context_length(self.runner.structure.base.config)
-        if not context:
-            return sampling
-        remaining = max(1, context - max(map(len, turns)))
-        return replace(sampling, max_new_tokens=min(remaining, sampling.max_new_tokens or remaining))
 
     def _require_finite(self, logprobs: torch.Tensor, rows: ScoringBatch) -> None:
         if not logprobs.isfinite().all():

@@ -1,7 +1,10 @@
 """The transformers fallback: the model's own `generate`, a prompt at a time, and its own `forward`, a row at a time."""
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -10,29 +13,32 @@ from transformers.utils import ModelOutput
 
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.sampler import Completion, FinishReason
-from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
 from fastmm.engine.generation.stop_checker import StopChecker
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
 from fastmm.kernels.sampling import policy_scores
-from fastmm.prompts.prompt import Prompt, runs
+from fastmm.prompts.batching import batched
+from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.prompt import Prompt
 from fastmm.scoped import override_attr
 from fastmm.stack import encodes_media_once
 
 
 def generate_with_transformers(
     runner: ModelRunner,
-    prompts: Sequence[Prompt],
+    turns: Sequence[Continuation],
     sampling: SamplingParams,
     temperature: float,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> list[Completion]:
-    """Sample one completion for each entry of `prompts`. `temperature` is the policy's, for its log-probs."""
+    """Sample one completion for each of `turns`. `temperature` is the policy's, for its log-probs."""
     stop_checker = StopChecker(sampling, tokenizer)
     completions = []
-    for prompt, rows in runs(prompts):
+    for (prompt, limit), rows in groupby((turn.whole, token_limit(runner.structure, sampling, turn)) for turn in turns):
+        limited = replace(sampling, max_new_tokens=int(limit) if math.isfinite(limit) else None)
         recorder = _LogprobRecorder(runner, prompt, temperature)
-        new_tokens = _generate_group(runner, prompt, rows, sampling, tokenizer, recorder)
+        new_tokens = _generate_group(runner, prompt, len(list(rows)), limited, tokenizer, recorder)
         logprobs = None
         if "num_beams" not in sampling.other and len(recorder.logprobs) == new_tokens.shape[1]:
             logprobs = torch.stack(recorder.logprobs, 1).tolist()
@@ -98,11 +104,11 @@ def _generate_group(
     model = runner.structure.model
     base = runner.structure.base
     inputs = runner.row_inputs(prompt)
-    if sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base):
+    if sampling.do_sample and "num_beams" not in sampling.other and _repeats_its_inputs(runner, prompt):
         num_return_sequences = rows
     else:
         num_return_sequences = 1
-        inputs = {name: _repeated(value, rows) for name, value in inputs.items()}
+        inputs = batched([inputs] * rows)
     settings = {"disable_compile": True, "remove_invalid_values": True, **sampling.for_generate()}
     config = GenerationConfig(**settings, use_cache=True, num_return_sequences=num_return_sequences)
     if config.stop_strings:
@@ -118,13 +124,11 @@ def _generate_group(
     return sequences[:, len(prompt) :]
 
 
-def _repeated(value: object, rows: int) -> object:
-    """Put whole copies end to end. That is what a processor makes of equal prompts, however it packs their media."""
-    if isinstance(value, Tensor) and value.ndim:
-        return value.repeat(rows, *[1] * (value.ndim - 1))
-    if isinstance(value, list):
-        return value * rows
-    return value
+def _repeats_its_inputs(runner: ModelRunner, prompt: Prompt) -> bool:
+    """Say whether `generate` can repeat the prompt's features. It goes by placeholders, which GLM's video lacks."""
+    placeholders = runner.structure.placeholder_ids
+    is_found = all(placeholders[kind] in prompt.ids for kind in placeholders.keys() & prompt.tokens.keys())
+    return is_found and encodes_media_once(runner.structure.base)
 
 
 def _unpadded(stop_checker: StopChecker, prompt: Prompt, tokens: list[int]) -> tuple[list[int], FinishReason]:

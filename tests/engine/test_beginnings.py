@@ -124,6 +124,17 @@ def test_a_beginning_is_a_true_prefix_with_all_of_the_media_or_none_whatever_the
         assert places == list(range(places[0], places[-1] + 1))
 
 
+@pytest.mark.parametrize("growth", [1, MIN_TEXT])
+def test_a_thousand_prompts_that_each_extend_the_last_hold_a_few_times_the_longest(growth):
+    ids = torch.arange(1000 * growth + MIN_REST) % 7
+    prompts = [Prompt(ids[: number * growth + MIN_REST]) for number in range(1, 1001, 1 if growth == 1 else 8)]
+    runner = SimpleNamespace(structure=SimpleNamespace(frames=None, never_sampled=[MEDIUM]))
+    found = Beginnings(runner, None, None)
+    found.find(prompts)
+    longest, *beginnings = found.lineage(prompts[-1])
+    assert len(beginnings[0]) > 0.75 * len(longest) and sum(map(len, beginnings)) < 6 * len(longest)
+
+
 def test_a_gradient_that_comes_after_the_prompts_own_backward_is_an_error():
     hidden = torch.ones(1, 2, requires_grad=True) * 2
     opened = OpenPrefix(Prefix({}, torch.zeros(1, 1), 1, hidden, hidden, ()))

@@ -1,5 +1,6 @@
 """The settings that decide how completions are sampled, and the one place that fits them to a model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastmm.models.structure import ModelStructure
+from fastmm.models.structure import ModelStructure, context_length
+from fastmm.prompts.continuation import Continuation
 
 SPEECH_DEFAULTS = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}  # as Qwen3-TTS is published
 # These settings of `generate` have no bearing on what is sampled.
@@ -73,6 +75,12 @@ def sampling_params(model: nn.Module, settings: Mapping[str, Any], eos_token_ids
     if structure.frames:
         return _for_speech(structure.base, settings)
     return SamplingParams.from_settings(settings, stop=eos_token_ids, never=structure.never_sampled)
+
+
+def token_limit(structure: ModelStructure, sampling: SamplingParams, turn: Continuation) -> float:
+    """Return the most new tokens for one row: within its own budget, and within the context that its prompt leaves."""
+    room = max(1, (context_length(structure.base.config) or math.inf) - len(turn))
+    return min(room, sampling.max_new_tokens or math.inf, turn.max_new_tokens or math.inf)
 
 
 def end_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int]:

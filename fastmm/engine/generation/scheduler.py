@@ -20,7 +20,7 @@ from fastmm.engine.generation.layout import MAX_SLOTS, Layout
 from fastmm.engine.generation.prefixes import Prefixes
 from fastmm.engine.generation.row import Row
 from fastmm.engine.generation.sampler import Completion, Sampler
-from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
 from fastmm.engine.generation.stop_checker import StopChecker
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.phases import PREFILL, PhaseTracker
@@ -45,9 +45,6 @@ class _Request:
 
     sampling: SamplingParams
     stop_checker: StopChecker
-
-    def limit(self, turn: Continuation) -> float:
-        return min(self.sampling.max_new_tokens or math.inf, turn.max_new_tokens or math.inf)
 
 
 @dataclass
@@ -118,6 +115,7 @@ class Scheduler:
         """Sample one completion for each of `turns`. The prompts in `prefilled` are not prefilled again."""
         request = _Request(sampling, stop_checker)
         seed = int(torch.randint(1 << 62, ()))
+        limits = [token_limit(self._runner.structure, sampling, turn) for turn in turns]
         rows: dict[int, Row] = {}
         unfinished = list(range(len(turns)))
         self._backoff.begin_call()
@@ -125,7 +123,7 @@ class Scheduler:
         try:
             while unfinished:
                 for index in unfinished:  # a row that starts again draws the same numbers
-                    rows[index] = Row(turns[index], np.random.default_rng([seed, index]), request.limit(turns[index]))
+                    rows[index] = Row(turns[index], np.random.default_rng([seed, index]), limits[index])
                 self._run_within_memory([rows[index] for index in unfinished], request)
                 unfinished = [index for index in unfinished if rows[index].finish_reason is None]
         finally:

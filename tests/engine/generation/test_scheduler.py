@@ -15,6 +15,7 @@ from fastmm.engine.generation.batch import Batch
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.models import memory
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
 from support import oracle
 from support.data import text_rows
@@ -147,6 +148,17 @@ def test_one_long_prompt_among_many_short_ones_takes_the_memory_of_running_them_
             done = sample(engine, prompts, limit=2, ends=0)
     assert sizes[256] < 1.5 * (sizes[1] + sizes[255])
     assert_sampled_from_the_policy(engine, prompts[95:105], done[95:105])
+
+
+@pytest.mark.parametrize("path", ["cpu", "gpu", "fallback"])
+def test_each_row_runs_to_the_end_of_the_context_or_of_its_own_budget(checkpoint, path):
+    engine, _ = prepared(checkpoint("llama"), "llama")
+    engine.runner.structure.text_config.max_position_embeddings = 40
+    short, long = Prompt(torch.arange(50, 60)), Prompt(torch.arange(50, 87))
+    options = {"other": {"typical_p": 0.99}} if path == "fallback" else {}
+    with gpu_mode(triton=False) if path == "gpu" else nullcontext():
+        done = sample(engine, [short, Continuation(short, max_new_tokens=5), long], limit=35, ends=0, **options)
+    assert [(len(row.tokens), row.finish_reason) for row in done] == [(30, "length"), (5, "length"), (3, "length")]
 
 
 def test_running_out_of_memory_with_one_slot_is_an_error(checkpoint, monkeypatch):
