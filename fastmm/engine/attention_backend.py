@@ -79,9 +79,9 @@ class AttentionDispatcher:
         self._model = structure.model
         self._text_config = structure.text_config
         self._configs = _decoder_configs(structure)
-        self._recurrent = recurrent_layers(structure.decoder)
+        self._recurrent = recurrent_layers(structure.decoder_modules)
         self._last_mlp: Any = getattr(getattr(structure.decoder, "layers", [None])[-1], "mlp", None)
-        self._checkpointed = CheckpointedLayers(structure.decoder.modules())
+        self._checkpointed = CheckpointedLayers(structure.decoder_modules)
         self._windows: dict[nn.Module, int | None] = {}
 
     def require_shareable(self) -> None:
@@ -143,7 +143,7 @@ class _Dispatch:
 def _decoder_configs(structure: ModelStructure) -> list[PretrainedConfig]:
     """List each config object from which a part of the decoder reads its attention implementation."""
     configs = {id(structure.text_config): structure.text_config}
-    for module in structure.decoder.modules():
+    for module in structure.decoder_modules:
         config = vars(module).get("config")
         if config is not None:
             configs[id(config)] = config

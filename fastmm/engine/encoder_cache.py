@@ -16,7 +16,8 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from fastmm.engine.encoder_calls import EncoderCall, can_join, joined
-from fastmm.engine.host_cache import HostCache
+from fastmm.engine.fingerprint import fingerprint
+from fastmm.engine.host_cache import HostCache, flatten, unflatten
 from fastmm.modalities import MEDIA
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
@@ -32,26 +33,21 @@ class EncoderCache:
         self._structure = structure
         self._owner = self  # models with the same encoders have the same owner, and share results
         self._host_cache = HostCache()
-        self._weight_versions: list[tuple[int, int]] = []
+        self._made_with: bytes | None = None  # the fingerprint of the weights behind the results, once there are any
+        self.generation = 0  # the number of times that the results were dropped
         self._methods: list[CachedMethod] = []
+        self._unjoinable: set[str] = set()  # the methods whose results for single media could not be joined
         self.refresh()
 
     def refresh(self) -> None:
         """Look again at what is frozen, and at whether its weights have changed. A callback may change either."""
-        # Some models embed image codes with the text embeddings, so those count too.
-        parts = [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
-        versions = []
-        for part in parts:
-            for weight in part.parameters():
-                if not weight.requires_grad:
-                    versions.append((weight.data_ptr(), weight._version))
-        if versions != self._weight_versions:
+        if self._made_with is not None and self._made_with != self._fingerprint():
             self._host_cache = HostCache()
-            self._weight_versions = versions
+            self._made_with = None
+            self.generation += 1
 
-        if all(map(_is_frozen, parts)):
-            self._methods = self._feature_methods()
-        else:
+        self._methods = self._feature_methods() if all(map(_is_frozen, self._parts())) else []
+        if not self._methods:
             self._methods = [(encoder, "forward") for encoder in self._structure.encoders if _is_frozen(encoder)]
 
     def share_with(self, policy: "EncoderCache") -> None:
@@ -97,15 +93,32 @@ class EncoderCache:
     @torch.no_grad()
     def fetch_or_compute(self, call: EncoderCall) -> object:
         """Return the call's result, and encode only the media that are new. Each runs alone, whatever is beside it."""
+        self._made_with = self._made_with or self._fingerprint()
         results = []
-        for one in call.for_each_medium():
+        for one in [call] if call.name in self._unjoinable else call.for_each_medium():
             key = (one.key, torch.is_autocast_enabled(self._structure.base.device.type))
             result = self._host_cache.get(key)
             if result is None:
                 result = one.for_decoder()
                 self._host_cache.put(key, result)
             results.append(result)
-        return joined(results) if can_join(results) else call.for_decoder()
+        if can_join(results):
+            return joined(results)
+        self._unjoinable.add(call.name)
+        return self.fetch_or_compute(call)
+
+    def _parts(self) -> list[nn.Module]:
+        """List what a result may depend on. Some models embed image codes with the text embeddings."""
+        return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
+
+    def _fingerprint(self) -> bytes:
+        """Hash the frozen weights, and the buffers of the parts that have any."""
+        tensors: list[Tensor] = []
+        for part in self._parts():
+            frozen = [weight for weight in part.parameters() if not weight.requires_grad]
+            if frozen:
+                tensors += [*frozen, *part.buffers()]
+        return fingerprint(tensors)
 
     def _feature_methods(self) -> list[CachedMethod]:
         """Find `get_image_features` and its like, which cover an encoder together with its projector."""
@@ -142,12 +155,15 @@ class _CachedCalls:
     def _result(self, call: EncoderCall) -> object:
         site = (call.name, _input_shape(call.arguments))
         self._counts[site] += 1
-        key = (self._cache, site, self._counts[site])
+        key = (self._cache, self._cache.generation, site, self._counts[site])
         if key not in self._prompt.encoded:
             self._is_computing = True
             self._prompt.encoded[key] = self._cache.fetch_or_compute(call)
             self._is_computing = False
         result = self._prompt.encoded[key]
+        if call.name.endswith(".forward"):  # the model may go on to change it in place, as Gemma 3n does
+            leaves, layout = flatten(result)
+            return unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
         if isinstance(result, dict):  # a `ModelOutput`, whose fields the model may go on to replace
             return copy.copy(result)
         return result

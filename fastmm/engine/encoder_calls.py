@@ -49,7 +49,7 @@ class EncoderCall:
     def for_each_medium(self) -> list["EncoderCall"]:
         """Return the calls whose results `joined` makes into this one's."""
         tensors = {name: value for name, value in self.arguments.items() if _has_tensors(value)}
-        pieces = _pieces(tensors, self.name)
+        pieces = _pieces(tensors, self)
         if not pieces:
             return [self]
         by_medium = [dict(zip(pieces, values, strict=True)) for values in zip(*pieces.values(), strict=True)]
@@ -63,6 +63,8 @@ class EncoderCall:
             return result
         declared = {field.name for field in fields(result)}
         kept = {name: value for name, value in vars(result).items() if name not in _BEFORE_THE_PROJECTOR}
+        if "last_hidden_state" in result:  # some classes of output require it
+            kept["last_hidden_state"] = torch.empty(0)
         slim = type(result)(**{name: value for name, value in kept.items() if name in declared})
         vars(slim).update(kept)
         return slim
@@ -70,22 +72,30 @@ class EncoderCall:
 
 def can_join(results: Sequence[object]) -> bool:
     """Say whether the results differ only in how long their tensors are."""
-    shapes = ([leaf.shape[1:] for leaf in flatten(result)[0] if isinstance(leaf, Tensor)] for result in results)
-    return len(set(map(tuple, shapes))) == 1
+    shapes = [[leaf.shape for leaf in flatten(result)[0] if isinstance(leaf, Tensor)] for result in results]
+    has_scalars = not all(map(len, shapes[0]))
+    return len(results) == 1 or (not has_scalars and len({tuple(shape[1:] for shape in own) for own in shapes}) == 1)
 
 
-def joined(results: Sequence[object]) -> object:
-    """Put each tensor of the results end to end, as the model is about to do with a list of them."""
+def joined(results: Sequence[Any]) -> object:
+    """Put each tensor of the results end to end. Features that come as a list, with one for each medium, stay one."""
     if len(results) == 1:
         return results[0]
     leaves, layouts = zip(*map(flatten, results), strict=True)
-    columns = zip(*leaves, strict=True)
-    return unflatten(
-        [torch.cat(column) if isinstance(column[0], Tensor) else column[0] for column in columns], layouts[0]
-    )
+    features = getattr(results[0], "pooler_output", None)
+    listed = features if isinstance(features, (list, tuple)) else ()
+
+    def join(column: Sequence[Any]) -> object:
+        is_joined = isinstance(column[0], Tensor) and not any(column[0] is one for one in listed)
+        return torch.cat(column) if is_joined else column[0]
+
+    whole = unflatten(map(join, zip(*leaves, strict=True)), layouts[0])
+    if listed:
+        whole.pooler_output = type(listed)(one for result in results for one in result.pooler_output)
+    return whole
 
 
-def _pieces(tensors: Mapping[str, Any], method: str) -> dict[str, Sequence[Tensor]]:
+def _pieces(tensors: Mapping[str, Any], call: EncoderCall) -> dict[str, Sequence[Tensor]]:
     """Cut each tensor into its media, or return nothing if the packing is not known."""
     if not tensors or not all(isinstance(value, Tensor) for value in tensors.values()):
         return {}
@@ -94,11 +104,15 @@ def _pieces(tensors: Mapping[str, Any], method: str) -> dict[str, Sequence[Tenso
         (patches,) = tensors.keys() - grids
         grid = tensors[grids[0]]
         return {patches: tensors[patches].split(grid.prod(1).tolist()), grids[0]: grid.split(1)}
-    if method != "get_image_features" or tensors.keys() - _BESIDE_EACH_IMAGE != {"pixel_values"}:
+    if call.name != "get_image_features" or tensors.keys() - _BESIDE_EACH_IMAGE != {"pixel_values"}:
         return {}
-    axis = 0  # one entry for each image
-    if tensors["pixel_values"].ndim == 5 and "image_sizes" not in tensors:  # SmolVLM: (1, images, ...)
+    axes = tensors["pixel_values"].ndim
+    if axes == 4 or tensors.keys() & {"image_sizes", "image_position_ids"}:  # one entry for each image
+        axis = 0
+    elif axes == 5 and "pixel_attention_mask" in tensors:  # SmolVLM: (1, images, ...)
         axis = 1
+    else:
+        return {}
     if len({tensor.shape[: axis + 1] for tensor in tensors.values()}) > 1:
         return {}
     return {name: tensor.split(1, axis) for name, tensor in tensors.items()}

@@ -10,7 +10,7 @@ a recurrence, whose state is a matrix for each head. Layers offer one of two way
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -124,10 +124,10 @@ class RecurrentLayer:
             yield
 
 
-def recurrent_layers(decoder: nn.Module) -> list[RecurrentLayer]:
+def recurrent_layers(modules: Iterable[nn.Module]) -> list[RecurrentLayer]:
     """Find the layers that mix tokens through a convolution, which every recurrent layer begins with."""
     layers = []
-    for module in decoder.modules():
+    for module in modules:
         convolutions = [child for child in module.children() if isinstance(child, nn.Conv1d)]
         if convolutions and hasattr(module, "layer_idx"):  # its index in the cache
             layers.append(RecurrentLayer(module, convolutions[0]))

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +24,13 @@ from fastmm.models.quiet import load_config_quietly, transient_progress_bars
 from fastmm.notices import warn_once
 from fastmm.stack import Processor, dtype_keyword, register_thinker
 
-_MULTIMODAL_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+# Some decoders that hear, such as Audio Flamingo, are listed only among the sequence-to-sequence models.
+_AUTO_CLASSES = (
+    "AutoModelForImageTextToText",
+    "AutoModelForMultimodalLM",
+    "AutoModelForCausalLM",
+    "AutoModelForSeq2SeqLM",
+)
 _OMNI_SPEECH_WEIGHTS = r"^(talker|token2wav|code2wav)\."
 _FINGERPRINT_SAMPLES = 256  # of 1 KB each, from each shard
 
@@ -170,13 +177,39 @@ class Checkpoint:
 
             return Qwen3TTSForConditionalGeneration
         remote_classes = getattr(self.config, "auto_map", None) or {}
-        for name in _MULTIMODAL_AUTO_CLASSES:
+        for name in _AUTO_CLASSES:
             auto_class = getattr(transformers, name, None)
             if auto_class is None:
                 continue
-            if type(self.config) in auto_class._model_mapping or name in remote_classes:
+            if name in remote_classes:
                 return auto_class
-        return transformers.AutoModelForCausalLM
+            if type(self.config) in auto_class._model_mapping:
+                self._require_language_model(auto_class._model_mapping[type(self.config)])
+                return auto_class
+        raise ValueError(
+            f"{self.weights.name} is a {self.config.model_type} model, for which transformers has no class that "
+            "generates text. Choose a language model, or a multimodal one."
+        )
+
+    def _require_language_model(self, model_class: type[PreTrainedModel]) -> None:
+        """Refuse a model that cannot predict the next token from tokens alone, such as a captioner."""
+        parameters = inspect.signature(model_class.forward).parameters.values()
+        required = [
+            one.name for one in parameters if one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
+        ]
+        needed = [name for name in required if name not in ("self", "input_ids", "attention_mask")]
+        if needed:
+            reason = f"cannot run without {needed[0]}"
+        elif not model_class.can_generate():
+            reason = "does not generate text"
+        elif hasattr(model_class, "update_grounding_state"):
+            reason = "writes points that its tokens do not hold"
+        else:
+            return
+        raise ValueError(
+            f"{self.weights.name} is a {self.config.model_type} model, which {reason}. "
+            "GRPO trains models that continue a text: choose one of those."
+        )
 
     def file(self, name: str) -> Path | None:
         """Return the local path of a file that lies beside the weights, or None if there is no such file."""

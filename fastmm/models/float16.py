@@ -43,8 +43,8 @@ def prevent_overflow(model: nn.Module, trains_in_fp16: bool = False) -> None:
         for module in part.modules():
             if isinstance(module, _TORCH_NORMS):
                 _wrap(module, _Float32Forward, module)
-        if part in structure.encoders:
-            _widen_encoder(part)
+    for encoder in structure.encoders if media_modules else ():
+        _widen_encoder(encoder)
     if hasattr(decoder, "altup_projections"):
         _widen_altup(decoder)
     _narrow(getattr(decoder, "norm", None))

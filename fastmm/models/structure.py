@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Protocol
 
 from peft import PeftModel
@@ -90,32 +91,40 @@ class ModelStructure:
 
     @cached_property
     def media_modules(self) -> dict[str, nn.Module]:
-        """The encoders and projectors, by name: the largest modules that hold neither the decoder nor the head."""
+        """The encoders and projectors, by name: the largest modules that hold neither the decoder nor the head.
+
+        Inside the decoder, where Phi-4-multimodal has them, they are the largest modules that hold one encoder.
+        """
         language_parts = {self.decoder, self.head, self.base.get_input_embeddings()}
         found = {}
 
-        def visit(name: str, module: nn.Module) -> None:
-            if module in language_parts:
-                return
-            if not language_parts.isdisjoint(module.modules()):
-                for child_name, child in module.named_children():
-                    visit(f"{name}.{child_name}".lstrip("."), child)
-            elif next(module.parameters(), None) is not None:
+        def visit(name: str, module: nn.Module, in_decoder: bool) -> None:
+            encoders = len(_outermost_models(module)) if in_decoder else 1
+            if encoders > 1 or not language_parts.isdisjoint(module.modules()):
+                if module is self.decoder or module not in language_parts:
+                    for child_name, child in module.named_children():
+                        visit(f"{name}.{child_name}".lstrip("."), child, in_decoder or module is self.decoder)
+            elif encoders and next(module.parameters(), None) is not None:
                 found[name] = module
 
         is_multimodal = self.text_config is not self.base.config or hasattr(self.base.config, "vision_config")
         if is_multimodal:
-            visit("", self.base)
+            visit("", self.base, in_decoder=False)
         return found
 
     @property
     def encoders(self) -> list[nn.Module]:
-        """The media modules that are encoders, and not projectors."""
-        encoders = []
+        """The encoders in the media modules, without their projectors."""
+        encoders: list[nn.Module] = []
         for name, module in self.media_modules.items():
-            if isinstance(module, PreTrainedModel) or name.endswith("_encoder"):
-                encoders.append(module)
+            encoders += [module] if name.endswith("_encoder") else _outermost_models(module)
         return encoders
+
+    @property
+    def decoder_modules(self) -> list[nn.Module]:
+        """The decoder and each module in it, without any encoder or projector that it holds."""
+        media = {module for part in self.media_modules.values() for module in part.modules()}
+        return [module for module in self.decoder.modules() if module not in media]
 
     @cached_property
     def placeholder_ids(self) -> dict[str, int]:
@@ -135,11 +144,12 @@ class ModelStructure:
 
 def placeholder_ids(config: PretrainedConfig) -> dict[str, int]:
     """Return the token that stands for each medium's features."""
-    ids = {}
-    for kind in MEDIA:
-        token = getattr(config, f"{kind}_token_id", None)
+    owners = (config, getattr(config, "vision_config", None), getattr(config, "audio_config", None))
+    ids: dict[str, int] = {}
+    for kind, owner in product(MEDIA, owners):
+        token = getattr(owner, f"{kind}_token_id", None)
         if token is not None:
-            ids[kind] = token
+            ids.setdefault(kind, token)
     return ids
 
 
@@ -152,3 +162,10 @@ def context_length(config: PretrainedConfig) -> int | None:
         trained_length = rope.get("original_max_position_embeddings", length)
         return max(length, int(rope["factor"] * trained_length))
     return length
+
+
+def _outermost_models(module: nn.Module) -> list[nn.Module]:
+    """List the models of transformers in a module that are not inside another. It may be one itself."""
+    if isinstance(module, PreTrainedModel):
+        return [module]
+    return [model for child in module.children() for model in _outermost_models(child)]

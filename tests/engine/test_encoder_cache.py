@@ -46,3 +46,46 @@ def test_results_that_cannot_be_put_end_to_end_are_encoded_together(checkpoint):
     cache = ModelRunner(load(checkpoint("llava"), finetune_vision_layers=False)[0]).encoder_cache
     call = EncoderCall("get_image_features", ragged, {"pixel_values": torch.tensor([[2.0], [3.0]])})
     assert cache.fetch_or_compute(call).shape == (2, 3)
+
+
+def one_entry(weight):
+    weight.view(-1)[7] += 1
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(
+    "overwrite",
+    [torch.Tensor.neg_, lambda weight: weight.copy_(weight.flip(0)), one_entry],
+    ids=["signs", "order", "one entry"],
+)
+def test_an_encoder_that_is_overwritten_through_data_runs_again_and_only_then(checkpoint, overwrite):
+    model, processor = load(checkpoint("llava"), finetune_vision_layers=False)
+    runner, work = ModelRunner(model.eval()), Work(model)
+    prompt = PromptBuilder(processor).encode([user(picture(0), "What?")])
+    before = runner.forward_row(prompt).logits
+    runner.encoder_cache.refresh()
+    assert runner.forward_row(prompt).logits.equal(before) and work.encoder_calls == 1
+
+    overwrite(next(weight for name, weight in model.named_parameters() if name.endswith("linear_2.weight")).data)
+    runner.encoder_cache.refresh()
+    after = runner.forward_row(prompt).logits
+    assert not after.equal(before)
+    torch.testing.assert_close(after, model(**runner.row_inputs(prompt)).logits[:, -1:])
+
+
+@torch.no_grad()
+def test_a_model_that_scales_its_encoders_result_in_place_does_not_spoil_the_cache(checkpoint):
+    model, processor = load(checkpoint("gemma3n"), finetune_vision_layers=False)
+    model.get_base_model().model.embed_vision.requires_grad_()  # so the encoder is cached without its projector
+    runner = ModelRunner(model.eval())
+    prompt = PromptBuilder(processor).encode([user(picture(0), "What?")])
+    given = []
+    runner.structure.base.model.embed_vision.register_forward_pre_hook(
+        lambda _, args, kwargs: given.append(kwargs["inputs_embeds"].clone()) if "inputs_embeds" in kwargs else None,
+        with_kwargs=True,
+    )
+    model(**runner.row_inputs(prompt))
+    runner.forward_row(prompt)
+    runner.forward_row(prompt)
+    assert prompt.encoded
+    torch.testing.assert_close(given[1:], [given[0]] * 2)

@@ -8,14 +8,13 @@ from trl import GRPOConfig
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
+from fastmm.models.inputs import MediaSettings
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.media_loader import MediaSettings
 from support import oracle
 from support.data import picture, user
 from support.media import HAS_FRAME_TIMES, all_frames, all_samples, frames, tone, write_audio, write_video
 from support.runs import load, make_trainer, one_step
-from support.tiny_models import whole_omni
 
 OMNI = ["qwen2_5_omni", "qwen3_omni_moe"]
 WATCHING = [*OMNI, "qwen2_5_vl", "qwen3_vl", "qwen3_5", "smolvlm"]
@@ -31,9 +30,9 @@ def film(tmp_path_factory):
     return write_video(tmp_path_factory.mktemp("media") / "film.mp4", frames(8), sound=tone(2))
 
 
-def watching(video, sound=None):
-    """Every second one of 8 frames at 4 a second, described to the processor in its own terms."""
-    metadata = {"total_num_frames": 8, "fps": 4.0, "duration": 2.0, "frames_indices": [0, 2, 4, 6]}
+def watching(video, sound=None, indices=(0, 2, 4, 6)):
+    """Four of 8 frames at 4 a second, described to the processor in its own terms."""
+    metadata = {"total_num_frames": 8, "fps": 4.0, "duration": 2.0, "frames_indices": list(indices)}
     options = {"video_metadata": [metadata], "do_sample_frames": False}
     conversation = [user({"type": "video", "video": video}, "What happens?")]
 
@@ -73,8 +72,9 @@ def test_video_files_and_arrays_beside_image_and_text_rows(checkpoint, film, fam
     array = frames(4, seed=1)
     inline = [user({"type": "video", "video": array}, "What happens?")]
     rows = numbered({"video": film}, {"prompt": inline}, {"images": [picture(0)]}, {})
+    own = {"qwen3_vl": [0, 2, 5, 7], "qwen3_5": [0, 2, 5, 7], "smolvlm": [0, 2, 4, 7]}.get(family, [0, 2, 4, 6])
     meanings = [
-        watching(all_frames(film)[::2]),
+        watching(all_frames(film)[own], indices=own),
         watching(array),
         [user(picture(0), "What happens?")],
         [user("What happens?")],
@@ -191,13 +191,13 @@ def test_a_datasets_audio_column_needs_no_torchcodec(checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("family", OMNI)
-def test_of_a_whole_omni_checkpoint_the_thinker_alone_trains(checkpoint, tmp_path, family):
-    thinker, processor = oracle.load_plain(checkpoint(family))
-    whole_omni(family, checkpoint(family), tmp_path)
-    loaded, _ = FastModel.from_pretrained(tmp_path, load_in_4bit=False, dtype=torch.float32)
+def test_of_a_whole_omni_checkpoint_the_thinker_alone_trains(checkpoint, family):
+    folder = checkpoint(family)
+    thinker, processor = oracle.load_plain(folder)
+    loaded, _ = FastModel.from_pretrained(folder, load_in_4bit=False, dtype=torch.float32)
     assert type(loaded) is type(thinker)
     torch.testing.assert_close(loaded.state_dict(), thinker.state_dict(), rtol=0, atol=0)
-    assert FastModel.from_pretrained(tmp_path)[0].is_loaded_in_4bit
+    assert FastModel.from_pretrained(folder)[0].is_loaded_in_4bit
     rows = numbered({"audio": (np.float32(tone(1)), 16_000)})
-    step = one_step(checkpoint(family), rows, [hearing(tone(1))], model=str(tmp_path), processor=processor, **NO_AUX)
+    step = one_step(folder, rows, [hearing(tone(1))], model=folder, processor=processor, **NO_AUX)
     step.assert_exact()

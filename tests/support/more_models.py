@@ -48,7 +48,7 @@ def _internvl():
         tokenizer,
         tf.InternVLVideoProcessor(size=_square(32)),
         image_seq_length=4,
-        chat_template=_template(image="<IMG_CONTEXT>"),
+        chat_template=_template(image="<IMG_CONTEXT>", video="<video>"),
     )
 
 

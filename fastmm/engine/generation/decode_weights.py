@@ -7,7 +7,7 @@ model's own weights are not touched.
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -47,9 +47,9 @@ class DecodeWeights:
     """The stacked products of a model. A layer that none of them covers keeps its own `forward`."""
 
     def __init__(self, structure: ModelStructure, dtype: torch.dtype) -> None:
-        stacks = _stacks(structure.decoder)
+        stacks = _stacks(structure.decoder_modules)
         if structure.frames:
-            stacks += _stacks(structure.frames.predictor)
+            stacks += _stacks(structure.frames.predictor.modules())
         on_gpu = [stack for stack in (*stacks, *_head_stacks(structure)) if _is_on_gpu(stack)]
         on_cpu = [stack for stack in stacks if not _is_on_gpu(stack)]
         if _is_mergeable(structure.head) and _prepacks(structure.head.weight, dtype):
@@ -245,10 +245,10 @@ def _token_tables(structure: ModelStructure) -> dict[TrainableTokensLayer, Tenso
     return tables
 
 
-def _stacks(decoder: nn.Module) -> list[list[LinearLayer]]:
+def _stacks(modules: Iterable[nn.Module]) -> list[list[LinearLayer]]:
     """Find the layers that can be merged. Those that share an input are in one list, and each other is alone."""
     stacks = []
-    for parent in decoder.modules():
+    for parent in modules:
         if isinstance(parent, (LoraLayer, nn.ModuleDict)):  # these hold an adapter's own matrices
             continue
         if hasattr(parent, IN_FP32):  # a product in fp16 would narrow it
