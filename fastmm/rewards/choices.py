@@ -61,13 +61,15 @@ _IS_RIGHT = re.compile(
     re.IGNORECASE,
 )
 _REJECTS = re.compile(
-    r"(?:(?:\bnot|n't|\bneither|\bnor|\bnever|rather than|instead of|rules? out|eliminates?|excludes?|except)"
+    r"(?:(?:\b(?:can)?not|n't|all but|\bneither|\bnor|\bnever"
+    r"|rather than|instead of|rules? out|eliminates?|excludes?|except)"
     rf"(?: (?:be|choose|pick|select))? "
     rf"|\b(?:incorrect|wrong) (?:answer|{_OPTION_WORD}) is |不是|不选|排除)(?:{_OPTION_WORD} ?)?\Z",
     re.IGNORECASE,
 )
 _IS_WRONG = re.compile(
     r"[.):]? (?:(?:is|are)(?:n't| not| wrong| incorrect| false)|cannot|can't|does(?: not|n't))\b"
+    r"| and [A-Z] are (?:not|wrong|incorrect)\b|[.):] (?:wrong|incorrect)\b(?! [a-z])"
     r"|[.):] [^\n:]{1,24}: (?:no|wrong|incorrect)\b"
     r"|(?:选项|项)?是?(?:错|不正确|不对)",
     re.IGNORECASE,
@@ -170,7 +172,8 @@ class _Reply:
             if not match["bracketed"] and _NAMES_A_THING.search(before):
                 continue
             opens_sentence = re.search(r"(?:\A|[.!?:\n\"])[ \-\"]*\Z", before)
-            is_word = match["small"] or (letter == "A" and may_be_word and opens_sentence)
+            has_its_text = self._text.startswith(f" {self._options.get(letter)}", match.end())
+            is_word = match["small"] or (letter == "A" and may_be_word and opens_sentence and not has_its_text)
             yield _Mention(letter, *match.span(), bool(is_word))
 
     def _declaration(self) -> str | None:
@@ -264,7 +267,10 @@ class _Reply:
         return verdict is not None and all(other.start >= verdict.end() for other in following)
 
     def _is_rejected(self, mention: _Mention) -> bool:
-        return bool(_REJECTS.search(self._before(mention)) or _IS_WRONG.match(self._text, mention.end))
+        verdict = _IS_WRONG.match(self._text, mention.end)
+        if verdict and len(self._mentions) == 1 and verdict[0][0] in ".:":  # it is the text of the option
+            verdict = None
+        return bool(verdict or _REJECTS.search(self._before(mention)))
 
     def _is_label(self, mention: _Mention) -> bool:
         """Whether the letter heads an entry of a list of options."""

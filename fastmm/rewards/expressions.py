@@ -74,5 +74,6 @@ def _is_quick(latex: str) -> bool:
         and min(depths) == depths[-1] == 0
         and len(exponents) == latex.count("^")
         and not re.search(_EXPONENT.pattern + r"\^", latex)
+        and not re.search(r"\[(?![1-9]\d?\])", latex)  # a root's index is an exponent too
         and math.prod(exponents) <= (1 if names & _TRIGONOMETRY else MAX_POWER)
     )

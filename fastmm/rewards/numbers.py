@@ -17,7 +17,7 @@ _LEAD_IN = re.compile(rf"[\W_]*{_ABOUT}(?:[\w\\{{}}∠ ]{{1,12}}[=≈])?[\W_]*",
 # A quantity that is rejected, is a bound, or numbers something else is no answer.
 _ASIDE_BEFORE = re.compile(
     r"(?:(?:\b(?:not|never|than|below|above|nor|instead of|out of|at least|at most|step|figure|fig\.|table|image|angle)"
-    rf"|n't|not (?:be|equal to)|n't be)\ |不是|不等于|[图第∠]|\\angle ){_ABOUT}\Z",
+    rf"|n't|not (?:be|equal to)|n't be|\d of(?: the)?) |不是|不等于|[图第∠]|\\angle ){_ABOUT}\Z",
     re.IGNORECASE,
 )
 _ASIDE_AFTER = re.compile(
@@ -29,7 +29,7 @@ _DOUBT = r"(?:(?:maybe|perhaps|possibly|probably|even|about|it is|it's|it could 
 # What stands between two quantities that are alternatives, the ends of a range, or parts of one measure.
 _JOINED = re.compile(
     rf"{_UNIT},? ?\(?(?:\b(?:or|to|and|vs\.?|and/or)\b ?{_DOUBT}|(?<=, )(?=[mp]){_DOUBT}"
-    r"|[-—/、或至到和] ?|或者)(?:[a-z] ?= ?)?"
+    r"|\. Or |[-—/|\n、或至到和] ?|或者)(?:[a-z] ?= ?)?"
     r"|(?: ?(?:h|hrs?|hours?|min|minutes?|ft|feet|foot|lbs?|pounds?|dollars?|years?|['\":x\\]|小时|分))? ?",
     re.IGNORECASE,
 )
@@ -42,6 +42,7 @@ _UNCLEAR = re.compile(
     rf"|\b{_MONTH}\b[-. ]{{0,3}}\d|\d(?:st|nd|rd|th)?[-. ]{{0,3}}{_MONTH}\b",
     re.IGNORECASE,
 )
+_DOTTED_THOUSANDS = re.compile(r"(?:Rp|IDR|EUR|€)\.? ?[1-9]\d{0,2}\.\d{3}\b|\b[1-9]\d{0,2}\.\d{3} ?(?:€|EUR)")
 
 
 def of_reply(reply: str) -> list[Number]:
@@ -56,6 +57,8 @@ def of_reply(reply: str) -> list[Number]:
 def of_reference(reference: str) -> Number | None:
     """Return a reference's only number, or the one that it declares or concludes with, if that is beyond doubt."""
     answer = marked_answer(reference)
+    if _DOTTED_THOUSANDS.search(answer):
+        return None
     passage = _Passage(first_sentence(next(declarations(answer), "")) or answer)
     quantities = passage.quantities
     if not quantities or passage.is_aside(len(quantities) - 1) or _UNCLEAR.search(passage.text):
@@ -114,7 +117,8 @@ class _Passage:
         if index is None:
             return []
         while self._is_in_brackets(index) and (earlier := self._previous(index)) is not None:
-            if SENTENCE_END.search(self.text, self.quantities[earlier].end, self.quantities[index].start):
+            between = self.text[self.quantities[earlier].end : self.quantities[index].start]
+            if SENTENCE_END.search(between.rpartition("(")[0] or between):
                 break
             index = earlier
         return self.numbers_at(index)

@@ -32,7 +32,8 @@ _WORDS = re.compile(
 _PRONOUN = re.compile(
     r"\b(?:this|that|the|each|every|which|any|no|other|another|first|second|last"
     r"|\w+est|\w+er(?<!answer)(?<!number)) one\b"
-    r"|\bone(?= (?:of|another|can|could|must|might)\b)",
+    r"|(?<=\d(?:st|nd|rd|th) )one\b|\bone(?= (?:of|another|can|could|must|might)\b)"
+    rf"|\b(?:the|these|those) (?:{_UNITS})(?= [a-z])",
     re.IGNORECASE,
 )
 
@@ -63,6 +64,8 @@ _RESPELLINGS = [
         r"\\approx|\\sim(?:eq)?|~|≅": "≈",
         r"\\(?:[lg]eq?|[lg]t|neq?)(?![a-z])|[<>!]=|[≤≥≠]": "<",
         r"\\pm(?![a-z])|\+/-": "±",
+        r"∛ ?(\d+)": r"\\sqrt[3]{\1}",
+        r"[∛∜∫∑⌊⌈]": r"\\unread ",
         r"√|(?<![\\A-Za-z])sqrt": r"\\sqrt",
         r"π|(?<![\\A-Za-z])pi(?![a-z])": r"\\pi ",
         r"(?<![\\A-Za-z])(ln|log|sin|cos|tan)(?= ?[\d(_])": r"\\\1",
@@ -104,7 +107,7 @@ _SUFFIX = re.compile(rf"(?P<scales>(?: ?{_SCALE})*)(?P<percent> ?(?:%|per ?cent\
 _TAIL = re.compile(r"(?:[ (\[{*_<>]|(?<= )-)+\Z")
 _SYMBOL_AFTER = re.compile(
     rf"(?:[{_VARIABLES}]|(?<=\d)[KMB])(?![A-Za-z])| ?[xyz](?![\w-])"
-    rf"|(?<=[}}i]) [{_VARIABLES}]\b(?! [a-z])|‰|/[xyzn]\b|\\"
+    rf"|(?<=[}}i]) [{_VARIABLES}]\b(?! [a-z])| (?:{'|'.join(_PARTS)})s\b|‰|/[xyzn]\b|\\"
 )
 
 
@@ -175,8 +178,9 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
 def _quantity(text: str, start: int, end: int) -> Quantity:
     spelling, before = text[start:end].strip(), text[max(0, start - 3) : start]
     follows_symbol = re.search(r"(?<![A-Za-z])[A-Za-z] ?\Z", before) and re.match(rf"{_OPERATOR}|\(", spelling)
+    follows_article = before.endswith("a ") and re.match(r"[-+]\d", spelling)
     is_attached = re.search(r"[A-Za-z]\Z", before) and not spelling.startswith("-")
-    if follows_symbol or is_attached or _SYMBOL_AFTER.match(text, end):
+    if (follows_symbol and not follows_article) or is_attached or _SYMBOL_AFTER.match(text, end):
         spelling = ""
     suffix = _SUFFIX.match(text, end)
     assert suffix is not None

@@ -8,7 +8,7 @@ from fastmm import rewards
 from fastmm.__main__ import main
 from fastmm.cli.rewards import reward_named
 from fastmm.errors import is_from_users_code
-from fastmm.rewards.calling import call_reward, unique_names
+from fastmm.rewards.calling import call_reward, event_loop, unique_names
 from support.data import text_rows
 from support.runs import load, make_trainer
 
@@ -32,7 +32,7 @@ def test_training_and_evaluation_share_one_event_loop_and_the_same_names(checkpo
     trainer = make_trainer(model, tokenizer, rows, extra={"reward_funcs": functions})
     trainer.train()
     assert {name: trainer.state.log_history[0][f"rewards/{name}/mean"] for name in expected} == expected
-    assert loops == {trainer.async_loop}
+    assert loops == {event_loop()}
 
 
 def test_a_numbered_name_takes_no_other_functions_name():

@@ -24,6 +24,9 @@ PICKS = [
     "Option X is correct. Y and Z are too small.",
     "Y. cat: no.\nX. dog: yes.\nSo the correct option is X.",
     "Y. cat: no.\nX. dog: yes.",
+    "Y. Incorrect.\nX. Correct.\nZ. Incorrect.",
+    "Y and Z are wrong. That leaves X.",
+    "X. Incorrect",
     "Y. Too small.\nZ. Too large.\nX. This fits.\n\nSo the correct choice is X.",
     "Y. Too small.\nX. This fits.\nZ. Too large.\n\nTherefore, X.",
     "(Y) is small.\n(X) fits.\n(Z) is large.\nX",
@@ -32,7 +35,15 @@ PICKS = [
 ]
 NO_PICKS = [
     *("X or Y", "X, Y", "X/Y", "X Y Z", "X\nY\nZ", "(X) or (Y)", "The answer is X or Y", "Answer: X and Y", "XY"),
-    *("The answer is not X.", "not X", "It isn't X", "X is wrong.", "I would not choose X.", "答案不是X", "答案是X或Y"),
+    *(
+        "The answer is not X.",
+        "not X",
+        "It cannot be X",
+        "X is wrong.",
+        "I would not choose X.",
+        "答案不是X",
+        "答案是X或Y",
+    ),
     *(r"\boxed{X} or \boxed{Y}", "X. cat\nY. dog\nZ. hen", "The answer is X (or maybe Y).", "<think>So X"),
 ]
 
@@ -84,7 +95,11 @@ def test_a_reference_or_a_reply_may_be_an_options_text(columns):
     for reference in ("B", "a dog", "B. A dog", "<answer>B</answer>"):
         replies = ("B", "A dog", "Answer: A dog", "It is a dog.", "A", "a cat", "a dog or a cat")
         assert [score(CHOICE, reply, reference, **columns) for reply in replies] == [1, 1, 1, 1, 0, 0, 0]
-    assert score(CHOICE, "C", 12, **columns) == 1
+    assert score(CHOICE, "C", 12, **columns) == score(CHOICE, r"\boxed{12.0}", "C", **columns) == 1
+
+
+def test_options_that_differ_only_in_case_stay_apart():
+    assert [score(CHOICE, letter, "Aa", options=["AA", "Aa", "aa"]) for letter in "ABC"] == [0, 1, 0]
 
 
 @pytest.mark.parametrize("reference", ["a hen", "D", "A, B", "AB", 1, "not B"])

@@ -102,6 +102,10 @@ def test_a_value_scores_1_in_any_spelling_and_sentence_and_its_neighbours_0(draw
         ("12 m² of H2O", 12),
         ("9.8 m/s^2", 9.8),
         ("0.5cm2", 0.5),
+        ("RM1,060.30 (incl. 6% GST)", 1060.3),
+        ("It is 12 for the two triangles.", 12),
+        ("7 of the 12 bars", 7),
+        ("∛27", 3),
         ("$5/hour", 5),
         ("a 5-year plan", 5),
         ("Total - 5", 5),
@@ -187,7 +191,19 @@ def test_no_piece_of_something_else_is_an_answer_or_a_reference(text):
     "reference",
     [
         *("1234,5", "1.234,50 kg", "1 234.5", "1\u202f234", "1'234", "(3)", "$ (3.00)", "3-", "3.00 CR", "#DIV/0!"),
-        *("5-Jan", "Jan 5", "2020-01-05", "3 PM", "more than 5", "5+", "[1, 2]", "3 cats and 4 dogs", True, []),
+        *(
+            "Rp10.000",
+            "5-Jan",
+            "Jan 5",
+            "2020-01-05",
+            "3 PM",
+            "more than 5",
+            "5+",
+            "[1, 2]",
+            "3 cats and 4 dogs",
+            True,
+            [],
+        ),
     ],
 )
 def test_a_reference_that_only_its_author_could_read_is_refused(reference):
@@ -206,8 +222,9 @@ def test_plain_numbers_and_expressions_that_could_take_long_never_reach_math_ver
     expressions.value_of.cache_clear()
     plain = ["-1,234.5", "1 1/2", "2.5e3", "50%", "RM60.30", "3 + 4 = 7", r"\frac{1}{2} + 1 = 1.5"]
     huge = ["9^9^9^9", "9^{9^{9^9}}", "((9^{999})^{999})^{999}", "1e999999999", "1e999999999 + 1", r"\sin(9^{9999})"]
+    huge += [r"\tan(\sqrt[0.000000001]{9})"]
     deep = ["(" * 9 + "1+1" + ")" * 9, "1+" * 50_000 + "1", r"\sqrt{" * 10_000 + "2" + "}" * 10_000]
-    assert NUMBER([*plain, *huge, *deep, "2^{3}"], answer=[77] * 17) == [0] * 17
+    assert NUMBER([*plain, *huge, *deep, "2^{3}"], answer=[77] * 18) == [0] * 18
     expressions.value_of.cache_clear()
     assert asked == ["$2^{3}$"]
 
