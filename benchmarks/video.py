@@ -26,13 +26,15 @@ from fastmm import FastModel, check
 from fastmm.engine import host_cache
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.engine.generation.sampler import Completion
-from fastmm.media.video import FrameSampling, load_video
+from fastmm.models.inputs import MediaSettings
 from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.media_loader import MediaLoader
 from fastmm.prompts.prompt import Prompt
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import data, media, tiny_models
 
+FRAME_PIXELS = 360 * 420
 PAIRS = 4  # of timed steps
 
 
@@ -99,6 +101,7 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
         gradient_accumulation_steps=4,
         max_completion_length=32,
         generation_kwargs={"min_new_tokens": 32},
+        video_max_pixels=FRAME_PIXELS,
         beta=0.04,
         bf16=False,
         report_to="none",
@@ -155,8 +158,12 @@ def check_scaling(folder: Path) -> str:
 
 def sample(path: str) -> tuple[float, int, int]:
     """The seconds, the peak bytes, and how many of those sampling added."""
+    processor = tiny_models.FAMILIES["qwen2_5_vl"]()[1]
+    processor.video_processor = transformers.Qwen2VLVideoProcessor()
+    loader = MediaLoader(processor, MediaSettings(video_max_frames=16, video_max_pixels=FRAME_PIXELS))
+    loader.decode({"type": "video", "video": media.frames(2)})  # which loads the libraries
     before, start = peak_bytes(), time.perf_counter()
-    assert len(load_video(path, FrameSampling(fps=2, max_frames=16, max_pixels=360 * 420)).frames) == 16
+    assert len(loader.decode({"type": "video", "video": path}).array) == 16
     return time.perf_counter() - start, peak_bytes(), peak_bytes() - before
 
 

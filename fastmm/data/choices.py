@@ -7,6 +7,7 @@ from string import ascii_uppercase
 
 import numpy as np
 
+from fastmm.errors import RowError
 from fastmm.prompts.literals import unpacked
 from fastmm.prompts.messages import Conversation, Row
 from fastmm.prompts.parts import is_given
@@ -27,6 +28,11 @@ def take_options(row: Row, stored_names: Sequence[object]) -> list[str]:
         name, options = "options", _in_columns(row, stored_names)
         if not options:
             return []
+    if not all(options):
+        raise RowError(
+            f"Option {options.index('') + 1} of {options!r:.80} is empty. Fill it in. pandas reads the texts None and "
+            "N/A as empty cells, unless it is given keep_default_na=False."
+        )
     marks = [re.match(_LETTERED.format(letter), text) for letter, text in zip(ascii_uppercase, options, strict=False)]
     if len(marks) == len(options) and all(marks):
         options = [mark.string[mark.end() :] for mark in marks if mark]
@@ -71,9 +77,16 @@ def _listed(cell: object) -> list[str]:
     if not isinstance(cell, (list, tuple, np.ndarray)):
         return []
     items = [item.get("text") if isinstance(item, Mapping) else item for item in cell]
+    return _texts(items)
+
+
+def _texts(items: list[object]) -> list[str]:
+    """Return the options, with "" for one that is missing, or none if they are not all text or numbers."""
     while items and not is_given(items[-1]):  # a question with fewer options than the others
         items.pop()
-    return [_as_text(item) for item in items] if all(map(np.isscalar, items)) else []
+    if not all(item is None or np.isscalar(item) for item in items):
+        return []
+    return [_as_text(item) if is_given(item) else "" for item in items]
 
 
 def _split(text: str) -> list[str]:
@@ -95,8 +108,8 @@ def _in_columns(row: Row, stored_names: Sequence[object]) -> list[str]:
     """Columns named `a` and `b` may as well hold a sum's terms, so the answer must be one of their letters or texts."""
     for spelling in _ONE_EACH:
         for marks in (ascii_uppercase.lower(), map(str, range(1, 27) if spelling != "{}" else ())):
-            cells = takewhile(is_given, (row.get(spelling.format(mark)) for mark in marks))
-            options = [_as_text(cell) for cell in cells if np.isscalar(cell)]
+            names = takewhile(row.__contains__, (spelling.format(mark) for mark in marks))
+            options = _texts([row[name] for name in names])
             if len(options) < 2:
                 continue
             answer = _as_text(row["answer"]).strip("(). ") if is_given(row.get("answer")) else None

@@ -25,13 +25,13 @@ def stored_inputs(location: Location) -> InputSettings:
     if RECORD_KEY in stored:
         return InputSettings.from_json(stored[RECORD_KEY])
 
-    arguments = _training_arguments(location.file("training_args.bin"))
+    arguments = training_arguments(location.file("training_args.bin"))
     if "use_vision" in arguments:  # a GRPO run of fastmm's, in which a file's string prompts got no chat template
         return _EARLIER_DEFAULTS.overridden(raw_prompts=True, **{name: arguments.get(name) for name in _ARGUMENTS})
     return _EARLIER_DEFAULTS if location.file(RECORD_NAME) else InputSettings()
 
 
-def _training_arguments(file: Path | None) -> dict[str, Any]:
+def training_arguments(file: Path | None) -> dict[str, Any]:
     """Return the fields of a pickled `TrainingArguments`, or none if the file is missing or is something else."""
     if file is None or not zipfile.is_zipfile(file):
         return {}
@@ -46,7 +46,7 @@ class _Inert(dict[object, object]):
     """Stands for any class or function in a pickle, and keeps only an object's fields."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
-        pass
+        self.args = args  # which for an enum hold its value
 
     def __setstate__(self, state: object) -> None:
         self.fields = state if isinstance(state, dict) else {}

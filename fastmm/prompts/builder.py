@@ -35,7 +35,7 @@ from fastmm.stack import Processor
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
 _FEW_IMAGES = 4  # a row with no more is decoded without a look at its length
-_PER_TOKEN_SUFFIXES = ("type_ids", "cross_attention_mask", "position_mask")
+_PER_TOKEN_SUFFIXES = ("type_ids", "cross_attention_mask", "image_attention_mask", "position_mask")
 
 
 @dataclass(frozen=True)
@@ -260,7 +260,7 @@ class PromptBuilder:
 
     def _completion_value(self, name: str, values: Tensor) -> Tensor:
         """Return the value that the per-token input `name` has for a sampled token."""
-        if name == "cross_attention_mask":  # Llama 3.2 Vision: a token sees the images that the one before it saw
+        if name.endswith("attention_mask"):  # with cross-attention, a token sees the images that the one before it saw
             return values[-1]
         if "PaliGemma" in type(self.processor).__name__:  # 0 marks the prompt, which attends both ways
             return torch.ones_like(values[-1])
@@ -270,7 +270,7 @@ class PromptBuilder:
 def _before_lowering(tokens: Mapping[str, int], parts: Sequence[Decoded]) -> dict[str, int] | None:
     """Return the tokens that the prompt would have without a budget, or None if its videos are whole."""
     clips = clips_of(parts)
-    if "video" not in tokens or all(clip.share == 1 for clip in clips):
+    if "video" not in tokens or not any(clip.tokens_needed for clip in clips):
         return None
     kept = [len(clip.frames) * clip.pixels for clip in clips]
     whole = sum(pixels / clip.share for pixels, clip in zip(kept, clips, strict=True))

@@ -56,13 +56,13 @@ def decode_video(
     size = _frame_size(unbounded, options, clip.footage, count) if sampling.token_side else clip.size
     _note_frame_count(source, clip.footage, count, options, unbounded, notes)
     _note_frame_size(source, count, options, unbounded, notes)
-    share = len(clip.frames) * clip.pixels / (count * math.prod(size))
-    if share >= 1:
+    if (len(clip.frames), clip.size) == (count, size):
         return clip
     notes["video lowered"] = (
         f"The video {describe(source)} was lowered from {count} frames of {size[0]}x{size[1]} to {clip.summary}, to "
         f"fit the {tokens:.0f} tokens that a video has of the prompt's room. For more, raise max_seq_length."
     )
+    share = len(clip.frames) * clip.pixels / (count * math.prod(size))
     return replace(clip, share=share, tokens_needed=unbounded.tokens_needed(count, size))
 
 

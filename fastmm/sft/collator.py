@@ -1,15 +1,14 @@
 """Makes batches for supervised training, from rows that are read by the same code as GRPO's."""
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
@@ -18,6 +17,7 @@ from fastmm.errors import RowError
 from fastmm.models.inputs import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
+from fastmm.prompts.batching import batched
 from fastmm.prompts.literals import stored_turns
 from fastmm.prompts.messages import Conversation, Row, check_conversation, text_only, with_parts
 from fastmm.prompts.processors import media_kinds, render
@@ -103,21 +103,13 @@ class VisionDataCollator:
         if self._response_masker is None and self._mask_options != MaskOptions():
             given = [name for name, value in vars(self._mask_options).items() if value]
             warn_once(f"Without train_on_responses_only=True, the collator does not use {', '.join(given)}.")
-        columns = defaultdict(list)
-        per_token_names = {"input_ids", "attention_mask", "labels"}
+        inputs = []
+        padding = {"input_ids": self._tokenizer.pad_token_id, "attention_mask": 0, "labels": self._ignore_index}
         for row in rows:
             example, labels = self._example(with_pictures(row))
-            per_token_names.update(example.per_token_inputs)
-            for name, value in example.inputs(torch.device("cpu"), self._dtype).items():
-                columns[name].append(value)
-            columns["labels"].append(labels[None])
-
-        padding = {"input_ids": self._tokenizer.pad_token_id, "labels": self._ignore_index}
-        batch = {}
-        for name, values in columns.items():
-            unit = self._length_unit if name in per_token_names else 1
-            batch[name] = _collate(name, values, padding.get(name, 0), unit)
-        return batch
+            padding.update(dict.fromkeys(example.per_token_inputs, 0))
+            inputs.append({**example.inputs(torch.device("cpu"), self._dtype), "labels": labels[None]})
+        return batched(inputs, padding, self._length_unit)
 
     def _example(self, row: Row) -> tuple[Prompt, Tensor]:
         """Return one row's tokens and media, and its labels."""
@@ -236,29 +228,3 @@ def _as_text(answer: Any) -> str:
     if isinstance(answer, (Mapping, list, tuple)):
         return json.dumps(answer, ensure_ascii=False, default=lambda value: getattr(value, "tolist", value.__str__)())
     return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer)
-
-
-def _collate(name: str, values: Sequence[Any], padding: int, unit: int) -> object:
-    """Join the rows' values of one input, in the way that each family's processor makes a batch."""
-    first = values[0]
-    if isinstance(first, list):
-        return list(chain.from_iterable(values))
-    if isinstance(first, Tensor) and first.ndim:
-        return _pad_and_concatenate(values, padding, unit)
-    if any(value != first for value in values):
-        raise RowError(f"The rows of a batch differ in `{name}`. Give them one value, or use a batch size of 1.")
-    return first
-
-
-def _pad_and_concatenate(tensors: Sequence[Tensor], padding: int, unit: int) -> Tensor:
-    """Concatenate along the first axis, with the others padded on the right, the second to a multiple of `unit`."""
-    largest = torch.tensor([tensor.shape for tensor in tensors]).amax(0).tolist()
-    if unit > 1:
-        largest[1] += -largest[1] % unit
-    padded = []
-    for tensor in tensors:
-        widths = []
-        for axis in range(tensor.ndim - 1, 0, -1):  # `pad` starts at the last axis
-            widths += [0, largest[axis] - tensor.shape[axis]]
-        padded.append(pad(tensor, widths, value=padding))
-    return torch.cat(padded)

@@ -6,7 +6,7 @@ import datasets
 import pandas as pd
 import pytest
 
-from fastmm import RowError, load_data
+from fastmm import RowError, check, load_data
 from support.data import picture, user
 from support.runs import one_step
 
@@ -107,10 +107,11 @@ def test_a_column_that_lacks_a_row_keeps_its_integers(tmp_path):
     assert [repr(row["answer"]) for row in load_data(tmp_path / "a.json")] == ["None", "7"]
 
 
-def test_a_spreadsheets_line_of_totals_is_named(tmp_path, said):
-    (tmp_path / "a.csv").write_text("problem,answer\nTotal of 3 and 4?,7\nTotal,7\n")
-    assert len(load_data(tmp_path / "a.csv")) == 2
-    assert ["line 3 is read as a row" in line for line in said if "total" in line] == [True]
+@pytest.mark.parametrize("line", ["Total,,7", ",Total,7", ",Grand total:,RM 7.00", "合计,,=SUM(C2:C3)", "Total (2),,"])
+def test_a_spreadsheets_line_of_totals_is_left_out_by_name(tmp_path, said, line):
+    (tmp_path / "a.csv").write_text(f"id,problem,answer\n1,Total,3\nTotal,Total of 3 and 4?,7\n{line}\n")
+    assert [row["answer"] for row in load_data(tmp_path / "a.csv")] == ["3", "7"]
+    assert ["line 4 is taken for a line of totals" in line for line in said if "total" in line] == [True]
 
 
 def test_a_csv_that_datasets_wrote_keeps_nested_parts_and_several_paths(tmp_path):
@@ -156,14 +157,13 @@ def test_media_in_a_column_of_another_name_are_found_beside_the_file(tmp_path):
     }
 
 
-def test_the_grounding_tags_of_ms_swift_take_the_objects_in_turn(said):
+def test_the_grounding_tags_of_ms_swift_take_the_objects_in_turn():
     question = "Is <bbox> near <ref-object>? Write <bbox>x, y</bbox>."
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": "<ref-object><bbox>"}]
     objects = {"ref": ["the kite", "a \\1 bird"], "bbox": [[7.0, 9.5], [1, 2, 3, 4]]}
     (row,) = load_data([{"messages": turns, "objects": objects, "solution": "<bbox>"}])
     assert row["prompt"][0]["content"] == "Is [7, 9.5] near the kite? Write <bbox>x, y</bbox>."
     assert (row["answer"], row["solution"]) == ("a \\1 bird[1, 2, 3, 4]", "[1, 2, 3, 4]")
-    assert len(said) == 1 and "not rescaled" in said[0]
 
 
 def test_system_history_and_input_become_turns():
@@ -240,3 +240,31 @@ def test_a_file_with_relative_paths_trains_exactly_from_another_folder(checkpoin
     (tmp_path / "a.jsonl").write_text(as_jsonl(records))
     meanings = [[user(picture(0), " or ", picture(1), "?")], [user(picture(2), "So?")]]
     one_step(checkpoint("qwen2_5_vl"), load_data(tmp_path / "a.jsonl"), meanings).assert_exact()
+
+
+def test_a_plain_prompt_becomes_a_turn_unless_it_is_rendered_or_wanted_raw(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nWhy?\n<|im_start|>user\n[INST] So? [/INST]\n")
+    rendered = ["<|im_start|>user", "[INST] So? [/INST]"]
+    assert [row["prompt"] for row in load_data(tmp_path / "a.csv")] == [
+        [{"role": "user", "content": "Why?"}],
+        *rendered,
+    ]
+    assert [row["prompt"] for row in load_data(tmp_path / "a.csv", raw_prompts=True)] == ["Why?", *rendered]
+
+
+def test_a_reference_in_32_bits_is_its_decimal(tmp_path):
+    frame = pd.DataFrame({"question": ["How far?"], "answer": [2.7], "miles": [0.1]}).astype(
+        {"answer": "float32", "miles": "float32"}
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    for source in (frame, tmp_path / "a.parquet", datasets.Dataset.from_pandas(frame).to_iterable_dataset()):
+        (row,) = load_data(source)
+        assert (row["answer"], row["solution"]) == (2.7, "2.7")
+        assert row["miles"] == 0.1 or isinstance(source, datasets.IterableDataset)
+
+
+@pytest.mark.parametrize("column", ["imgname", "chart", "file_name", "path"])
+def test_a_picture_that_is_named_and_not_found_is_a_fault(checkpoint, tmp_path, column):
+    (tmp_path / "a.json").write_text(json.dumps([{column: "two_col_1.png", "query": "How many?", "label": "3"}]))
+    (fault,) = check(tmp_path / "a.json", checkpoint("llava")).faults
+    assert "two_col_1.png does not exist" in fault

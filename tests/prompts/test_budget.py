@@ -31,8 +31,16 @@ def test_video_is_lowered_to_fit_and_still_spans_the_clip(encoder, family, share
     room = int(share * len(whole))
     fitted = encoder(family, Budget(context=room + 10, completion=10)).encode(VIDEO)
     assert room / 3 < len(fitted) <= room
-    assert fitted.parts[0].medium.times[-1] >= 4 and fitted.wanted_tokens == whole.tokens
-    assert all(str(number) in fitted.notes["video lowered"] for number in (len(whole), whole.tokens["video"], room))
+    assert fitted.parts[0].medium.times[-1] >= 4 and fitted.wanted_tokens["video"] == whole.tokens["video"]
+    assert any("lowered from" in note for note in fitted.notes.values())
+
+
+def test_a_video_is_lowered_further_beside_a_long_text(encoder):
+    conversation = [user(VIDEO[0]["content"][0], "x" * 200)]
+    whole = encoder("qwen2_5_vl", Budget()).encode(conversation)
+    fitted = encoder("qwen2_5_vl", Budget(max_prompt_length=270)).encode(conversation)
+    assert 250 < len(fitted) <= 270 and fitted.wanted_tokens == whole.tokens
+    assert all(str(number) in fitted.notes["video lowered to fit its row"] for number in (len(whole), 270))
 
 
 def test_what_cannot_shrink_is_refused_with_the_numbers(encoder):

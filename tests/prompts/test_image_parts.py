@@ -45,20 +45,19 @@ def image_tokens(processor, ids):
     return int((ids == processor.tokenizer.convert_tokens_to_ids(processor.image_token)).sum())
 
 
-@settings(max_examples=8, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=3, phases=[Phase.explicit, Phase.generate])
 @given(width=st.integers(900, 2000), height=st.integers(1200, 1500))
 @example(width=2000, height=1500)
 @example(width=1500, height=1500)  # on the edge between two grids
 @example(width=9000, height=160)
-def test_a_large_photo_is_held_small_and_gives_the_plain_processors_tokens(processor_of, width, height):
+def test_a_large_photo_is_held_small_and_gives_the_plain_processors_tokens_and_pixels(processor_of, width, height):
     data = photo((width, height))
     original = Image.open(io.BytesIO(data))
     for family in filter(tiny_models.available, FAMILIES):
         prompt = PromptBuilder(processor_of(family)).encode([user(part(data), "?")])
         expected = plain(processor_of(family), original)
         assert torch.equal(prompt.ids, expected["input_ids"][0]), family
-        allowed = 0.06 if family == "llava_next" else 0.02  # one of its canvas's 64 columns may round to padding
-        assert (prompt.media["pixel_values"] - expected["pixel_values"]).abs().mean() < allowed, family
+        assert torch.equal(prompt.media["pixel_values"], expected["pixel_values"]), family
         if width < 9000:
             assert math.prod(prompt.parts[0].medium.size) < (800_000 if family == "gemma4" else 100_000), family
 

@@ -6,7 +6,14 @@ from datasets import Dataset
 from PIL import Image
 from trl import SFTConfig, SFTTrainer
 
-from fastmm import FastModel, RowError, UnslothVisionDataCollator, VisionDataCollator, train_on_responses_only
+from fastmm import (
+    FastModel,
+    RowError,
+    UnslothVisionDataCollator,
+    VisionDataCollator,
+    load_data,
+    train_on_responses_only,
+)
 from support import oracle
 from support.data import image_rows, picture, user
 from support.media import frames
@@ -144,3 +151,28 @@ def test_the_collators_masking_arguments_outlast_train_on_responses_only(checkpo
 def test_a_bad_argument_of_the_collator_is_named(checkpoint, arguments):
     with pytest.raises((ValueError, TypeError), match=next(iter(arguments))):
         VisionDataCollator(*oracle.load_plain(checkpoint("llava")), **arguments)
+
+
+@pytest.mark.parametrize(
+    ("answer", "taught"),
+    [
+        ({"shop": "Café & Co", "paid": True}, '{"shop": "Café & Co", "paid": true}'),
+        ([{"bbox_2d": [1, 2, 3, 4]}], '[{"bbox_2d": [1, 2, 3, 4]}]'),
+        ([1, 2, 3, 4], "[1, 2, 3, 4]"),
+        (["stop sign", "stop", "stop"], "stop"),
+        (7.0, "7"),
+    ],
+)
+def test_an_answer_that_is_no_text_is_taught_as_json_or_as_one_accepted_answer(checkpoint, answer, taught):
+    model, processor = oracle.load_plain(checkpoint("llava"))
+    batch = VisionDataCollator(model, processor)([{"prompt": [user("Read it.")], "answer": answer}])
+    assert trained_text(processor, batch) == [f"{taught}<|im_end|>"]
+
+
+def test_a_chat_through_load_data_trains_each_of_the_assistants_turns(checkpoint):
+    model, processor = oracle.load_plain(checkpoint("llava"))
+    first, second, third = ({"role": "assistant", "content": text} for text in "abc")
+    chat = [user(picture(0), "A?"), first, user(picture(1), "B?"), {**second, "loss": False}, user("C?"), third]
+    few_shot = {"prompt": chat[:-1], "answer": "c"}
+    batch = VisionDataCollator(model, processor)(load_data([{"messages": chat}, few_shot]))
+    assert trained_text(processor, batch) == ["a<|im_end|>c<|im_end|>", "c<|im_end|>"]
