@@ -2,7 +2,7 @@
 
     python examples/blood_cells.py
     fastmm train --model Qwen/Qwen3-VL-2B-Instruct --data outputs/bccd/train.jsonl \\
-        --eval_data outputs/bccd/test.jsonl --reward 'box_iou(scale=1000)' --max_completion_length 96 \\
+        --eval_data outputs/bccd/test.jsonl --reward box_iou --max_completion_length 96 \\
         --output_dir outputs/bccd/run
 
 Qwen3-VL writes boxes in thousandths of the image. The data are the BCCD Dataset (Shenggan, 2017; MIT licence), with

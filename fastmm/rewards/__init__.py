@@ -60,7 +60,7 @@ def box_iou(scale: float | Literal["pixels"] | None = None, column: str = "answe
     The reference is in pixels of the row's first image, and the reply in the coordinates of the model's family.
     `scale=1000` says that the reply is in thousandths of the image, and `scale="pixels"` that it is in those pixels.
     """
-    if scale not in (None, "pixels") and (isinstance(scale, str) or not scale > 0):  # type: ignore[operator]
+    if scale not in (None, "pixels") and (isinstance(scale, str) or not scale > 0):
         raise ValueError(f"scale={scale!r} must be above 0, such as 1000 for thousandths, or 'pixels', or left out.")
     stated = None if scale is None or isinstance(scale, str) else BoxCoordinates((scale, scale))
 

@@ -24,7 +24,7 @@ _DECLARATION = re.compile(
 )
 _DECLARATIONS_TRIED = 8
 _NO_WORDS = re.compile(r"(?:[\s*_]|```\w*\n|\$\$|\\\[)*")
-SENTENCE_END = re.compile(r"\n|[.!?;](?<!\bRs\.)(?<!\bapprox\.)[*_]{0,3}\s|\N{IDEOGRAPHIC FULL STOP}")
+SENTENCE_END = re.compile(r"\n|[.!?;](?<!\bRs\.)(?<!\bapprox\.)[*_\"]{0,3}\s|\N{IDEOGRAPHIC FULL STOP}")
 
 
 def without_thinking(text: str) -> str:

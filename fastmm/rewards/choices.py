@@ -21,6 +21,7 @@ from fastmm.rewards.comparison import as_text
 from fastmm.rewards.texts import UNSPACED_SCRIPTS, plain_text, plain_typography
 
 OPTION_COLUMNS = ("options", "choices")
+_DECIMALS = 24  # to which a fraction and the value of an expression are the same
 _CONTEXT = 48  # characters on each side of a letter
 
 _WORD = rf"[^\W{UNSPACED_SCRIPTS}\uac00-\ud7af]"  # a letter may touch a script that has no spaces
@@ -129,7 +130,7 @@ def _with_text(text: str, options: Mapping[str, str]) -> str | None:
     forms = (str.strip, plain_text, _value) if len(text) < _CONTEXT else (str.strip, plain_text)
     for form in forms if options else ():
         wanted = form(text)
-        same = {option: letter for letter, option in reversed(options.items()) if wanted and form(option) == wanted}
+        same = {option: letter for letter, option in reversed([*options.items()]) if wanted and form(option) == wanted}
         if same:
             return same.popitem()[1] if len(same) == 1 else None
     return None
@@ -138,7 +139,8 @@ def _with_text(text: str, options: Mapping[str, str]) -> str | None:
 def _value(text: str) -> object:
     """The number of a text such as `70°`, which has no words but a unit."""
     words = re.findall(r"(?<![\\A-Za-z])[A-Za-z]{3,}", text)
-    return None if words else numbers.of_reference(text)
+    number = None if words else numbers.of_reference(text)
+    return number and (round(number.value, _DECIMALS), number.is_percent)
 
 
 class _Reply:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import lru_cache
 
 from fastmm.rewards.answers import SENTENCE_END, declarations, first_sentence, marked_answer
 from fastmm.rewards.expressions import DIGITS_KEPT
@@ -54,6 +55,7 @@ def of_reply(reply: str) -> list[Number]:
     return _Passage(answer).last()
 
 
+@lru_cache(maxsize=1024)  # each completion of a group has the same one
 def of_reference(reference: str) -> Number | None:
     """Return a reference's only number, or the one that it declares or concludes with, if that is beyond doubt."""
     answer = marked_answer(reference)
