@@ -22,6 +22,7 @@ from fastmm.prompts.parts import Part, is_given, normal_key, source_keys, withou
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
 TRAINED_TURNS = "trained_turns"  # of a whole chat: the places in `prompt` of the earlier turns that are answers too
 
+_REPLY_KEYS = ("completion", "chosen", "rejected")
 _PATH_KEYS = {key for kind in MEDIA for key in source_keys(kind)} - {"data", "base64"}
 _ROLES = {
     "system": "system",
@@ -125,6 +126,9 @@ def _pop_prompt(row: Row, raw_prompts: bool) -> tuple[Conversation | str, object
         if key == "instruction" and is_given(row.get("input")):
             text = f"{text}\n{row['input']}"
         messages = [*_history(row.pop("history", None)), {"role": "user", "content": text}]
+        for name in _REPLY_KEYS if key == "prompt" else ():  # TRL wants a prompt and its replies in one form
+            if isinstance(row.get(name), str):
+                row[name] = [{"role": "assistant", "content": row[name]}]
 
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})

@@ -252,6 +252,14 @@ def test_a_plain_prompt_becomes_a_turn_unless_it_is_rendered_or_wanted_raw(tmp_p
     assert [row["prompt"] for row in load_data(tmp_path / "a.csv", raw_prompts=True)] == ["Why?", *rendered]
 
 
+def test_a_completion_takes_the_form_of_its_prompt():
+    (row,) = load_data([{"prompt": "Why?", "completion": "So."}])
+    assert row["prompt"] + row["completion"] == [
+        {"role": "user", "content": "Why?"},
+        {"role": "assistant", "content": "So."},
+    ]
+
+
 def test_a_reference_in_32_bits_is_its_decimal(tmp_path):
     frame = pd.DataFrame({"question": ["How far?"], "answer": [2.7], "miles": [0.1]}).astype(
         {"answer": "float32", "miles": "float32"}
