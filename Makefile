@@ -13,9 +13,10 @@ ON_STACKS := PYTHONPATH=tests $(BIN)/python -m support.stacks
 PEERS := $(VENV)-peers
 MAKERS := $(VENV)-makers
 LLAMA := $(VENV)-llama
+OLLAMA := $(VENV)-ollama
 
 .PHONY: install install-stacks demo test test-latest test-stacks counts quick lint benchmark gpu-wheels gpu-check
-.PHONY: test-release test-slow test-more-stacks test-releases test-users espeak llama-cpp
+.PHONY: test-release test-slow test-more-stacks test-releases test-users espeak llama-cpp ollama
 
 install: $(INSTALLED)
 
@@ -64,8 +65,8 @@ counts: $(INSTALLED)
 test-release: test-slow test-more-stacks test-releases test-users
 
 # The notebooks, llama.cpp and Whisper on real weights, every whole run on the GPU's stand-in, and gpu-check's rehearsal.
-test-slow: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak llama-cpp
-	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin" OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m release $(ARGS)
+test-slow: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak llama-cpp ollama
+	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin:$(CURDIR)/$(OLLAMA)/bin" OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m release $(ARGS)
 
 # It speaks for the tests of the Whisper reward, which are skipped where it cannot be installed.
 espeak:
@@ -77,6 +78,12 @@ llama-cpp:
 	@command -v llama-mtmd-cli > /dev/null || test -x $(LLAMA)/bin/llama-mtmd-cli \
 		|| micromamba create --quiet --yes --prefix $(CURDIR)/$(LLAMA) --channel conda-forge 'llama.cpp=*=cpu*' \
 		|| echo "llama.cpp could not be installed."
+
+# It renders the Modelfile's template in its tests, which are skipped where it cannot be installed.
+ollama:
+	@command -v ollama > /dev/null || test -x $(OLLAMA)/bin/ollama \
+		|| micromamba create --quiet --yes --prefix $(CURDIR)/$(OLLAMA) --channel conda-forge 'ollama=*=cpu*' \
+		|| echo "Ollama could not be installed."
 
 # SFT and speech on older releases of TRL.
 test-more-stacks: $(INSTALLED) $(MAKERS)/.installed

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fastmm import FastLanguageModel, FastModel
+from fastmm.cli import export
 from fastmm.models.export import merged_checkpoint, shards
 from support import more_models, oracle, tiny_models
 from support.data import image_rows, text_rows
@@ -136,6 +137,14 @@ def test_a_source_in_the_models_own_layout_keeps_that(checkpoint, tmp_path):
         model.save_pretrained_merged(tmp_path / f"{family}-merged", processor)
         assert shapes(tmp_path / f"{family}-merged") == shapes(source)
         assert_merged(model, processor, tmp_path / f"{family}-merged")
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_omni"])
+def test_a_fully_trained_checkpoint_merges_under_its_own_names(checkpoint, tmp_path, family):
+    for part in FastModel.from_pretrained(checkpoint(family), full_finetuning=True, dtype=torch.float32):
+        part.save_pretrained(tmp_path / "run")
+    export.run(str(tmp_path / "run"), tmp_path / "merged")
+    assert shapes(tmp_path / "merged") == shapes(tmp_path / "run")
 
 
 def test_a_stored_tied_head_is_the_trained_one_and_unloaded_tensors_are_copied(checkpoint, tmp_path):

@@ -1,16 +1,22 @@
+import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
+import trl
 from PIL import Image
+from safetensors.torch import load_file
 
 import fastmm
 from fastmm.models.export import gguf, llama_cpp
 from fastmm.models.export.modelfile import modelfile
 from support import oracle
 from support.data import user
-from support.runs import load
+from support.llama_cpp import convertible, lenient_checkout, serving
+from support.runs import load, nudge
 
 
 @pytest.fixture
@@ -55,16 +61,135 @@ def test_a_failed_conversion_shows_why_and_leaves_the_earlier_export(checkpoint,
     assert [file.read_text() for file in (tmp_path / "out").iterdir()] == ["earlier"]
 
 
-def test_the_modelfile_has_the_chat_template_in_gos_syntax(checkpoint):
-    _, processor = load(checkpoint("llava"))
-    turn = "<|im_start|>user: {{ .Prompt }}<|im_end|><|im_start|>assistant: "
-    assert modelfile(["a.gguf", "b.gguf"], processor, [processor.tokenizer.eos_token_id]).splitlines() == [
-        "FROM ./a.gguf",
-        "FROM ./b.gguf",
-        'TEMPLATE """{{ if .System }}<|im_start|>system: {{ .System }}<|im_end|>'
-        + f'{turn}{{{{ else }}}}{turn}{{{{ end }}}}{{{{ .Response }}}}<|im_end|>"""',
-        'PARAMETER stop "<|im_end|>"',
-    ]
+def test_the_modelfile_opens_a_chat_once_and_then_ranges_over_its_messages(checkpoint):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint("gemma3"))  # which adds its BOS
+    tokenizer.chat_template = (
+        "{{ bos_token }}{% if messages[0].role != 'system' %}[system Be kind.]{% endif %}"
+        "{% for m in messages %}[{{ m.role }} {{ m.content }}]{% endfor %}[assistant>"
+    )
+    template = (
+        "{{ if $.System }}[system {{ $.System }}][user {{ else }}[system Be kind.][user {{ end }}"
+        '{{ $role := "" }}{{ range $i, $_ := .Messages }}{{ if eq .Role "assistant" }}'
+        "{{ if le (len (slice $.Messages $i)) 1 }}][assistant>{{ else }}][assistant {{ end }}"
+        '{{ .Content }}{{ $role = "assistant" }}{{ else if ne .Role "system" }}'
+        '{{ if eq $role "assistant" }}][user {{ end }}{{ if eq $role "user" }}\n\n{{ end }}'
+        '{{ .Content }}{{ $role = "user" }}{{ end }}{{ end }}{{ if ne $role "assistant" }}][assistant>{{ end }}'
+    )
+    assert modelfile(["a.gguf", "b.gguf"], tokenizer, [tokenizer.eos_token_id], "mark") == (
+        f'# fastmm_export mark\nFROM ./a.gguf\nFROM ./b.gguf\nTEMPLATE """{template}"""\n'
+        'PARAMETER stop "<|im_end|>"\nPARAMETER repeat_penalty 1\n'
+    )
+
+
+def test_the_converter_gets_the_tokenizer_as_it_is_published(checkpoint, checkout, tmp_path, monkeypatch):
+    source = shutil.copytree(checkpoint("llama"), tmp_path / "source")
+    model, tokenizer = fastmm.FastModel.from_pretrained(source, load_in_4bit=False)
+    (source / "tokenizer.model").write_text("pieces")
+    monkeypatch.setattr(
+        llama_cpp.LlamaCpp, "convert", lambda _, merged, *__: shutil.copytree(merged, tmp_path / "seen")
+    )
+    model.save_pretrained_gguf(tmp_path / "out", tokenizer, llama_cpp=checkout)
+    settings = json.loads((tmp_path / "seen/tokenizer_config.json").read_text())
+    assert (tmp_path / "seen/tokenizer.model").read_text() == "pieces" and settings["add_bos_token"] is False
+    assert settings["added_tokens_decoder"]["258"].items() >= {"content": "<|im_end|>", "special": True}.items()
+
+
+def test_a_gguf_export_replaces_only_its_own_kind(checkpoint, checkout, tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp.LlamaCpp, "require_support", lambda *_: None)
+    monkeypatch.setattr(llama_cpp.LlamaCpp, "convert", lambda _, merged, file, *__: file.write_text("GGUF"))
+    model, other = (
+        fastmm.FastModel.from_pretrained(checkpoint(name), load_in_4bit=False)[0] for name in ("llama", "tied")
+    )
+    for method in ("f16", "q8_0"):
+        model.save_pretrained_gguf(tmp_path / "out", quantization_method=method, llama_cpp=checkout)
+    with pytest.raises(ValueError, match="holds another model"):
+        other.save_pretrained_gguf(tmp_path / "out", llama_cpp=checkout)
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {"Modelfile", "model-q8_0.gguf"}
+
+
+@pytest.fixture(scope="module")
+def exported(checkpoint, tmp_path_factory):
+    """`exported(family)` is the folder of a tiny model's GGUF export, and its processor."""
+    checkout = lenient_checkout(tmp_path_factory.mktemp("checkout"))
+
+    def export(family):
+        folder = tmp_path_factory.mktemp(family)
+        model, processor = load(convertible(family, folder / "source"))
+        nudge(model, 0)
+        model.save_pretrained_gguf(folder / "gguf", processor, "f32", llama_cpp=checkout)
+        return folder / "gguf", processor
+
+    return export
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    if not shutil.which("ollama"):
+        pytest.skip("`make test-release` installs Ollama")
+    with serving(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
+
+
+def chat(turns, system=False):
+    messages = [{"role": ("user", "assistant")[number % 2], "content": f"Text {number}."} for number in range(turns)]
+    return [{"role": "system", "content": "Be brief."}] * system + messages
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen2_5_omni", "gemma3", "gemma4", "gemma4_moe"),
+        *("mistral3", "smolvlm", "idefics3"),
+    ],
+)
+def test_the_converter_takes_each_familys_merge(exported, family):
+    from gguf import GGUFReader
+
+    folder, processor = exported(family)
+    text, vision = (
+        {each.name: each for each in GGUFReader(folder / name).tensors}
+        for name in ("model-f32.gguf", "mmproj-f16.gguf")
+    )
+    assert "token_embd.weight" in text and any(name.startswith("v.blk.1.") for name in vision)
+    if family == "qwen3_vl_moe":  # llama.cpp lists inputs, outputs and experts
+        assert text["blk.0.ffn_down_exps.weight"].shape.tolist() == [48, 64, 4]
+    if family == "mistral3":
+        stored = load_file(folder.with_name("source") / "model.safetensors")
+        row = stored["language_model.model.embed_tokens.weight"][processor.tokenizer.encode("[IMG_BREAK]")[0]]
+        assert vision["v.token_embd.img_break"].data.tolist() == row.half().tolist()
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("family", ["llava", "gemma3n", "qwen3_omni_moe"])
+def test_a_family_whose_encoder_the_converter_lacks_is_an_error(exported, family):
+    with pytest.raises(OSError, match=r"(?s)nothing was saved.*--mmproj.*(Unsupported model type|Can not map)"):
+        exported(family)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("family", ["tied", "gemma3", "qwen2_5_vl"])
+def test_ollama_reads_as_many_tokens_in_a_second_turn_as_transformers(exported, ollama, family):
+    folder, processor = exported(family)
+    ollama.create(family, folder)
+    text = processor.apply_chat_template(chat(3), tokenize=False, add_generation_prompt=True)
+    expected = getattr(processor, "tokenizer", processor).encode(text, add_special_tokens=False)
+    assert ollama.chat(family, chat(3))["prompt_eval_count"] == len(expected)
+
+
+@pytest.mark.release
+def test_ollama_renders_published_chat_templates_as_transformers_does(exported, ollama):
+    folder, tokenizer = exported("llama")
+    published = Path(trl.__file__).with_name("chat_templates")
+    names = ("qwen2_5", "qwen2_5_vl", "qwen3", "qwen3_vl", "qwen3_5_think", "gemma3", "llama3_2", "mistral", "phi4")
+    awkward = """{% for m in messages %}{{ '{{""\"{' }}{{ m.content }}"{% endfor %}{{ '{' }}"""
+    for template in (awkward, *((published / f"{name}.jinja").read_text() for name in names)):
+        tokenizer.chat_template = template
+        (folder / "Modelfile").write_text(modelfile(["model-f32.gguf"], tokenizer, [], "mark"))
+        ollama.create("chat", folder)
+        for messages in (chat(turns, system) for turns in (1, 3, 7) for system in (False, True)):
+            expected = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            assert ollama.prompt("chat", messages) == expected
 
 
 @pytest.mark.release

@@ -5,13 +5,16 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from safetensors.torch import save_file
 from torch import nn
 
 from fastmm.models.checkpoint import Checkpoint
 from fastmm.models.export.destination import GGUF_FILES, MODELFILE, exporting, mark_of, require_no_other_model
 from fastmm.models.export.llama_cpp import WRITTEN_BY_CONVERTER, LlamaCpp
-from fastmm.models.export.merged_checkpoint import source_of, write_merged
-from fastmm.models.export.modelfile import modelfile
+from fastmm.models.export.merge import merged_tensors
+from fastmm.models.export.merged_checkpoint import add_tokenizer_settings, source_of, write_merged
+from fastmm.models.export.modelfile import adds_bos, modelfile
+from fastmm.models.served import as_served
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 from fastmm.stack import Processor, tokenizer_of
@@ -19,6 +22,7 @@ from fastmm.stack import Processor, tokenizer_of
 PROJECTOR = "mmproj-f16.gguf"
 _UNSLOTHS_NAMES = {"not_quantized": "f16", "fast_quantized": "q8_0", "quantized": "q4_k_m"}
 _SHARD_BYTES = 10**9
+_HEADER_BYTES = 1 << 20  # of a projector, which hold its tensors' names
 
 
 def method_names(quantization: str | Sequence[str]) -> list[str]:
@@ -47,22 +51,45 @@ def write_gguf(model: nn.Module, processor: Processor, folder: Path, methods: li
     served = [names[0], PROJECTOR] if structure.media_modules else names[:1]
     ends = structure.base.generation_config.eos_token_id
     ends = [tokenizer_of(processor).eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-    text = modelfile(served, processor, [token for token in ends if token is not None], mark_of(structure.base.config))
+    ends = [token for token in ends if token is not None]
+    text = modelfile(served, as_served(processor), ends, mark_of(structure.base.config))
+    options = programs.text_options(structure.text_config)
     with exporting(folder, GGUF_FILES) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
         merged, whole = Path(scratch, folder.resolve().name), Path(scratch, "f16.gguf")
         merged.mkdir()
         write_merged(model, processor, merged, _SHARD_BYTES)
+        add_tokenizer_settings(merged, add_bos_token=adds_bos(processor))  # unless told, Ollama adds one
+        if structure.media_modules:  # first, since the converter knows fewer encoders than language models
+            _write_projector(structure, processor, merged, draft / PROJECTOR, programs)
+            _note_image_size(source_of(structure.base), processor)
         for method, name in zip(methods, names, strict=True):
             if method in WRITTEN_BY_CONVERTER:
-                programs.convert(merged, draft / name, method)
+                programs.convert(merged, draft / name, method, *options)
                 continue
             if not whole.exists():
-                programs.convert(merged, whole, "f16")
+                programs.convert(merged, whole, "f16", *options)
             programs.quantize(whole, draft / name, method)
-        if structure.media_modules:
-            programs.convert(merged, draft / PROJECTOR, "f16", "--mmproj")
-            _note_image_size(source_of(structure.base), processor)
         (draft / MODELFILE).write_text(text, encoding="utf-8")
+
+
+def _write_projector(
+    structure: ModelStructure, processor: Processor, merged: Path, file: Path, programs: LlamaCpp
+) -> None:
+    """Convert the encoders. Pixtral's also needs the embedding of the token that ends a row of patches.
+
+    The converter overlooks the embeddings under their published name, and is then shown them under another.
+    """
+    programs.convert(merged, file, "f16", "--mmproj")
+    row_end = getattr(processor, "image_break_token_id", None)
+    with file.open("rb") as projector:
+        if row_end is None or b"v.token_embd.img_break" in projector.read(_HEADER_BYTES):
+            return
+    embeddings = next(merged_tensors(structure.base.get_input_embeddings())).value
+    extra = merged / "model-embeddings.safetensors"
+    save_file({"model.embed_tokens.weight": embeddings[: row_end + 1].half().cpu().clone()}, extra)
+    (merged / "model.safetensors.index.json").unlink(missing_ok=True)  # without one, every shard is read
+    programs.convert(merged, file, "f16", "--mmproj")
+    extra.unlink()
 
 
 def _note_image_size(source: Checkpoint | None, processor: Processor) -> None:

@@ -62,6 +62,14 @@ class LlamaCpp:
                 f"save_pretrained_merged. If a newer llama.cpp does know it, {_CLONE}."
             )
 
+    def text_options(self, text_config: PretrainedConfig) -> list[str]:
+        """Return the converter's options for a language model.
+
+        It would insist on Qwen's layers for multi-token prediction, which a fully trained checkpoint no longer has.
+        """
+        may_have_drafts = text_config.model_type.startswith(("qwen3_5", "qwen3_next"))
+        return ["--no-mtp"] if may_have_drafts and b"--no-mtp" in self.converter.read_bytes() else []
+
     def convert(self, merged: Path, file: Path, method: str, *options: str) -> None:
         """Write one GGUF file from a merged checkpoint."""
         _run(sys.executable, self.converter, merged, "--outfile", file, "--outtype", method, *options)

@@ -1,6 +1,7 @@
 """Writing a merged checkpoint that plain transformers loads: its weights, its config and its processor."""
 
 import copy
+import json
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,11 +18,13 @@ from fastmm.models.export.layout import SourceLayout
 from fastmm.models.export.merge import MergedTensor, merged_tensors
 from fastmm.models.export.overflow import dtype_for_config
 from fastmm.models.export.shards import NamedTensor, write_shards
+from fastmm.models.served import as_served
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
 
 MIN_QUIET_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
-_OMNI_VOICES = "spk_dict.pt"
+# Files of the source that transformers does not save: an Omni model's voices, and the vocabulary that llama.cpp reads.
+_COPIED = ("spk_dict.pt", "tokenizer.model")
 
 
 def write_merged(model: nn.Module, processor: stack.Processor, folder: Path, shard_bytes: int) -> None:
@@ -51,10 +54,20 @@ def write_merged(model: nn.Module, processor: stack.Processor, folder: Path, sha
     base.generation_config.to_json_file(folder / "generation_config.json")
     if stack.is_remote_code(base):
         custom_object_save(base, folder)
-    processor.save_pretrained(folder)
-    voices = source and source.file(_OMNI_VOICES)
-    if voices:
-        shutil.copyfile(voices, folder / _OMNI_VOICES)
+    as_served(processor).save_pretrained(folder)
+    added = stack.tokenizer_of(processor).added_tokens_decoder  # llama.cpp finds the control tokens in this table
+    add_tokenizer_settings(folder, added_tokens_decoder={number: added[number].__getstate__() for number in added})
+    for name in _COPIED:
+        original = source and source.file(name)
+        if original and not (folder / name).exists():
+            shutil.copyfile(original, folder / name)
+
+
+def add_tokenizer_settings(folder: Path, **settings: object) -> None:
+    """Put into a saved tokenizer's config what published ones have there, and transformers 5 leaves out."""
+    file = folder / "tokenizer_config.json"
+    text = json.dumps(json.loads(file.read_bytes()) | settings, indent=2, ensure_ascii=False)
+    file.write_text(text + "\n", encoding="utf-8")
 
 
 def source_of(base: PreTrainedModel) -> Checkpoint | None:

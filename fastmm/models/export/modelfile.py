@@ -27,6 +27,12 @@ def modelfile(files: Sequence[str], processor: Processor, end_tokens: Sequence[i
     return "\n".join([*lines, "PARAMETER repeat_penalty 1", ""])  # Ollama's default would change a greedy reply
 
 
+def adds_bos(processor: Processor) -> bool:
+    """Say whether the tokenizer puts its BOS token before a text."""
+    tokenizer = tokenizer_of(processor)
+    return tokenizer.encode("a")[0] == tokenizer.bos_token_id
+
+
 def _go_template(processor: Processor) -> str:
     """Return a template that ranges over `.Messages`. Ollama runs any other once for each exchange.
 
@@ -68,9 +74,8 @@ def _gaps(processor: Processor, turns: int, system: bool, padding: str) -> list[
         if _SYSTEM not in text:  # this model has no system turn
             text = text.replace(_TURN, f"{_SYSTEM}\n\n{_TURN}", 1)
 
-    tokenizer = tokenizer_of(processor)
-    if tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id:  # Ollama's tokenizer adds it too
-        text = text.removeprefix(tokenizer.bos_token)
+    if adds_bos(processor):  # and so does Ollama
+        text = text.removeprefix(tokenizer_of(processor).bos_token)
     gaps = text.split(_TURN)
     if len(gaps) != turns + 1:
         raise ValueError(
