@@ -1,4 +1,4 @@
-"""Lets `SFTTrainer(...)` take older spellings, and keep its finished steps. The training itself stays TRL's."""
+"""Lets `SFTTrainer(...)` take older spellings, weigh all of a step's tokens alike, and keep its finished steps."""
 
 import copy
 import dataclasses
@@ -19,12 +19,13 @@ from fastmm.models.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.mixed_precision import upcast_trainable_weights
 from fastmm.models.structure import ModelStructure
 from fastmm.notices import warn_once
+from fastmm.patches.compat import token_weights
 from fastmm.patches.compat.arguments import Keywords
 from fastmm.patches.compat.kbit import leave_adapters_trainable
 from fastmm.patches.compat.learning_rates import patch_create_optimizer
-from fastmm.patches.recovery import loop
+from fastmm.patches.recovery import loop, readme
 from fastmm.patches.rewriter.apply import wrap_method
-from fastmm.sft.collator import VisionDataCollator
+from fastmm.sft.collator import VisionDataCollator, record_sft_inputs
 from fastmm.sft.padding import pad_as_stored
 from fastmm.stack import set_precision
 
@@ -69,6 +70,7 @@ def patch(module: ModuleType) -> None:
         if _loaded_by_fastmm(given["model"]) is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             upcast_trainable_weights(self.model, self.args)
             prevent_overflow(self.model, self.args.fp16)
+        record_sft_inputs(self, processor or self.processing_class)
         follow_trainer(self, processor or self.processing_class)
         if collator is not None:  # TRL's own collators pad on the right
             pad_as_stored(self)
@@ -76,8 +78,11 @@ def patch(module: ModuleType) -> None:
     vars(__init__)["fastmm_translates"] = True
     module.SFTTrainer.__init__ = __init__
     patch_create_optimizer(module.SFTTrainer)
+    wrap_method(module.SFTTrainer, "get_batch_samples", token_weights.get_batch_samples)
+    wrap_method(module.SFTTrainer, "compute_loss", token_weights.compute_loss)
     wrap_method(module.SFTTrainer, "train", loop.train)
     wrap_method(module.SFTTrainer, "_save_checkpoint", loop.save_checkpoint)
+    readme.keep_users_readme(module.SFTTrainer)
     leave_adapters_trainable()
 
 

@@ -13,8 +13,9 @@ from fastmm import FastLanguageModel, FastModel, VisionDataCollator, is_bfloat16
 from support import oracle
 from support.data import image_rows
 from support.processes import python
-from support.runs import load, trainable
+from support.runs import load, plain_twin, trainable
 
+OTHER_FAMILIES = ["idefics3", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "gemma3n", "gemma4", "smolvlm", "qwen2_5_omni"]
 ROWS = [{"words": "Count" + " on" * number, "text": "Count" + " on" * number} for number in range(4, 28)]
 
 
@@ -116,6 +117,48 @@ def test_the_length_comes_from_either_spelling_or_else_from_the_loader(checkpoin
     rows = [{"words": row["words"] + tokenizer.eos_token} for row in ROWS]
     assert longest(SFTTrainer(model, args, None, rows, tokenizer=tokenizer, dataset_text_field="words")) == expected
     assert args.dataset_text_field == "text"
+
+
+@pytest.mark.parametrize(("name", "length", "expected"), [("max_length", 1024, 87), ("max_seq_length", 20, 20)])
+def test_a_length_that_is_set_after_construction_is_kept(checkpoint, tmp_path, name, length, expected):
+    model, tokenizer = FastModel.from_pretrained(checkpoint("llama"), 40, torch.float32, full_finetuning=True)
+    args = SFTConfig(str(tmp_path), report_to="none")
+    setattr(args, name, length)
+    rows = [{"text": row["text"] + tokenizer.eos_token} for row in ROWS]
+    assert longest(SFTTrainer(model, args, None, rows, tokenizer=tokenizer)) == expected
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("qwen2_5_vl", marks=pytest.mark.every_release),
+        pytest.param("gemma3", marks=pytest.mark.every_family),
+        pytest.param("llava", marks=pytest.mark.every_family),
+        *(pytest.param(family, marks=pytest.mark.release) for family in OTHER_FAMILIES),
+    ],
+)
+def test_a_step_is_the_mean_over_its_tokens_however_it_is_split(checkpoint, tmp_path, family):
+    """Three rows, in micro-batches of 1, of 2 and 1, and of 3."""
+    rows, meanings = image_rows(1, 2, 1)
+    answers = ["a", "b" * 20, "cccc"]
+    rows = [{**row, "answer": answer} for row, answer in zip(rows, answers, strict=True)]
+    settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "report_to": "none"}
+    expected = None
+    for size, count in ((1, 3), (2, 2), (3, 1)):
+        model, processor = load(checkpoint(family), finetune_vision_layers=False)
+        model.config.get_text_config().router_aux_loss_coef = 0.0  # the experts' balance is that of each micro-batch
+        before = trainable(model)
+        if expected is None:
+            plain, plain_processor = plain_twin(model, checkpoint(family))
+            ids = [processor.tokenizer(f"{text}<|im_end|>", add_special_tokens=False)["input_ids"] for text in answers]
+            inputs = [oracle.encode(plain_processor, meaning) for meaning in meanings]
+            (-torch.cat([oracle.row_logprobs(plain, *row) for row in zip(inputs, ids, strict=True)]).mean()).backward()
+            expected = {name: plain.get_parameter(name).grad for name in before}
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": count}
+        args = SFTConfig(str(tmp_path), **settings, **sizes, save_strategy="no", bf16=False)
+        SFTTrainer(model, args, VisionDataCollator(model, processor), rows, processing_class=processor).train()
+        change = {name: before[name] - weight for name, weight in trainable(model).items()}
+        assert oracle.relative_error(change, expected) < 1e-4, size
 
 
 def test_text_rows_with_a_vision_models_processor(checkpoint, tmp_path):
