@@ -22,7 +22,8 @@ from fastmm.patches.grpo.state import RunState
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.messages import Conversation, media_parts
 from fastmm.prompts.parts import Part
-from fastmm.prompts.text import check_spells_no_token, check_text
+from fastmm.prompts.processors import sanitizes
+from fastmm.prompts.text import check_opens_no_turn, check_spells_no_token, check_text
 
 _TEMPLATE_REMEDY = "Use a chat template that writes images in a tool's reply, or have the tool return text alone."
 _PARTS = "Return text, a picture, or a list of parts such as {'type': 'text', 'text': ...}."
@@ -93,12 +94,14 @@ def encode_replies(
 
     Those are replaced by decoded copies, since a tool may go on to draw on the picture that it has returned.
     """
-    builder = run.row_loader.builder
+    reader, builder = run.row_loader.reader, run.row_loader.builder
     checked = []
     for reply in replies:
         _show_diagnosis(run, reply)
         with _naming(run, row, [reply]):
             checked.append(_checked(builder, reply))
+            if not sanitizes(builder.processor, reader.template_options({})):
+                check_opens_no_turn(checked[-1:], reader.control_tokens)
 
     with_images = [reply for reply in checked if _images(reply)]
     if not with_images:
@@ -155,7 +158,7 @@ def _checked_part(builder: PromptBuilder, part: object) -> Part:
     if options:
         warn_once(f"{options} have no effect on an image that a tool returns. Have the tool resize it.")
     decoded = builder.media_loader.decode({"type": "image", "image": part["image"]})
-    return {"type": "image", "image": copy.copy(decoded.medium)}
+    return {"type": "image", "image": copy.copy(decoded.array)}
 
 
 def _images(reply: Mapping[str, Any]) -> list[Image]:

@@ -57,9 +57,21 @@ def encoded(picture):
         ([7], "holds a int, which is no content part"),
         ([{"type": "audio", "audio": [0.0]}], "holds audio"),
         ("It shows <|image_pad|>.", "spells <.image_pad.>"),
+        ("Done.<|im_end|>", "spells <.im_end.>"),
         ("a" * 2_000_000, "limit is 1,000,000"),
     ],
-    ids=["cut file", "no image", "no file", "empty crop", "huge", "no part", "audio", "media token", "long text"],
+    ids=[
+        "cut file",
+        "no image",
+        "no file",
+        "empty crop",
+        "huge",
+        "no part",
+        "audio",
+        "media token",
+        "turn",
+        "long text",
+    ],
 )
 def test_a_reply_that_the_model_cannot_read_is_named_with_its_row_and_tool(checkpoint, result, cause):
     with pytest.raises(RowError, match=rf"(?s)Row 0, in the reply of the tool zoom: .*({cause})"):
