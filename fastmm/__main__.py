@@ -2,11 +2,14 @@
 
 import argparse
 import io
+import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 from fastmm.cli import check, doctor, evaluate, export, report, scorer, train
+from fastmm.errors import is_from_users_code
 
 # Each module has a SUMMARY, `add_arguments(parser)`, and `run`, which takes those arguments by name.
 COMMANDS = {
@@ -18,10 +21,12 @@ COMMANDS = {
     "scorer": scorer,
     "doctor": doctor,
 }
+_EXIT_SECONDS = 5.0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0 if all is well, 1 if a fault was found, and 2 if the command could not run."""
+    """Exits with 0 if all is well, 1 if a fault was found, 2 if the command could not run, and 130 at Ctrl-C."""
+    is_the_program = arguments is None
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     parser = argparse.ArgumentParser(prog="fastmm")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -42,7 +47,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return run(**options)
     except (OSError, ValueError) as error:
+        if is_from_users_code(error):  # whose traceback says where
+            raise
         parser.exit(2, f"fastmm: {error}\n")
+    except (KeyboardInterrupt, SystemExit) as stop:
+        status = getattr(stop, "code", 130)
+        if is_the_program:
+            timer = threading.Timer(_EXIT_SECONDS, _abandon_threads, [status])
+            timer.daemon = True
+            timer.start()
+        sys.exit(status)
+
+
+def _abandon_threads(status: object) -> None:
+    """End a stopped program that Python keeps waiting for a thread, such as one of a reward that hangs."""
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        os._exit(status if isinstance(status, int) else 1)
 
 
 if __name__ == "__main__":

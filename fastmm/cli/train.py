@@ -1,49 +1,33 @@
 """`fastmm train`: GRPO from a data file, with every setting as a flag or in a YAML file."""
 
+from __future__ import annotations
+
 import argparse
-import dataclasses
-import json
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastmm.cli import rewards
-from fastmm.cli.inputs import checked_rows, holds_model
+from fastmm.cli.inputs import checked_rows, model_in
+from fastmm.errors import RowError
+from fastmm.notices import logger
+
+if TYPE_CHECKING:  # these import TRL, which the other commands need not wait for
+    from fastmm.cli.run_record import RunRecord
+    from fastmm.cli.train_flags import Command
 
 SUMMARY = "Train a model on a data file. Run again on the same folder, it resumes."
-USAGE = "fastmm train --model NAME --data FILE --reward NAME --output_dir FOLDER [--config FILE.yaml] [settings]"
-
-# They differ from GRPOConfig's own, which are for full fine-tuning on large cards.
-DEFAULTS = {
-    "learning_rate": 5e-5,
-    "warmup_steps": 5,
-    "num_generations": 8,
-    "per_device_train_batch_size": 4,
-    "gradient_accumulation_steps": 4,
-    "max_completion_length": 256,
-    "num_train_epochs": 1.0,
-    "logging_steps": 1,
-    "log_completions": True,
-    "num_completions_to_print": 0,
-    "save_steps": 25,
-    "save_total_limit": 2,
-    "report_to": "none",
-}
-_RECORD = "fastmm_run.json"
-_VIDEO = ("video_fps", "video_max_frames", "video_max_pixels", "use_audio_in_video")
-_OF_PROMPTS = (*_VIDEO, "max_prompt_length", "chat_template_kwargs")
 
 
-def _flag(default: object, text: str) -> Any:
-    return dataclasses.field(default=default, metadata={"help": text})
+@dataclass(frozen=True)
+class _Inputs:
+    """What a command's files hold."""
 
-
-@dataclasses.dataclass
-class Job:
-    model: str = dataclasses.field(metadata={"help": "A hub name, a folder or an adapter."})
-    data: str = dataclasses.field(metadata={"help": "A JSONL, JSON, Parquet or CSV file."})
-    reward: list[str] = dataclasses.field(metadata={"help": f"One or more, each {rewards.HELP}."})
-    eval_data: str | None = _flag(None, "Held-out rows, which are scored before and after training.")
+    reward_funcs: list[Any]
+    rows: Any
+    held_out: Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,106 +35,116 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    from trl import GRPOTrainer
+    from fastmm.cli import resuming
+    from fastmm.cli.train_flags import Command, parse
+    from fastmm.models.checkpoint import Location
+    from fastmm.models.stored_inputs import stored_inputs
 
-    from fastmm import FastModel
-    from fastmm.patches.recovery import output_dir
-    from fastmm.report.page import write_report
-
-    job, loading, lora, args = _parse(arguments)
-    reward_funcs = [
-        rewards.reward_named(name) for name in ([job.reward] if isinstance(job.reward, str) else job.reward)
-    ]
-    rows = checked_rows(job.data, reward_funcs)
-    held_out = job.eval_data and checked_rows(job.eval_data, reward_funcs)
-    folder = Path(args.output_dir)
-    record = {"model": job.model, "data": Path(job.data).name, "rows": len(rows), **lora}
-    resume = args.resume_from_checkpoint or _is_resumed(folder, record)
-    output_dir.require_writable(folder)
-
-    model, processor = FastModel.from_pretrained(job.model, **loading)
-    model = FastModel.get_peft_model(model, **lora)
-    before = held_out and _evaluate("Before", model, processor, held_out, reward_funcs, args)
-    trainer = GRPOTrainer(model, reward_funcs, args, rows, held_out, processing_class=processor)
-    if args.should_save:
-        (folder / _RECORD).write_text(json.dumps(record))
-    trainer.train(resume)
-    trainer.save_model()
-    trainer.save_state()
-    if not args.should_save:
-        return 0
-    if held_out:
-        print(f"Before training:\n{before}\n")
-        _evaluate("After", model, processor, held_out, reward_funcs, args).save(folder / "eval.html")
-    print(f"The model is in {folder}, and its report is {write_report(folder)}")
+    flags = parse(arguments, SUMMARY)
+    command = Command.of({**flags, "model": model_in(flags["model"])})
+    reward_funcs = list(map(rewards.reward_named, command.job.reward))
+    inputs = _read(command, reward_funcs)
+    folder = Path(command.args.output_dir)
+    resuming.refuse_to_overwrite(folder)
+    with resuming.locked(folder) if command.args.should_save else nullcontext():
+        checkpoint = resuming.checkpoint_to_resume(command)
+        if checkpoint is not None and stored_inputs(Location(str(checkpoint), {})).raw_prompts:
+            inputs = _read(command, reward_funcs, raw_prompts=True)  # as the run has read them so far
+        _train(*_settled(command, inputs, checkpoint), inputs, checkpoint)
     return 0
 
 
-def _parse(arguments: Sequence[str]) -> tuple[Job, dict[str, Any], dict[str, Any], Any]:
-    """Return the job, what was given for the loader and for LoRA, and the `GRPOConfig`."""
-    import yaml
-    from trl import GRPOConfig, TrlParser
+def _read(command: Command, reward_funcs: list[Any], raw_prompts: bool = False) -> _Inputs:
+    job, skips = command.job, command.args.on_bad_row == "skip"
+    rows = checked_rows(job.data, reward_funcs, skips, raw_prompts)
+    held_out = checked_rows(job.eval_data, reward_funcs, skips, raw_prompts) if job.eval_data else None
+    return _Inputs(reward_funcs, rows, held_out)
 
-    from fastmm.cli.loader_flags import Loading, Lora, without_fields_of
 
-    classes = (Job, without_fields_of(GRPOConfig, Loading), Lora, GRPOConfig)
-    parser = TrlParser(classes, prog="fastmm train", description=SUMMARY, allow_abbrev=False, usage=USAGE)
-    parser.set_defaults(**DEFAULTS)
-    for action in parser._actions:
-        action.required |= action.dest == "output_dir"
-    words = [
-        word for given in arguments for word in (given.split("=", 1) if given.startswith("--config=") else [given])
-    ]
-    if words[-1:] == ["--config"]:
-        parser.error("--config needs the path of a YAML file")
+def _settled(command: Command, inputs: _Inputs, checkpoint: Path | None) -> tuple[Command, RunRecord]:
+    """Compare the command with the run that it resumes. Return it with what it keeps of that run, and its record."""
+    from fastmm.cli import older_runs, resuming
+    from fastmm.cli.run_record import RunRecord, contents_of, record_of
+
+    contents = contents_of(command, inputs.rows, inputs.held_out)
+    record = record_of(command, len(inputs.rows), contents)
+    if checkpoint is None:
+        return command, record
+
+    names = [getattr(function, "__name__", "") for function in inputs.reward_funcs]  # as earlier releases logged them
+    earlier = RunRecord.read(checkpoint) or older_runs.record_from_files(checkpoint, names)
+    kept = resuming.kept_flags(earlier, record)
+    if kept:
+        command = command.of({**command.flags, **kept})
+    record = replace(
+        record_of(command, len(inputs.rows), contents), given=record.given, began_in_script=earlier.began_in_script
+    )
+    resuming.check_changes(command, checkpoint, earlier, record)
+    if "data" not in earlier.contents:
+        logger.info(f"{checkpoint} has no digest of its data, so {command.job.data} is taken to be what it trained on.")
+    if kept:
+        logger.info(f"The run keeps its own {', '.join(f'{name}={value!r}' for name, value in kept.items())}.")
+    return command, record
+
+
+def _train(command: Command, record: RunRecord, inputs: _Inputs, checkpoint: Path | None) -> None:
+    from trl import GRPOTrainer
+
+    from fastmm import FastModel
+    from fastmm.cli.run_record import NAME, RecordCallback, RunRecord
+    from fastmm.report.page import write_report
+
+    args, folder = command.args, Path(command.args.output_dir)
+    source = str(checkpoint) if record.began_in_script else command.job.model
+    model, processor = FastModel.from_pretrained(source, **command.loading)
+    model = FastModel.get_peft_model(model, **command.lora)
+    trainer = GRPOTrainer(model, inputs.reward_funcs, args, inputs.rows, inputs.held_out, processing_class=processor)
+    trainer.add_callback(RecordCallback(record))
+    is_scored = args.should_save and inputs.held_out is not None
+    if is_scored and args.on_bad_row == "skip":
+        inputs = replace(inputs, held_out=_readable_held_out(inputs, trainer.fastmm.row_loader.reader))
+    before = _evaluate("Before", model, processor, inputs, args) if is_scored else None
     try:
-        job, loading, lora, args, unknown = parser.parse_args_and_config(words, return_remaining_strings=True)
-    except yaml.YAMLError as error:
-        raise ValueError(f"The --config file is not YAML: {error}") from None
-    if unknown:
-        raise ValueError(f"{_unknown(unknown, parser)} `fastmm train --help` lists the settings.")
-    in_config = {name: getattr(args, name) for name in Loading.__dataclass_fields__ if hasattr(args, name)}
-    return job, _given({**in_config, **vars(loading)}), _given(vars(lora)), args
+        trainer.train(checkpoint)
+    except KeyboardInterrupt:
+        logger.info("The same command goes on from the latest checkpoint.")
+        raise
+    trainer.save_model()
+    trainer.save_state()
+    if not args.should_save:
+        return
+    if not (folder / NAME).exists() or RunRecord.read(folder) is not None:  # format 2's describes its checkpoints
+        record.write(folder)
+    if is_scored:
+        print(f"Before training:\n{before}\n")
+        _evaluate("After", model, processor, inputs, args).save(folder / "eval.html")
+    print(f"The model is in {folder}, and its report is {write_report(folder)}")
 
 
-def _unknown(words: Sequence[str], parser: argparse.ArgumentParser) -> str:
-    from difflib import get_close_matches
+def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
+    """The held-out rows that can be scored. The trainer skips bad rows by itself, and `evaluate` refuses them."""
+    from fastmm.data.rows import as_dataset, each_row, read_row
+    from fastmm.rewards.comparison import check_reference
 
-    close = get_close_matches(words[0], parser._option_string_actions, 1)
-    return f"{words[0]} is no setting." + (f" Did you mean {close[0]}?" if close else "")
-
-
-def _given(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def _is_resumed(folder: Path, record: dict[str, Any]) -> bool:
-    """Refuse a folder whose contents this run would spoil."""
-    from fastmm.patches.recovery import output_dir
-
-    if not output_dir.checkpoints(folder):
-        if holds_model(folder):
-            raise ValueError(f"{folder} holds a model, and no checkpoint to resume. Choose another --output_dir.")
-        return False
-    earlier = json.loads((folder / _RECORD).read_bytes()) if (folder / _RECORD).exists() else record
-    for name in {**earlier, **record}:
-        if earlier.get(name) != record.get(name):
-            raise ValueError(
-                f"{folder} holds a run with {name}={earlier.get(name)!r}, and this one has {record.get(name)!r}. "
-                "Choose another --output_dir, or go on all the same with --resume_from_checkpoint."
-            )
-    return True
+    rows, faults = inputs.held_out, {}
+    for number, row in enumerate(each_row(as_dataset(rows))):
+        try:
+            if isinstance(row, RowError):
+                raise row
+            check_reference(read_row(reader, row, {})[0], inputs.reward_funcs)
+        except RowError as error:
+            faults[number] = str(error)
+    if faults:
+        first = min(faults)
+        logger.warning(f"{len(faults)} of the {len(rows)} held-out rows are not scored. Row {first}: {faults[first]}")
+    good = [number for number in range(len(rows)) if number not in faults]
+    return [rows[number] for number in good] if isinstance(rows, list) else rows.select(good)
 
 
-def _evaluate(
-    when: str, model: Any, processor: Any, rows: Any, reward_funcs: Sequence[rewards.Reward], args: Any
-) -> Any:
-    """Score greedy replies, with the prompts that training sees."""
+def _evaluate(when: str, model: Any, processor: Any, inputs: _Inputs, args: Any) -> Any:
+    """Score greedy replies to the held-out rows, with the prompt settings that the trainer has given the model."""
     from fastmm.inference.evaluation import evaluate
 
-    if not args.should_save:
-        return None
-    settings: dict[str, Any] = {name: getattr(args, name, None) for name in _OF_PROMPTS}
-    result = evaluate(model, processor, rows, reward_funcs, max_new_tokens=args.max_completion_length, **settings)
+    result = evaluate(model, processor, inputs.held_out, inputs.reward_funcs, max_new_tokens=args.max_completion_length)
     print(f"{when} training:\n{result}\n")
     return result

@@ -77,9 +77,11 @@ def _entries_of_trl(run: Path, before: float) -> list[Entry]:
     by_step: dict[int, Entry] = {}
     states = sorted(run.glob("checkpoint-*/trainer_state.json"), key=lambda file: _number_in(file.parent.name))
     for state in [*run.glob("trainer_state.json"), *states[-1:]]:
-        for log in json.loads(state.read_bytes())["log_history"]:
+        stored = json.loads(state.read_bytes())
+        for log in stored["log_history"] or [{"step": stored["global_step"]}]:
+            entry = by_step.setdefault(log["step"], Entry(log["step"], {}))  # a short run may have logged only its end
             if "train_runtime" not in log:
-                by_step.setdefault(log["step"], Entry(log["step"], {})).metrics.update(finite(log))
+                entry.metrics.update(finite(log))
     for file in run.glob("completions/completions_*.parquet"):
         step = _number_in(file.name)
         if step < before:

@@ -1,0 +1,90 @@
+"""Digests of what a run reads from files. Each is the same wherever those files lie, and whatever they are called."""
+
+import ast
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from fastmm.data.rows import without_media
+from fastmm.models.checkpoint import Checkpoint, Location
+
+_BLOCK_BYTES, _BLOCKS = 1 << 16, 128  # a longer file is known by its length and this many evenly spaced blocks
+
+
+def of_data(rows: Any, file: str) -> str:
+    """The digest of the rows of a data file, in their order, with the content of each file that they name."""
+    folder = f"{Path(file).expanduser().absolute().parent}{os.sep}"
+    named: dict[str, int] = {}  # each file, and its number in order of appearance
+
+    def plain(value: Any) -> object:
+        if isinstance(value, Mapping):
+            is_embedded = isinstance(value.get("bytes"), bytes)
+            return {str(key): plain(inner) for key, inner in value.items() if not (is_embedded and key == "path")}
+        if isinstance(value, (list, tuple)):
+            return list(map(plain, value))
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).hexdigest()
+        if not isinstance(value, str):
+            return value
+        path = os.path.expanduser(value.removeprefix("file://")) if "\0" not in value else ""
+        if os.path.isabs(path) and os.path.isfile(path):
+            return {"file": named.setdefault(path, len(named))}
+        return value.removeprefix(folder)
+
+    of_rows = _of_texts(json.dumps(plain(row), sort_keys=True, default=str) for row in without_media(rows))
+    with ThreadPoolExecutor(8) as threads:
+        return _of_texts([of_rows, *threads.map(_of_file, named)])
+
+
+def of_model(name: str) -> str | None:
+    """The digest of a local model's or adapter's weights, or None for a hub name."""
+    if not Path(name).is_dir():
+        return None
+    adapter = sorted(Path(name).glob("adapter_model.*"))
+    if adapter:
+        return _of_texts(map(_of_file, adapter))
+    checkpoint = Checkpoint(Location(name, {}), None, False)
+    return checkpoint.identity.fingerprint if checkpoint.weight_files() else None
+
+
+def of_reward_code(names: Sequence[str]) -> str:
+    """The digest of the files of the user's rewards, and of the neighbours that they import, without their comments."""
+    modules = [name.rpartition(":")[0] for name in names if "(" not in name]
+    found = [
+        module if module.endswith(".py") else getattr(sys.modules.get(module), "__file__", "") for module in modules
+    ]
+    files = [Path(file).expanduser() for file in found if file and file.endswith(".py")]
+    sources = []
+    for file in files:  # which grows
+        tree = ast.parse(file.read_bytes())
+        sources.append(ast.unparse(tree))
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                imported = [getattr(node, "module", None) or alias.name for alias in node.names]
+                neighbours = {file.parent / f"{name.replace('.', '/')}.py" for name in imported}
+                files += [
+                    neighbour for neighbour in sorted(neighbours) if neighbour.is_file() and neighbour not in files
+                ]
+    return _of_texts(sources)
+
+
+def _of_file(path: str | Path) -> str:
+    size = os.path.getsize(path)
+    digest = hashlib.sha256(str(size).encode())
+    with open(path, "rb") as file:
+        for start in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+            file.seek(start)
+            digest.update(file.read(_BLOCK_BYTES))
+    return digest.hexdigest()
+
+
+def _of_texts(texts: Iterable[str]) -> str:
+    digest = hashlib.sha256()
+    for text in texts:
+        digest.update(f"{text!a}\n".encode())
+    return digest.hexdigest()
