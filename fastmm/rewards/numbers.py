@@ -21,8 +21,9 @@ _ASIDE_BEFORE = re.compile(
     rf"|n't|not (?:be|equal to)|n't be|\d of(?: the)?) |不是|不等于|[图第∠]|\\angle ){_ABOUT}\Z",
     re.IGNORECASE,
 )
+_PRECISION = re.compile(r"[ -]?(?:decimal|significant|sig\b|d\.p|位小数)", re.IGNORECASE)
 _ASIDE_AFTER = re.compile(
-    r"[ -]?(?:decimal|significant|sig\b|d\.p|位小数|is (?:wrong|incorrect|not)\b|or (?:more|less|fewer)\b)",
+    rf"{_PRECISION.pattern}| ?(?:is (?:wrong|incorrect|not)\b|or (?:more|less|fewer)\b)",
     re.IGNORECASE,
 )
 _UNIT = r"(?: ?[^\W\d]{1,12}(?:/[^\W\d]{1,4})?)?"
@@ -159,6 +160,8 @@ class _Passage:
     def _are_joined(self, index: int) -> bool:
         """Whether a quantity and the next belong together. A comma may open a clause, as in `In 2019, 5 came`."""
         gap, following = self._gap(index), self.quantities[index + 1]
+        if _PRECISION.match(self.text, following.end):
+            return False
         if gap in (", ", "; "):
             return not re.match(r" ?[^\W\d]{3}| is| of| [=≈]", self.text[following.end :][:8]) or (
                 index > 0 and self._gap(index - 1) == gap

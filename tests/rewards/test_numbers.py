@@ -105,6 +105,7 @@ def test_a_value_scores_1_in_any_spelling_and_sentence_and_its_neighbours_0(draw
         ("RM1,060.30 (incl. 6% GST)", 1060.3),
         ("It is 12 for the two triangles.", 12),
         ("7 of the 12 bars", 7),
+        ("7.25 to 2 decimal places", 7.25),
         ("∛27", 3),
         ("$5/hour", 5),
         ("a 5-year plan", 5),

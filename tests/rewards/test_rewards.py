@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastmm import RowError, rewards
+from fastmm import RowError, load_data, rewards
 from support.rewards import score
 
 
@@ -122,3 +122,21 @@ def test_a_reference_that_cannot_be_parsed_is_named(name, answer):
 def test_a_missing_column_is_named_beside_those_that_are_there():
     with pytest.raises(RowError, match="`count`, and the row has only: answer"):
         score(rewards.number(column="count"), "1", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "cells", "right", "wrong"),
+    [
+        ("number", "answer", ['"RM1,060.30"', "7"], "1060.3", "60.3"),
+        ("number", "answer", ["12.5%", "7"], "0.125", "5"),
+        ("exact_match", "answer", ["007", "12"], "007", "7"),
+        ("exact_match", "answer", ["\"['stop', 'stop sign']\"", "go"], "Stop sign", "sign"),
+        ("choice", "A,B,answer", ["cat,dog,dog", "3,4,A"], "B", "A"),
+        ("box_iou", "answer", ['"[0, 0, 10, 10]"', '"[[0, 0, 1, 1]]"'], "[0, 0, 10, 10]", "[10, 10, 20, 20]"),
+    ],
+)
+def test_a_reference_keeps_its_meaning_through_a_spreadsheets_file(tmp_path, name, header, cells, right, wrong):
+    file = tmp_path / "sheet.csv"
+    file.write_text("\r\n".join([f"question,{header}", *(f"Which?,{cell}" for cell in cells)]), encoding="utf-8-sig")
+    row, reward = load_data(file)[0], getattr(rewards, name)()
+    assert [score(reward, reply, **row) for reply in (right, wrong)] == [1, 0]
