@@ -83,7 +83,7 @@ class VideoSampling:
         if self._bounds_whole_video:
             most = min(most, count * (self.bounds.max_pixels or math.inf))
         else:
-            most = min(most, max(least, self._pixels_in_budget() // count))
+            most = min(most, max(least, self._pixels_in_budget() / count))
         videos = copy.copy(self.videos)
         apply_settings(videos, _area_settings(videos, min(least, most), most))
         return videos

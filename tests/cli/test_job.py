@@ -51,12 +51,15 @@ def test_train_resume_evaluate_report_and_export(checkpoint, folder, capsys):
     assert 0 < oracle.relative_error(merged, base) < 0.2
 
 
-def test_eval_hands_the_loaders_flags_to_the_loader(folder, monkeypatch):
+def test_eval_hands_the_loaders_flags_to_the_loader(checkpoint, folder, monkeypatch):
     loader = mock.Mock(side_effect=ValueError("No further."))
     monkeypatch.setattr(FastModel, "from_pretrained", loader)
     with pytest.raises(SystemExit):
-        main(f"{EVAL} number --load_in_8bit --load-in-4bit false --device_map cpu --max_pixels 4096 --n 1".split())
-    loader.assert_called_once_with("none", load_in_8bit=True, load_in_4bit=False, device_map="cpu", max_pixels=4096)
+        flags = "--load_in_8bit --load-in-4bit false --device_map cpu --max_pixels 4096 --n 1"
+        main(f"{EVAL} number --model {checkpoint('llava')} {flags}".split())
+    loader.assert_called_once_with(
+        checkpoint("llava"), load_in_8bit=True, load_in_4bit=False, device_map="cpu", max_pixels=4096
+    )
 
 
 TRAIN = "train --model none --data rows.jsonl --output_dir run --reward"

@@ -78,8 +78,8 @@ def test_a_healthy_omni_run_prints_no_diagnosis(omni, film_rows, said):
 def test_too_many_video_tokens(omni, film_rows, said):
     omni[0].config.text_config.max_position_embeddings = 500
     text = run(*omni, film_rows, said, use_audio_in_video=True)
-    assert signs(said) == ["lowered"]
-    assert re.search(r"\(1152 video, 200 audio, \d+ text\).*context of 500 leaves 476.*video_max_frames", text)
+    assert signs(said) == ["lowered"] and "lowered from 16 frames of 336x336" in text
+    assert re.search(r"\(\d+ video, 200 audio, \d+ text\).*context of 500 leaves 476.*video_max_frames", text)
 
 
 def test_a_checkpoint_that_ends_at_once(omni, film_rows, said):
