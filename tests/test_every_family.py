@@ -8,6 +8,7 @@ import shutil
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,11 +18,13 @@ import transformers as tf
 import fastmm
 from fastmm import FastModel
 from fastmm.cli.loader_flags import Lora
+from fastmm.engine.attention_backend import AttentionDispatcher
+from fastmm.engine.errors import NotShareable
 from fastmm.models.linear_layers import is_quantized
 from fastmm.models.structure import ModelStructure
 from support import any_family
 from support.data import picture, user
-from support.runs import make_trainer, one_step, trainable
+from support.runs import make_trainer, nudge, one_step, trainable
 
 SLOW = pytest.mark.release
 QUICK = ["audioflamingo3", "gemma3n", "glm4v", "minicpmv4_6", "ovis2_5", "phi4_multimodal"]
@@ -29,12 +32,24 @@ TOKENS = 4
 FPS = 2
 COMMANDS_LORA = {name: value for name, value in vars(Lora()).items() if value is not None}
 ENCODER_DECODERS = ["florence2", "pix2struct", "pp_formulanet", "seamless_m4t", "t5gemma2", "udop"]
-NOT_LANGUAGE_MODELS = ["blip", "blip-2", "instructblip", "instructblipvideo", "molmo3", "pi0", "pi05"]
+NOT_LANGUAGE_MODELS = [
+    "blip",
+    "blip-2",
+    "instructblip",
+    "instructblipvideo",
+    "molmo3",
+    "diffusion_gemma",
+    "pi0",
+    "pi05",
+]
 REFUSED = [*ENCODER_DECODERS, *NOT_LANGUAGE_MODELS]
 # In transformers too, a later row depends on the batch: by its sound's padding, or by its picture's number.
 FIRST_ROW_ONLY = ["gemma3n", "hunyuan_vl", "phi4_multimodal"]
-OWN_ORACLE = []
-FALLBACK = []
+FALLBACK = [
+    *("chameleon", "idefics", "inkling2", "inkling2_loop", "inkling_mm_model", "mllama", "unlimited_ocr"),
+    *("dots3_note", "glm5_next", "hy_v4_vl", "mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"),  # sparse attention
+]
+NO_ORACLE = ["ernie4_5_vl_moe", "git", "idefics", "llama4", "phi4_multimodal"]
 NO_AUX = {"router_aux_loss_coef": 0.0}  # the oracle has no auxiliary loss
 ONE_PICTURE = ["git"]
 FAMILIES = [family for family in any_family.families() if family not in {*any_family.NOT_BUILT, *REFUSED}]
@@ -104,15 +119,20 @@ def family(request, tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def test_the_greedy_reply_is_the_plain_models(family):
+@pytest.mark.parametrize("path", ["its own path", pytest.param("fallback", marks=SLOW)])
+def test_the_greedy_reply_is_the_plain_models(family, path, monkeypatch):
+    sampling = {}
+    if path == "fallback":  # as a published checkpoint's position encoding may ask, with a group to repeat
+        monkeypatch.setattr(AttentionDispatcher, "require_shareable", Mock(side_effect=NotShareable("of this test")))
+        sampling = {"n": 2, "temperature": 1.0, "top_k": 1}
     model, processor = family.load(load_in_4bit=False, dtype=torch.float32)
     model = FastModel.get_peft_model(model, **COMMANDS_LORA)
     prompts = [[user(medium(kind, seed), "What is it?")] for kind in family.kinds for seed in range(2)]
     if "image" in family.kinds and family.name not in ONE_PICTURE:
         prompts.append([user(medium("image", 1), " or ", medium("image", 0), "Which?")])
     rows = [{"prompt": prompt} for prompt in prompts]
-    groups = fastmm.generate(model, processor, rows, max_new_tokens=TOKENS, progress=False)
-    for prompt, (reply,) in zip(prompts, groups, strict=True):
+    groups = fastmm.generate(model, processor, rows, max_new_tokens=TOKENS, progress=False, **sampling)
+    for prompt, (*_, reply) in zip(prompts, groups, strict=True):
         tokens, logprobs = family.greedy(prompt, ModelStructure(model).never_sampled)
         assert reply.token_ids == tokens and reply.logprobs == pytest.approx(logprobs, abs=2e-4)
 
@@ -125,10 +145,14 @@ def test_it_trains_with_the_commands_defaults_and_its_encoders_stay_as_they_are(
     rows = [{"prompt": [user(medium(kind, 0), "What is it?")], "number": 0} for kind in family.kinds]
     before = trainable(model)
     settings = {"num_generations": 2, "gradient_accumulation_steps": len(rows), "max_completion_length": 3}
-    make_trainer(model, processor, rows, beta=0.1, **settings).train()
+    trainer = make_trainer(model, processor, rows, beta=0.1, **settings)
+    trainer.train()
     changes = [(weight - before[name]).norm() for name, weight in trainable(model).items()]
     assert 0 < sum(changes) < torch.inf
+    assert trainer.fastmm.policy.path == ("fallback" if family.name in FALLBACK else "shared")
 
+    if family.name == "idefics":  # it cannot run without a picture
+        return
     # The language model is what the plain model calls for text alone, and the rest is for media.
     for_text, for_media = called(family.model, {"input_ids": torch.arange(8)[None]}), set()
     for row in rows:
@@ -141,13 +165,31 @@ def test_it_trains_with_the_commands_defaults_and_its_encoders_stay_as_they_are(
 
 @SLOW
 def test_a_step_on_pictures_with_a_frozen_encoder_is_the_plain_models(family):
-    if "image" not in family.kinds or family.name in OWN_ORACLE:
-        pytest.skip("the oracle loads image-text models, and extends only the inputs that most of them have")
+    if "image" not in family.kinds or family.name in NO_ORACLE:
+        pytest.skip("the oracle takes image-text models with the usual inputs")
     meanings = [[user(medium("image", 0), "What is it?")]]
     rows = [{"prompt": meanings[0], "number": 0}]
-    step = one_step(family.folder, rows, meanings, lora=COMMANDS_LORA, num_generations=2, **NO_AUX)
+    settings = {"processor": family.load()[1], "encoding": {"chat_template": family.processor.chat_template}}
+    step = one_step(family.folder, rows, meanings, lora=COMMANDS_LORA, num_generations=2, **settings, **NO_AUX)
     assert step.error < 1e-4
-    assert step.trainer.fastmm.policy.path == ("fallback" if family.name in FALLBACK else "shared")
+
+
+def test_an_adapter_comes_back_whole_where_transformers_renames_the_stored_weights(tmp_path):
+    any_family.build("deepseek_ocr2", tmp_path / "base")
+    model = FastModel.get_peft_model(FastModel.from_pretrained(tmp_path / "base", load_in_4bit=False)[0])
+    nudge(model, 1)
+    model.save_pretrained(tmp_path / "adapter")
+    torch.testing.assert_close(trainable(FastModel.from_pretrained(tmp_path / "adapter")[0]), trainable(model))
+
+
+def test_each_encoder_inside_the_decoder_has_its_own_switch(tmp_path):
+    any_family.build("phi4_multimodal", tmp_path)
+    for vision, audio in ((True, False), (False, True)):
+        model, _ = FastModel.from_pretrained(tmp_path, load_in_4bit=False)
+        names = " ".join(
+            trainable(FastModel.get_peft_model(model, finetune_vision_layers=vision, finetune_audio_layers=audio))
+        )
+        assert ("image_embed" in names, "audio_embed" in names) == (vision, audio)
 
 
 def test_a_supervised_batch_gives_each_row_the_logits_that_it_has_alone(family):

@@ -21,7 +21,7 @@ from fastmm.engine.host_cache import HostCache, flatten, unflatten
 from fastmm.modalities import MEDIA
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import override_attr
+from fastmm.scoped import in_eval_mode, override_attr
 
 CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
 
@@ -99,7 +99,8 @@ class EncoderCache:
             key = (one.key, torch.is_autocast_enabled(self._structure.base.device.type))
             result = self._host_cache.get(key)
             if result is None:
-                result = one.for_decoder()
+                with in_eval_mode(self._frozen_modules()):  # no dropout, and no drift in a batch norm's statistics
+                    result = one.for_decoder()
                 self._host_cache.put(key, result)
             results.append(result)
         if can_join(results):
@@ -110,6 +111,10 @@ class EncoderCache:
     def _parts(self) -> list[nn.Module]:
         """List what a result may depend on. Some models embed image codes with the text embeddings."""
         return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
+
+    def _frozen_modules(self) -> list[nn.Module]:
+        parts = {*self._structure.media_modules.values(), *self._structure.encoders}
+        return list({module for part in parts if _is_frozen(part) for module in part.modules() if module.training})
 
     def _fingerprint(self) -> bytes:
         """Hash the frozen weights, and the buffers of the parts that have any."""

@@ -200,8 +200,8 @@ class Checkpoint:
         needed = [name for name in required if name not in ("self", "input_ids", "attention_mask")]
         if needed:
             reason = f"cannot run without {needed[0]}"
-        elif not model_class.can_generate():
-            reason = "does not generate text"
+        elif not issubclass(model_class, transformers.GenerationMixin):
+            reason = "does not write text a token at a time"
         elif hasattr(model_class, "update_grounding_state"):
             reason = "writes points that its tokens do not hold"
         else:

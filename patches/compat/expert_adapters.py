@@ -1,19 +1,41 @@
-"""Lets PEFT 0.19 load the adapter of a mixture of experts on a later transformers, as it must to resume a run.
+"""Lets PEFT read back the adapters that it has saved, as it must to resume a run. It converts their names on loading.
 
-PEFT copies transformers' `WeightConverter`s, and passes two of their attributes to a constructor that no longer takes
-them. While PEFT does that, the constructor here takes them again.
+- PEFT 0.19 copies transformers' `WeightConverter`s, and passes two of their attributes to a constructor that no longer
+  takes them. While PEFT does that, the constructor here takes them again.
+- It renames weights that already have the model's own names, as for DeepSeek-OCR 2 and Mistral Large 4, and then leaves
+  them out with a warning. Here only the weights that name no layer are converted.
 """
 
 from functools import wraps
 from types import ModuleType
+from typing import Any
 
 from fastmm.patches.compat.rebinding import Function, wrap_everywhere
 
+_PREFIX = "base_model.model."
 _ATTRIBUTES = ("distributed_operation", "quantization_operation")
 
 
 def patch(conversions: ModuleType) -> None:
     wrap_everywhere(conversions, "build_peft_weight_mapping", _with_lenient_constructor)
+    wrap_everywhere(conversions, "convert_peft_adapter_state_dict_for_transformers", _keeping_own_names)
+
+
+def _keeping_own_names(convert: Function) -> Function:
+    @wraps(convert)
+    def convert_others(
+        model: Any, peft_config: object, adapter_state_dict: dict[str, object], *args: object, **kwargs: object
+    ) -> dict[str, object]:
+        layers = {name.removeprefix(_PREFIX) for name, module in model.named_modules() if hasattr(module, "lora_A")}
+        own, others = {}, {}
+        for key, weight in adapter_state_dict.items():
+            if key.startswith(_PREFIX) and key.removeprefix(_PREFIX).partition(".lora_")[0] in layers:
+                own[key] = weight
+            else:
+                others[key] = weight
+        return {**convert(model, peft_config, others, *args, **kwargs), **own}
+
+    return convert_others
 
 
 def _with_lenient_constructor(build: Function) -> Function:

@@ -89,3 +89,16 @@ def test_a_model_that_scales_its_encoders_result_in_place_does_not_spoil_the_cac
     runner.forward_row(prompt)
     assert prompt.encoded
     torch.testing.assert_close(given[1:], [given[0]] * 2)
+
+
+@torch.no_grad()
+def test_a_frozen_encoder_runs_without_dropout_while_the_model_trains(checkpoint):
+    model, processor = load(checkpoint("llava"), finetune_vision_layers=False)
+    runner = ModelRunner(model)
+    for name, module in model.named_modules():
+        if "vision_tower" in name and name.endswith("self_attn"):
+            module.dropout = 0.5
+    prompt = PromptBuilder(processor).encode([user(picture(0), "What?")])
+    expected = model.eval()(**runner.row_inputs(prompt)).logits[:, -1:]
+    assert not torch.allclose(model.train()(**runner.row_inputs(prompt)).logits[:, -1:], expected, atol=1e-3)
+    torch.testing.assert_close(runner.forward_row(prompt).logits, expected)

@@ -21,12 +21,11 @@ from support.tiny_models import _ids, _randomize, _square, _template, _tokenizer
 NOT_BUILT = {
     *("fun_asr_nano", "granite_speech", "granite_speech_plus", "nemotron_h_omni", "voxtral", "voxtral_realtime"),
     *("evolla", "got_ocr2", "kyutai_speech_to_text", "shieldgemma2"),
-    *("apertus1p5", "cosmos3_edge", "diffusion_gemma", "dots3_note", "emu3", "fuyu", "nemo_speechlm", "qwen4_exp"),
-    "vibevoice_asr",
+    *("apertus1p5", "cosmos3_edge", "fuyu", "nemo_speechlm"),
 }
 KINDS = ("image", "video", "audio")
 VOCABULARY = object()  # in a setting, the tokenizer's
-MOST_WEIGHTS = 40_000_000
+MOST_WEIGHTS = 45_000_000
 AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES",
     "AutoModelForMultimodalLM": "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES",
@@ -51,6 +50,7 @@ _MINICPM = {"config": {"vision_config.patch_size": 14, "insert_layer_id": 0}}
 _CLIP = {"num_additional_image_tokens": 1}
 _MOLMO = {"tokens": ["<im_patch>"], "config": {"image_patch_id": "<im_patch>", "adapter_config.head_dim": 128}}
 _MUSE = {"config": {"out_hidden_size": 512}, "video_processor": {"return_metadata": True}}
+_SINGLE_FRAMES = {f"{kind}_processor": {"temporal_patch_size": 1} for kind in ("image", "video")}
 _VQ = {"vq_config.base_channels": 32, "vq_config.channel_multiplier": [1] * 5, "vq_config.num_embeddings": 16}
 SETTINGS = {
     "aria": {
@@ -114,7 +114,40 @@ SETTINGS = {
         "image_processor": {"crop_size": _square(64), "size": {"shortest_edge": 64}},
         "processor": {"patch_size": 32},
     },
-    "fuyu": {"tokens": ["|SPEAKER|", "|NEWLINE|"], "markers": {"image": ""}},
+    "dots3_note": {
+        "config": {
+            **{f"{part}_config.adapter_out_dim": 128 for part in ("vision", "audio")},
+            "vision_config.adapter_in_dim": 128,
+            "audio_config.adapter_input_size": 128,
+            "audio_config.conv_output_size": 2048,
+        },
+        **_SINGLE_FRAMES,
+    },
+    "emu3": {
+        "tokens": ["<|extra_200|>", *(f"<|visual token {code:06}|>" for code in range(8))],
+        "config": {
+            "vocabulary_map": VOCABULARY,
+            "vq_config.codebook_size": 8,
+            "vq_config.base_channels": 32,
+            "vq_config.channel_multiplier": [1] * 4,
+            "vq_config.hidden_size": 32,
+        },
+        "named": {"image_token": "<image>"},
+        "image_processor": {"min_pixels": 32 * 32, "max_pixels": 64 * 64},
+    },
+    "qwen4_exp": {
+        "config": {
+            f"text_config.indexer_{name}": value
+            for name, value in {"n_heads": 1, "kv_heads": 1, "head_dim": 256, "budget": 16, "compress_ratio": 4}.items()
+        }
+    },
+    "vibevoice_asr": {
+        "config": {
+            f"{part}_tokenizer_encoder_config.{name}": value
+            for part in ("acoustic", "semantic")
+            for name, value in {"num_filters": 2, "depths": [1] * 7, "vae_std": 0.0}.items()
+        }
+    },
     **dict.fromkeys(["glm46v", "glm4v", "glm_ocr", "glmga"], _GLM),
     "granite4_vision": {
         "config": {
@@ -145,7 +178,7 @@ SETTINGS = {
     "molmo2": _MOLMO,
     "muse_glimmer": _MUSE,
     "muse_spark": {**_MUSE, "config": {**_MUSE["config"], "audio_config.patch_sizes": [48, 40]}},
-    "llava_onevision1_5": {f"{kind}_processor": {"temporal_patch_size": 1} for kind in ("image", "video")},
+    "llava_onevision1_5": _SINGLE_FRAMES,
     "musicflamingo": {"classes": {"feature_extractor": "WhisperFeatureExtractor"}},
     "phi4_multimodal": {"config": {"audio_config.ext_pw_out_channel": 128}},
     "qianfan_ocr": {"markers": {"image": "<image>"}},
@@ -218,7 +251,7 @@ def _processor(family, settings, config):
     named = set(re.findall(r"(?:tokenizer\.|attr\(\s*(?:self\.)?tokenizer, \")(\w+_token)(?:_id)?\b", source))
     named -= {"pad_token", "bos_token", "eos_token", "unk_token", "add_bos_token", "add_eos_token"}
     spelled = re.findall(r"\"(<[^\s\"{}<>]+>|\[[A-Z_]+\])\"", source)
-    tokens = {name: _spelling(source, name) for name in sorted(named)}
+    tokens = {name: _spelling(source, name) for name in sorted(named)} | settings.get("named", {})
     tokenizer = _tokenizer(*dict.fromkeys([*spelled, *settings.get("tokens", ())]), **tokens)
     components = {}
     for name in processor_class.get_attributes():

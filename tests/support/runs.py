@@ -104,7 +104,7 @@ class Work:
         if (encoder := _named(base, "visual", "vision_tower", "vision_model")) is not None:
             # Hooks on the encoder itself would also fire when its result comes from memory.
             convolutions = (module for module in encoder.modules() if isinstance(module, torch.nn.modules.conv._ConvNd))
-            first = _named(encoder, "patch_embedder") or next(convolutions)
+            first = _named(encoder, "patch_embedder") or next(convolutions, encoder)
             first.register_forward_hook(lambda *_: setattr(self, "encoder_calls", self.encoder_calls + 1))
 
     def _decoded(self, kwargs, hidden):

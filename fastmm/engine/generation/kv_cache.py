@@ -69,6 +69,27 @@ class _ShelfInUse:
     prompts: slice
     longest: int
     rows: Rows
+    slots: Tensor | None = None  # of `rows`, if those are only the shelf's own
+
+    def without_idle_rows(self) -> "_ShelfInUse":
+        """Leave the idle rows out, if they are the most. Each would get a score for every key of a long prompt."""
+        rows = self.rows
+        is_own = rows.cells >= 0
+        slots = is_own.nonzero()[:, 0]
+        if 2 * len(slots) > len(is_own):
+            return self
+        members = torch.where(rows.members < 0, -1, (is_own.cumsum(0) - 1)[rows.members])
+        own = Rows(rows.lengths[slots], rows.cells[slots], members, rows.prompt_lengths, has_idle=False)
+        return replace(self, rows=own, slots=slots)
+
+    def attend(self, query: Tensor, cache: LayerKV, scoring: Scoring, gate: Tensor | None) -> Tensor:
+        """Attend for the shelf's own rows. The result for any other is zero."""
+        slots = self.slots
+        if slots is None:
+            return attend(query, cache, self.rows, scoring, gate)
+        cache = replace(cache, keys=cache.keys[slots], values=cache.values[slots])
+        output = attend(query[slots], cache, self.rows, scoring, None if gate is None else gate[slots])
+        return output.new_zeros(len(query), *output.shape[1:]).index_copy_(0, slots, output)
 
 
 class KVCache(DecodeBackend):
@@ -254,12 +275,12 @@ class KVCache(DecodeBackend):
         self._windows[layer] = scoring.window
         own = [tensor[: len(query), :, : self._used] for tensor in self._attention[layer].values()]
         shelves = self._in_use_on(query.device)
-        query = rotate_and_store(query, key, value, rotation, own[0], own[1], shelves[0].rows)
+        query = rotate_and_store(query, key, value, rotation, own[0], own[1], shelves[-1].rows)
         results = []
         for in_use in shelves:
             seen = min(in_use.longest, scoring.window or in_use.longest)
             shared = [tensor[in_use.prompts, :, -seen:] for tensor in in_use.shelf.layers[layer]]
-            results.append(attend(query, LayerKV(*shared, *own), in_use.rows, scoring, gate))
+            results.append(in_use.attend(query, LayerKV(*shared, *own), scoring, gate))
         return sum(results[1:], results[0])  # an idle row's result is zero
 
     def states(self, layer: nn.Module) -> LayerRecord:
@@ -306,7 +327,10 @@ class KVCache(DecodeBackend):
     def _in_use_on(self, device: torch.device) -> list[_ShelfInUse]:
         """Return the shelves with their rows on this device, for one step's layers, which share their masks."""
         if device not in self._by_device:
-            self._by_device[device] = [replace(in_use, rows=in_use.rows.to(device)) for in_use in self._in_use]
+            *longer, shortest = (replace(in_use, rows=in_use.rows.to(device)) for in_use in self._in_use)
+            if not self._is_static:  # a GPU's kernel passes over idle rows by itself
+                longer = [in_use.without_idle_rows() for in_use in longer]
+            self._by_device[device] = [*longer, shortest]
         return self._by_device[device]
 
 

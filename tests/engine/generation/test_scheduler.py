@@ -140,13 +140,17 @@ def test_one_long_prompt_among_many_short_ones_takes_the_memory_of_running_them_
     engine, _ = prepared(checkpoint("llama"), "llama")
     generator = torch.Generator().manual_seed(0)
     long, *short = (Prompt(torch.randint(40, 250, (size,), generator=generator)) for size in [3900] + [20] * 255)
-    sizes = {}
+    sizes, scores = {}, []
+    spy(
+        monkeypatch, kv_cache, "attend", lambda query, cache, *_: scores.append(len(query) * cache.prompt_keys.shape[2])
+    )
     spy(monkeypatch, Batch, "step", lambda batch: sizes.update({len(batch.rows): batch.cache.nbytes}))
     with gpu_mode(triton=False) if on_gpu else nullcontext():
         for prompts in ([long], short, [*short[:99], long, *short[99:]]):
             engine.scheduler.release()
             done = sample(engine, prompts, limit=2, ends=0)
     assert sizes[256] < 1.5 * (sizes[1] + sizes[255])
+    assert on_gpu or max(scores) <= 2 * len(long)  # the short rows get no score for the long prompt's keys
     assert_sampled_from_the_policy(engine, prompts[95:105], done[95:105])
 
 
