@@ -88,11 +88,16 @@ class Clip:
         return f"{len(self.frames)} frames of {self.size[0]}x{self.size[1]}"
 
 
+def is_frames(source: Source) -> bool:
+    """Return whether a video is given as a sequence of frames, and not as a file."""
+    return not is_file(getattr(source, "_hf_encoded", source))
+
+
 def load_video(source: Source, plan: Plan, fps: float, start: float = 0.0, end: float | None = None) -> Clip:
     """Load the stretch from `start` to `end` of a file, or of a sequence of frames, which is taken to run at `fps`."""
     source = getattr(source, "_hf_encoded", source)  # what a `datasets` Video column decodes to
     with reading("video", source):
-        if not is_file(source):
+        if is_frames(source):
             return _from_frames(source, plan, fps, start, end)
         with opened_container(source) as container:
             if not container.streams.video:

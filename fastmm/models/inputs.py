@@ -66,7 +66,7 @@ class InputSettings(MediaSettings):
 
     def inherited(self) -> "InputSettings":
         """Return what a further run on the same model starts from: the template's options, and the video's."""
-        names = ["chat_template_kwargs", *(setting.name for setting in fields(MediaSettings))]
+        names = ["chat_template_kwargs", "video_tokens", *(setting.name for setting in fields(MediaSettings))]
         return InputSettings(**{name: getattr(self, name) for name in names})
 
     @classmethod

@@ -138,7 +138,7 @@ class VideoSampling:
 
     def _bound_frames(self) -> None:
         bounds, videos = self.bounds, self.videos
-        own_fps, own_count = getattr(videos, "fps", None), getattr(videos, "num_frames", None)
+        own_fps, own_count = getattr(videos, "fps", None), getattr(videos, "num_frames", None) or 0
         limit_name = "num_frames" if self.count_is_a_limit else "max_frames"
         has_fixed_count = bool(own_count) and not own_fps and not self.count_is_a_limit
         own_most = getattr(videos, limit_name, None)

@@ -124,7 +124,8 @@ class PromptBuilder:
         """
         loader, limit = self.media_loader, self.budget.limit
         total = sum(part["type"] == "image" and not isinstance(part, Decoded) for part in parts)
-        decoded, images = [], []
+        decoded: list[Decoded] = []
+        images: list[Decoded] = []
         area, tokens_per_pixel = 0, math.inf
         for part in parts:
             decoded.append(loader.decode(part))

@@ -56,7 +56,7 @@ class Grounding:
 
     def _entries(self, name: str) -> Sequence[Any]:
         entries: Any = self._objects.get(name)
-        return entries if isinstance(entries, (list, tuple, np.ndarray)) else []
+        return list(entries) if isinstance(entries, (list, tuple, np.ndarray)) else []
 
     def _entry(self, match: re.Match[str]) -> str:
         tag = match.group()

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig
 
 from fastmm.errors import RowError
 from fastmm.media.sizes import Size
+from fastmm.media.video import is_frames
 from fastmm.models.image_sizing import sizing_of
 from fastmm.models.inputs import InputSettings, record_inputs, recorded_inputs
 from fastmm.prompts.box_coordinates import BoxCoordinates
@@ -53,13 +54,14 @@ class RowReader:
 
     def record(self) -> None:
         """Make these the settings of the processor's model, which is about to be trained with them."""
-        record_inputs(self.builder.processor, self.settings)
-        if self.settings.video_fps or self.settings.video_max_frames or self.settings.video_max_pixels:
+        settings = self.settings
+        record_inputs(self.builder.processor, settings)
+        if settings.video_tokens or settings.video_fps or settings.video_max_frames or settings.video_max_pixels:
             self._record_video()
 
-    def record_prompt(self, prompt: Prompt) -> None:
-        """Add what a prompt of the run shows. Only a run with video changes how its export samples video."""
-        if any(part["type"] == "video" and part.medium.footage.is_file for part in prompt.parts):
+    def record_media(self, messages: Messages) -> None:
+        """Add what a row of the run shows. Only a run with video files changes how its export samples video."""
+        if any(part["type"] == "video" and not is_frames(part.get("video")) for part in media_parts(messages)):
             self._record_video()
 
     def read(self, row: Mapping[str, Any], notes: Notes) -> tuple[Messages, Prompt]:

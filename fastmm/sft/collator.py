@@ -3,8 +3,9 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
-from fastmm.data.rows import with_pictures
+from fastmm.data.rows import with_pictures, without_media
 from fastmm.errors import RowError
 from fastmm.models.inputs import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.models.structure import ModelStructure
@@ -20,12 +21,14 @@ from fastmm.notices import warn_once
 from fastmm.prompts.batching import batched
 from fastmm.prompts.literals import stored_turns
 from fastmm.prompts.messages import Conversation, Row, check_conversation, text_only, with_parts
+from fastmm.prompts.placement import Notes
 from fastmm.prompts.processors import media_kinds, render
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.reader import RowReader
+from fastmm.prompts.reader import Messages, RowReader
 from fastmm.sft.responses import IGNORE_INDEX, MaskOptions, ResponseMasker
 from fastmm.stack import Processor, tokenizer_of
 
+_ROWS_SEEN = 200
 _ANSWER_KEYS = ("completion", "response", "answer")
 # Unsloth's arguments that change nothing here, and why.
 _WITHOUT_EFFECT = {
@@ -111,22 +114,27 @@ class VisionDataCollator:
             inputs.append({**example.inputs(torch.device("cpu"), self._dtype), "labels": labels[None]})
         return batched(inputs, padding, self._length_unit)
 
-    def _example(self, row: Row) -> tuple[Prompt, Tensor]:
-        """Return one row's tokens and media, and its labels."""
+    def read(self, row: Row, notes: Notes) -> tuple[Row, Conversation, Messages]:
+        """Return the row as it is formatted, the turns that are given, and all its turns with their media in place."""
         if self._formatting_func:
             row = self._formatting_func(row)
         question, answer = _split(row)
-        notes: dict[str, str] = {}
         conversation = self.reader.messages({**row, "prompt": [*question, *answer]}, notes)
+        self.reader.record_media(conversation)
+        return row, question, conversation
+
+    def _example(self, row: Row) -> tuple[Prompt, Tensor]:
+        """Return one row's tokens and media, and its labels."""
+        notes: dict[str, str] = {}
+        row, question, conversation = self.read(row, notes)
         example = self.reader.encode(conversation, row, add_generation_prompt=False)
-        self.reader.record_prompt(example)
         for topic, note in {**notes, **example.notes}.items():
             warn_once(note, topic)
 
         trained = ~torch.isin(example.ids, self._media_token_ids)
         if self._response_masker is not None:
             trained &= torch.tensor(self._response_masker.mask(example.ids.tolist()))
-        if answer and self._completion_only_loss:
+        if len(conversation) > len(question) and self._completion_only_loss:
             assert not isinstance(conversation, str)
             answers = self._earlier_answers(example, question, row.get(TRAINED_TURNS) or ())
             answers[len(example) - self._answer_length(conversation, len(question), row) :] = True
@@ -177,6 +185,14 @@ def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
     """Record what a supervised trainer's model is about to see. Only fastmm's collator has settings for that."""
     if isinstance(trainer.data_collator, VisionDataCollator):
         trainer.data_collator.reader.record()
+        # A loader's worker has its own copy of the record, so the first rows are read here too.
+        for row in islice(
+            without_media(trainer.train_dataset), _ROWS_SEEN if trainer.args.dataloader_num_workers else 0
+        ):
+            with suppress(
+                Exception
+            ):  # a fault, also of a formatting_func that expects decoded media, shows in training
+                trainer.data_collator.read(dict(row), {})
     elif hasattr(tokenizer_of(processor), "init_kwargs"):
         base = ModelStructure(trainer.model).base
         record_inputs(processor, InputSettings(max_seq_length=getattr(base, "max_seq_length", None)))

@@ -91,7 +91,7 @@ class RowLoader:
         """Run the processor on one conversation, which comes from `row`."""
         with self._processing:
             prompt = self.reader.encode(conversation, row, tools=tools or None, chat_template=self.trl.chat_template)
-        self.reader.record_prompt(prompt)
+        self.reader.record_media(conversation)
         return announced(prompt)
 
     def load(self, rows: Sequence[Batch]) -> list[LoadedRow]:

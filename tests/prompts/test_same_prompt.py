@@ -146,6 +146,17 @@ def test_a_run_on_pictures_leaves_the_exports_video_processor_alone(checkpoint, 
     assert not tf.AutoProcessor.from_pretrained(tmp_path / "served").video_processor.do_sample_frames
 
 
+def test_a_model_that_has_had_video_is_exported_for_it_after_any_further_run(checkpoint, media, tmp_path):
+    model, processor = FastModel.from_pretrained(checkpoint("qwen2_5_vl"), load_in_4bit=False)
+    model, film = FastModel.get_peft_model(model, r=2), {"prompt": "?", "answer": "a", "video": str(media / "film.mp4")}
+    args = SFTConfig(tmp_path / "out", report_to="none", bf16=False, dataloader_num_workers=1)
+    SFTTrainer(model, args, VisionDataCollator(model, processor), [film], processing_class=processor)
+    make_trainer(model, processor, [{"prompt": [user("?")]}])
+    nudge(model, 0)
+    model.save_pretrained_merged(tmp_path / "served")
+    assert tf.AutoProcessor.from_pretrained(tmp_path / "served").video_processor.fps == 2
+
+
 def test_a_warm_ups_settings_hold_for_generate_and_for_the_next_run(checkpoint, media, tmp_path, sampled):
     base = with_options_in_its_template(checkpoint("qwen2_5_vl"), tmp_path / "base")
     model, processor = FastModel.from_pretrained(base, load_in_4bit=False)
