@@ -84,7 +84,13 @@ def query_range(mask_options: MaskOptions, start: int, end: int) -> MaskOptions:
 
 
 def encodes_media_once(model: PreTrainedModel) -> bool:
-    """Say whether `generate` runs the encoders before it repeats a prompt for `num_return_sequences`."""
+    """Say whether `generate` runs the encoders before it repeats a prompt for `num_return_sequences`.
+
+    A family's own way of repeating the features does not count. GLM's mixes two images up, and loses a video.
+    """
+    name = "_expand_multimodal_outputs"
+    if getattr(type(model), name, None) is not getattr(transformers.GenerationMixin, name, None):
+        return False
     return hasattr(model, "_supports_mm_encoder_outputs") and model._supports_mm_encoder_outputs()
 
 

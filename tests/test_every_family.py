@@ -46,7 +46,7 @@ REFUSED = [*ENCODER_DECODERS, *NOT_LANGUAGE_MODELS]
 # In transformers too, a later row depends on the batch: by its sound's padding, or by its picture's number.
 FIRST_ROW_ONLY = ["gemma3n", "hunyuan_vl", "phi4_multimodal"]
 FALLBACK = [
-    *("chameleon", "idefics", "inkling2", "inkling2_loop", "inkling_mm_model", "mllama", "unlimited_ocr"),
+    *("chameleon", "idefics", "inkling2", "inkling2_loop", "inkling_mm_model", "llama4", "mllama", "unlimited_ocr"),
     *("dots3_note", "glm5_next", "hy_v4_vl", "mistral_large4", "qwen4", "qwen4_exp", "qwen4_moe"),  # sparse attention
 ]
 NO_ORACLE = ["ernie4_5_vl_moe", "git", "idefics", "llama4", "phi4_multimodal"]

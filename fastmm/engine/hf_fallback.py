@@ -104,7 +104,7 @@ def _generate_group(
     model = runner.structure.model
     base = runner.structure.base
     inputs = runner.row_inputs(prompt)
-    if sampling.do_sample and "num_beams" not in sampling.other and _repeats_its_inputs(runner, prompt):
+    if sampling.do_sample and "num_beams" not in sampling.other and encodes_media_once(base):
         num_return_sequences = rows
     else:
         num_return_sequences = 1
@@ -122,13 +122,6 @@ def _generate_group(
         output = model.generate(**inputs, generation_config=config, stopping_criteria=[recorder])
     sequences = output if isinstance(output, Tensor) else output.sequences
     return sequences[:, len(prompt) :]
-
-
-def _repeats_its_inputs(runner: ModelRunner, prompt: Prompt) -> bool:
-    """Say whether `generate` can repeat the prompt's features. It goes by placeholders, which GLM's video lacks."""
-    placeholders = runner.structure.placeholder_ids
-    is_found = all(placeholders[kind] in prompt.ids for kind in placeholders.keys() & prompt.tokens.keys())
-    return is_found and encodes_media_once(runner.structure.base)
 
 
 def _unpadded(stop_checker: StopChecker, prompt: Prompt, tokens: list[int]) -> tuple[list[int], FinishReason]:

@@ -355,7 +355,7 @@ def _size(name, value, vocabulary):
         return min(value, 4)
     if re.search("^(n|topk)_group$|first_k_dense|_step$", name):
         return 1
-    if re.search("per_tok|top_?k_experts|moe_top_?k", name):
+    if re.search("experts_per_tok|top_?k_experts|moe_top_?k", name):
         return min(value, 2)
     if _WIDTH.search(name) or re.search("intermediate|ffn|mlp_dim|lora_rank", name):
         return min(value, 128)
