@@ -236,7 +236,8 @@ class _Reply:
         """The option whose text is the reply, or opens it as in "Yes, ...", or ends it as in "... is a cat"."""
         ending = re.split(r"\b(?:is|are|be)\b:?|[=是为]", self._text[-4 * _CONTEXT :])[-1]
         opening = re.split(r"[,.] |\n", self._text, maxsplit=1)[0]
-        return next(filter(None, (_with_text(text, self._options) for text in (self._text, opening, ending))), None)
+        texts = (self._text, opening, ending, re.sub(r"^ (?:an?|the) ", "", ending))
+        return next(filter(None, (_with_text(text, self._options) for text in texts)), None)
 
     def _only_one(self) -> str | None:
         return self._standing(range(len(self._mentions)))

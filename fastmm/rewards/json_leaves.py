@@ -5,6 +5,7 @@ import re
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
+from fastmm.prompts.literals import unpacked
 from fastmm.rewards.answers import declarations, tagged_answer
 
 Leaves = frozenset[Hashable]  # each is a path and its value
@@ -32,6 +33,8 @@ def of_reply(reply: str) -> Leaves | None:
 def of_reference(reference: str) -> Leaves | None:
     """Return the leaves of a reference that holds one object or list, and nothing else that looks like JSON."""
     text = tagged_answer(reference)
+    if not isinstance(value := unpacked(text), str):  # also as pandas writes a dict into a CSV file
+        text = json.dumps(value, default=str)
     text = (_FENCE.findall(text) or [text])[-1]
     values = list(_values_in(text))
     if len(values) != 1 or re.search(r"[{\[\]]", text.replace(values[0][0], "").replace("\\boxed{", "")):

@@ -98,6 +98,11 @@ def test_a_reference_or_a_reply_may_be_an_options_text(columns):
     assert score(CHOICE, "C", 12, **columns) == score(CHOICE, r"\boxed{12.0}", "C", **columns) == 1
 
 
+def test_an_options_text_may_follow_an_article():
+    replies = ["The animal is a red fox.", "The animal is not a red fox."]
+    assert [score(CHOICE, reply, "B", options=["cat", "red fox"]) for reply in replies] == [1, 0]
+
+
 def test_an_option_is_found_by_its_value_or_in_quotes():
     replies = [r"\boxed{\frac{10}{3}}", 'The answer is "10/3." It fits.', r"\boxed{\frac{8}{3}}"]
     assert [score(CHOICE, reply, "B", options=["$8 / 3$", "$10 / 3$"]) for reply in replies] == [1, 1, 0]

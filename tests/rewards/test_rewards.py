@@ -110,7 +110,7 @@ def test_a_reply_that_repeats_one_piece_scores_0(piece):
     ("name", "answer"),
     [
         *itertools.product(FACTORIES, [None, float("nan"), " "]),
-        *[("number", "many"), ("choice", "a cat"), ("json_fields", "{'a': 1}"), ("json_fields", '[1] {"a": 1')],
+        *[("number", "many"), ("choice", "a cat"), ("json_fields", "{a: 1}"), ("json_fields", '[1] {"a": 1')],
     ],
 )
 def test_a_reference_that_cannot_be_parsed_is_named(name, answer):
@@ -140,3 +140,7 @@ def test_a_reference_keeps_its_meaning_through_a_spreadsheets_file(tmp_path, nam
     file.write_text("\r\n".join([f"question,{header}", *(f"Which?,{cell}" for cell in cells)]), encoding="utf-8-sig")
     row, reward = load_data(file)[0], getattr(rewards, name)()
     assert [score(reward, reply, **row) for reply in (right, wrong)] == [1, 0]
+
+
+def test_a_reference_may_be_a_dict_as_pandas_writes_it():
+    assert rewards.json_fields()(completions=['{"paid": true}'], answer=["{'paid': True}"]) == [1]
