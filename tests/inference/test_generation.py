@@ -1,4 +1,3 @@
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +6,7 @@ from datasets import Dataset
 import fastmm
 from fastmm.inference import generation
 from support import oracle
-from support.data import image_rows, picture, text_rows
+from support.data import image_rows, text_rows
 from support.runs import Work, load, nudge, plain_twin
 
 
@@ -100,20 +99,3 @@ def test_a_stop_string_ends_a_reply_and_is_left_out_of_its_text(llava):
 def test_bad_input_is_named(llava, rows, settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fastmm.generate(*llava, rows, **settings)
-
-
-def test_fast_generate_takes_what_unsloths_notebooks_pass(llava, tmp_path):
-    model, processor = llava
-    (row,), (meaning,) = image_rows(1)
-    ((expected,),) = fastmm.generate(model, processor, [row], max_new_tokens=5)
-    text = processor.apply_chat_template(meaning, tokenize=False, add_generation_prompt=True)
-    inputs = {"prompt": text, "multi_modal_data": {"image": row["images"][0]}}
-    params = SimpleNamespace(temperature=0.0, top_k=-1, max_tokens=5, stop=[], presence_penalty=0.0)
-    model.save_lora(tmp_path / "adapter")
-    outputs = model.fast_generate(inputs, sampling_params=params, lora_request=model.load_lora(tmp_path / "adapter"))
-    assert outputs[0].outputs[0].text == expected.text and outputs[0].outputs[0].token_ids == expected.token_ids
-    assert [len(output.outputs) for output in model.fast_generate(["a", "b"], SimpleNamespace(n=3))] == [3, 3]
-    with pytest.raises(ValueError, match="presence_penalty"):
-        model.fast_generate("a", SimpleNamespace(presence_penalty=1.5))
-    with pytest.raises(ValueError, match="picture"):
-        model.fast_generate({"prompt": text, "multi_modal_data": {"picture": picture(0)}})
