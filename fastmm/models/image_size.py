@@ -46,6 +46,11 @@ def set_image_size(processor: Processor, min_pixels: int | None = None, max_pixe
     _say_what_is_unmet(sizing_of(processor), given)
 
 
+def has_image_bounds(processor: ProcessorMixin) -> bool:
+    """Return whether the processor sizes images otherwise than its checkpoint's own does."""
+    return hasattr(processor.image_processor, _RECORD)
+
+
 def remaining_bounds(processor: ProcessorMixin) -> Bounds:
     """Return the bounds that the processor's own settings cannot state. Images are scaled to these beforehand."""
     asked = getattr(processor.image_processor, _RECORD, {}).get("bounds", {})

@@ -7,6 +7,7 @@ from accelerate.utils import gather_object
 from PIL.Image import Image
 
 from fastmm.media.sources import describe, without_secrets
+from fastmm.models.image_size import has_image_bounds
 from fastmm.patches.grpo.rows import LoadedRow, Messages, RowLoader
 from fastmm.patches.grpo.token_ids import PromptIds, ids_for_trl, prompt_of
 from fastmm.patches.grpo.trl_adapter import Tools
@@ -89,7 +90,8 @@ def images_of(loader: RowLoader, prompts: Sequence[Prompt]) -> Images:
     def pictures(prompt: Prompt) -> list[Image]:
         if not loader.trl.uses_vllm:
             return _pictures(prompt)
-        return [as_seen(loader.trl.processor, part) for part in prompt.parts if part["type"] == "image"]
+        parts, processor = [part for part in prompt.parts if part["type"] == "image"], loader.trl.processor
+        return [as_seen(processor, part) if has_image_bounds(processor) else part.array for part in parts]
 
     images = [list(own) or None for own in _once_per_group(pictures, ((prompt,) for prompt in prompts))]
     return images if any(images) else None
