@@ -85,7 +85,7 @@ def joined(results: Sequence[Any]) -> object:
     features = getattr(results[0], "pooler_output", None)
     listed = features if isinstance(features, (list, tuple)) else ()
 
-    def join(column: Sequence[Any]) -> object:
+    def join(column: tuple[Any, ...]) -> object:
         is_joined = isinstance(column[0], Tensor) and not any(column[0] is one for one in listed)
         return torch.cat(column) if is_joined else column[0]
 

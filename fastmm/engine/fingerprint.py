@@ -18,7 +18,7 @@ def fingerprint(tensors: Iterable[Tensor]) -> bytes:
     shows a change in any entry, and a sample shows a reordering.
     """
     identities = []
-    pieces = defaultdict(list)
+    pieces: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         identities.append((tensor.data_ptr(), tensor._version))
         data = tensor.data

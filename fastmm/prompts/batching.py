@@ -28,7 +28,7 @@ def batched(
     for row in rows:
         for name, value in _with_audio_mask(row).items():
             columns[name].append(value)
-    batch = {}
+    batch: dict[str, Any] = {}
     for name, values in columns.items():
         if _STRIPS.get(name) in columns:
             batch[name] = torch.cat(values, -1)

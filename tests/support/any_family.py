@@ -127,6 +127,7 @@ SETTINGS = {
         "tokens": ["<|extra_200|>", *(f"<|visual token {code:06}|>" for code in range(8))],
         "config": {
             "vocabulary_map": VOCABULARY,
+            "text_config.attention_dropout": 0.0,
             "vq_config.codebook_size": 8,
             "vq_config.base_channels": 32,
             "vq_config.channel_multiplier": [1] * 4,
