@@ -17,6 +17,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from measure import in_own_process, machine, peak_bytes, table
@@ -163,7 +164,7 @@ def sample(path: str) -> tuple[float, int, int]:
     loader = MediaLoader(processor, MediaSettings(video_max_frames=16, video_max_pixels=FRAME_PIXELS))
     loader.decode({"type": "video", "video": media.frames(2)})  # which loads the libraries
     before, start = peak_bytes(), time.perf_counter()
-    assert len(loader.decode({"type": "video", "video": path}).array) == 16
+    assert len(np.asarray(loader.decode({"type": "video", "video": path}).array)) == 16
     return time.perf_counter() - start, peak_bytes(), peak_bytes() - before
 
 
