@@ -175,7 +175,7 @@ def default_options(processor: ProcessorMixin, group: str) -> Mapping[str, Any]:
     if getattr(processor, group, None):
         return getattr(processor, group)
     for owner in type(processor).__mro__:
-        options_class = getattr(sys.modules.get(owner.__module__), f"{owner.__name__}Kwargs", None)
+        options_class = vars(sys.modules[owner.__module__]).get(f"{owner.__name__}Kwargs")
         if options_class is not None:
             return getattr(options_class, "_defaults", {}).get(group, {})
     return {}
