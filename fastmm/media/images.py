@@ -59,7 +59,8 @@ def image_size(source: Source) -> Size:
             source = Image.open(files.enter_context(opened(source)))
         image = source if isinstance(source, Image.Image) else from_array(source)
         width, height = image.size
-        return padded((height, width) if _orientation(image) in _ON_ITS_SIDE else (width, height))
+        is_turned = _orientation(image) in _ON_ITS_SIDE and image.format != "TIFF"  # Pillow gives that size upright
+        return padded((height, width) if is_turned else (width, height))
 
 
 def _orientation(image: Image.Image) -> int:

@@ -9,7 +9,6 @@ import trl
 from datasets import Dataset
 from hypothesis import given
 from hypothesis import strategies as st
-from packaging.version import Version
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
 from fastmm.patches.grpo.patch import applied_edits
@@ -84,12 +83,10 @@ def test_a_rendered_prompt_with_an_image_column(checkpoint):
 
 
 @pytest.mark.every_release
-def test_a_prompt_that_ends_in_the_assistants_turn_is_continued_where_trl_does_that(checkpoint):
+def test_a_prompt_that_ends_in_the_assistants_turn_is_continued(checkpoint):
     turns = [user(picture(0), "What?"), {"role": "assistant", "content": [{"type": "text", "text": "It is"}]}]
     options = {"continue_final_message": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     meaning = [lambda processor: processor.apply_chat_template(turns, **options)]
-    if Version(trl.__version__) >= Version("0.26"):
-        meaning = [turns]
     one_step(checkpoint("llava"), [{"prompt": turns, "number": 0}], meaning).assert_exact()
 
 
