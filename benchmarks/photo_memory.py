@@ -22,7 +22,8 @@ def main() -> None:
     file = io.BytesIO()
     picture(0).resize((4000, 3000), Image.Resampling.BICUBIC).save(file, "JPEG")
     conversation = [user({"type": "image", "image": file.getvalue()}, "What is it?")]
-    builder.encode([user(picture(0), "This one loads the libraries.")])
+    for _ in range(2):  # these load the libraries, and leave the allocator room for one whole photo
+        builder.encode(conversation)
 
     before, started = psutil.Process().memory_info().rss, time.process_time()
     prompts = [builder.encode(conversation) for _ in range(PHOTOS)]

@@ -209,7 +209,8 @@ def _for_clips(processor: Processor, clips: Sequence[Clip]) -> Processor:
     if not clips:
         return processor
     if clips[0].is_sized:  # as an option of the call, this would apply to images too
-        processor = _copy_with(processor, video_processor=_copy_with(processor.video_processor, do_resize=False))
+        videos = _copy_with(processor.video_processor, do_resize=False, cap_pixels_per_frame=False)
+        processor = _copy_with(processor, video_processor=videos)
     counts = [len(clip.frames) for clip in clips]
     if len(set(counts)) > 1 and hasattr(processor, "fake_image_token"):
         return _counting_own_frames(_padding_frames(processor), counts)
