@@ -61,7 +61,8 @@ class RowReader:
 
     def record_media(self, messages: Messages) -> None:
         """Add what a row of the run shows. Only a run with video files changes how its export samples video."""
-        if any(part["type"] == "video" and not is_frames(part.get("video")) for part in media_parts(messages)):
+        has_file = any(part["type"] == "video" and not is_frames(part.get("video")) for part in media_parts(messages))
+        if has_file and recorded_inputs(self.builder.processor).video_tokens is None:
             self._record_video()
 
     def read(self, row: Mapping[str, Any], notes: Notes) -> tuple[Messages, Prompt]:

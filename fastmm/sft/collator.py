@@ -185,14 +185,10 @@ def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
     """Record what a supervised trainer's model is about to see. Only fastmm's collator has settings for that."""
     if isinstance(trainer.data_collator, VisionDataCollator):
         trainer.data_collator.reader.record()
-        # A loader's worker has its own copy of the record, so the first rows are read here too.
-        for row in islice(
-            without_media(trainer.train_dataset), _ROWS_SEEN if trainer.args.dataloader_num_workers else 0
-        ):
-            with suppress(
-                Exception
-            ):  # a fault, also of a formatting_func that expects decoded media, shows in training
-                trainer.data_collator.read(dict(row), {})
+        if trainer.args.dataloader_num_workers:  # each has its own copy of the record, so some rows are read here too
+            for row in islice(without_media(trainer.train_dataset), _ROWS_SEEN):
+                with suppress(Exception):  # a formatting_func may need decoded media, and a fault shows in training
+                    trainer.data_collator.read(dict(row), {})
     elif hasattr(tokenizer_of(processor), "init_kwargs"):
         base = ModelStructure(trainer.model).base
         record_inputs(processor, InputSettings(max_seq_length=getattr(base, "max_seq_length", None)))
@@ -226,11 +222,8 @@ def _split(row: Row) -> tuple[Conversation, Conversation]:
     elif isinstance(question, str):
         question = [{"role": "user", "content": question}]
     answer = answers[0]
-    if (
-        not isinstance(answer, list)
-        or not answer
-        or not all(isinstance(turn, Mapping) and "role" in turn for turn in answer)
-    ):
+    first = answer[0] if isinstance(answer, list) and answer else None
+    if not isinstance(first, Mapping) or "role" not in first:
         answer = [{"role": "assistant", "content": _as_text(answer)}]
     check_conversation([*question, *answer], row)
     return list(question), answer
