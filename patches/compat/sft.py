@@ -27,7 +27,7 @@ from fastmm.patches.recovery import loop, readme
 from fastmm.patches.rewriter.apply import wrap_method
 from fastmm.sft.collator import VisionDataCollator, record_sft_inputs
 from fastmm.sft.padding import pad_as_stored
-from fastmm.stack import set_precision
+from fastmm.stack import checkpointing_field, set_precision
 
 Rows: TypeAlias = Dataset | IterableDataset
 
@@ -113,6 +113,10 @@ def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -
         warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
     suit_arguments(args)
+    # Older releases default to reentrant checkpointing, which cuts the gradient of keys that layers share.
+    field = checkpointing_field(args)
+    if getattr(args, field):
+        setattr(args, f"{field}_kwargs", {"use_reentrant": False, **(getattr(args, f"{field}_kwargs") or {})})
 
 
 def _loaded_by_fastmm(model: torch.nn.Module | str) -> PreTrainedModel | None:

@@ -153,7 +153,7 @@ def test_a_step_is_the_mean_over_its_tokens_however_it_is_split(checkpoint, tmp_
             ids = [processor.tokenizer(f"{text}<|im_end|>", add_special_tokens=False)["input_ids"] for text in answers]
             inputs = [oracle.encode(plain_processor, meaning) for meaning in meanings]
             (-torch.cat([oracle.row_logprobs(plain, *row) for row in zip(inputs, ids, strict=True)]).mean()).backward()
-            expected = {name: plain.get_parameter(name).grad for name in before}
+            expected = {name: weight.grad for name, weight in plain.named_parameters() if weight.grad is not None}
         sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": count}
         args = SFTConfig(str(tmp_path), **settings, **sizes, save_strategy="no", bf16=False)
         SFTTrainer(model, args, VisionDataCollator(model, processor), rows, processing_class=processor).train()
