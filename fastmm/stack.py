@@ -1,6 +1,5 @@
 """The places where releases of transformers differ. Each is settled by asking what the installed one offers."""
 
-import inspect
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -92,11 +91,6 @@ def encodes_media_once(model: PreTrainedModel) -> bool:
     if getattr(type(model), name, None) is not getattr(transformers.GenerationMixin, name, None):
         return False
     return hasattr(model, "_supports_mm_encoder_outputs") and model._supports_mm_encoder_outputs()
-
-
-def template_takes_options(processor: Processor) -> bool:
-    """Say whether `apply_chat_template` hands `processor_kwargs` on to the processor."""
-    return "processor_kwargs" in inspect.signature(processor.apply_chat_template).parameters
 
 
 def register_thinker(config: PretrainedConfig) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from fastmm.errors import RowError
 from fastmm.prompts.literals import unpacked
 from fastmm.prompts.messages import Conversation, Row
-from fastmm.prompts.parts import is_given
+from fastmm.prompts.parts import is_given, text_of
 
 _LISTS = ("options", "choices", "candidates", "answer_choices")
 _ONE_EACH = ("{}", "option_{}", "option {}", "option{}", "choice_{}", "choice {}", "choice{}", "op{}")  # as `option_a`
@@ -53,7 +53,7 @@ def with_options(messages: Conversation, options: Sequence[str]) -> Conversation
         lines = [f"{letter}. {option}" for letter, option in lettered]
         patterns = [rf"{letter}\W{{1,4}}{re.escape(_no_spaces(option))}" for letter, option in lettered]
     asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    shown = _no_spaces("".join(_text_of(message["content"]) for message in messages))
+    shown = _no_spaces("".join(text_of(message["content"]) for message in messages))
     if not asked or all(re.search(pattern, shown, re.IGNORECASE) for pattern in patterns):
         return messages
 
@@ -123,12 +123,6 @@ def _in_columns(row: Row, stored_names: Sequence[object]) -> list[str]:
 def _as_text(value: object) -> str:
     """A data frame makes floats of a column of whole numbers that has a gap."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def _text_of(content: object) -> str:
-    if isinstance(content, list):
-        return "".join(map(_text_of, content))
-    return str((content.get("text") or "") if isinstance(content, Mapping) else content)
 
 
 def _no_spaces(text: str) -> str:

@@ -17,7 +17,7 @@ from fastmm.prompts.columns import MEDIA_KEYS, other_columns
 from fastmm.prompts.grounding import Grounding
 from fastmm.prompts.literals import stored_turns, unpacked, with_stored_parts
 from fastmm.prompts.messages import Conversation, Message, Row, is_rendered
-from fastmm.prompts.parts import Part, is_given, normal_key, source_keys, without_none
+from fastmm.prompts.parts import is_given, normal_key, source_keys, text_of, without_none
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
 TRAINED_TURNS = "trained_turns"  # of a whole chat: the places in `prompt` of the earlier turns that are answers too
@@ -116,7 +116,7 @@ def _pop_prompt(row: Row, raw_prompts: bool) -> tuple[Conversation | str, object
     if isinstance(source, (list, tuple, Mapping, np.ndarray)):
         messages = as_messages(source)
         if messages and messages[-1]["role"] == "assistant":
-            response, is_whole_chat = _text_of(messages.pop()["content"]), True
+            response, is_whole_chat = text_of(messages.pop()["content"]), True
         if not messages:
             raise RowError(f"`{key}` has no turn before the answer. Add the user's turn.")
     else:
@@ -274,11 +274,3 @@ def _history(cell: object) -> Conversation:
         messages.append({"role": "user", "content": pair[0]})
         messages.append({"role": "assistant", "content": pair[1]})
     return messages
-
-
-def _text_of(content: str | Part | list[str | Part]) -> str:
-    if isinstance(content, list):
-        return "".join(map(_text_of, content))
-    if isinstance(content, str):
-        return content
-    return content.get("text") or ""

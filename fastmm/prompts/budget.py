@@ -14,9 +14,8 @@ from fastmm.prompts.video_parts import lowered
 
 Build = Callable[[Sequence[Decoded]], Prompt]  # makes the same prompt again, with these media
 
-VIDEO_SHARE = (
-    7 / 8
-)  # of a prompt's room. It does not depend on the row's text, so that an export's processor can state it.
+# Of a prompt's room. It does not depend on the row's text, so that an export's processor can state it.
+VIDEO_SHARE = 7 / 8
 _LEAST_VIDEO_ROOM = 32
 
 

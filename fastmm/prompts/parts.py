@@ -76,6 +76,13 @@ def with_options(part: Part, options: Mapping[str, object]) -> Part:
     return {**part, **options}
 
 
+def text_of(content: object) -> str:
+    """Return the text of a message's content, which is a string, a part or a list of those."""
+    if isinstance(content, list):
+        return "".join(map(text_of, content))
+    return str((content.get("text") or "") if isinstance(content, Mapping) else content)
+
+
 def normal_key(key: object) -> str:
     """Return a field's name in lower case, without white space around it."""
     return str(key).strip().lower()

@@ -35,7 +35,7 @@ _NOT_FOR_THE_TEMPLATE = {"add_generation_prompt", *(name for names in OPTIONS.va
 
 @dataclass(frozen=True)
 class RowReader:
-    """Reads rows for one model under one set of settings. It keeps no state, so threads may share it."""
+    """Reads rows for one model under one set of settings. Threads may share it."""
 
     builder: PromptBuilder
     settings: InputSettings
@@ -79,10 +79,12 @@ class RowReader:
                 raise RowError(f"The column `{name}` has the name of an argument of the reward functions. Rename it.")
         kinds = [] if self.settings.use_vision is False else self.builder.media_loader.kinds
         messages = prompt_with_media(row, kinds, notes)
-        if media_parts(messages) and self.settings.use_vision is False:
+        has_media = bool(media_parts(messages))
+        if has_media and self.settings.use_vision is False:
             notes["use_vision"] = "use_vision=False: the rows hold media, and the model is given their text alone."
             messages = str(messages) if isinstance(messages, str) else text_only(messages)
-        elif media_parts(messages) and not kinds:
+            has_media = False
+        elif has_media and not kinds:
             raise RowError(
                 f"The row holds media, but the processor is a {type(self.builder.processor).__name__}, which reads "
                 "only text. Pass the model's processor, or set use_vision=False to use the text alone."
@@ -93,7 +95,7 @@ class RowReader:
         options = self.template_options(row)
         if not sanitizes(self.builder.processor, options):
             check_opens_no_turn(messages, self.control_tokens)
-        if media_parts(messages):
+        if has_media:
             return self.resize.apply(Grounding(row).rescaled(messages, self._in_own_coordinates))
         if not (self.builder.processor.chat_template or options.get("chat_template")) and len(messages) == 1:
             return text_only(messages)[0]["content"]  # a base model is given the question as it is
@@ -103,11 +105,11 @@ class RowReader:
         """Return the messages with their media decoded."""
         if not media_parts(messages):
             return messages
-        decoded = self.builder.decode(messages)
+        decoded, parts = self.builder.decode(messages)
         if not isinstance(messages, str):
-            return decoded[0]
+            return decoded
         rendered = RenderedPrompt(messages)
-        rendered.parts = decoded[1]
+        rendered.parts = parts
         return rendered
 
     def encode(self, messages: Messages, row: Mapping[str, Any], **defaults: object) -> Prompt:
