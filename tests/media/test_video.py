@@ -196,4 +196,7 @@ def test_an_odd_max_frames_is_not_rounded_up(checkpoint, films):
 
 def test_a_sliver_is_padded_to_a_shape_that_the_processor_takes(checkpoint, tmp_path):
     path = write_video(tmp_path / "a.mkv", np.zeros((4, 2, 8000, 3), np.uint8))
-    assert clip_for_qwen(checkpoint, path, max_pixels=40_000).pixels <= 40_000
+    padded = np.zeros((4, 54, 8000, 3), np.uint8)  # 150 to 1
+    videos = oracle.load_plain(checkpoint("qwen2_5_vl"))[1].video_processor
+    _, rows, columns = videos([padded], do_sample_frames=False)["video_grid_thw"][0].tolist()
+    assert clip_for_qwen(checkpoint, path, max_pixels=20_000).size == (14 * columns, 14 * rows)
