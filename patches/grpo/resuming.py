@@ -4,21 +4,17 @@ That is its place in TRL's cycle of micro-batches, a rollout that is only partly
 """
 
 import math
-import pickle
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from accelerate.utils import gather_object, send_to_device
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from fastmm.engine.generation.sampler import Completion
 from fastmm.notices import logger
-from fastmm.patches.grpo.state import SAMPLES, Sample, holds_samples
+from fastmm.patches.grpo import stored_rollout
 from fastmm.patches.grpo.trl_adapter import Batch, TrlAdapter
-from fastmm.prompts.prompt import Prompt
 
 
 @dataclass(frozen=True)
@@ -64,8 +60,7 @@ class ResumeCallback(TrainerCallback):
         if place is None or place.finished_steps != self._trl.finished_steps:  # no step is under way
             place = self._place()
         if place.microbatches and not self._trl.args.save_only_model:
-            stored = {"layout": self._layout(place.micro_step), **_as_plain_data(place.microbatches)}
-            torch.save(stored, self._file_in(checkpoint))
+            stored_rollout.save(self._file_in(checkpoint), self._layout(place.micro_step), place.microbatches)
 
     def _place(self) -> _Place:
         trl = self._trl
@@ -87,13 +82,8 @@ class ResumeCallback(TrainerCallback):
     def _stored_rollout(self, micro_step: int) -> list[Batch] | None:
         """None unless every process has its share, since they sample together or not at all."""
         assert self._checkpoint is not None
-        microbatches = None
-        try:
-            stored = torch.load(self._file_in(self._checkpoint), map_location="cpu", weights_only=True)
-            if stored["layout"] == self._layout(micro_step):
-                microbatches = _from_plain_data(stored, self._trl.accelerator.device)
-        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
-            pass
+        file = self._file_in(self._checkpoint)
+        microbatches = stored_rollout.load(file, self._layout(micro_step), self._trl.accelerator.device)
         if all(gather_object([microbatches is not None])):
             return microbatches
         logger.warning(
@@ -101,31 +91,3 @@ class ResumeCallback(TrainerCallback):
             "Those prompts are sampled again, so the run will differ from an unbroken one."
         )
         return None
-
-
-def _as_plain_data(microbatches: list[Batch]) -> Batch:
-    """With no class of fastmm's, so that loading it runs no code. Each prompt is stored once."""
-    numbers: dict[Prompt, int] = {}
-    batches, samples = [], []
-    for batch in microbatches:
-        batch, rows = dict(batch), []
-        if holds_samples(batch.get(SAMPLES)):
-            for sample in batch.pop(SAMPLES):
-                prompt, *segment = (numbers.setdefault(segment, len(numbers)) for segment in sample.segments)
-                rows.append((prompt, vars(sample.completion), *segment))
-        batches.append(batch)
-        samples.append(rows)
-    prompts = [vars(replace(prompt, parts=(), encoded={})) for prompt in numbers]
-    return {"batches": batches, "samples": samples, "prompts": prompts}
-
-
-def _from_plain_data(stored: Batch, device: torch.device) -> list[Batch]:
-    prompts = [Prompt(**fields) for fields in stored["prompts"]]
-    microbatches = send_to_device(stored["batches"], device)
-    for batch, rows in zip(microbatches, stored["samples"], strict=True):
-        if rows:
-            batch[SAMPLES] = [
-                Sample(prompts[prompt], Completion(**fields), None, *(prompts[number] for number in segment))
-                for prompt, fields, *segment in rows
-            ]
-    return microbatches

@@ -92,6 +92,18 @@ def test_a_run_of_format_2_on_plain_prompts_goes_on_without_a_chat_template():
     assert_ends_as_unbroken()
 
 
+def test_a_rollout_without_a_format_number_is_resumed_and_not_sampled_again():
+    run_release(FORMAT_2, "-m", "support.older_runs", "model", "unbroken", "2")
+    assert "format" not in torch.load("unbroken/checkpoint-1/rollout_0.pt")
+    stopped_at(1)
+    trainer = older_runs.trainer("model", "run", num_iterations=2)
+    rollouts = []
+    trainer.reward_funcs[0] = lambda **given: rollouts.append(trainer.state.global_step) or older_runs.varied(**given)
+    trainer.train(resume_from_checkpoint=True)
+    assert rollouts == [2]
+    assert_ends_as_unbroken()
+
+
 def test_a_scripts_run_of_format_1_goes_on_in_the_script_and_in_the_command():
     run_release(FORMAT_1, "-m", "support.older_runs", "model", "unbroken")
     assert not Path("unbroken/checkpoint-2/fastmm_adapter.json").exists()

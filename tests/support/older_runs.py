@@ -1,6 +1,6 @@
 """A script of the kind that users ran on the first release, which had no `fastmm train`.
 
-python -m support.older_runs MODEL OUTPUT_DIR
+python -m support.older_runs MODEL OUTPUT_DIR [NUM_ITERATIONS]
 """
 
 import sys
@@ -25,11 +25,11 @@ def varied(completion_ids, **_):
     return [float(sum(ids) % 7) for ids in completion_ids]
 
 
-def trainer(model_name, output_dir):
+def trainer(model_name, output_dir, num_iterations=1):
     from trl import GRPOConfig, GRPOTrainer
 
     model, processor = FastModel.from_pretrained(model_name, load_in_16bit=True)
-    args = GRPOConfig(output_dir, **SETTINGS, report_to="none")
+    args = GRPOConfig(output_dir, **SETTINGS, num_iterations=int(num_iterations), report_to="none")
     return GRPOTrainer(FastModel.get_peft_model(model, r=2), varied, args, ROWS, processing_class=processor)
 
 

@@ -203,7 +203,14 @@ def test_a_rollout_that_serves_several_steps_is_kept_and_a_later_epoch_has_its_o
         grpo(tmp_path, at("on_substep_end", 7, press_stop), **settings).train()
     assert_resumes_to(trainable(whole.model), grpo(tmp_path, **settings))
 
-    (tmp_path / "checkpoint-7/rollout_0.pt").unlink()
+    file = tmp_path / "checkpoint-7/rollout_0.pt"
+    stored = torch.load(file, weights_only=True)
+    assert stored["format"] == 2
+    torch.save(stored | {"format": 3}, file)
+    with pytest.raises(ValueError, match=r"rollout_0\.pt has format 3.*upgrade"):
+        grpo(tmp_path, **settings).train(resume_from_checkpoint=str(file.parent))
+
+    file.unlink()
     grpo(tmp_path, **settings | {"max_steps": 8}).train(resume_from_checkpoint=True)
     assert sum("sampled again" in line for line in said) == 1
 
