@@ -23,14 +23,15 @@ import torch
 import transformers
 from measure import table
 
-from fastmm import FastModel, gpu
+from fastmm import FastModel
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.batch import Batch, Result
 from fastmm.engine.generation.cuda_graph import restoring
+from fastmm.engine.generation.running_batch import Batch, Result
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import GPU_SYNC_INTERVAL
-from fastmm.kernels.race import Kernel, Unsuited
+from fastmm.kernels.autotune import Kernel, Unsuited
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils import gpu
 from support import tiny_models
 from support.gpu_mode import T4, StandIn, gpu_mode
 from support.graphs import Graph

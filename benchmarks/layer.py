@@ -16,7 +16,7 @@ from measure import DEVICE, machine, table
 from peft import PeftModel
 
 from fastmm import FastModel
-from fastmm.models.quantization import bitsandbytes_config, keep_weights_trainable
+from fastmm.models.loading.quantization import bitsandbytes_config, keep_weights_trainable
 
 TOKENS = 256
 LAYER_2B = {

@@ -48,7 +48,7 @@ def with_fastmm(target: float, dynamic: bool) -> tuple[int, float, list[float]]:
     demo["use_small_tiles"](processor)
     model = fastmm.FastModel.get_peft_model(model, finetune_vision_layers=False, random_state=demo["SEED"])
     reward = fastmm.rewards.number()
-    generation = import_module("fastmm.inference.generation")
+    generation = import_module("fastmm.api.generation")
     vars(generation)["Engine"] = cache(generation.Engine)  # so that measuring encodes the held-out pictures only once
     stop = Target(lambda: fastmm.evaluate(model, processor, held_out, reward, **demo["LENGTH"]).mean["number"], target)
     args = demo["GRPOConfig"](tempfile.mkdtemp(), dynamic_sample=dynamic, **demo["SETTINGS"])
@@ -59,7 +59,7 @@ def with_fastmm(target: float, dynamic: bool) -> tuple[int, float, list[float]]:
 
 def demo_without_fastmm() -> tuple[list[dict[str, Any]], dict[str, Any], Any, torch.dtype]:
     """The demo's rows, settings, processor and dtype, for a process that must not import fastmm."""
-    from fastmm.models.hardware import choose_dtype
+    from fastmm.models.loading.hardware import choose_dtype
 
     demo = runpy.run_path(str(DEMO))
     processor = transformers.AutoProcessor.from_pretrained(demo["MODEL"], padding_side="left")

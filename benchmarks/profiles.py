@@ -47,8 +47,8 @@ class FastmmWatch(transformers.TrainerCallback):
         self._is_racing = False
 
     def start(self) -> None:
-        from fastmm.kernels.race import Kernel
-        from fastmm.notices import logger
+        from fastmm.kernels.autotune import Kernel
+        from fastmm.utils.logging import logger
 
         logger.addFilter(self._note_notice)
         with suppress(ImportError):  # Triton 3.2 has no listener, so its compilations count only within the races

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fastmm import FastModel
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.decode_weights import DecodeWeights
+from fastmm.engine.generation.fusion.decode_weights import DecodeWeights
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.phases import DECODE
 from fastmm.prompts.prompt import Prompt

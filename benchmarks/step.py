@@ -186,8 +186,8 @@ def save_adapter(workload: Workload, folder: Path) -> SavedAdapter:
     from peft.tuners.lora import LoraLayer
 
     from fastmm import FastModel
-    from fastmm.models.checkpoint import Checkpoint, Location
-    from fastmm.models.quantization import choose_quantization
+    from fastmm.models.loading.quantization import choose_quantization
+    from fastmm.models.loading.source import Checkpoint, Location
 
     checkpoint = Checkpoint.find(Location(workload.model, {}), trust_remote_code=False)
     model = FastModel.get_peft_model(checkpoint.skeleton(), r=RANK, finetune_vision_layers=workload.train_encoder)

@@ -24,13 +24,13 @@ from measure import in_own_process, machine, peak_bytes, table
 from step import Stopwatch, reward
 
 from fastmm import FastModel, check
-from fastmm.engine import host_cache
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.engine.generation.sampler import Completion
-from fastmm.models.inputs import MediaSettings
+from fastmm.engine.prefill import host_cache
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.media_loader import MediaLoader
 from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.settings import MediaSettings
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import data, media, tiny_models

@@ -8,12 +8,16 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastmm.patches.hook import install
+from fastmm.patches.import_hook import install
 from fastmm.patches.rewriter.ast_edits import PatchError
-from fastmm.unsloth_names import look_up
+from fastmm.unsloth_compat.names import look_up
 
 if TYPE_CHECKING:
     from fastmm import rewards
+    from fastmm.api.evaluation import evaluate
+    from fastmm.api.generation import generate
+    from fastmm.api.loader import FastLanguageModel, FastModel, FastVisionModel
+    from fastmm.api.new_tokens import add_new_tokens
     from fastmm.chat_templates import (
         get_chat_template,
         standardize_data_formats,
@@ -21,14 +25,10 @@ if TYPE_CHECKING:
         train_on_responses_only,
     )
     from fastmm.data.loading import load_data
-    from fastmm.errors import RowError
-    from fastmm.health.preflight import check
-    from fastmm.inference.evaluation import evaluate
-    from fastmm.inference.generation import generate
-    from fastmm.models.hardware import is_bfloat16_supported
-    from fastmm.models.loader import FastLanguageModel, FastModel, FastVisionModel
-    from fastmm.models.new_tokens import add_new_tokens
+    from fastmm.models.loading.hardware import is_bfloat16_supported
+    from fastmm.preflight.check import check
     from fastmm.trainer import UnslothTrainer, UnslothTrainingArguments, UnslothVisionDataCollator, VisionDataCollator
+    from fastmm.utils.errors import RowError
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,15 +56,15 @@ __all__ = [
 
 # The submodule that defines each public name, which is imported on the name's first use.
 _MODULES = {
-    "FastLanguageModel": "models.loader",
-    "FastModel": "models.loader",
-    "FastVisionModel": "models.loader",
-    "RowError": "errors",
-    "add_new_tokens": "models.new_tokens",
-    "check": "health.preflight",
-    "evaluate": "inference.evaluation",
-    "generate": "inference.generation",
-    "is_bfloat16_supported": "models.hardware",
+    "FastLanguageModel": "api.loader",
+    "FastModel": "api.loader",
+    "FastVisionModel": "api.loader",
+    "RowError": "utils.errors",
+    "add_new_tokens": "api.new_tokens",
+    "check": "preflight.check",
+    "evaluate": "api.evaluation",
+    "generate": "api.generation",
+    "is_bfloat16_supported": "models.loading.hardware",
     "load_data": "data.loading",
     "UnslothTrainer": "trainer",
     "UnslothTrainingArguments": "trainer",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastmm.cli import check, doctor, evaluate, export, report, scorer, train
-from fastmm.errors import is_from_users_code
+from fastmm.utils.errors import is_from_users_code
 
 # Each module has a SUMMARY, `add_arguments(parser)`, and `run`, which takes those arguments by name.
 COMMANDS = {

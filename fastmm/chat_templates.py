@@ -2,7 +2,7 @@
 
 from fastmm.sft.chat import get_chat_template, remove_special_tokens, standardize_data_formats
 from fastmm.sft.labels import train_on_responses_only
-from fastmm.unsloth_names import look_up
+from fastmm.unsloth_compat.names import look_up
 
 __all__ = [
     "get_chat_template",

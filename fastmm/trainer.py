@@ -3,7 +3,7 @@
 from trl import SFTConfig, SFTTrainer
 
 from fastmm.sft.collator import VisionDataCollator
-from fastmm.unsloth_names import look_up
+from fastmm.unsloth_compat.names import look_up
 
 __all__ = ["UnslothTrainer", "UnslothTrainingArguments", "UnslothVisionDataCollator", "VisionDataCollator"]
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from fastmm import gpu
+from fastmm.kernels.autotune import kernel
 from fastmm.kernels.layer_ops import Norm, rms_norm
-from fastmm.kernels.race import kernel
+from fastmm.utils import gpu
 
 
 @dataclass(frozen=True)

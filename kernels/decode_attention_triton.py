@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
+from fastmm.kernels.autotune import Unsuited
 from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring
-from fastmm.kernels.race import Unsuited
 from fastmm.kernels.triton_common import FLOOR, INTERPRETED, dot, rounded, tanh
+from fastmm.utils import gpu
 
 SPLIT = 128  # keys, at least
 MAX_SPLITS = 16  # of a prompt, and of a row's own keys

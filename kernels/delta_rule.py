@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
+from fastmm.kernels.autotune import kernel
 from fastmm.kernels.layer_ops import Norm, rms_norm
-from fastmm.kernels.race import kernel
 
 UNIT_EPSILON = 1e-6  # added to the squared length of a query or key that is scaled to length 1
 

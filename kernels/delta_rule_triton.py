@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels import delta_rule
+from fastmm.kernels.autotune import Unsuited
 from fastmm.kernels.delta_rule import DeltaWeights
-from fastmm.kernels.race import Unsuited
 from fastmm.kernels.triton_common import rounded
+from fastmm.utils import gpu
 
 BLOCK = 256
 MAX_STATE = 128 * 128  # a head's state is held in registers

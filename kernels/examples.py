@@ -7,12 +7,12 @@ import torch
 from bitsandbytes.functional import get_4bit_type
 from torch import Tensor
 
+from fastmm.kernels.autotune import Kernel
 from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.layer_ops import Norm
 from fastmm.kernels.logit_tiles import LogitTransform, empty_softmax
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.race import Kernel
 from fastmm.kernels.sampling import NEVER, Rules
 from fastmm.kernels.weights import FourBit, NestedScales
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from fastmm.kernels.race import kernel
+from fastmm.kernels.autotune import kernel
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
 # The longest row that a wide product takes. Its result then fits in fp16 for any row of weights shorter than 1,023.

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels.layer_ops import MAX_ROW_LENGTH, Norm
 from fastmm.kernels.triton_common import rounded, warps_for
+from fastmm.utils import gpu
 
 BLOCK = 1024
 

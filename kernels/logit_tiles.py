@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastmm.kernels.race import Arguments, is_close, kernel
+from fastmm.kernels.autotune import Arguments, is_close, kernel
 
 FLOOR = -1e30  # stands in for a logit of -inf, so that probability x logit is 0 and not NaN
 

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.triton_common import FLOOR, rounded, tanh
+from fastmm.utils import gpu
 
 BLOCK = 2048
 WARPS = 8

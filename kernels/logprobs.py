@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from fastmm import gpu
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform, accumulate, differentiate, empty_softmax, locate
+from fastmm.utils import gpu
 
 TILE_ROWS = 2048
 TILE_ELEMENTS = {"cpu": 1 << 21, "gpu": 1 << 25}  # a CPU wants its tile in cache; a GPU wants few launches

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fastmm import gpu
 from fastmm.kernels.layer_ops import gate, gate_backward, scale_rows, scaled_gate, scaled_gate_backward
 from fastmm.kernels.product import FEW_ROWS, stacked_product
 from fastmm.kernels.weights import Dense, Weight, dequantized
+from fastmm.utils import gpu
 
 
 @dataclass(frozen=True)

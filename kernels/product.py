@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from fastmm.kernels.autotune import Unsuited, kernel
 from fastmm.kernels.layer_ops import scale_rows
-from fastmm.kernels.race import Unsuited, kernel
 from fastmm.kernels.weights import Dense, FourBit, Weight, dequantized
 
 FEW_ROWS = 256  # with more, the time is that of multiplying, and cuBLAS on dequantised weights is the fastest

@@ -22,13 +22,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels import weights as stored
+from fastmm.kernels.autotune import Unsuited
 from fastmm.kernels.product import LowRank
 from fastmm.kernels.ptx import load, load_128, multiply_add, permute, prefetch
-from fastmm.kernels.race import Unsuited
 from fastmm.kernels.triton_common import INTERPRETED, rounded
 from fastmm.kernels.weights import Dense, EightBit, FourBit, Weight
+from fastmm.utils import gpu
 
 BLOCK_ROWS = tl.constexpr(16)  # of the tensor cores' left matrix
 MAX_ROWS = 32  # each block of rows decodes the weights again, and a third would take a T4 longer than reading them

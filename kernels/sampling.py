@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastmm import gpu
+from fastmm.kernels.autotune import Arguments, is_close, kernel
 from fastmm.kernels.logit_tiles import FLOOR
-from fastmm.kernels.race import Arguments, is_close, kernel
+from fastmm.utils import gpu
 
 BLOCK = 1024
 NEVER = 1 << 62

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels.sampling import Rules
 from fastmm.kernels.triton_common import FLOOR, warps_for
+from fastmm.utils import gpu
 
 MAX_BLOCK = 2048
 ONE_AS_BITS = tl.constexpr(0x3F800000)  # floats from 0 to 1 have the order of their bits, read as integers

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
-from fastmm import gpu
-from fastmm.cache_folder import cache_path, write_to_cache
+from fastmm.utils import gpu
+from fastmm.utils.files import cache_path, write_to_cache
 
 Seconds = dict[str, float]  # by contender
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastmm.kernels.race import Arguments, kernel
+from fastmm.kernels.autotune import Arguments, kernel
 
 INT8_STEP = 1 / 127
 

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.kernels import weights
 from fastmm.kernels.triton_common import rounded
 from fastmm.kernels.weights import EightBit, Quantized
+from fastmm.utils import gpu
 
 BLOCK = 1024
 INT8_STEP = tl.constexpr(weights.INT8_STEP)

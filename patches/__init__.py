@@ -1,1 +1,1 @@
-"""The only code that knows the inside of TRL. `grpo/hooks.py` shows a step, and `grpo/edits.py` lists what changes."""
+"""The only code that knows the inside of TRL. Start at `online/hooks.py`, which shows one step."""

@@ -17,7 +17,8 @@ os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from fastmm import gpu, notices
+from fastmm.utils import gpu
+from fastmm.utils.logging import _said, logger
 from support.processes import VENV, python
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with Ctrl-C ignored
@@ -67,7 +68,7 @@ def implementation_lasts_one_test(request):
     if "implementation" not in request.fixturenames:
         yield
         return
-    from fastmm.kernels.race import Kernel, Unsuited
+    from fastmm.kernels.autotune import Kernel, Unsuited
 
     name = request.getfixturevalue("implementation")
 
@@ -89,10 +90,10 @@ def said():
     lines = []
     handler = logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    notices._said.clear()
-    notices.logger.addHandler(handler)
+    _said.clear()
+    logger.addHandler(handler)
     yield lines
-    notices.logger.removeHandler(handler)
+    logger.removeHandler(handler)
 
 
 def _python_of(name):

@@ -10,7 +10,7 @@ import torch
 import trl
 
 from fastmm import FastModel
-from fastmm.models import xformers
+from fastmm.models.loading import xformers
 from support.data import image_rows
 from support.processes import python
 from support.runs import nudge, one_step

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from support.processes import ROOT, python
 
 TRAIN = """
-import sys, fastmm, fastmm.kernels.logprobs, fastmm.patches.grpo.edits
+import sys, fastmm, fastmm.kernels.logprobs, fastmm.patches.online.edits
 from support.data import image_rows
 from support.runs import one_step
 assert all(module.__file__.startswith(sys.prefix) for module in (fastmm, fastmm.kernels.logprobs, fastmm.patches))

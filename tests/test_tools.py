@@ -3,8 +3,8 @@ import trl
 
 from fastmm.__main__ import main
 from fastmm.kernels import examples, layer_ops, layer_ops_triton  # noqa: F401 - the first registers every kernel
-from fastmm.kernels.race import KERNELS
-from fastmm.patches.grpo.patch import applied_edits
+from fastmm.kernels.autotune import KERNELS
+from fastmm.patches.online.patch import applied_edits
 from support.processes import python
 
 

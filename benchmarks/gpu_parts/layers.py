@@ -10,9 +10,9 @@ from layer import LAYER_2B, layer_forward, one_layer_models
 from measure import DEVICE, median_seconds
 from torch import Tensor, nn
 
-from fastmm.kernels.race import KERNELS
+from fastmm.kernels.autotune import KERNELS
 from fastmm.kernels.weights import dequantized
-from fastmm.models.quantization import stored_weight
+from fastmm.models.loading.quantization import stored_weight
 from gpu_parts.context import Context, half_dtypes
 
 TINY_LAYER = {

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(**options: Any) -> int:
-    from fastmm.health.preflight import check
+    from fastmm.preflight.check import check
 
     if "reward" in options:
         options["reward"] = rewards.reward_named(options["reward"])

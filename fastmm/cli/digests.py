@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastmm.data.rows import without_media
-from fastmm.models.checkpoint import Checkpoint, Location
+from fastmm.models.loading.source import Checkpoint, Location
 
 _BLOCK_BYTES, _BLOCKS = 1 << 16, 128  # a longer file is known by its length and this many evenly spaced blocks
 

@@ -65,7 +65,7 @@ def _installed_version(name: str) -> str | None:
 def _devices() -> Section:
     import torch
 
-    from fastmm.models.hardware import choose_dtype
+    from fastmm.models.loading.hardware import choose_dtype
 
     lines = []
     for index in range(torch.cuda.device_count()):
@@ -82,7 +82,7 @@ def _devices() -> Section:
 
 def _patches() -> Section:
     try:
-        from fastmm.patches.grpo.patch import applied_edits
+        from fastmm.patches.online.patch import applied_edits
 
         source_file, applied = applied_edits()
     except (fastmm.PatchError, ImportError) as error:
@@ -97,10 +97,10 @@ def _patches() -> Section:
 def _kernels() -> Section:
     import torch
 
-    from fastmm import gpu
     from fastmm.kernels import examples
-    from fastmm.kernels.race import KERNELS, TRITON, Unsuited
-    from fastmm.models.hardware import choose_dtype
+    from fastmm.kernels.autotune import KERNELS, TRITON, Unsuited
+    from fastmm.models.loading.hardware import choose_dtype
+    from fastmm.utils import gpu
 
     device = gpu.default_device()
     if gpu.is_gpu(device):
@@ -124,8 +124,8 @@ def _kernels() -> Section:
 
 
 def _races() -> Section:
-    from fastmm import gpu
     from fastmm.kernels import timings
+    from fastmm.utils import gpu
 
     if not gpu.is_available():
         return Section(["Kernel choices: they are made only on a GPU."])

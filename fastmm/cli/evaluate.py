@@ -38,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(model: str, data: str, reward: list[str], output: str | None = None, **settings: Any) -> int:
     from fastmm import FastModel
-    from fastmm.inference.evaluation import checked_output, evaluate
-    from fastmm.inference.generation import check_sampling
-    from fastmm.models.checkpoint import Location
-    from fastmm.models.precision import stored_precision
-    from fastmm.models.stored_inputs import stored_inputs
+    from fastmm.api.evaluation import checked_output, evaluate
+    from fastmm.api.generation import check_sampling
+    from fastmm.models.loading.precision import stored_precision
+    from fastmm.models.loading.source import Location
+    from fastmm.prompts.stored_settings import stored_inputs
 
     loading = {name: settings.pop(name) for name in _LOADING if name in settings}
     check_sampling(**settings)

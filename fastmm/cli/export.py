@@ -33,9 +33,9 @@ def run(
     **loading: bool,
 ) -> int:
     from fastmm import FastModel
-    from fastmm.models.checkpoint import Checkpoint, Location
-    from fastmm.models.export import destination, gguf
-    from fastmm.models.precision import stored_precision
+    from fastmm.export import destination, gguf
+    from fastmm.models.loading.precision import stored_precision
+    from fastmm.models.loading.source import Checkpoint, Location
 
     if not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"{source} is not a folder. Give the output_dir of a run.")

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fastmm.errors import RowError
-from fastmm.notices import logger
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import logger
 
 
 def checked_rows(file: str, rewards: Sequence[object], skips_bad_rows: bool = False, raw_prompts: bool = False) -> Any:
@@ -31,7 +31,7 @@ def checked_rows(file: str, rewards: Sequence[object], skips_bad_rows: bool = Fa
 
 def model_in(name: str) -> str:
     """Return a model's name as it is, and for a run that has not ended its latest whole checkpoint."""
-    from fastmm.patches.recovery import output_dir
+    from fastmm.patches.trainer.recovery import output_dir
 
     folder = Path(name).expanduser()
     if not folder.is_dir():
@@ -58,7 +58,7 @@ def _is_older(folder: Path, checkpoints: Sequence[Path]) -> bool:
 
     The files' times decide only where nothing tells the model's step, since a copy has other times.
     """
-    from fastmm.patches.recovery.output_dir import STATE, step_of
+    from fastmm.patches.trainer.recovery.output_dir import STATE, step_of
 
     latest = checkpoints[-1]
     if (folder / STATE).exists():

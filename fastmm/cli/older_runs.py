@@ -12,8 +12,8 @@ from fastmm.cli import run_record
 from fastmm.cli.loader_flags import Lora
 from fastmm.cli.run_record import RunRecord
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord
-from fastmm.models.stored_inputs import training_arguments
-from fastmm.patches.recovery.output_dir import STATE
+from fastmm.patches.trainer.recovery.output_dir import STATE
+from fastmm.prompts.stored_settings import training_arguments
 
 _IN_ADAPTER_CONFIG = ("r", "lora_alpha", "lora_dropout", "bias", "use_rslora", "use_dora")
 

@@ -12,8 +12,8 @@ from fastmm.cli.inputs import holds_model
 from fastmm.cli.loader_flags import Loading, Lora
 from fastmm.cli.run_record import ADAPTIVE_SCHEDULES, PRECISIONS, RunRecord
 from fastmm.cli.train_flags import Command
-from fastmm.notices import logger
-from fastmm.patches.recovery import output_dir
+from fastmm.patches.trainer.recovery import output_dir
+from fastmm.utils.logging import logger
 
 _LOCK = "_run.lock"  # transformers uploads no name that begins with an underscore
 

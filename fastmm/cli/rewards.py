@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from fastmm.errors import users_code
+from fastmm.utils.errors import users_code
 
 Reward = Callable[..., object]
 HELP = "a factory of fastmm.rewards, such as exact_match or 'number(tolerance=0.05)', or FILE.py:FUNCTION"

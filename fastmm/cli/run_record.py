@@ -15,7 +15,7 @@ from fastmm import FastModel
 from fastmm.cli import digests
 from fastmm.cli.loader_flags import Loading, Lora
 from fastmm.cli.train_flags import Command
-from fastmm.models.inputs import DEFAULT_MAX_SEQ_LENGTH
+from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH
 
 NAME = "fastmm_run.json"
 FORMAT = 3  # format 2 has no number, and `older_runs.py` reads it

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastmm.cli import rewards
 from fastmm.cli.inputs import checked_rows, model_in
-from fastmm.errors import RowError
-from fastmm.notices import logger
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import logger
 
 if TYPE_CHECKING:  # these import TRL, which the other commands need not wait for
     from fastmm.cli.run_record import RunRecord
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: Sequence[str]) -> int:
     from fastmm.cli import resuming
     from fastmm.cli.train_flags import Command, parse
-    from fastmm.models.checkpoint import Location
-    from fastmm.models.stored_inputs import stored_inputs
+    from fastmm.models.loading.source import Location
+    from fastmm.prompts.stored_settings import stored_inputs
 
     flags = parse(arguments, SUMMARY)
     command = Command.of({**flags, "model": model_in(flags["model"])})
@@ -123,7 +123,8 @@ def _train(command: Command, record: RunRecord, inputs: _Inputs, checkpoint: Pat
 
 def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
     """The held-out rows that can be scored. The trainer skips bad rows by itself, and `evaluate` refuses them."""
-    from fastmm.data.rows import as_dataset, each_row, read_row
+    from fastmm.data.rows import as_dataset, each_row
+    from fastmm.prompts.reader import read_row
     from fastmm.rewards.comparison import check_reference
 
     rows, faults = inputs.held_out, {}
@@ -143,7 +144,7 @@ def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
 
 def _evaluate(when: str, model: Any, processor: Any, inputs: _Inputs, args: Any) -> Any:
     """Score greedy replies to the held-out rows, with the prompt settings that the trainer has given the model."""
-    from fastmm.inference.evaluation import evaluate
+    from fastmm.api.evaluation import evaluate
 
     result = evaluate(model, processor, inputs.held_out, inputs.reward_funcs, max_new_tokens=args.max_completion_length)
     print(f"{when} training:\n{result}\n")

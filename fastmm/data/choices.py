@@ -7,10 +7,10 @@ from string import ascii_uppercase
 
 import numpy as np
 
-from fastmm.errors import RowError
-from fastmm.prompts.literals import unpacked
-from fastmm.prompts.messages import Conversation, Row
-from fastmm.prompts.parts import is_given, text_of
+from fastmm.data.literals import unpacked
+from fastmm.data.messages import Conversation, Row
+from fastmm.data.parts import is_given, text_of
+from fastmm.utils.errors import RowError
 
 _LISTS = ("options", "choices", "candidates", "answer_choices")
 _ONE_EACH = ("{}", "option_{}", "option {}", "option{}", "choice_{}", "choice {}", "choice{}", "op{}")  # as `option_a`

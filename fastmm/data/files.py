@@ -14,10 +14,10 @@ import pandas as pd
 from bs4 import UnicodeDammit
 
 from fastmm.data.layouts import PROMPT_KEYS
-from fastmm.errors import RowError
-from fastmm.notices import warn_once
-from fastmm.prompts.literals import unpacked
-from fastmm.prompts.parts import is_given, normal_key
+from fastmm.data.literals import unpacked
+from fastmm.data.parts import is_given, normal_key
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import warn_once
 
 _RECORD_KEYS = ("reward_model", "extra_info")  # verl's columns of dicts
 _TURN_KEYS = ("role", "from")

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from fastmm.data.choices import take_options, with_options
-from fastmm.errors import RowError
+from fastmm.data.columns import MEDIA_KEYS, other_columns
+from fastmm.data.grounding import Grounding
+from fastmm.data.literals import stored_turns, unpacked, with_stored_parts
+from fastmm.data.messages import Conversation, Message, Row, is_rendered
+from fastmm.data.parts import is_given, normal_key, source_keys, text_of, without_none
 from fastmm.media.sources import Source, is_path
-from fastmm.modalities import MEDIA
-from fastmm.prompts.columns import MEDIA_KEYS, other_columns
-from fastmm.prompts.grounding import Grounding
-from fastmm.prompts.literals import stored_turns, unpacked, with_stored_parts
-from fastmm.prompts.messages import Conversation, Message, Row, is_rendered
-from fastmm.prompts.parts import is_given, normal_key, source_keys, text_of, without_none
+from fastmm.utils.errors import RowError
+from fastmm.utils.modalities import MEDIA
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
 TRAINED_TURNS = "trained_turns"  # of a whole chat: the places in `prompt` of the earlier turns that are answers too

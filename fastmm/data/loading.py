@@ -11,11 +11,11 @@ from datasets import Audio, Dataset, Image, IterableDataset, Value, Video
 from fastmm.data.features import narrow_float_columns, with_decimals, without_decoding
 from fastmm.data.files import Record, frame_records, read_records, without_totals
 from fastmm.data.layouts import PROMPT_KEYS, has_media, to_row
+from fastmm.data.messages import Row
+from fastmm.data.parts import normal_key
+from fastmm.data.placement import prompt_with_media
 from fastmm.data.storage import store
-from fastmm.errors import RowError
-from fastmm.prompts.messages import Row
-from fastmm.prompts.parts import normal_key
-from fastmm.prompts.placement import prompt_with_media
+from fastmm.utils.errors import RowError
 
 _REWRITTEN_COLUMNS = (*PROMPT_KEYS, "answer", "solution")
 

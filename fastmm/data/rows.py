@@ -10,15 +10,12 @@ from datasets import Dataset, IterableDataset
 from datasets.table import InMemoryTable
 from PIL import Image
 
+from fastmm.data.columns import column_media
 from fastmm.data.features import without_decoding
-from fastmm.errors import RowError
+from fastmm.data.messages import Row, is_rendered
 from fastmm.media.images import load_image
 from fastmm.media.sources import describe
-from fastmm.prompts.columns import column_media
-from fastmm.prompts.messages import Row, is_rendered
-from fastmm.prompts.placement import Notes
-from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.reader import RowReader
+from fastmm.utils.errors import RowError
 
 # A list, a `Dataset`, an `IterableDataset`, a torch dataset, or a dict of those by the name of the split.
 Rows: TypeAlias = Any
@@ -91,14 +88,6 @@ def without_media(rows: Rows) -> Iterable[Mapping[str, Any]]:
     if _can_be_recast(rows):
         return without_decoding(rows, (datasets.Image, datasets.Audio, datasets.Video))
     return ()  # a stream or a transform is read once, when its rows are used
-
-
-def read_row(reader: RowReader, fetched: Mapping[str, Any], notes: Notes) -> tuple[Row, Prompt]:
-    """Return a row of `each_row` as a reward function gets it, with its media in its prompt, and its `Prompt`."""
-    row = with_pictures(fetched)
-    row.pop(NUMBER, None)
-    row["prompt"], prompt = reader.read(row, notes)
-    return row, prompt
 
 
 def has_raw_prompts(rows: Rows) -> bool:

@@ -13,9 +13,9 @@ from datasets.features.features import FeatureType
 from datasets.fingerprint import Hasher
 from PIL import Image
 
-from fastmm.errors import RowError
-from fastmm.notices import warn_once
-from fastmm.prompts.messages import Row
+from fastmm.data.messages import Row
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import warn_once
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
 

@@ -17,8 +17,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastmm.engine.attention_backend import AttentionDispatcher
-from fastmm.engine.beginnings import Beginnings
+from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SamplingParams
@@ -29,14 +28,15 @@ from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import PathSelector
 from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.precision import precision
-from fastmm.engine.prefill import Prefix
-from fastmm.engine.scoring.batch import Scores, ScoringBatch
+from fastmm.engine.prefill.prefill import Prefix
+from fastmm.engine.prefill.prefix_tree import Beginnings
 from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
-from fastmm.notices import warn_once
+from fastmm.engine.types import Scores, ScoringBatch
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import evaluating
+from fastmm.utils.logging import warn_once
+from fastmm.utils.scoped import evaluating
 
 
 class Engine:

@@ -16,13 +16,13 @@ from fastmm.engine.generation.sampler import Completion, FinishReason
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
 from fastmm.engine.generation.stop_checker import StopChecker
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
+from fastmm.engine.types import BatchStates, ScoringBatch
 from fastmm.kernels.sampling import policy_scores
 from fastmm.prompts.batching import batched
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import override_attr
-from fastmm.stack import encodes_media_once
+from fastmm.utils.hf_compat import encodes_media_once
+from fastmm.utils.scoped import override_attr
 
 
 def generate_with_transformers(

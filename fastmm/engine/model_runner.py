@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.encoder_cache import EncoderCache
-from fastmm.models.gradient_checkpointing import CheckpointedLayers
-from fastmm.models.shared_kv import install_kv_sharing
+from fastmm.engine.prefill.encoder_cache import EncoderCache
+from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
+from fastmm.models.layers.shared_kv import install_kv_sharing
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
 

@@ -7,20 +7,20 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastmm import gpu
-from fastmm.engine.attention_backend import AttentionDispatcher
+from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.errors import MODEL_ERRORS, NotShareable
 from fastmm.engine.finite import bad_logits_error
+from fastmm.engine.generation.batch_shape import Layout
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.layout import Layout
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.precision import tolerance
-from fastmm.engine.prefill import Prefix, forward_segment, prefill
+from fastmm.engine.prefill.prefill import Prefix, forward_segment, prefill
 from fastmm.engine.scoring.lm_head import LMHead
 from fastmm.engine.scoring.packed_forward import packed_forward
-from fastmm.notices import logger, warn_once
 from fastmm.prompts.prompt import Prompt
-from fastmm.scoped import evaluating
+from fastmm.utils import gpu
+from fastmm.utils.logging import logger, warn_once
+from fastmm.utils.scoped import evaluating
 
 CHECK_TOKENS = 4  # the length of the completion that is compared
 LONG_PROMPT = 8192  # beyond this, a mask that the model built for itself could be too large

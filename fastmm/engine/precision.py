@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastmm import gpu
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.utils import gpu
 
 # The relative difference between two ways of running a model that rounding alone stays under.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}

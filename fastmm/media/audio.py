@@ -7,9 +7,9 @@ from itertools import chain
 import av
 import numpy as np
 
-from fastmm.errors import RowError
 from fastmm.media.levels import as_array
 from fastmm.media.sources import Source, describe, is_file, opened_container, reading
+from fastmm.utils.errors import RowError
 
 MIN_SECONDS = 0.1  # a shorter sound is padded with silence, or some encoders would make no token of it
 MAX_JITTER_SECONDS = 0.1  # a longer gap between the frames of a file is silence, and not a rounded timestamp

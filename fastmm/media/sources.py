@@ -15,8 +15,8 @@ import av
 import fsspec
 from PIL import Image
 
-from fastmm.errors import RowError
 from fastmm.media.sizes import TooLarge
+from fastmm.utils.errors import RowError
 
 MAX_DOWNLOAD_BYTES = 8 << 30
 TIMEOUT_SECONDS = 60

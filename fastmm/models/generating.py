@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from fastmm.models.structure import ModelStructure
-from fastmm.scoped import evaluating
+from fastmm.utils.scoped import evaluating
 
 
 def generate_in_eval_mode(model: nn.Module) -> None:

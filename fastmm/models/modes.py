@@ -5,8 +5,8 @@ from typing import TypeVar
 from torch import nn
 
 from fastmm.models.adapter.origin import origin_of
-from fastmm.models.gradient_checkpointing import set_checkpointing
-from fastmm.stack import tokenizer_of
+from fastmm.models.layers.gradient_checkpointing import set_checkpointing
+from fastmm.utils.hf_compat import tokenizer_of
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -10,8 +10,8 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fastmm.modalities import MEDIA
-from fastmm.stack import rope_settings
+from fastmm.utils.hf_compat import rope_settings
+from fastmm.utils.modalities import MEDIA
 
 
 class FrameModel(Protocol):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastmm.errors import RowError
+from fastmm.utils.errors import RowError
 
 # MiniCPM-V lays all patches side by side in one strip, and gives the images' shapes in another input.
 _STRIPS = {"pixel_values": "target_sizes", "pixel_values_videos": "target_sizes_videos"}

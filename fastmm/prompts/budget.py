@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from fastmm.errors import RowError
+from fastmm.data.messages import Conversation
 from fastmm.media.video import Clip
-from fastmm.notices import warn_once
 from fastmm.prompts.decoded import Decoded, clips_of
-from fastmm.prompts.messages import Conversation
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.video_parts import lowered
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import warn_once
 
 Build = Callable[[Sequence[Decoded]], Prompt]  # makes the same prompt again, with these media
 

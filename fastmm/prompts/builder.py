@@ -10,16 +10,14 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from fastmm.errors import RowError
-from fastmm.modalities import MEDIA
-from fastmm.models.image_sizing import sizing_of
-from fastmm.models.inputs import MediaSettings
+from fastmm.data.messages import Conversation, media_parts, parts_of, text_only, with_parts
+from fastmm.data.parts import Part
+from fastmm.data.text import check_text
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget, fit
 from fastmm.prompts.decoded import Decoded, clips_of
+from fastmm.prompts.image_sizing import sizing_of
 from fastmm.prompts.media_loader import MediaLoader
-from fastmm.prompts.messages import Conversation, media_parts, parts_of, text_only, with_parts
-from fastmm.prompts.parts import Part
 from fastmm.prompts.processors import (
     Features,
     Options,
@@ -30,8 +28,11 @@ from fastmm.prompts.processors import (
     sanitizes,
 )
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.text import check_spells_no_token, check_text, media_tokens
-from fastmm.stack import Processor
+from fastmm.prompts.settings import MediaSettings
+from fastmm.prompts.text import check_spells_no_token, media_tokens
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor
+from fastmm.utils.modalities import MEDIA
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
 _FEW_IMAGES = 4  # a row with no more is decoded without a look at its length

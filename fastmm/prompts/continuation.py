@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastmm.prompts.parts import Part
+from fastmm.data.parts import Part
 from fastmm.prompts.prompt import Prompt
 
 Adopt = Callable[[Sequence[int], Sequence[Part]], Prompt]  # makes a prompt of tokens and of the media they stand for

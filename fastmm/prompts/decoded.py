@@ -6,11 +6,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
+from fastmm.data.messages import Conversation
+from fastmm.data.parts import Part
 from fastmm.media.audio import Sound
 from fastmm.media.sizes import Size
 from fastmm.media.video import Clip
-from fastmm.prompts.messages import Conversation
-from fastmm.prompts.parts import Part
 
 Medium: TypeAlias = Image.Image | Clip | Sound
 

@@ -8,14 +8,14 @@ from functools import partial
 from PIL import Image
 from transformers import ProcessorMixin
 
+from fastmm.data.options import PartOptions
+from fastmm.data.parts import Part
 from fastmm.media.images import load_image
 from fastmm.media.sizes import Bounds, Size, checked, padded
 from fastmm.media.sources import describe
-from fastmm.models.image_size import apply_settings, remaining_bounds
-from fastmm.models.image_sizing import Sizing, sizing_of
 from fastmm.prompts.decoded import Decoded, LargeImage
-from fastmm.prompts.options import PartOptions
-from fastmm.prompts.parts import Part
+from fastmm.prompts.image_size import apply_settings, remaining_bounds
+from fastmm.prompts.image_sizing import Sizing, sizing_of
 
 LARGE_PIXELS = 1 << 20  # a larger image is not kept once it has been processed
 SMALL_PIXELS = 256 * 256  # of the copy that is kept for the logs, unless the model sees more

@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from fastmm.errors import RowError
+from fastmm.data.options import OPTIONS, PartOptions, unknown_options
+from fastmm.data.parts import Part
 from fastmm.media.audio import Sound, load_audio
 from fastmm.media.sources import Source, describe
 from fastmm.media.video import Clip
-from fastmm.models.inputs import MediaSettings
 from fastmm.prompts import processors
 from fastmm.prompts.decoded import Decoded
 from fastmm.prompts.image_parts import decode_image
-from fastmm.prompts.options import OPTIONS, PartOptions, unknown_options
-from fastmm.prompts.parts import Part
+from fastmm.prompts.settings import MediaSettings
 from fastmm.prompts.video_parts import decode_video
-from fastmm.stack import Processor
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor
 
 
 @dataclass(frozen=True)

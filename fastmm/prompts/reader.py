@@ -6,26 +6,27 @@ from typing import Any
 
 from transformers import PretrainedConfig
 
-from fastmm.errors import RowError
+from fastmm.data.columns import same
+from fastmm.data.grounding import Grounding
+from fastmm.data.literals import unpacked
+from fastmm.data.messages import Conversation, RenderedPrompt, Row, ends_in_answer, media_parts, text_only, with_parts
+from fastmm.data.options import OPTIONS
+from fastmm.data.parts import without_none
+from fastmm.data.placement import Notes, prompt_with_media
+from fastmm.data.rows import NUMBER, with_pictures
 from fastmm.media.sizes import Size
 from fastmm.media.video import is_frames
-from fastmm.models.image_sizing import sizing_of
-from fastmm.models.inputs import InputSettings, record_inputs, recorded_inputs
 from fastmm.prompts.box_coordinates import BoxCoordinates
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.columns import same
-from fastmm.prompts.grounding import Grounding
-from fastmm.prompts.literals import unpacked
-from fastmm.prompts.messages import Conversation, RenderedPrompt, ends_in_answer, media_parts, text_only, with_parts
-from fastmm.prompts.options import OPTIONS
-from fastmm.prompts.parts import without_none
-from fastmm.prompts.placement import Notes, prompt_with_media
+from fastmm.prompts.image_sizing import sizing_of
 from fastmm.prompts.processors import Options, sanitizes
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.resize import Resize
+from fastmm.prompts.settings import InputSettings, record_inputs, recorded_inputs
 from fastmm.prompts.text import check_opens_no_turn, control_tokens
-from fastmm.stack import Processor
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor
 
 Messages = Conversation | str  # what TRL calls a prompt
 
@@ -133,3 +134,11 @@ class RowReader:
     def _record_video(self) -> None:
         processor = self.builder.processor
         record_inputs(processor, replace(recorded_inputs(processor), video_tokens=self.builder.budget.video_tokens))
+
+
+def read_row(reader: RowReader, fetched: Mapping[str, Any], notes: Notes) -> tuple[Row, Prompt]:
+    """Return a row of `each_row` as a reward function gets it, with its media in its prompt, and its `Prompt`."""
+    row = with_pictures(fetched)
+    row.pop(NUMBER, None)
+    row["prompt"], prompt = reader.read(row, notes)
+    return row, prompt

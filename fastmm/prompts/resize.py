@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from PIL import Image
 
+from fastmm.data.messages import Conversation
+from fastmm.data.parts import Part
 from fastmm.media.images import load_image
 from fastmm.media.sizes import Size
-from fastmm.notices import warn_once
-from fastmm.prompts.messages import Conversation
-from fastmm.prompts.parts import Part
+from fastmm.utils.logging import warn_once
 
 
 class Resize:

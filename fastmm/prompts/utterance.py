@@ -11,13 +11,13 @@ from torch.nn.functional import pad
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.audio_utils import mel_filter_bank
 
-from fastmm.errors import RowError
+from fastmm.data.parts import is_given
 from fastmm.media.audio import load_audio
 from fastmm.media.sources import Source, describe
-from fastmm.modalities import NO_CODE, SPEAKER
 from fastmm.prompts.budget import Budget, OverBudget
-from fastmm.prompts.parts import is_given
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils.errors import RowError
+from fastmm.utils.modalities import NO_CODE, SPEAKER
 
 RATE, WINDOW, HOP, MELS = 24_000, 1024, 256, 128
 MAX_REFERENCE_SECONDS = 60.0

@@ -12,13 +12,13 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 from transformers import ProcessorMixin
 
-from fastmm.errors import RowError
+from fastmm.data.options import PartOptions
 from fastmm.media.sizes import Bounds, Size, checked
 from fastmm.media.sources import Source, describe
 from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, Footage, Resize, load_video
-from fastmm.models.inputs import MediaSettings
-from fastmm.models.video_settings import LEAST_TOKENS, VideoBounds, VideoSampling
-from fastmm.prompts.options import PartOptions
+from fastmm.prompts.settings import MediaSettings
+from fastmm.prompts.video_settings import LEAST_TOKENS, VideoBounds, VideoSampling
+from fastmm.utils.errors import RowError
 
 _UNCHANGED = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
 _LEAST_FRAMES = 4  # that Qwen's processors sample

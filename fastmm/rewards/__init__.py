@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from fastmm.errors import RowError
 from fastmm.prompts.box_coordinates import BoxCoordinates
 from fastmm.rewards import boxes, choices, json_leaves, numbers, texts
 from fastmm.rewards.answers import marked_answer, tagged_answer, without_thinking
 from fastmm.rewards.comparison import Comparison, Row
 from fastmm.rewards.completions import Written, written
 from fastmm.rewards.quantities import Number
+from fastmm.utils.errors import RowError
 
 __all__ = ["box_iou", "choice", "exact_match", "json_fields", "number", "pattern", "text_similarity"]
 

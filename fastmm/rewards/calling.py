@@ -12,7 +12,7 @@ from typing import Any
 
 from transformers import TrainerState
 
-from fastmm.errors import users_code
+from fastmm.utils.errors import users_code
 
 RewardFunction = Callable[..., object]
 _LOOP_THREAD = "fastmm-rewards"

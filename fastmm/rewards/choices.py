@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastmm.prompts.literals import unpacked
+from fastmm.data.literals import unpacked
 from fastmm.rewards import numbers
 from fastmm.rewards.answers import (
     SENTENCE_END,

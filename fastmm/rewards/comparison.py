@@ -8,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from fastmm.errors import RowError
-from fastmm.prompts.literals import unpacked
+from fastmm.data.literals import unpacked
 from fastmm.rewards.completions import Written, written
+from fastmm.utils.errors import RowError
 
 Parsed = TypeVar("Parsed")
 Row = Mapping[str, Any]

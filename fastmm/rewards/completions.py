@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # the rewards are imported without transformers' models
     from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
     from fastmm.prompts.prompt import Prompt
-    from fastmm.stack import Processor
+    from fastmm.utils.hf_compat import Processor
 
 OPEN, CLOSE = "<think>", "</think>"
 _THINKING_TOKENS = {OPEN: OPEN, CLOSE: CLOSE, "[THINK]": OPEN, "[/THINK]": CLOSE}  # some tokenizers call them special
@@ -58,7 +58,7 @@ class CompletionReader:
 
     @property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        from fastmm.stack import tokenizer_of
+        from fastmm.utils.hf_compat import tokenizer_of
 
         return tokenizer_of(self.processor)
 

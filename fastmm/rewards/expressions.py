@@ -12,7 +12,7 @@ from fractions import Fraction
 from functools import lru_cache
 from itertools import accumulate
 
-from fastmm.scoped import override_attr
+from fastmm.utils.scoped import override_attr
 
 MAX_LENGTH, MAX_DEPTH, MAX_DIGITS = 120, 4, 20
 MAX_POWER = 20_000  # the product of all exponents, which bounds a power of a power

@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Iterator
 from itertools import islice
 
-from fastmm.prompts.literals import unpacked
+from fastmm.data.literals import unpacked
 from fastmm.rewards.answers import declarations, tagged_answer
 
 Leaves = frozenset[Hashable]  # each is a path and its value

@@ -7,12 +7,12 @@ from typing import Any
 from datasets import Dataset
 
 from fastmm.data.layouts import as_message
+from fastmm.data.messages import Conversation
 from fastmm.data.rows import Rows
-from fastmm.errors import RowError
-from fastmm.notices import warn_once
-from fastmm.prompts.messages import Conversation
 from fastmm.prompts.processors import text_message
-from fastmm.stack import Processor, tokenizer_of
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import warn_once
 
 
 def get_chat_template(

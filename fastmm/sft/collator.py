@@ -13,20 +13,20 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
+from fastmm.data.literals import stored_turns
+from fastmm.data.messages import Conversation, Row, check_conversation, text_only, with_parts
+from fastmm.data.placement import Notes
 from fastmm.data.rows import with_pictures, without_media
-from fastmm.errors import RowError
-from fastmm.models.inputs import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
 from fastmm.prompts.batching import batched
-from fastmm.prompts.literals import stored_turns
-from fastmm.prompts.messages import Conversation, Row, check_conversation, text_only, with_parts
-from fastmm.prompts.placement import Notes
 from fastmm.prompts.processors import media_kinds, render
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import Messages, RowReader
+from fastmm.prompts.settings import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.sft.responses import IGNORE_INDEX, MaskOptions, ResponseMasker
-from fastmm.stack import Processor, tokenizer_of
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import warn_once
 
 _ROWS_SEEN = 200
 _ANSWER_KEYS = ("completion", "response", "answer")

@@ -9,10 +9,10 @@ import torch
 from datasets import Dataset
 
 from fastmm.data.rows import Rows
-from fastmm.notices import warn_once
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.sft.responses import IGNORE_INDEX, MaskOptions, ResponseMasker
-from fastmm.stack import Processor
+from fastmm.utils.hf_compat import Processor
+from fastmm.utils.logging import warn_once
 
 if TYPE_CHECKING:  # importing it is slow
     from transformers import Trainer

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from fastmm.models.adapter.origin import origin_of
-from fastmm.scoped import override_attr
 from fastmm.sft.collator import VisionDataCollator
-from fastmm.stack import tokenizer_of
+from fastmm.utils.hf_compat import tokenizer_of
+from fastmm.utils.scoped import override_attr
 
 
 def pad_as_stored(trainer: Trainer) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 
 from fastmm.prompts.processors import render, text_message
-from fastmm.stack import Processor, tokenizer_of
+from fastmm.utils.hf_compat import Processor, tokenizer_of
 
 IGNORE_INDEX = -100  # the label of a token that has no loss
 

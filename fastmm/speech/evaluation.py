@@ -14,9 +14,9 @@ from scipy import stats
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from fastmm.notices import logger
 from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
 from fastmm.speech.speaking import speak
+from fastmm.utils.logging import logger
 
 
 class SpeechEvaluation(TrainerCallback):

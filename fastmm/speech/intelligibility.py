@@ -11,7 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
 from fastmm.media.audio import load_audio
-from fastmm.models.hardware import default_device_map
+from fastmm.models.loading.hardware import default_device_map
 
 DEFAULT_MODEL = "openai/whisper-large-v3-turbo"
 BATCH = 8

@@ -10,10 +10,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SPEECH_DEFAULTS, configured, sampling_params
-from fastmm.errors import RowError
 from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
 from fastmm.prompts.utterance import SpeechPromptBuilder
+from fastmm.utils.errors import RowError
+from fastmm.utils.logging import warn_once
 
 _DEFAULTS = {**SPEECH_DEFAULTS, "repetition_penalty": 1.05, "max_new_tokens": 2048}
 

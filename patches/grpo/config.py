@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
-from fastmm import gpu
-from fastmm.models.hardware import is_bfloat16_supported
-from fastmm.models.inputs import MediaSettings
-from fastmm.patches.compat.arguments import best_by_reward, translating, whole_groups, whole_groups_in_evaluation
-from fastmm.patches.compat.vllm_sampling import vllm_sampling_params
+from fastmm.models.loading.hardware import is_bfloat16_supported
+from fastmm.patches.online.vllm_sampling import vllm_sampling_params
+from fastmm.patches.trainer.arguments import best_by_reward, translating, whole_groups, whole_groups_in_evaluation
+from fastmm.prompts.settings import MediaSettings
+from fastmm.utils import gpu
 
 
 def _option(default: object, text: str) -> Any:

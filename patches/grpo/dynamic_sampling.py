@@ -14,11 +14,11 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastmm.health.rewards import varies
-from fastmm.patches.grpo.dataloader import PENDING, PrefetchingDataset
-from fastmm.patches.grpo.rows import LoadedRow
-from fastmm.patches.grpo.state import SAMPLES, Rollout, RunState
-from fastmm.patches.grpo.trl_adapter import Batch, TrlAdapter
+from fastmm.patches.online.adapter import Batch, TrlAdapter
+from fastmm.patches.online.rows import LoadedRow
+from fastmm.patches.online.state import SAMPLES, Rollout, RunState
+from fastmm.patches.trainer.dataloader import PENDING, PrefetchingDataset
+from fastmm.rewards.spread import varies
 
 MakeRollout = Callable[[list[Batch]], Batch]  # TRL's own method
 

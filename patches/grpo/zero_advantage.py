@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
 from fastmm.engine.generation.sampler import Completion
-from fastmm.models.lora import is_audio
+from fastmm.models.lora.targets import is_audio
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.grpo.state import Microbatch, RunState
-from fastmm.patches.grpo.trl_adapter import TrlAdapter
+from fastmm.patches.online.adapter import TrlAdapter
+from fastmm.patches.online.state import Microbatch, RunState
 
 
 def rows_to_skip(trl: TrlAdapter, microbatch: Microbatch, batch: ScoringBatch) -> list[int]:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from fastmm.cache_folder import cache_path, write_to_cache
+from fastmm.utils.files import cache_path, write_to_cache
 
 
 def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) -> tuple[str, str]:

@@ -6,9 +6,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastmm.engine import attention_backend, parity_check
+from fastmm.engine import parity_check
+from fastmm.engine.attention import backend
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.models import activations
+from fastmm.models.layers import activations
 from fastmm.prompts.builder import PromptBuilder
 from support.data import image_rows, picture, text_rows, user
 from support.gpu_mode import gpu_mode
@@ -37,7 +38,7 @@ def short_blocks(monkeypatch):
     """So that a test's prompts count as long ones."""
 
     def shorten(size):
-        monkeypatch.setattr(attention_backend, "QUERY_BLOCK", size)
+        monkeypatch.setattr(backend, "QUERY_BLOCK", size)
         monkeypatch.setattr(parity_check, "LONG_PROMPT", size)
 
     return shorten

@@ -6,7 +6,7 @@ import torch
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 
 from fastmm import FastModel
-from fastmm.engine.generation.decode_weights import MergedProjection
+from fastmm.engine.generation.fusion.decode_weights import MergedProjection
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.prompts.builder import PromptBuilder
 from support import oracle

@@ -8,9 +8,9 @@ from trl import GRPOConfig
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.models.inputs import MediaSettings
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.settings import MediaSettings
 from support import oracle
 from support.data import picture, user
 from support.media import HAS_FRAME_TIMES, all_frames, all_samples, frames, tone, write_audio, write_video

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-import fastmm.kernels.race
+import fastmm.kernels.autotune
 from support.processes import ROOT, python
 from support.stacks import package_folder
 
@@ -32,7 +32,7 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(capabilit
         assert '"torch>=2.6"' in (ROOT / "pyproject.toml").read_text()
         variables["PYTHONPATH"] = os.pathsep.join(map(str, [package_folder("triton", triton), ROOT / "tests"]))
     kernels = json.loads(python("-m", "support.compile_kernels", capability, dtype, **variables))
-    sources = "".join(path.read_text() for path in Path(fastmm.kernels.race.__file__).parent.glob("*_triton.py"))
+    sources = "".join(path.read_text() for path in Path(fastmm.kernels.autotune.__file__).parent.glob("*_triton.py"))
     expected = set(re.findall(r"^def (\w+_kernel)", sources, re.MULTILINE))
     assert {kernel["kernel"] for kernel in kernels} == expected - ({"product_kernel"} if dtype == "float32" else set())
     for kernel in kernels:

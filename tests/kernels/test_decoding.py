@@ -16,7 +16,7 @@ from fastmm.kernels.layer_ops import Norm, add_rms_norm, rms_norm
 from fastmm.kernels.product import LowRank, stacked_product
 from fastmm.kernels.sampling import NEVER, Rules, sample
 from fastmm.kernels.weights import Dense
-from fastmm.models.quantization import stored_weight
+from fastmm.models.loading.quantization import stored_weight
 from support.kernels import DEVICE, DTYPES, FORMATS, assert_rounds_to, by_bitsandbytes, draw, quantised
 
 dtypes = st.sampled_from(DTYPES)

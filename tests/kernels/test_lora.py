@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from fastmm.kernels.layer_ops import Norm, rms_norm, rms_norm_backward
 from fastmm.kernels.lora import Adapter, Projection, project
 from fastmm.kernels.weights import dequantized
-from fastmm.models.quantization import stored_weight
+from fastmm.models.loading.quantization import stored_weight
 from support.kernels import DEVICE, DTYPES, FORMATS, by_bitsandbytes, quantised
 
 ACTIVATIONS = {"silu": torch.nn.SiLU(), "gelu_tanh": torch.nn.GELU("tanh")}

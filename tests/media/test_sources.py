@@ -9,7 +9,7 @@ import fastmm
 from fastmm import RowError
 from fastmm.media.audio import load_audio
 from fastmm.media.images import load_image
-from fastmm.patches.grpo.prompt_lookup import gather_for_logs
+from fastmm.patches.online.prompt_lookup import gather_for_logs
 from support import oracle
 from support.data import picture, user
 from support.media import tone, write_audio

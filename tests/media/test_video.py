@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import RowError
+from fastmm.data.columns import column_media
 from fastmm.media import video
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.columns import column_media
 from support import oracle
 from support.data import picture, user
 from support.media import all_frames, frames, tone, write_video

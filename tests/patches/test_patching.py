@@ -14,11 +14,11 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 
 import fastmm
-from fastmm.gpu import Card
-from fastmm.patches.grpo import patch
-from fastmm.patches.grpo.edits import EDITS
+from fastmm.patches.online import patch
+from fastmm.patches.online.edits import EDITS
 from fastmm.patches.rewriter import cache
 from fastmm.patches.rewriter.ast_edits import NoMatch, rewrite
+from fastmm.utils.gpu import Card
 from support.data import image_rows
 from support.gpu_mode import gpu_mode
 from support.processes import python

@@ -11,8 +11,8 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from fastmm.models.image_size import set_image_size
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.image_size import set_image_size
 from support import tiny_models
 from support.data import picture, user
 

@@ -9,9 +9,9 @@ import torch
 import transformers as tf
 
 from fastmm import RowError
-from fastmm.models.inputs import MediaSettings
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.settings import MediaSettings
 from support import oracle
 from support.data import picture, user
 from support.media import HAS_FRAME_TIMES, frames, tone, write_video

@@ -9,10 +9,10 @@ from PIL import Image
 
 import fastmm
 from fastmm import FastModel, RowError, VisionDataCollator
-from fastmm.models.inputs import InputSettings
-from fastmm.patches.grpo import prompt_lookup
+from fastmm.patches.online import prompt_lookup
 from fastmm.prompts import image_parts
 from fastmm.prompts.reader import RowReader
+from fastmm.prompts.settings import InputSettings
 from support import oracle
 from support.data import picture, user
 from support.runs import load, make_trainer

@@ -4,11 +4,11 @@ import pytest
 from transformers import AutoConfig, AutoProcessor
 
 from fastmm import RowError
-from fastmm.models.inputs import MediaSettings
+from fastmm.data.placement import prompt_with_media
 from fastmm.prompts import builder as builder_module
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.placement import prompt_with_media
+from fastmm.prompts.settings import MediaSettings
 from support.data import picture, user
 
 

@@ -7,8 +7,8 @@ import fastmm
 from fastmm import rewards
 from fastmm.__main__ import main
 from fastmm.cli.rewards import reward_named
-from fastmm.errors import is_from_users_code
 from fastmm.rewards.calling import call_reward, event_loop, unique_names
+from fastmm.utils.errors import is_from_users_code
 from support.data import text_rows
 from support.runs import load, make_trainer
 

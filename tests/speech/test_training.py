@@ -10,12 +10,12 @@ from trl import GRPOTrainer
 
 from fastmm import FastModel, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.engine.generation import decode_weights
+from fastmm.engine.generation.fusion import decode_weights
 from fastmm.engine.generation.sampling_params import sampling_params
-from fastmm.models import memory
 from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.speech import HttpScorer, ScorerError, SpeechEvaluation, speak
 from fastmm.speech.server import make_server
+from fastmm.utils import memory
 from support import oracle
 from support.makers import VOICE
 from support.media import tone, write_audio

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
-from fastmm.patches.grpo.patch import applied_edits
+from fastmm.patches.online.patch import applied_edits
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
 from support.media import frames
@@ -39,7 +39,7 @@ def test_each_prompt_is_read_once_at_batch_size_one(checkpoint, family):
 
 
 def test_a_prompt_longer_than_a_block_of_the_mask(checkpoint, monkeypatch):
-    monkeypatch.setattr("fastmm.engine.attention_backend.QUERY_BLOCK", 16)
+    monkeypatch.setattr("fastmm.engine.attention.backend.QUERY_BLOCK", 16)
     one_step(checkpoint("gemma3"), *image_rows(2, 1)).assert_exact()
 
 

@@ -18,15 +18,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fastmm import gpu
 from fastmm.kernels import examples
+from fastmm.kernels.autotune import KERNELS, Unsuited
 from fastmm.kernels.decode_attention import LayerKV, Rotation, Scoring
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.race import KERNELS, Unsuited
 from fastmm.kernels.sampling import Rules
 from fastmm.kernels.weights import Dense, EightBit
+from fastmm.utils import gpu
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
 LOAD_BITS = {"U8": 8, "S8": 8, "U16": 16, "S16": 16, "64": 64, "128": 128}

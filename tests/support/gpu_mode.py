@@ -1,4 +1,4 @@
-"""Taking every GPU branch on a CPU, by replacing the functions of `fastmm.gpu`.
+"""Taking every GPU branch on a CPU, by replacing the functions of `fastmm.utils.gpu`.
 
 The CPU then passes for a T4. Triton's kernels run in its interpreter, so `TRITON_INTERPRET=1` must be set before Triton
 is imported. `graphs.py` has the stand-in for a CUDA graph.
@@ -16,8 +16,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fastmm import gpu
-from fastmm.kernels.race import references_only
+from fastmm.kernels.autotune import references_only
+from fastmm.utils import gpu
 from support.graphs import Graph
 
 T4 = gpu.Card("a stand-in for a T4", 7)

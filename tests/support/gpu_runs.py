@@ -8,7 +8,7 @@ import torch
 
 from fastmm import FastModel
 from fastmm.engine.precision import tolerance
-from fastmm.kernels.race import KERNELS, references_only
+from fastmm.kernels.autotune import KERNELS, references_only
 from fastmm.prompts.continuation import Continuation
 from support.conversations import calling, zoom
 from support.data import image_rows

@@ -5,7 +5,7 @@ import copy
 import bitsandbytes as bnb
 import torch
 
-from fastmm.models.quantization import keep_weights_trainable
+from fastmm.models.loading.quantization import keep_weights_trainable
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORMATS = ["nf4", "nf4 double", "fp4", "fp4 double", "int8"]

@@ -10,7 +10,7 @@ import urllib.request
 from contextlib import contextmanager
 from unittest import mock
 
-from fastmm.models.export.llama_cpp import CONVERTER, LlamaCpp
+from fastmm.export.llama_cpp import CONVERTER, LlamaCpp
 from support import tiny_models
 
 # It knows a BPE tokenizer by a hash of what it makes of a text, and llama.cpp loads none that has no merges.

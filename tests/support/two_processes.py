@@ -13,8 +13,8 @@ import torch
 from transformers import TrainerCallback
 
 from fastmm.engine.generation.sampler import Completion
-from fastmm.notices import warn_once
 from fastmm.report import run_log
+from fastmm.utils.logging import warn_once
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, trainable
 

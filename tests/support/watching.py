@@ -8,8 +8,9 @@ from unittest.mock import patch
 
 import transformers
 
-from fastmm import gpu, notices
 from fastmm.engine.generation.cuda_graph import CudaGraphs
+from fastmm.utils import gpu
+from fastmm.utils.logging import _said, logger
 
 
 @dataclass
@@ -53,8 +54,8 @@ def watching():
 
     handler = logging.Handler()
     handler.emit = lambda record: watch.notices.append(record.getMessage())
-    notices._said.clear()
-    notices.logger.addHandler(handler)
+    _said.clear()
+    logger.addHandler(handler)
     try:
         with (
             patch.multiple(CudaGraphs, capture=counted_capture, run=counted_run),
@@ -62,4 +63,4 @@ def watching():
         ):
             yield watch
     finally:
-        notices.logger.removeHandler(handler)
+        logger.removeHandler(handler)

@@ -14,8 +14,8 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastmm import gpu
-from fastmm.notices import warn_once
+from fastmm.utils import gpu
+from fastmm.utils.logging import warn_once
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm import gpu
-from fastmm.engine.attention_backend import AttentionParams, RecurrentForward
-from fastmm.engine.generation.layout import Layout
+from fastmm.engine.attention.backend import AttentionParams, RecurrentForward
+from fastmm.engine.attention.recurrent import StateCache
+from fastmm.engine.generation.batch_shape import Layout
 from fastmm.engine.generation.shelf import Shelf, empty_cache
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.prefill import Context, LayerRecord, Prefix
-from fastmm.engine.recurrent import StateCache
+from fastmm.engine.prefill.prefill import Context, LayerRecord, Prefix
 from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring, attend, rotate_and_store
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils import gpu
 
 # A row's cache starts with this many positions, and doubles. On a GPU, each doubling costs new graphs.
 FIRST_CAPACITY = 64

@@ -9,28 +9,27 @@ from itertools import chain
 import numpy as np
 import torch
 
-from fastmm import gpu
-from fastmm.engine.attention_backend import AttentionDispatcher
-from fastmm.engine.beginnings import Beginnings
+from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.batch import Batch, Result
-from fastmm.engine.generation.fusion import Fusions, user_hooks
+from fastmm.engine.generation.batch_shape import MAX_SLOTS, Layout
+from fastmm.engine.generation.fusion.search import Fusions, user_hooks
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.layout import MAX_SLOTS, Layout
-from fastmm.engine.generation.prefixes import Prefixes
-from fastmm.engine.generation.row import Row
+from fastmm.engine.generation.prefix_cache import Prefixes
+from fastmm.engine.generation.running_batch import Batch, Result
 from fastmm.engine.generation.sampler import Completion, Sampler
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
+from fastmm.engine.generation.sequence import Row
 from fastmm.engine.generation.stop_checker import StopChecker
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.precision import compute_dtype
-from fastmm.engine.prefill import Prefix
-from fastmm.models import memory
-from fastmm.models.linear_layers import active_adapters
-from fastmm.notices import warn_once
+from fastmm.engine.prefill.prefill import Prefix
+from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.models.layers.linear import active_adapters
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils import gpu, memory
+from fastmm.utils.logging import warn_once
 
 SYNC_INTERVAL = 1  # steps between two waits for the device. A CPU has no queue of work that a wait would drain.
 GPU_SYNC_INTERVAL = 8

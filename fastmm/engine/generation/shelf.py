@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from fastmm.engine.prefill import Prefix
+from fastmm.engine.prefill.prefill import Prefix
 from fastmm.prompts.prompt import Prompt
 
 

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.precision import compute_dtype
-from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
+from fastmm.engine.types import BatchStates, ScoringBatch
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
 from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
-from fastmm.models.linear_layers import LinearLayer, active_adapters, base_layer, is_plain_lora
+from fastmm.models.layers.linear import LinearLayer, active_adapters, base_layer, is_plain_lora
 from fastmm.models.structure import FrameModel
 from fastmm.prompts.prompt import Prompt
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm import gpu
-from fastmm.engine.attention import causal_attention, masked_attention
-from fastmm.engine.attention_backend import AttentionDispatcher, AttentionParams, RecurrentForward
+from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams, RecurrentForward
+from fastmm.engine.attention.blockwise import causal_attention, masked_attention
+from fastmm.engine.attention.recurrent import StateCache
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput
-from fastmm.engine.prefill import Prefix, next_positions, states_per_row
-from fastmm.engine.recurrent import StateCache
-from fastmm.scoped import in_eval_mode
+from fastmm.engine.prefill.prefill import Prefix, next_positions, states_per_row
+from fastmm.utils import gpu
+from fastmm.utils.scoped import in_eval_mode
 
 MAX_MASK = 1 << 21  # tokens times keys, in one attention for all the rows. Most of that is masked, and so wasted.
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastmm.engine.attention_backend import AttentionDispatcher
-from fastmm.engine.beginnings import Beginnings
+from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.prefill import Prefix, forward_segment
-from fastmm.engine.scoring.batch import BatchStates, ScoringBatch
+from fastmm.engine.prefill.prefill import Prefix, forward_segment
+from fastmm.engine.prefill.prefix_tree import Beginnings
 from fastmm.engine.scoring.packed_forward import packed_forward
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
+from fastmm.engine.types import BatchStates, ScoringBatch
 from fastmm.prompts.prompt import Prompt
 
 

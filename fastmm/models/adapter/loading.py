@@ -12,9 +12,9 @@ from transformers import PreTrainedModel
 from fastmm.models.adapter.changes import MERGE, TOKENS, Change, resize_vocabulary
 from fastmm.models.adapter.origin import Origin, change_file, first_spare_id, sizes
 from fastmm.models.adapter.record import RECORD_NAME, Settings
-from fastmm.models.checkpoint import Checkpoint, Location
-from fastmm.notices import warn_once
-from fastmm.stack import HOLDERS, Processor, core_name, tokenizer_of
+from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.utils.hf_compat import HOLDERS, Processor, core_name, tokenizer_of
+from fastmm.utils.logging import warn_once
 
 _PREFIX = "base_model.model."  # of each key in an adapter's file
 

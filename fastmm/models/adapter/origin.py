@@ -20,8 +20,8 @@ from transformers import PreTrainedModel, Trainer
 from fastmm.models.adapter.changes import Change, added_tokens, merged_adapter, token_tables, vocab_size
 from fastmm.models.adapter.record import AdapterRecord, BaseWeights, Settings
 from fastmm.models.structure import ModelStructure
-from fastmm.notices import warn_once
-from fastmm.stack import Processor, tokenizer_of
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import warn_once
 
 
 @dataclass

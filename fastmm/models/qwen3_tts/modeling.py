@@ -20,9 +20,9 @@ from transformers.activations import ACT2FN
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from fastmm.modalities import NO_CODE, SPEAKER
 from fastmm.models.qwen3_tts.configuration import Published, Qwen3TTSConfig, decoder_config
 from fastmm.models.qwen3_tts.vocoder import FOLDER, Vocoder
+from fastmm.utils.modalities import NO_CODE, SPEAKER
 
 RESERVED = 1024  # the last ids of the codec's vocabulary are not sounds
 MASK = -1e4  # and not minus infinity, so that the entropy stays finite

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
-from fastmm.engine.generation import decode_weights, kv_cache
-from fastmm.engine.generation.batch import Batch
+from fastmm.engine.generation import kv_cache
+from fastmm.engine.generation.batch_shape import Layout
+from fastmm.engine.generation.fusion import decode_weights
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.layout import Layout
-from fastmm.engine.prefill import prefill
+from fastmm.engine.generation.running_batch import Batch
+from fastmm.engine.prefill.prefill import prefill
 from fastmm.kernels.decode_attention import attend
 from support.gpu_mode import gpu_mode
 from support.rollouts import FILTERS, VISION, assert_sampled_from_the_policy, prepared, sample, tokens

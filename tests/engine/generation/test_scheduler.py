@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation import kv_cache, layout, scheduler
-from fastmm.engine.generation.batch import Batch
+from fastmm.engine.generation import batch_shape, kv_cache, scheduler
+from fastmm.engine.generation.running_batch import Batch
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.models import memory
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils import memory
 from support import oracle
 from support.data import text_rows
 from support.gpu_mode import gpu_mode
@@ -55,7 +55,7 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
                 patch.setattr(scheduler, f"{prefix}SYNC_INTERVAL", interval)
                 patch.setattr(kv_cache, f"{prefix}FIRST_CAPACITY", capacity)
             patch.setattr(memory, "decode_budget", lambda device: budget)
-            patch.setattr(layout, "FREE_PADDING", padding)
+            patch.setattr(batch_shape, "FREE_PADDING", padding)
             patch.setattr(engine.scheduler, "max_slots", slots)
             found = sample(engine, prompts, limit=30, seed=seed, **FILTERS)
         engine.scheduler.release()

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from trl import SFTConfig, SFTTrainer
 
 from fastmm import FastLanguageModel, FastModel, add_new_tokens
-from fastmm.models.quantization import describe_precision
+from fastmm.models.loading.quantization import describe_precision
 from support import oracle
 from support.data import image_rows, picture, user
 from support.runs import make_trainer, nudge

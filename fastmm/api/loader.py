@@ -1,0 +1,212 @@
+"""`FastModel`, `FastVisionModel` and `FastLanguageModel`, which load a model and give it LoRA."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from fastmm.api.peft_model import Model, get_peft_model, prepare_adapter
+from fastmm.api.saving import add_methods
+from fastmm.models import modes
+from fastmm.models.adapter.changes import vocab_size
+from fastmm.models.adapter.loading import load_adapter, restore_base
+from fastmm.models.adapter.origin import set_origin
+from fastmm.models.generating import generate_in_eval_mode
+from fastmm.models.layers.delta_net import avoid_quadratic_delta_rule
+from fastmm.models.layers.float16 import prevent_overflow
+from fastmm.models.layers.gradient_checkpointing import set_checkpointing
+from fastmm.models.layers.shared_kv import install_kv_sharing
+from fastmm.models.loading import hardware
+from fastmm.models.loading.config_settings import configured, take_settings
+from fastmm.models.loading.precision import UNQUANTISED, choose_precision, set_compute_dtype
+from fastmm.models.loading.quantization import keep_weights_trainable
+from fastmm.models.loading.quiet import ignore_pefts_deprecations
+from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.structure import ModelStructure
+from fastmm.prompts.image_size import set_image_size
+from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs
+from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.unsloth_compat import arguments
+from fastmm.unsloth_compat.chat_calls import accept_chat_calls
+from fastmm.unsloth_compat.names import unavailable
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import begin_run, warn_once
+
+_GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
+
+DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device]
+
+
+class FastModel:
+    """Loads any checkpoint that fastmm trains, and gives it LoRA. The models it returns are ordinary ones."""
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model_name: str | os.PathLike[str],
+        max_seq_length: int | None = None,
+        dtype: torch.dtype | str | None = None,
+        load_in_4bit: bool | None = None,
+        load_in_8bit: bool = False,
+        load_in_16bit: bool = False,
+        full_finetuning: bool = False,
+        use_gradient_checkpointing: bool | str = "unsloth",
+        device_map: DeviceMap | None = None,
+        trust_remote_code: bool = False,
+        attn_implementation: str | None = None,
+        token: str | None = None,
+        revision: str | None = None,
+        fast_inference: bool = False,
+        *,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        resize_model_vocab: int | None = None,
+        **kwargs: Any,
+    ) -> tuple[Model, Processor]:
+        """Return `(model, processor)`, or `(model, tokenizer)` for a text model.
+
+        `model_name` is a hub name, a folder, or an adapter. An adapter comes back as it was trained, ready to train
+        further, but for the arguments that are given. Anything else is loaded in 4 bits unless more are asked for.
+        Other keyword arguments are settings of the model's config, or go to transformers' `from_pretrained`.
+        """
+        begin_run()
+        bits = _requested_bits(load_in_4bit, load_in_8bit, load_in_16bit or full_finetuning)
+        arguments.drop_unused(kwargs, arguments.LOADING)
+        if fast_inference:
+            warn_once("fast_inference=True: fastmm samples from the training weights itself. vLLM is not started.")
+
+        access = {"token": token, "revision": revision}
+        for name in ("subfolder", "cache_dir", "local_files_only"):
+            if name in kwargs:
+                access[name] = kwargs.pop(name)
+        checkpoint = Checkpoint.find(Location(os.fspath(model_name), access), trust_remote_code)
+        _check_auto_model(checkpoint, kwargs.pop("auto_model", None))
+
+        own_quantization = kwargs.pop("quantization_config", None)
+        if full_finetuning and (checkpoint.adapter or checkpoint.is_quantized or own_quantization):
+            raise ValueError(
+                f"full_finetuning=True needs whole, unquantised weights, but {model_name} is an adapter or is "
+                "quantised. Load the original or merged checkpoint."
+            )
+        precision = choose_precision(checkpoint, kwargs.pop("torch_dtype", dtype), bits, own_quantization)
+        dtype = precision.dtype
+        settings = take_settings(checkpoint, kwargs)
+        if settings:
+            kwargs["config"] = configured(checkpoint.config, settings)
+        if precision.quantization is not None:
+            kwargs["quantization_config"] = precision.quantization
+
+        # The gradient scaler refuses fp16 weights, and speech trains at rates whose steps bf16 would round away.
+        weight_dtype = dtype
+        if full_finetuning and (dtype == torch.float16 or checkpoint.is_speech):
+            weight_dtype = torch.float32
+        if device_map in ("unsloth", "unsloth_balanced"):
+            warn_once(f"device_map={device_map!r} is Unsloth's planner. The model goes on this process's own device.")
+            device_map = None
+        if device_map is None:
+            device_map = hardware.default_device_map()
+        attention = hardware.choose_attention(attn_implementation, dtype)
+
+        processor = cls._load_processor(checkpoint)
+        _bound_images(processor, min_pixels, max_pixels, checkpoint)
+        inputs = stored_inputs(checkpoint.adapter or checkpoint.weights).overridden(max_seq_length=max_seq_length)
+        record_inputs(processor, inputs)
+        model = checkpoint.load_model(
+            dtype=weight_dtype, device_map=device_map, attn_implementation=attention, **kwargs
+        )
+        model.max_seq_length = inputs.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
+        model.fastmm_full_finetuning = full_finetuning
+        model.fastmm_source = checkpoint
+        if checkpoint.is_quantized:
+            set_compute_dtype(model, dtype)
+        ignore_pefts_deprecations()
+        hardware.avoid_quadratic_attention()
+        avoid_quadratic_delta_rule(model)
+        keep_weights_trainable(model)
+        generate_in_eval_mode(model)
+
+        origin = restore_base(model, processor, checkpoint)
+        origin.dtype, origin.config = precision.chosen_dtype, settings
+        set_origin(model, origin)
+        tokenizer_of(processor).padding_side = "left"  # so that every row of a batch generates from its own end
+
+        install_kv_sharing(ModelStructure(model).decoder)
+        set_checkpointing(model, use_gradient_checkpointing)
+        if checkpoint.adapter is not None:
+            model = load_adapter(model, checkpoint.adapter)
+            prepare_adapter(model)
+        if resize_model_vocab is not None:
+            _resize(ModelStructure(model).base, resize_model_vocab, checkpoint)
+        prevent_overflow(model, trains_in_fp16=dtype == torch.float16)
+        return add_methods(model), processor
+
+    get_peft_model = staticmethod(get_peft_model)
+    for_training = staticmethod(modes.for_training)
+    for_inference = staticmethod(modes.for_inference)
+    patch_peft_model = unavailable("patch_peft_model")
+    post_patch_model = unavailable("post_patch_model")
+    get_mtp_head = unavailable("get_mtp_head")
+
+    @classmethod
+    def _load_processor(cls, checkpoint: Checkpoint) -> Processor:
+        processor = checkpoint.load_processor()
+        tokenizer = tokenizer_of(processor)
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        accept_chat_calls(processor)
+        return processor
+
+
+class FastVisionModel(FastModel):
+    """The loader for models that take images."""
+
+
+class FastLanguageModel(FastModel):
+    """The loader for training on text. It returns a tokenizer even if the checkpoint also takes images."""
+
+    @classmethod
+    def _load_processor(cls, checkpoint: Checkpoint) -> Processor:
+        processor = super()._load_processor(checkpoint)
+        tokenizer = tokenizer_of(processor)
+        tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
+        return tokenizer
+
+
+def _requested_bits(load_in_4bit: bool | None, load_in_8bit: bool, unquantised: bool) -> int | None:
+    """Return the bits to a weight that the arguments ask for, or None if they ask for nothing."""
+    if load_in_8bit and unquantised:
+        raise ValueError("load_in_8bit=True cannot go with load_in_16bit or full_finetuning. Choose one.")
+    if load_in_8bit:
+        return 8
+    if unquantised:
+        return UNQUANTISED
+    if load_in_4bit is None:
+        return None
+    return 4 if load_in_4bit else UNQUANTISED
+
+
+def _check_auto_model(checkpoint: Checkpoint, auto_model: type | None) -> None:
+    if auto_model is None:
+        return
+    own = (*_GENERATING_CLASSES, checkpoint.model_class.__name__, *(checkpoint.stored_config.architectures or ()))
+    if auto_model.__name__ not in own:
+        raise ValueError(
+            f"auto_model={auto_model.__name__} is not offered: fastmm loads this checkpoint with "
+            f"{checkpoint.model_class.__name__}. Leave auto_model out, or load the model with transformers."
+        )
+
+
+def _bound_images(processor: Processor, min_pixels: int | None, max_pixels: int | None, checkpoint: Checkpoint) -> None:
+    images = getattr(processor, "image_processor", None)
+    stored = images and images.to_json_string()
+    set_image_size(processor, min_pixels, max_pixels)
+    if images is not None and images.to_json_string() != stored:
+        checkpoint.note_override("at another image size", "at that of min_pixels and max_pixels")
+
+
+def _resize(base: PreTrainedModel, size: int, checkpoint: Checkpoint) -> None:
+    if size != vocab_size(base):
+        checkpoint.note_override(f"with a vocabulary of {vocab_size(base)}", f"with one of {size}")
+        base.resize_token_embeddings(size)

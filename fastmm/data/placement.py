@@ -1,0 +1,161 @@
+"""Turns a dataset row into a prompt in which every medium stands where it belongs, with its options."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastmm.data.columns import column_media, other_columns, same, stand_ins
+from fastmm.data.grounding import Grounding
+from fastmm.data.literals import stored_turns, with_stored_parts
+from fastmm.data.messages import (
+    Conversation,
+    RenderedPrompt,
+    as_parts,
+    check_conversation,
+    media_parts,
+    parts_of,
+    place_media,
+    with_parts,
+)
+from fastmm.data.options import OPTIONS
+from fastmm.data.parts import Part, is_given, normal_key, without_none
+from fastmm.data.text import check_text
+from fastmm.media.sources import Source
+from fastmm.utils.errors import RowError
+from fastmm.utils.modalities import MEDIA
+
+Notes = dict[str, str]  # what the user should be told, by topic
+
+# A column with an option's name sets it for the media of its row. But these as often describe the file, or hold the
+# answer, so they are named and not applied.
+_FACTS = ("fps", "num_frames", "video_start", "video_end", "audio_start", "audio_end")
+_VIDEO_LOOKALIKES = ("video_fps", "video_max_frames", "video_max_pixels", "min_frames", "total_pixels")  # nor are these
+_OPTION_DICTS = ("chat_template_kwargs", "mm_processor_kwargs")  # of ms-swift and vLLM. Whatever is in them is meant.
+
+
+def prompt_with_media(
+    row: Mapping[str, Any], kinds: Sequence[str] = MEDIA, notes: Notes | None = None
+) -> Conversation | str:
+    """Return the row's prompt, with the media of its columns in place.
+
+    `kinds` are the media that the model takes. `notes` gains whatever was assumed, or left unused.
+    """
+    notes = {} if notes is None else notes
+    prompt = row.get("prompt")
+    if not isinstance(prompt, str):
+        check_conversation(prompt, row)
+        return _conversation_with_media(row["prompt"], row, kinds, notes)
+
+    check_text(prompt)
+    if stored_turns(prompt) is not None:
+        raise RowError("`prompt` holds messages that are stored as text. Pass the rows through fastmm.load_data.")
+    text = Grounding(row).fill(prompt)
+    columns = _columns(row, text, kinds, notes)
+    parts = [part for kind in MEDIA for part in as_parts(kind, columns.get(kind, []))]
+    if not parts:
+        return text
+    _apply_options(row, parts, notes)
+    rendered = RenderedPrompt(text)
+    rendered.parts = parts
+    return rendered
+
+
+def _conversation_with_media(
+    turns: Conversation, row: Mapping[str, Any], kinds: Sequence[str], notes: Notes
+) -> Conversation:
+    """Return `turns`, which come from `row`, with its media in place."""
+    messages = with_parts(list(map(with_stored_parts, turns)))
+    check_text(messages)
+    messages = Grounding(row).fill(messages)
+    messages = place_media(messages, _columns(row, messages, kinds, notes))
+    for message in messages:
+        _apply_options(message, message["content"], notes)
+    _apply_options(row, list(parts_of(messages)), notes)
+    for kind in kinds:
+        if _has_tag(messages, kind):
+            note = f"A prompt has the tag <{kind}>, but the data have no `{kind}s` column, so it stays as text."
+            notes[f"idle {kind} tag"] = note
+    return messages
+
+
+def _columns(
+    row: Mapping[str, Any], prompt: Conversation | str, kinds: Sequence[str], notes: Notes
+) -> dict[str, list[Source]]:
+    """Return the media to place. A column of another name is used if the row has no media, or a place for its kind."""
+    columns = column_media(row)
+    others = list(other_columns(row))
+    if not others:
+        return columns
+    parts = media_parts(prompt)
+    present = {kind for kind, sources in columns.items() if sources}
+    present |= {part["type"] for part in parts if part["type"] in part}
+    awaited = {kind for kind in MEDIA if _has_tag(prompt, kind)}
+    awaited |= {part["type"] for part in parts if part["type"] not in part}
+
+    used = set()
+    for kind in kinds:
+        if columns.get(kind) or (present and kind not in awaited):
+            continue
+        chosen = stand_ins(others, kind)
+        if chosen:
+            columns[kind] = [source for column in chosen for source in column.sources]
+        for column in chosen:
+            used.add(column.name)
+            notes[f"used column {column.name}"] = (
+                f"The column `{column.name}` is given to the model as its {kind}. If it is only for the reward "
+                f"functions, name it `reference_{column.name}`."
+            )
+
+    present |= {kind for kind, sources in columns.items() if sources}
+    for column in others:
+        is_copy = column.is_provenance or same(column.sources, columns.get(column.kind))
+        is_expected = (column.is_for_rewards and present) or (is_copy and column.kind in present)
+        if column.name not in used and not is_expected:
+            remedy = f" To show it, put it in the `{column.kind}s` column." if column.kind in kinds else ""
+            notes[f"unused column {column.name}"] = (
+                f"The model is not given the {column.kind} in the column `{column.name}`.{remedy}"
+            )
+    return columns
+
+
+def _has_tag(prompt: Conversation | str, kind: str) -> bool:
+    if isinstance(prompt, str):
+        return f"<{kind}>" in prompt
+    return any(part["type"] == "text" and f"<{kind}>" in part["text"] for part in parts_of(prompt))
+
+
+def _apply_options(fields: Mapping[str, Any], parts: Sequence[Part], notes: Notes) -> None:
+    """Give each medium among `parts` the options that stand in its row or its turn, unless it has its own."""
+    given = {normal_key(name).replace(" ", "_"): value for name, value in fields.items() if is_given(value)}
+    meant = {}
+    for name in _OPTION_DICTS:
+        if isinstance(given.get(name), Mapping):
+            meant.update(without_none(given[name]))
+    for part in parts:
+        kind = part["type"]
+        names = OPTIONS.get(kind, ())
+        if kind == "video":
+            names += _VIDEO_LOOKALIKES
+        for name in names:
+            if name in part:
+                continue
+            if name in meant:
+                part[name] = meant[name]
+            elif name in given and name in _FACTS + _VIDEO_LOOKALIKES:
+                notes[f"unused option {name}"] = (
+                    f"The column `{name}` is taken as data, and does not change how the {kind} is read. An option "
+                    "takes effect beside the path, as in {'video': {'path': 'a.mp4', 'fps': 1}}."
+                )
+            elif name in given:
+                part[name] = _cell_value(name, given[name])
+
+
+def _cell_value(name: str, cell: object) -> object:
+    """CSV gives every cell as text. A point that separates thousands must not pass for a decimal one."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lower() in ("true", "false"):
+        return cell.lower() == "true"
+    if not re.fullmatch(r"\d+(\.0)?|\d+(\.\d+)?e\+?\d+", cell.lower()):
+        raise RowError(f"`{name}` is {cell!r:.60}. Give a whole number without separators, or true or false.")
+    return float(cell)

@@ -1,0 +1,95 @@
+"""Attention in blocks of queries, so that its memory grows with the length and not with the length's square."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from fastmm.engine.attention import backend
+from fastmm.engine.attention.backend import AttentionParams
+from fastmm.utils import gpu
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """Attend from the last tokens of a sequence to all of it. Tensors are `(rows, heads, tokens, width)`."""
+    only_causal = params.fits_sdpa and params.window is None and params.visible is None
+    is_square = only_causal and query.shape[2] == key.shape[2]
+    if is_square or gpu.is_gpu(query.device) or not params.fits_sdpa:
+        repeats = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(repeats, 1)
+        value = value.repeat_interleave(repeats, 1)
+    if is_square:
+        return scaled_dot_product_attention(query, key, value, None, params.dropout, is_causal=True, scale=params.scale)
+
+    blocks = query.split(backend.QUERY_BLOCK, 2)
+    # A block's mask or weights would be kept for the backward, and all the blocks' together are square again.
+    recompute = len(blocks) > 1 and torch.is_grad_enabled() and not (only_causal and gpu.is_gpu(query.device))
+    end = key.shape[2] - query.shape[2]
+    outputs = []
+    for block in blocks:
+        end += block.shape[2]
+        if recompute:
+            outputs.append(checkpoint(_attend_block, block, key, value, params, end, use_reentrant=False))
+        else:
+            outputs.append(_attend_block(block, key, value, params, end))
+    if len(outputs) == 1:
+        return outputs[0]
+    return torch.cat(outputs, 2)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    """Attend under a mask that has the queries' rows once for each head that shares a key head.
+
+    Those heads count as more queries, so that the keys need no copy.
+    """
+    stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
+    output = scaled_dot_product_attention(stacked, key, value, mask, params.dropout, scale=params.scale)
+    return output.reshape(*query.shape[:3], -1)
+
+
+def attention_weights(scores: Tensor, masked: Tensor | None, params: AttentionParams) -> Tensor:
+    """Softmax in fp32 over `(rows, heads, queries, keys)` scaled scores. The keys marked in `masked` get no weight."""
+    scores = scores.float()
+    if params.softcap is not None:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
+    if masked is not None:
+        scores = scores.masked_fill(masked, -torch.inf)
+    if params.sinks is None:
+        return scores.softmax(-1)
+    sinks = params.sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+
+
+def _attend_block(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, end: int) -> Tensor:
+    """Attend from one block of queries, which stand just before position `end`."""
+    span, visible = _visible_keys(query, params, end)
+    key = key[:, :, span]
+    value = value[:, :, span]
+    if not params.fits_sdpa:
+        weights = attention_weights((query * params.scale) @ key.mT, ~visible, params)
+        return torch.dropout(weights, params.dropout, train=True).to(value.dtype) @ value
+
+    group = query.shape[1] // key.shape[1]
+    return masked_attention(query, key, value, visible if group == 1 else visible.repeat(group, 1), params)
+
+
+def _visible_keys(query: Tensor, params: AttentionParams, end: int) -> tuple[slice, Tensor]:
+    """Return the span of keys that any of the block's queries sees, and the `(queries, keys in that span)` mask."""
+    queries = query.shape[2]
+    if params.visible is not None:
+        visible = params.visible(end - queries, end)
+        first, last = visible.any(0).nonzero()[[0, -1], 0].tolist()
+        span = slice(first, last + 1)
+        return span, visible[:, span]
+
+    start = 0
+    if params.window is not None:
+        start = max(0, end - queries + 1 - params.window)
+    keys = end - start
+    if params.fits_sdpa and gpu.is_gpu(query.device) and (params.window is None or keys <= params.window):
+        return slice(start, end), causal_lower_right(queries, keys)
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
+    if params.window is not None:
+        visible = visible.triu(keys - queries + 1 - params.window)
+    return slice(start, end), visible

@@ -1,0 +1,127 @@
+"""The sizes of a decoding batch: as many slots as fit in memory, in shapes that recur from one rollout to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+import torch
+
+from fastmm.engine.prefill.prefill import Prefix
+from fastmm.prompts.prompt import Prompt
+from fastmm.utils import gpu, memory
+
+MAX_SLOTS = 256
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the numbers of rows that a GPU steps
+FREE_PADDING = 2048  # tokens on a shelf. Saving fewer would not repay the launches of another shelf.
+SHORT_LIMIT = 64  # new tokens. Short answers need not have room for the 256 that other lengths are rounded to.
+_BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How much a batch can hold at once."""
+
+    slots: int  # rows
+    places: int  # rows of one prompt
+    prompt_lengths: tuple[int, ...]  # one for each prompt, the longest first
+    completion_length: int  # planned for. The cache takes it only as rows grow.
+
+    @classmethod
+    def for_all(
+        cls,
+        groups: Mapping[Prompt, int],
+        limit: int | None,
+        slots: int,
+        device: torch.device,
+        may_continue: bool = False,
+    ) -> "Layout":
+        """Return the layout for these prompts and their numbers of rows, if memory were no limit.
+
+        Rows that `may_continue` get no short layout, which their later turns would soon outgrow.
+        """
+        slots = min(slots, sum(groups.values()))
+        lengths = sorted(map(len, groups), reverse=True)
+        limit = limit or lengths[0]
+        if gpu.is_gpu(device):
+            lengths = list(map(_rounded_up, lengths))
+            limit = SHORT_LIMIT if limit <= SHORT_LIMIT and not may_continue else _rounded_up(limit)
+        return cls(slots, min(slots, max(groups.values())), tuple(lengths), limit)._with_prompts(slots)
+
+    @property
+    def shelves(self) -> list[tuple[int, int]]:
+        """Each shelf's number of prompts, and their padded length. A shelf is at most about half padding."""
+        shelves: list[tuple[int, int]] = []
+        tokens = 0
+        for length in self.prompt_lengths:
+            count, padded = shelves[-1] if shelves else (0, 0)
+            tokens += length
+            if shelves and (count + 1) * padded <= 2 * tokens + FREE_PADDING:
+                shelves[-1] = (count + 1, padded)
+            else:
+                shelves.append((1, length))
+                tokens = length
+        return shelves
+
+    @property
+    def buckets(self) -> list[int]:
+        """The numbers of slots that a GPU steps, the largest first."""
+        return [self.slots, *(size for size in reversed(BUCKETS) if size < self.slots)]
+
+    def bucket(self, rows: int) -> int:
+        """Return the number of slots that a GPU steps when this many are in use."""
+        return min(size for size in self.buckets if size >= rows)
+
+    def covers(self, other: "Layout") -> bool:
+        """Say whether all that fits the other fits this one."""
+        padded = [length for count, length in self.shelves for _ in range(count)]
+        pairs = [(self.slots, other.slots), (self.places, other.places)]
+        pairs += [(self.completion_length, other.completion_length)]
+        pairs += zip_longest(padded, other.prompt_lengths, fillvalue=0)
+        return all(own >= needed for own, needed in pairs)
+
+    def union(self, other: "Layout") -> "Layout":
+        """Return the smallest layout that covers both, so that two kinds of rollout need not replace each other's."""
+        lengths = tuple(map(max, zip_longest(self.prompt_lengths, other.prompt_lengths, fillvalue=0)))
+        completion_length = max(self.completion_length, other.completion_length)
+        return Layout(max(self.slots, other.slots), max(self.places, other.places), lengths, completion_length)
+
+    def within_memory(self, prefix: Prefix, device: torch.device) -> "Layout":
+        """Keep as many groups as would fit if every row ran to the limit, and at least one. `prefix` is an example."""
+        per_token = 0.0
+        per_row = float(_BYTES_PER_LOGIT * prefix.logits.numel())
+        copies = 2 if gpu.is_gpu(device) else 1  # a graph's pool has room for a step too, and its trial a saved state
+        for record in prefix.layers.values():
+            for tensor in record.values():
+                if "keys" in record:
+                    per_token += tensor.nbytes / tensor.shape[2]
+                else:
+                    per_row += tensor.nbytes
+        per_row = copies * per_row + per_token * self.completion_length
+
+        def prompt_bytes(layout: Layout) -> float:
+            return per_token * sum(count * length for count, length in layout.shelves)
+
+        budget = memory.decode_budget(device)
+        if prompt_bytes(self) + self.slots * per_row <= budget:
+            return self
+        prompts = len(self.prompt_lengths)
+        per_prompt = 1 + prompt_bytes(self) / prompts
+        budget -= per_token * self.prompt_lengths[0] - per_prompt  # the longest needs a place in any case
+        # A group's last rows hold their prompt while the next group takes the other slots, so each counts twice.
+        groups = max(1, int(budget / (2 * per_prompt + self.places * per_row)))
+        slots = min(self.slots, groups * self.places)
+        fitting = max(groups, int((budget - slots * per_row) / per_prompt))
+        return replace(self, slots=slots)._with_prompts(min(fitting, slots))
+
+    def _with_prompts(self, count: int) -> "Layout":
+        """Keep at most this many prompts: the longest, and then an even spread of the lengths."""
+        total = len(self.prompt_lengths)
+        count = min(count, total)
+        kept = tuple(self.prompt_lengths[index * total // count] for index in range(count))
+        return replace(self, prompt_lengths=kept)
+
+
+def _rounded_up(length: int) -> int:
+    """Round up to a multiple of 256, with four sizes to each doubling."""
+    step = max(256, 1 << max(0, length.bit_length() - 3))
+    return -(-length // step) * step

@@ -1,0 +1,199 @@
+"""The encoder cache: a frozen encoder runs once for a medium, for generation, the reference and the policy together.
+
+Its output is kept on the `Prompt` for the step, and in a `HostCache` for any other prompt that has the same medium.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import wraps
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import AuxiliaryTrainingWrapper
+from torch import Tensor, nn
+
+from fastmm.engine.prefill.encoder_calls import EncoderCall, can_join, joined
+from fastmm.engine.prefill.fingerprint import fingerprint
+from fastmm.engine.prefill.host_cache import HostCache, flatten, unflatten
+from fastmm.models.structure import ModelStructure
+from fastmm.prompts.prompt import Prompt
+from fastmm.utils.modalities import MEDIA
+from fastmm.utils.scoped import in_eval_mode, override_attr
+
+CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
+
+
+class EncoderCache:
+    """Keeps what the frozen part of a model makes of each prompt's media."""
+
+    def __init__(self, structure: ModelStructure) -> None:
+        self._structure = structure
+        self._owner = self  # models with the same encoders have the same owner, and share results
+        self._host_cache = HostCache()
+        self._made_with: bytes | None = None  # the fingerprint of the weights behind the results, once there are any
+        self.generation = 0  # the number of times that the results were dropped
+        self._methods: list[CachedMethod] = []
+        self._unjoinable: set[str] = set()  # the methods whose results for single media could not be joined
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Look again at what is frozen, and at whether its weights have changed. A callback may change either."""
+        if self._made_with is not None and self._made_with != self._fingerprint():
+            self._host_cache = HostCache()
+            self._made_with = None
+            self.generation += 1
+
+        self._methods = self._feature_methods() if all(map(_is_frozen, self._parts())) else []
+        if not self._methods:
+            self._methods = [(encoder, "forward") for encoder in self._structure.encoders if _is_frozen(encoder)]
+
+    def share_with(self, policy: "EncoderCache") -> None:
+        """Let a separate reference model use the policy's results, if its encoders have the same weights."""
+        self._owner = self
+        self._methods = []
+        own_modules = dict(self._structure.base.named_modules())
+        for name, module in policy._structure.media_modules.items():
+            if _is_frozen(module) and not (name in own_modules and _same_weights(own_modules[name], module)):
+                return
+
+        self._owner = policy._owner
+        policy_names = {module: name for name, module in policy._structure.base.named_modules()}
+        for module, method in policy._methods:
+            self._methods.append((own_modules[policy_names[module]], method))
+
+    @contextmanager
+    def serving(self, prompt: Prompt) -> Iterator[None]:
+        """For one forward of `prompt`, answer each call of a frozen encoder from the cache if it was made before."""
+        with ExitStack() as stack:
+            if prompt.media:
+                calls = _CachedCalls(self._owner, prompt)
+                for module, name in self._methods:
+                    stack.enter_context(override_attr(module, name, calls.wrap(module, name)))
+            yield
+
+    @contextmanager
+    def as_if_frozen(self, prompt: Prompt) -> Iterator[Prompt]:
+        """Cache even an encoder that is being trained, for passes between which no weight changes.
+
+        Its output is kept on the copy of `prompt` that this yields, and is gone with it. Only the first pass can
+        have gradients.
+        """
+        if self._methods:
+            yield prompt
+            return
+        with (
+            override_attr(self, "_methods", self._feature_methods()),
+            override_attr(self._owner, "fetch_or_compute", lambda call: call()),
+        ):
+            yield replace(prompt, encoded={})
+
+    @torch.no_grad()
+    def fetch_or_compute(self, call: EncoderCall) -> object:
+        """Return the call's result, and encode only the media that are new. Each runs alone, whatever is beside it."""
+        self._made_with = self._made_with or self._fingerprint()
+        results = []
+        for one in [call] if call.name in self._unjoinable else call.for_each_medium():
+            key = (one.key, torch.is_autocast_enabled(self._structure.base.device.type))
+            result = self._host_cache.get(key)
+            if result is None:
+                with in_eval_mode(self._frozen_modules()):  # no dropout, and no drift in a batch norm's statistics
+                    result = one.for_decoder()
+                self._host_cache.put(key, result)
+            results.append(result)
+        if can_join(results):
+            return joined(results)
+        self._unjoinable.add(call.name)
+        return self.fetch_or_compute(call)
+
+    def _parts(self) -> list[nn.Module]:
+        """List what a result may depend on. Some models embed image codes with the text embeddings."""
+        return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
+
+    def _frozen_modules(self) -> list[nn.Module]:
+        parts = {*self._structure.media_modules.values(), *self._structure.encoders}
+        return list({module for part in parts if _is_frozen(part) for module in part.modules() if module.training})
+
+    def _fingerprint(self) -> bytes:
+        """Hash the frozen weights, and the buffers of the parts that have any."""
+        tensors: list[Tensor] = []
+        for part in self._parts():
+            frozen = [weight for weight in part.parameters() if not weight.requires_grad]
+            if frozen:
+                tensors += [*frozen, *part.buffers()]
+        return fingerprint(tensors)
+
+    def _feature_methods(self) -> list[CachedMethod]:
+        """Find `get_image_features` and its like, which cover an encoder together with its projector."""
+        methods = []
+        for module in (self._structure.base, *self._structure.base.children()):
+            for kind in MEDIA:
+                if hasattr(module, f"get_{kind}_features"):
+                    methods.append((module, f"get_{kind}_features"))
+        return methods
+
+
+class _CachedCalls:
+    """The encoder calls of one forward. A call is known by its method, its input's shape, and its turn among those."""
+
+    def __init__(self, cache: EncoderCache, prompt: Prompt) -> None:
+        self._cache = cache
+        self._prompt = prompt
+        self._counts: Counter[Hashable] = Counter()
+        self._is_computing = False
+
+    def wrap(self, module: nn.Module, name: str) -> Callable[..., object]:
+        method = getattr(module, name)
+        if name == "forward":
+            name = f"{type(module).__name__}.forward"
+
+        @wraps(method)
+        def cached(*args: object, **kwargs: object) -> object:
+            if self._is_computing:  # one cached method calls another, and the outer result covers both
+                return method(*args, **kwargs)
+            return self._result(EncoderCall.of(name, method, args, kwargs))
+
+        return cached
+
+    def _result(self, call: EncoderCall) -> object:
+        site = (call.name, _input_shape(call.arguments))
+        self._counts[site] += 1
+        key = (self._cache, self._cache.generation, site, self._counts[site])
+        if key not in self._prompt.encoded:
+            self._is_computing = True
+            self._prompt.encoded[key] = self._cache.fetch_or_compute(call)
+            self._is_computing = False
+        result = self._prompt.encoded[key]
+        if call.name.endswith(".forward"):  # the model may go on to change it in place, as Gemma 3n does
+            leaves, layout = flatten(result)
+            return unflatten([leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
+        if isinstance(result, dict):  # a `ModelOutput`, whose fields the model may go on to replace
+            return copy.copy(result)
+        return result
+
+
+def _input_shape(arguments: Mapping[str, object]) -> torch.Size | None:
+    for value in arguments.values():
+        if isinstance(value, Tensor):
+            return value.shape
+    return None
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    """Even a frozen adapter counts as training, since it can be switched off without a change in any weight."""
+    has_adapter = any(isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)) for module in part.modules())
+    return not has_adapter and not any(weight.requires_grad for weight in part.parameters())
+
+
+def _same_weights(left: nn.Module, right: nn.Module) -> bool:
+    left_weights = left.state_dict()
+    right_weights = right.state_dict()
+    if left_weights.keys() != right_weights.keys():
+        return False
+    for name, weight in left_weights.items():
+        other = right_weights[name]
+        if weight.dtype != other.dtype or weight.device != other.device or not torch.equal(weight, other):
+            return False
+    return True

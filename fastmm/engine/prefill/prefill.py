@@ -1,0 +1,202 @@
+"""Prefill: run a prompt once, and record all that its completions need from it.
+
+A segment is prefilled in the same way, on top of the records of what came before it. It is a tool's reply, or the rest
+of a prompt after a beginning that it shares with others.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams, BlockMask, RecurrentForward
+from fastmm.engine.attention.blockwise import causal_attention
+from fastmm.engine.attention.recurrent import StateCache
+from fastmm.engine.model_runner import ModelRunner, RunnerOutput
+from fastmm.engine.precision import compute_dtype
+from fastmm.prompts.prompt import Prompt
+from fastmm.utils.scoped import in_eval_mode
+
+# An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.
+LayerRecord = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What later tokens need from a stretch of earlier ones. A layer with a window may hold only the last keys."""
+
+    layers: dict[nn.Module, LayerRecord]
+    position: Tensor  # the last token's: (1, 1), or (axes, 1, 1) for M-RoPE
+    length: int
+
+
+@dataclass(frozen=True)
+class Prefix(Context):
+    """The result of a prefill, which every completion of the prompt continues from."""
+
+    hidden: Tensor  # (1, width): the last token's, which predicts each completion's first
+    logits: Tensor  # (1, vocabulary): the same, after the head
+    routers: tuple[Tensor, ...]  # (1, tokens, experts) for each mixture-of-experts layer, if asked for
+
+    def tensors(self) -> list[Tensor]:
+        """List every tensor through which a gradient can reach the prompt."""
+        tensors = [self.hidden, *self.routers]
+        for record in self.layers.values():
+            tensors.extend(record.values())
+        return tensors
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Prefix":
+        """Return a copy that holds these tensors, which come in the order that `tensors()` lists them."""
+        remaining = iter(tensors)
+        hidden = next(remaining)
+        routers = tuple(next(remaining) for _ in self.routers)
+        layers = {}
+        for layer, record in self.layers.items():
+            layers[layer] = {name: next(remaining) for name in record}
+        return replace(self, layers=layers, hidden=hidden, routers=routers)
+
+    def after(self, earlier: Context) -> "Prefix":
+        """Join a segment's prefix to the context that it was prefilled on. A recurrent state covers both already."""
+        layers = dict(self.layers)
+        for layer, record in self.layers.items():
+            if "keys" in record:
+                layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
+        routers = self.routers
+        if routers and isinstance(earlier, Prefix):
+            routers = tuple(torch.cat(pair, 1) for pair in zip(earlier.routers, routers, strict=True))
+        return replace(self, layers=layers, length=earlier.length + self.length, routers=routers)
+
+
+def prefill(
+    runner: ModelRunner,
+    dispatcher: AttentionDispatcher,
+    prompt: Prompt,
+    after: Sequence[Context] = (),
+    *,
+    routers: bool = False,
+) -> Prefix:
+    """Run a prompt, or a segment `after` earlier ones, and record what each layer made of its own tokens."""
+    output, layers = _forward(runner, dispatcher, prompt, after, routers, is_recorded=True)
+    position = torch.tensor([[len(prompt) - 1]])
+    if output.positions is not None:
+        position = output.positions[..., -1:]
+    return Prefix(
+        layers=layers,
+        position=position.to(runner.device),
+        length=len(prompt),
+        hidden=output.hidden[:, -1].clone(),  # a view would keep every token's state alive
+        logits=output.logits[:, -1].detach(),
+        routers=output.routers,
+    )
+
+
+def forward_segment(
+    runner: ModelRunner,
+    dispatcher: AttentionDispatcher,
+    segment: Prompt,
+    after: Sequence[Context] = (),
+    *,
+    routers: bool = False,
+) -> RunnerOutput:
+    """Compute the state of each token, with long masks built a block at a time, and record nothing."""
+    return _forward(runner, dispatcher, segment, after, routers, is_recorded=False)[0]
+
+
+def _forward(
+    runner: ModelRunner,
+    dispatcher: AttentionDispatcher,
+    segment: Prompt,
+    after: Sequence[Context],
+    routers: bool,
+    is_recorded: bool,
+) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
+    """The model places its media and makes their masks and positions itself, as if nothing came before them."""
+    backend = _PrefillBackend(after, is_recorded)
+    dispatching = partial(dispatcher.dispatching, backend, last_token_only=is_recorded)
+    if not after:
+        with dispatching(masks="prompt"):
+            output = runner.forward_row(segment, routers=routers)
+    elif segment.media:
+        with dispatching(masks="segment"):
+            output = runner.forward_row(segment, routers=routers, start=after[-1].position + 1)
+    else:  # text is read as a completion is
+        positions = after[-1].position + 1 + torch.arange(len(segment), device=runner.device)
+        inputs = {"input_ids": segment.ids[None].to(runner.device), "position_ids": positions}
+        with dispatching(), in_eval_mode(runner.structure.around_decoder):
+            output = runner.forward(inputs, routers=routers)
+    return output, backend.finish()
+
+
+def next_positions(groups: Sequence[tuple[Prefix, int]]) -> Tensor:
+    """Return the position of each row's first completion token, given each prefix and its number of rows.
+
+    The shape is `(rows, 1)`, or `(axes, rows, 1)` if any prompt has M-RoPE axes.
+    """
+    last_positions = torch.broadcast_tensors(*(prefix.position for prefix, _ in groups))
+    per_row = []
+    for position, (_, rows) in zip(last_positions, groups, strict=True):
+        per_row.append(position.repeat_interleave(rows, -2))
+    return 1 + torch.cat(per_row, -2)
+
+
+def states_per_row(groups: Sequence[tuple[Context, int]], layer: nn.Module) -> LayerRecord:
+    """Return a recurrent layer's states after each row's prompt, as one batch."""
+    pieces = defaultdict(list)
+    for prefix, rows in groups:
+        for name, state in prefix.layers[layer].items():
+            pieces[name].append(state.expand(rows, *state.shape[1:]))
+    return {name: torch.cat(states) for name, states in pieces.items()}
+
+
+class _PrefillBackend:
+    """The `AttentionBackend` that records. It leaves a short prompt to the model's own attention."""
+
+    def __init__(self, earlier: Sequence[Context], is_recording: bool) -> None:
+        self._earlier = earlier
+        self._layers: dict[nn.Module, LayerRecord] = {}
+        self._is_recording = is_recording
+
+    def finish(self) -> dict[nn.Module, LayerRecord]:
+        """Hand the records over and stop recording, so that the recomputation of a checkpointed layer keeps nothing."""
+        layers = self._layers
+        self._layers = {}
+        self._is_recording = False
+        return layers
+
+    def attend(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor | None:
+        dtype = compute_dtype(value)
+        key = key.to(dtype)
+        value = value.to(dtype)
+        if self._is_recording:
+            self._layers[layer] = {"keys": key, "values": value}
+        if not self._earlier:
+            return None if params.has_own_mask else causal_attention(query.to(dtype), key, value, params)
+
+        records = [context.layers[layer] for context in self._earlier]
+        key = torch.cat([*(record["keys"] for record in records), key], 2)
+        value = torch.cat([*(record["values"] for record in records), value], 2)
+        if params.visible is not None:
+            earlier_keys = key.shape[2] - query.shape[2]
+            params = replace(params, visible=partial(_with_earlier_keys, params.visible, earlier_keys, params.window))
+        return causal_attention(query.to(dtype), key, value, params)
+
+    def recur(self, layer: nn.Module, forward: RecurrentForward, hidden: Tensor) -> Tensor:
+        states: LayerRecord = {}
+        if self._is_recording:
+            self._layers[layer] = states
+        before = states_per_row([(self._earlier[-1], 1)], layer) if self._earlier else {}
+        return forward(hidden, StateCache(before, states))
+
+
+def _with_earlier_keys(own_mask: BlockMask, earlier: int, window: int | None, start: int, end: int) -> Tensor:
+    """Extend a segment's mask to the keys before it, which each query sees as far as its window reaches."""
+    own = own_mask(start - earlier, end - earlier)
+    before = own.new_ones(end - start, earlier)
+    if window is not None:
+        before = before.triu(start + 1 - window)
+    return torch.cat([before, own], 1)

@@ -1,0 +1,106 @@
+"""What an export may replace in its folder. Each export carries a mark, by which a later one knows it."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+
+from peft.utils import CONFIG_NAME as ADAPTER_CONFIG
+from transformers import PretrainedConfig
+
+from fastmm.export.folders import replacing
+from fastmm.models.adapter.record import RECORD_NAME
+
+MARK = "fastmm_export"  # the name of a merge's JSON file, and of a comment in a Modelfile
+MODELFILE = "Modelfile"
+README = "README.md"
+
+# transformers reads these wherever it finds them, so one that an earlier save has left would change the new model.
+_PROCESSOR_FILES = (
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tekken.json", "*processor_config.json"),
+    *("chat_template.json", "chat_template.jinja", "additional_chat_templates"),
+)
+_WHOLE_MODEL = ("config.json", "model*.safetensors", "model.safetensors.index.json", "pytorch_model*.bin*")
+MERGED_FILES = (*_WHOLE_MODEL, *_PROCESSOR_FILES)
+ADAPTER_FILES = ("adapter_model.*", RECORD_NAME, "fastmm_base_change_*", *_PROCESSOR_FILES)
+GGUF_FILES = ("model-*.gguf", "mmproj-f16.gguf")
+
+
+def mark_of(config: PretrainedConfig) -> str:
+    """Return the mark of this model's exports: its family and its width."""
+    return f"{config.model_type}-{getattr(config.get_text_config(), 'hidden_size', 0)}"
+
+
+def write_mark(folder: Path, config: PretrainedConfig) -> None:
+    """Mark a folder as a merge of this model."""
+    (folder / f"{MARK}.json").write_text(json.dumps({"model": mark_of(config)}) + "\n", encoding="utf-8")
+
+
+def require_no_other_model(folder: Path, config: PretrainedConfig) -> None:
+    """Refuse a folder that holds a whole model, unless that is an earlier export of the same kind of model."""
+    folder = folder.expanduser()
+    for name, mark in _marks_in(folder):
+        if mark != mark_of(config):
+            found = f"an export of {mark}" if mark else "not marked as an export of fastmm's"
+            raise ValueError(
+                f"{folder} holds another model: its {name} is {found}, and this model is {mark_of(config)}. "
+                "Choose another folder, or delete that model first."
+            )
+
+
+def require_no_adapter(place: object, files: Iterable[str]) -> None:
+    """Refuse to put a merge beside an adapter, which transformers would apply to it a second time."""
+    if ADAPTER_CONFIG in files:
+        raise ValueError(
+            f"{place} holds an adapter, which would be loaded with the merged model or in its place. "
+            "Choose another folder or repository."
+        )
+
+
+def require_no_whole_model(place: object, files: Iterable[str]) -> None:
+    """Refuse to put an adapter beside a whole model, whose processor it would replace."""
+    files = list(files)
+    if ADAPTER_CONFIG not in files and any(fnmatch(file, pattern) for file in files for pattern in _WHOLE_MODEL[1:]):
+        raise ValueError(
+            f"{place} holds a whole model, which an adapter beside it would change. "
+            "Choose another folder or repository."
+        )
+
+
+def files_in(folder: Path) -> list[str]:
+    """List the names in a folder, which need not exist."""
+    return [entry.name for entry in folder.expanduser().glob("*")]
+
+
+@contextmanager
+def exporting(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
+    """Like `replacing`, but the folder's own README wins over a generated one."""
+    with replacing(folder, outdated) as draft:
+        yield draft
+        if README in files_in(folder):
+            (draft / README).unlink(missing_ok=True)
+
+
+def _marks_in(folder: Path) -> Iterator[tuple[str, str | None]]:
+    """Yield a file of each whole model in the folder, with that model's mark if it has one."""
+    held = [file.name for pattern in _WHOLE_MODEL for file in folder.glob(pattern)]
+    if held:
+        yield held[0], _mark_of_merge(folder)
+
+    if (folder / MODELFILE).is_file():
+        first_line = (folder / MODELFILE).read_text(encoding="utf-8", errors="replace").partition("\n")[0]
+        yield MODELFILE, first_line.partition(f"# {MARK} ")[2] or None
+        return
+    for file in (file for pattern in GGUF_FILES for file in folder.glob(pattern)):
+        with file.open("rb") as stream:
+            if stream.read(4) == b"GGUF":
+                yield file.name, None
+
+
+def _mark_of_merge(folder: Path) -> str | None:
+    try:
+        return json.loads((folder / f"{MARK}.json").read_bytes())["model"]
+    except (OSError, ValueError, KeyError):
+        return None

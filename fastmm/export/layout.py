@@ -1,0 +1,93 @@
+"""The names and shapes under which a merge stores its tensors: those of the checkpoint that it was loaded from.
+
+transformers renames, fuses and transposes tensors as it loads them, and cannot undo all of that. llama.cpp and vLLM
+know only the published layout, so the source's own files have the last word.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from safetensors import safe_open
+from transformers import PreTrainedModel
+
+from fastmm.export.shards import NamedTensor
+from fastmm.models.loading.source import Checkpoint
+from fastmm.utils import hf_compat
+
+_NEVER_LOADED = re.compile(r"(talker|token2wav|code2wav|mtp)\.")
+_QUANTIZATION_STATE = re.compile(r"\.(?:weight\.(?:\w*absmax|\w*quant_map|quant_state\..*)|SCB|weight_format)$")
+
+
+class SourceLayout:
+    """The tensors of a model's source. A model that has no source, or no safetensors, gets its family's names."""
+
+    def __init__(self, base: PreTrainedModel, source: Checkpoint | None) -> None:
+        self._base = base
+        self._files = source.weight_files() if source else []
+        self._prefix = "thinker." if source and source.is_omni else ""
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._by_core: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        for path in self._files:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    self._shapes[name] = tuple(file.get_slice(name).get_shape())
+                    self._by_core[hf_compat.core_name(name.split("."))].append(name)
+
+    def stored_name(self, name: str) -> str | None:
+        """Return the source's name for a tensor, which may have other holders in it, or None if it has none."""
+        if name in self._shapes:
+            return name
+        matches = self._by_core.get(hf_compat.core_name(name.split(".")), [])
+        return matches[0] if len(matches) == 1 else None
+
+    def arrange(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
+        """Yield the model's tensors as the source stores them, and then those of the source that it never loaded."""
+        written = set()
+        for _, layer in groupby(tensors, _layer_of):  # a layer's tensors may be fused or split together
+            own = dict(layer)
+            for name, value in min(hf_compat.as_published(self._base, own), own, key=self._share_unknown).items():
+                name = self._full_name(name)
+                if value.ndim == 3 and value.shape != self._shapes.get(name) == value.mT.shape:  # fused experts
+                    value = value.mT
+                written.add(name)
+                yield name, value.contiguous()
+        yield from self._never_loaded(written)
+
+    def _full_name(self, name: str) -> str:
+        name = self._prefix + name.removeprefix(self._prefix)
+        return self.stored_name(name) or name
+
+    def _share_unknown(self, names: Iterable[str]) -> float:
+        unknown = [self._full_name(name) not in self._shapes for name in names]
+        return sum(unknown) / len(unknown)
+
+    def _never_loaded(self, written: set[str]) -> Iterator[NamedTensor]:
+        """Yield what else the source stores, such as an Omni model's talker or multi-token prediction layers.
+
+        If a tensor has got a new name, one of the others may be its untrained self. Only known parts are then safe.
+        """
+        has_new_names = not written <= self._shapes.keys()
+        layers = {name.rpartition(".")[0] for name in written}
+        for path in self._files:
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    layer, *quantization_state = _QUANTIZATION_STATE.split(name)
+                    if name in written or (quantization_state and layer in layers):
+                        continue
+                    if has_new_names and (not _NEVER_LOADED.match(name) or hasattr(self._base, name.split(".")[0])):
+                        continue
+                    if quantization_state:
+                        raise NotImplementedError(
+                            f"{name} is quantised, but was never loaded. Train from the 16-bit checkpoint."
+                        )
+                    yield name, file.get_tensor(name)
+
+
+def _layer_of(tensor: NamedTensor) -> str:
+    name, _ = tensor
+    numbered = re.match(r".*\.\d+\.", name)
+    if numbered is None:
+        return name
+    return numbered[0]

@@ -1,0 +1,166 @@
+"""Writing a merged checkpoint that plain transformers loads: its weights, its config and its processor."""
+
+import copy
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+
+from fastmm.export.destination import write_mark
+from fastmm.export.layout import SourceLayout
+from fastmm.export.merge import MergedTensor, merged_tensors
+from fastmm.export.overflow import dtype_for_config
+from fastmm.export.served import as_served
+from fastmm.export.shards import NamedTensor, write_shards
+from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.structure import ModelStructure
+from fastmm.utils import hf_compat
+from fastmm.utils.logging import warn_once
+
+MIN_QUIET_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
+# Files of the source that transformers does not save: an Omni model's voices, and the vocabulary that llama.cpp reads.
+_COPIED = ("spk_dict.pt", "tokenizer.model")
+
+
+def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path, shard_bytes: int) -> None:
+    """Write the checkpoint. Weights are stored in 16 bits. The config names the dtype to compute in."""
+    structure = ModelStructure(model)
+    base = structure.base
+    method = getattr(getattr(base.config, "quantization_config", None), "quant_method", "bitsandbytes")
+    if method != "bitsandbytes":
+        raise NotImplementedError(f"Weights quantised with {method} cannot be merged. Save the adapter with save_lora.")
+    source = source_of(base)
+    rounding = _Rounding(base.dtype)
+    layout = SourceLayout(base, source)
+    tied_weights = _TiedWeights(base, layout)
+
+    # Each stage is lazy, so only the shard that is being filled is in memory.
+    merged = tied_weights.without_repeats(merged_tensors(base))
+    write_shards(layout.arrange(map(rounding.round, merged)), folder, shard_bytes)
+    write_mark(folder, base.config)
+    adapters = getattr(model, "peft_config", {}).values()  # PEFT puts these on the model that it wraps, too
+    if adapters:
+        rounding.check_update(biases_trained=any(getattr(config, "bias", "none") != "none" for config in adapters))
+
+    if structure.frames:
+        base.copy_published_files(folder)
+        return
+    _merged_config(base, source, tied_weights.untied).save_pretrained(folder)
+    base.generation_config.to_json_file(folder / "generation_config.json")
+    if hf_compat.is_remote_code(base):
+        custom_object_save(base, folder)
+    as_served(processor).save_pretrained(folder)
+    added = hf_compat.tokenizer_of(processor).added_tokens_decoder  # llama.cpp finds the control tokens in this table
+    add_tokenizer_settings(folder, added_tokens_decoder={number: added[number].__getstate__() for number in added})
+    for name in _COPIED:
+        original = source and source.file(name)
+        if original and not (folder / name).exists():
+            shutil.copyfile(original, folder / name)
+
+
+def add_tokenizer_settings(folder: Path, **settings: object) -> None:
+    """Put into a saved tokenizer's config what published ones have there, and transformers 5 leaves out."""
+    file = folder / "tokenizer_config.json"
+    text = json.dumps(json.loads(file.read_bytes()) | settings, indent=2, ensure_ascii=False)
+    file.write_text(text + "\n", encoding="utf-8")
+
+
+def source_of(base: PreTrainedModel) -> Checkpoint | None:
+    """Return the checkpoint that a model was loaded from, or None if it was built from a config."""
+    if hasattr(base, "fastmm_source"):
+        return base.fastmm_source
+    if not base.name_or_path:
+        return None
+    return Checkpoint(Location(base.name_or_path, {}), None, hf_compat.is_remote_code(base))
+
+
+class _Rounding:
+    """Rounds tensors to 16 bits, and measures how much of the training survives that."""
+
+    def __init__(self, model_dtype: torch.dtype) -> None:
+        self._dtype = torch.float16  # for an fp32 model too: its finer steps keep more of a small update than bf16's
+        if model_dtype == torch.bfloat16:
+            self._dtype = torch.bfloat16
+        self._changed = False
+        self._squared_update = 0.0
+        self._kept = 0.0  # the product of the update with the change in the stored weights
+
+    def round(self, merged: MergedTensor) -> NamedTensor:
+        """Return the tensor as it is to be stored."""
+        value = merged.value
+        if value.is_floating_point() and (value.ndim > 1 or value.dtype != torch.float32):  # fp32 vectors are small
+            value = value.to(self._dtype)
+            if value.ndim and not value.isfinite().all():  # a scalar may be a bound, as in Gemma 4's encoders
+                raise ValueError(
+                    f"{merged.name} is not finite in {self._dtype}. Export an earlier checkpoint, or load in bfloat16."
+                )
+        if merged.untrained is not None:
+            update = merged.value.float() - merged.untrained
+            stored_change = value.float() - merged.untrained.to(value.dtype)
+            self._changed |= bool(stored_change.any())
+            self._squared_update += float(update.square().sum())
+            self._kept += float((update * stored_change).sum())
+        return merged.name, value.cpu().contiguous()
+
+    def check_update(self, biases_trained: bool) -> None:
+        """Refuse a merge that changed no weight, and warn of one that rounding has largely undone."""
+        if not self._changed and not biases_trained:
+            raise ValueError(
+                "Merging would change no weight: the adapter is untrained, or too small to show in 16 bits. "
+                "Train first, or load a trained adapter with FastModel.from_pretrained(adapter_folder)."
+            )
+        if self._kept < MIN_QUIET_SHARE * self._squared_update:
+            warn_once(
+                f"The merged weights keep about {max(self._kept / self._squared_update, 0):.0%} of the training, whose "
+                f"changes are mostly too small for {str(self._dtype).removeprefix('torch.')}. Save the adapter with "
+                "save_lora and load it on its base, which keeps it all, or train longer or at a higher learning_rate."
+            )
+
+
+class _TiedWeights:
+    """Stores a tied head once, unless the source stores it too, or training has made it differ from the embeddings."""
+
+    def __init__(self, base: PreTrainedModel, layout: SourceLayout) -> None:
+        self.untied = False  # known once `without_repeats` has been consumed
+        self._tied_to = hf_compat.tied_weights(base)
+        self._base = base
+        self._layout = layout
+
+    def without_repeats(self, tensors: Iterable[MergedTensor]) -> Iterator[MergedTensor]:
+        """Leave out each tensor that still equals the one that it is tied to."""
+        for merged in tensors:
+            if merged.name in self._tied_to:
+                owner = self._tied_to[merged.name].rpartition(".")[0]
+                other = next(merged_tensors(self._base.get_submodule(owner))).value
+                if not torch.equal(other.float(), merged.value.float().to(other.device)):
+                    self.untied = True
+                elif self._layout.stored_name(merged.name) is None:
+                    continue
+            yield merged
+
+
+def _merged_config(base: PreTrainedModel, source: Checkpoint | None, untied: bool) -> PretrainedConfig:
+    """Return the model's config without its quantisation. A thinker's goes back inside its Omni model's."""
+    config = copy.deepcopy(base.config)
+    vars(config).pop("quantization_config", None)
+    vars(config).pop("_pre_quantization_dtype", None)
+    for name in config.sub_configs:
+        sub_config = getattr(config, name, None)
+        if sub_config is not None:
+            vars(sub_config).pop("_pre_quantization_dtype", None)
+    setattr(config, hf_compat.dtype_keyword(), dtype_for_config(ModelStructure(base)))
+    config.architectures = [type(base).__name__]
+    if untied:
+        config.tie_word_embeddings = False
+        config.get_text_config().tie_word_embeddings = False
+    if source is None or not source.is_omni:
+        return config
+    omni_config = copy.deepcopy(source.stored_config)
+    vars(omni_config).pop("quantization_config", None)
+    omni_config.thinker_config = config
+    return omni_config

@@ -1,0 +1,151 @@
+"""The dtype and the quantisation that a model is loaded in: the user's, else its adapter's, else the default."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import bitsandbytes as bnb
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.quantizers import AutoQuantizationConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from fastmm.models.adapter.record import Settings
+from fastmm.models.loading import hardware
+from fastmm.models.loading.quantization import choose_quantization
+from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.utils import hf_compat
+from fastmm.utils.logging import warn_once
+
+UNQUANTISED = 16
+
+
+@dataclass(frozen=True)
+class Precision:
+    """How a model's weights are held and computed with."""
+
+    dtype: torch.dtype
+    chosen_dtype: str | None  # None if it was left to the machine
+    quantization: QuantizationConfigMixin | None  # to apply while loading
+
+
+def choose_precision(
+    checkpoint: Checkpoint, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
+) -> Precision:
+    """Settle the precision. Each argument is None if the user did not give it."""
+    chosen = _chosen_dtype(checkpoint, dtype)
+    compute_dtype = hardware.choose_dtype(chosen)
+    return Precision(compute_dtype, chosen, _quantization(checkpoint, bits, config, compute_dtype))
+
+
+def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the loader's arguments so that a model is read as it is stored, to be scored or exported.
+
+    The loader's own defaults are for training: they quantise, and take the machine's fastest dtype.
+    """
+    location = Location(name, {"revision": given.get("revision")})
+    checkpoint = Checkpoint.find(location, bool(given.get("trust_remote_code")))
+    asks_for_bits = any(given.get(f"load_in_{bits}bit") for bits in (4, 8))
+    if checkpoint.record is not None or checkpoint.is_quantized or asks_for_bits:
+        return dict(given)
+    if checkpoint.adapter is not None and not given.get("load_in_16bit"):
+        warn_once(
+            f"The adapter in {name} does not say how its base was quantised, so that is loaded unquantised. "
+            "If it was trained over 4-bit or 8-bit weights, pass --load_in_4bit or --load_in_8bit."
+        )
+    stored = getattr(checkpoint.stored_config, hf_compat.dtype_keyword(), None)
+    holds_any = hardware.choose_dtype(None) == torch.float32
+    return {"dtype": None if holds_any else stored, **given, "load_in_16bit": True}
+
+
+def set_compute_dtype(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Have a checkpoint that bitsandbytes quantised compute in `dtype`, not in that of the machine that wrote it."""
+    config = getattr(model.config, "quantization_config", None)
+    if not isinstance(config, BitsAndBytesConfig):
+        return
+    config.bnb_4bit_compute_dtype = dtype
+    need_fp32: set[str] = set()
+    for module in model.modules():
+        if isinstance(module, bnb.nn.Linear4bit):
+            module.compute_dtype = module.weight.quant_state.dtype = dtype
+        elif isinstance(module, PreTrainedModel):
+            for listed in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+                need_fp32.update(getattr(module, listed, None) or ())
+
+    # transformers 5 leaves some of the unquantised weights in the dtype that they were stored in.
+    for name, weight in model.named_parameters():
+        is_kept = weight.dtype == torch.float32 and any(part in name for part in need_fp32)
+        if weight.is_floating_point() and not is_kept and not isinstance(weight, bnb.nn.Params4bit):
+            weight.data = weight.data.to(dtype)
+
+
+def describe_weights(quantization: Settings | None) -> str:
+    """Name what decides the values of the weights, as in "4-bit NF4 weights"."""
+    if quantization is None:
+        return "unquantised weights"
+    if quantization.get("load_in_8bit"):
+        return "8-bit weights"
+    if not quantization.get("load_in_4bit"):
+        method = quantization["quant_method"]
+        return f"{getattr(method, 'value', method)} weights"
+    name = f"4-bit {quantization['bnb_4bit_quant_type'].upper()} weights"
+    if quantization["bnb_4bit_use_double_quant"]:
+        return name
+    return f"{name} without double quantisation"
+
+
+def _chosen_dtype(checkpoint: Checkpoint, requested: torch.dtype | str | None) -> str | None:
+    trained = checkpoint.record.dtype if checkpoint.record else None
+    if requested is None or requested == "auto":
+        return trained
+    name = str(requested).removeprefix("torch.")
+    if trained not in (None, name):
+        checkpoint.note_override(f"in {trained}", f"in {name}")
+    return name
+
+
+def _quantization(
+    checkpoint: Checkpoint, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
+) -> QuantizationConfigMixin | None:
+    record = checkpoint.record
+    is_default = bits is None and config is None
+    if record is not None and not checkpoint.is_quantized:
+        if is_default or (config is None and bits == _bits_of(record.quantization)):
+            return _recorded_config(record.quantization, dtype)
+    elif checkpoint.adapter is not None and is_default and not checkpoint.is_quantized:
+        warn_once(
+            f"The adapter in {checkpoint.adapter.name} does not say how its base was quantised, so that is loaded in "
+            "4 bits. Pass load_in_16bit=True or load_in_8bit=True if it was trained so."
+        )
+
+    chosen = choose_quantization(checkpoint, config, None if bits == UNQUANTISED else bits or 4, dtype)
+    if record is not None and not checkpoint.is_quantized:
+        _note_difference(checkpoint, record.quantization, chosen.to_dict() if chosen else None)
+    return chosen
+
+
+def _note_difference(checkpoint: Checkpoint, trained: Settings | None, asked: Settings | None) -> None:
+    if describe_weights(trained) != describe_weights(asked):
+        checkpoint.note_override(f"on {describe_weights(trained)}", f"on {describe_weights(asked)}")
+    elif trained and asked:
+        before, now = (sorted(set(side.get("llm_int8_skip_modules") or ())) for side in (trained, asked))
+        if before != now:
+            checkpoint.note_override(f"with {before} left unquantised", f"with {now}")
+
+
+def _bits_of(quantization: Settings | None) -> int | None:
+    if quantization is None:
+        return UNQUANTISED
+    for bits in (4, 8):
+        if quantization.get(f"load_in_{bits}bit"):
+            return bits
+    return None
+
+
+def _recorded_config(quantization: Settings | None, dtype: torch.dtype) -> QuantizationConfigMixin | None:
+    if quantization is None:
+        return None
+    config = AutoQuantizationConfig.from_dict(dict(quantization))
+    if isinstance(config, BitsAndBytesConfig):
+        config.bnb_4bit_compute_dtype = dtype
+    return config

@@ -1,0 +1,1 @@
+"""Which layers get LoRA, and with which options."""

@@ -1,0 +1,124 @@
+"""Checking the options of `get_peft_model` that go on to `peft.LoraConfig`, and those that only Unsloth has."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+
+import peft
+from transformers import PreTrainedModel
+
+from fastmm.models.layers.linear import is_quantized
+from fastmm.models.lora.targets import as_list
+from fastmm.utils.logging import warn_once
+
+_OFFLOADING = "fastmm keeps each layer on its device. To save memory, use load_in_4bit and use_gradient_checkpointing"
+_WITHOUT_EFFECT = {
+    "temporary_location": "fastmm writes no temporary copy of the embeddings",
+    "offload_layers": _OFFLOADING,
+    "block_swap_layers": _OFFLOADING,
+    "prefetch_depth": _OFFLOADING,
+    "checkpoint_skip_layers": 'use_gradient_checkpointing="unsloth" recomputes only the layers that memory cannot hold',
+}
+_NEEDS_DENSE_WEIGHTS = ("pissa", "loftq", "corda", "astra", "lora_ga", "mica", "orthogonal")
+# PEFT offers these for layers, and not for the parameters of fused experts.
+_FOR_LAYERS_ONLY = (
+    *("lora_dropout", "use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_bdlora"),
+    *("velora_config", "monteclora_config", "kasa_config", "arrow_config"),
+)
+
+
+def peft_options(model: PreTrainedModel, given: Mapping[str, object]) -> dict[str, object]:
+    """Return the options that `peft.LoraConfig` is to get. Each of the others is a notice or an error."""
+    known = inspect.signature(peft.LoraConfig).parameters
+    options: dict[str, object] = {"task_type": "CAUSAL_LM"}
+    for name, value in given.items():
+        if name in _WITHOUT_EFFECT:
+            if value:
+                warn_once(f"{name} has no effect: {_WITHOUT_EFFECT[name]}.")
+        elif name == "qat_scheme":
+            if value:
+                raise NotImplementedError(
+                    "qat_scheme is not offered. Load with load_in_4bit=True to train over quantised weights, or "
+                    "quantise the folder that save_pretrained_merged writes."
+                )
+        elif value is None and name != "task_type":
+            continue
+        elif name in known:
+            options[name] = value
+        else:
+            remedy = "Remove it, or upgrade PEFT if it is an option of a later LoraConfig."
+            for close in get_close_matches(name, known, 1, 0.8):
+                remedy = f"Did you mean {close}?"
+            raise TypeError(f"{name} is not an argument of get_peft_model, or of PEFT {peft.__version__}. {remedy}")
+
+    if options.get("loftq_config"):
+        options.setdefault("init_lora_weights", "loftq")
+    elif options.get("init_lora_weights") == "loftq":
+        options["loftq_config"] = peft.LoftQConfig()
+    _check_start(model, str(options.get("init_lora_weights")))
+    return options
+
+
+def checked_modules_to_save(model: PreTrainedModel, endings: Sequence[str]) -> list[str]:
+    """Return `endings`, after checking that each names a module whose weights can be trained."""
+    for ending in endings:
+        modules = [module for name, module in model.named_modules() if name.endswith(ending)]
+        if not modules:
+            warn_once(f"modules_to_save names {ending!r}, but the model has no such module.")
+        if any(is_quantized(layer) for module in modules for layer in module.modules()):
+            raise ValueError(
+                f"modules_to_save names {ending!r}, whose weights are quantised and cannot be trained in full. Load "
+                "with load_in_4bit=False, or add it to the llm_int8_skip_modules of a quantization_config."
+            )
+    return list(endings)
+
+
+def experts_to_adapt(experts: Sequence[str], in_full: Sequence[str], options: Mapping[str, object]) -> list[str]:
+    """Return the fused weights that take LoRA: those that are not trained in full, if PEFT can adapt them."""
+    adapted = []
+    for name in experts:
+        if not any(f"{ending}." in name for ending in in_full):
+            adapted.append(name)
+    obstacle = _obstacle_to_experts(options)
+    if adapted and obstacle is not None:
+        warn_once(f"The experts stay frozen: their weights are fused, and cannot take LoRA with {obstacle}.")
+        return []
+    return adapted
+
+
+def checked_parameters(model: PreTrainedModel, endings: Sequence[str]) -> list[str]:
+    """Return `endings`, after checking that each names a parameter."""
+    if not _has_target_parameters():
+        raise TypeError(f"PEFT {peft.__version__} has no target_parameters. Upgrade it.")
+    names = [f".{name}" for name, _ in model.named_parameters()]
+    for ending in as_list(endings):
+        if not any(name.endswith(f".{ending}") for name in names):
+            warn_once(f"target_parameters names {ending!r}, but the model has no such parameter.")
+    return as_list(endings)
+
+
+def _obstacle_to_experts(options: Mapping[str, object]) -> str | None:
+    """Name what keeps PEFT from putting LoRA on fused experts, or return None if nothing does."""
+    if not _has_target_parameters():
+        return f"PEFT {peft.__version__}"
+    start = options.get("init_lora_weights", True)
+    if start not in (True, False, "gaussian"):
+        return f"init_lora_weights={start!r}"
+    for name in _FOR_LAYERS_ONLY:
+        if options.get(name):
+            return name
+    return None
+
+
+def _has_target_parameters() -> bool:
+    return "target_parameters" in inspect.signature(peft.LoraConfig).parameters
+
+
+def _check_start(model: PreTrainedModel, start: str) -> None:
+    if getattr(model, "is_quantized", False) and start.startswith(_NEEDS_DENSE_WEIGHTS):
+        raise ValueError(f"init_lora_weights={start!r} starts from unquantised weights. Load with load_in_4bit=False.")
+    if start.startswith("pissa_niter"):
+        warn_once(
+            f"init_lora_weights={start!r} cuts a random part out of the weights, and another when the adapter is "
+            "loaded again. Keep the result with save_pretrained_merged, or use 'pissa'."
+        )

@@ -1,0 +1,97 @@
+"""The record of what a model sees: the settings that turn a row into its prompt.
+
+It lives in the tokenizer's config, as the image size lives in the image processor's. So it goes wherever the
+processor is saved: into an adapter, a checkpoint, a fully trained model and an export.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from fastmm.media.video import MAX_FRAMES, MIN_FRAMES
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+
+RECORD_KEY = "fastmm_inputs"  # in tokenizer_config.json
+DEFAULT_MAX_SEQ_LENGTH = 2048
+_SPELLINGS_OF_HEARD = ("use_audio_in_video", "load_audio_from_video")
+
+
+def _setting(text: str) -> Any:
+    return field(default=None, metadata={"help": text})
+
+
+@dataclass(frozen=True)
+class MediaSettings:
+    """How video is sampled. These are also fields of `GRPOConfig`. None is as the model was last trained."""
+
+    video_fps: float | None = _setting("Frames sampled per second of video. By default, the checkpoint's own rate.")
+    video_max_frames: int | None = _setting("A longer video is sampled more sparsely.")
+    video_max_pixels: int | None = _setting("Larger frames are scaled down to this area.")
+    use_audio_in_video: bool | None = _setting("An Omni model hears each video's sound track.")
+
+    def __post_init__(self) -> None:
+        for name in ("video_fps", "video_max_pixels"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < float("inf"):
+                raise ValueError(f"{name}={value} must be above 0.")
+        if self.video_max_frames is not None and not MIN_FRAMES <= self.video_max_frames <= MAX_FRAMES:
+            raise ValueError(f"video_max_frames={self.video_max_frames} must be from {MIN_FRAMES} to {MAX_FRAMES}.")
+
+
+@dataclass(frozen=True)
+class InputSettings(MediaSettings):
+    """All that decides a row's prompt besides the processor itself."""
+
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    use_vision: bool | None = None
+    max_prompt_length: int | None = None
+    max_seq_length: int | None = None
+    max_completion_length: int | None = None  # the room that was left after a prompt, which is 0 in supervised training
+    resize: int | list[int] | str | None = None  # the collator's
+    resize_dimension: int | str = 0
+    raw_prompts: bool = False  # the prompts were plain strings, which got no chat template
+    video_tokens: float | None = None  # what the budget allowed one video, once a run has had or has set up video
+
+    def overridden(self, **given: Any) -> "InputSettings":
+        """Return these settings with each one that is given, and is not None, in its place."""
+        options = given.get("chat_template_kwargs")
+        if options is not None:
+            given["chat_template_kwargs"] = {key: options[key] for key in options if key not in _SPELLINGS_OF_HEARD}
+            if any(map(options.get, _SPELLINGS_OF_HEARD)):
+                given["use_audio_in_video"] = True
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
+
+    def inherited(self) -> "InputSettings":
+        """Return what a further run on the same model starts from: the template's options, and the video's."""
+        names = ["chat_template_kwargs", "video_tokens", *(setting.name for setting in fields(MediaSettings))]
+        return InputSettings(**{name: getattr(self, name) for name in names})
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "InputSettings":
+        """Read a record. A setting that only a later release knows would change the prompt, and so is an error."""
+        unknown = sorted(stored.keys() - {setting.name for setting in fields(cls)})
+        if unknown:
+            raise ValueError(f"This model was trained with {unknown}, which this fastmm does not know. Upgrade fastmm.")
+        return cls(**stored)
+
+
+def recorded_inputs(processor: Processor) -> InputSettings:
+    """Return the settings that the processor's model was last trained with."""
+    return InputSettings.from_json(tokenizer_of(processor).init_kwargs.get(RECORD_KEY, {}))
+
+
+def record_inputs(processor: Processor, settings: InputSettings) -> None:
+    """Have `settings` saved with the processor, and used by all that reads rows with it."""
+    defaults = asdict(InputSettings())
+    given = {name: value for name, value in vars(settings).items() if value != defaults[name]}
+    tokenizer_of(processor).init_kwargs[RECORD_KEY] = json.loads(json.dumps(given, default=_as_json))
+
+
+def _as_json(value: object) -> object:
+    """A tool that is given as a function is stored as the schema that the chat template gets."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return get_json_schema(value) if callable(value) else str(value)

@@ -1,0 +1,92 @@
+"""The arguments of Unsloth's loading and saving functions that fastmm has no use for, and what it says of each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fastmm.utils.logging import warn_once
+
+
+@dataclass(frozen=True)
+class Unused:
+    """An argument that has no effect. None, and the values in `holds`, ask for what happens anyway."""
+
+    instead: str
+    holds: tuple[object, ...] = (False,)
+    refused: bool = False  # going on would give another result than the user asked for
+
+
+def drop_unused(kwargs: dict[str, Any], table: Mapping[str, Unused]) -> None:
+    """Remove the table's arguments from `kwargs`, with a notice or an error for each that asks for something."""
+    for name, unused in table.items():
+        value = kwargs.pop(name, None)
+        if value is None or any(isinstance(value, type(held)) and value == held for held in unused.holds):
+            continue
+        if unused.refused:
+            raise ValueError(f"{name} is not offered: {unused.instead}.")
+        warn_once(f"{name} has no effect: {unused.instead}.")
+
+
+_VLLM = Unused("it configures vLLM, and fastmm samples from the training weights")
+_COMPILER = Unused("fastmm does not compile the model")
+_WHISPER = Unused("fastmm trains decoder-only models. Load Whisper with transformers", refused=True)
+_OFFLOADING = Unused("the whole model stays on its device. To save memory, use load_in_4bit=True or a lower max_pixels")
+_OWN_TOKENIZER = Unused("load another one with transformers' AutoProcessor, and give it to the trainer", refused=True)
+
+LOADING = {
+    "gpu_memory_utilization": _VLLM,
+    "max_lora_rank": _VLLM,
+    "float8_kv_cache": _VLLM,
+    "disable_log_stats": _VLLM,
+    "unsloth_vllm_standby": _VLLM,
+    "fullgraph": _COMPILER,
+    "unsloth_force_compile": _COMPILER,
+    "offload_embedding": Unused(_OFFLOADING.instead, holds=(False, "auto")),
+    "offload_layers": _OFFLOADING,
+    "device_map_planner_kwargs": Unused("transformers places the model, by device_map and max_memory"),
+    "unsloth_tiled_mlp": Unused("use_gradient_checkpointing bounds the memory of long prompts"),
+    "fix_tokenizer": Unused("the checkpoint's own tokenizer is used, and given a pad token if it has none"),
+    "use_exact_model_name": Unused("the name that you give is the one that is loaded", holds=(True,)),
+    "return_logits": Unused("the model's forward always returns logits", holds=(True,)),
+    "float32_mixed_precision": Unused("dtype sets the precision, with bf16 and fp16 in the trainer's config", holds=()),
+    "random_state": Unused("loading draws nothing. Give it to get_peft_model"),
+    "text_only": Unused("the encoders are loaded too. FastLanguageModel returns a tokenizer for training on text"),
+    "on_model_resolved": Unused("no name is replaced by another, so it is not called"),
+    "target_parameters": Unused("give it to get_peft_model", refused=True),
+    "load_in_fp8": Unused("use load_in_8bit, load_in_4bit or load_in_16bit", refused=True),
+    "qat_scheme": Unused("train on quantised weights with load_in_4bit=True", refused=True),
+    "num_labels": Unused("load a classifier with transformers' AutoModelForSequenceClassification", refused=True),
+    "whisper_language": _WHISPER,
+    "whisper_task": _WHISPER,
+    "tokenizer_name": _OWN_TOKENIZER,
+    "tokenizer_revision": _OWN_TOKENIZER,
+}
+
+_SAFETENSORS = "weights are always stored as safetensors"
+_CALIBRATION = Unused("it is for a quantised export, and the weights are stored in 16 bits")
+_MODEL_CARD = Unused("no model card is written. Add it with huggingface_hub.metadata_update")
+
+SAVING = {
+    "maximum_memory_usage": Unused("merging takes about one shard, which max_shard_size sets"),
+    "temporary_location": Unused("the draft is written beside the folder, or for an upload in TMPDIR"),
+    "use_temp_dir": Unused("an upload always goes through a temporary folder", holds=(True,)),
+    "safe_serialization": Unused(_SAFETENSORS, holds=(True,)),
+    "save_function": Unused(_SAFETENSORS, holds=(torch.save,)),
+    "save_peft_format": Unused("an adapter is always stored in PEFT's format", holds=(True,)),
+    "install_missing_dependencies": Unused("nothing needs installing"),
+    "calibration_dataset": _CALIBRATION,
+    "num_calibration_samples": _CALIBRATION,
+    "max_seq_length": _CALIBRATION,
+    "tags": _MODEL_CARD,
+    "datasets": _MODEL_CARD,
+    "dtype": Unused("a bf16 model is stored in bf16, and any other in fp16. Give dtype to from_pretrained"),
+    "state_dict": Unused("the model's own weights are stored. Call model.load_state_dict first", refused=True),
+    "variant": Unused("give each variant a folder of its own", refused=True),
+}
+
+LOADING_LORA = {
+    "load_tensors": Unused("the weights are always read from the folder"),
+    "lora_request_id": _VLLM,
+}

@@ -1,0 +1,1 @@
+"""What every layer uses: logging, patching, the GPU, and the differences between releases of transformers."""

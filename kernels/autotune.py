@@ -1,0 +1,272 @@
+"""The first-use race: on a GPU, each contender is checked against the PyTorch reference, and the fastest one is kept.
+
+A function in `x.py` that is marked `@kernel` is the reference, and the CPU's path. Its Triton version has the same name
+in `x_triton.py`. The reference takes several launches where that takes one, so it is never timed: on a GPU it runs only
+where no contender can. Most kernels have one contender, and their race is only the check.
+"""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import is_dataclass, replace
+from functools import cache, partial
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from fastmm.kernels import timings
+from fastmm.utils import gpu
+from fastmm.utils.logging import warn_once
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Arguments = Sequence[Any]
+Judge = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, is a contender's list of results right?
+
+REFERENCE = "PyTorch"
+TRITON = "Triton"
+MAX_ROWS = 256  # a race takes no more of a long input, so that the reference's temporaries stay small
+
+KERNELS: list["Kernel"] = []
+_references_only = ContextVar("references_only", default=False)
+
+
+class Unsuited(Exception):
+    """A contender raises this for arguments that it does not cover, or cannot win on. It sits out, without a notice."""
+
+
+class Kernel(Generic[Parameters, Result]):
+    """A function with several implementations. It takes its arguments by position."""
+
+    def __init__(
+        self,
+        reference: Callable[Parameters, Result],
+        name: str,
+        changes: Sequence[str],
+        per_token: Sequence[str],
+        judge: Judge | None,
+        is_open: Callable[..., bool] | None,
+    ) -> None:
+        self.name = name
+        self.reference = reference
+        self.contenders: dict[str, Callable[..., Result]] = {TRITON: self._triton}  # in order of preference
+        self.chosen: dict[Hashable, str] = {}  # by the signature of the arguments
+        self.problems: dict[tuple[str, torch.device, torch.dtype], str] = {}  # of the contenders that are set aside
+        parameters = list(inspect.signature(reference).parameters)
+        self._changes = [parameters.index(name) for name in changes]
+        self._per_token = [parameters.index(name) for name in per_token]
+        self._judge = judge
+        self._is_open = is_open
+        KERNELS.append(self)
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        first: Any = args[0]
+        if not first.numel():
+            return self.reference(*args, **kwargs)
+        if not torch.is_autocast_enabled(first.device.type):
+            return self._dispatch(*args)
+        with torch.autocast(first.device.type, enabled=False):  # each kernel chooses its own precision
+            return self._dispatch(*args)
+
+    def _dispatch(self, *args: Any) -> Result:
+        first = args[0]
+        reference: Callable[..., Result] = self.reference
+        if not gpu.is_gpu(first.device) or _references_only.get() or first.dtype == torch.float64:
+            return reference(*args)
+        sizes = [_signature(value, index in self._per_token) for index, value in enumerate(args)]
+        signature = (first.device, tuple(sizes))
+        contender = self.contenders.get(self.chosen.get(signature) or self._race(signature, args), reference)
+        try:
+            return contender(*args)
+        except Unsuited:  # arguments of one signature may yet differ, as in their alignment
+            return reference(*args)
+
+    def check(self, contender: str, args: Arguments) -> str | None:
+        """Say what is wrong with a contender on these arguments, or return None. It may raise `Unsuited`."""
+        return self._problem(contender, args, self._results(self.reference, args))
+
+    def _race(self, signature: tuple[torch.device, Hashable], real_args: Arguments) -> str:
+        device = signature[0]
+        shortened = [value[:MAX_ROWS] if index in self._per_token else value for index, value in enumerate(real_args)]
+        args = _untamed(shortened, torch.Generator(device).manual_seed(0))
+        expected = self._results(self.reference, args)
+        if not all(result.isfinite().all() for result in expected):  # as when fp16 overflows. The next call decides.
+            return REFERENCE
+        is_open = os.environ.get("FASTMM_RACE") != "0" and (self._is_open is None or self._is_open(*args))
+        qualified = (name for name in self.contenders if self._qualifies(name, args, expected))
+        finalists = list(qualified if is_open else islice(qualified, 1))
+
+        choice = finalists[0] if finalists else REFERENCE
+        if len(finalists) > 1:
+            race = f"{self.name} {_describe(signature[1])}"
+            seconds = timings.recall(device).get(race, {})
+            if seconds.keys() != set(finalists):
+                seconds = {name: self._time(name, args) for name in finalists}
+                timings.store(device, race, seconds)
+            choice = min(finalists, key=seconds.__getitem__)
+        self.chosen[signature] = choice
+        return choice
+
+    def _qualifies(self, contender: str, args: Arguments, expected: Sequence[Tensor]) -> bool:
+        """A contender that has failed once is not trusted with other shapes."""
+        device, dtype = args[0].device, args[0].dtype
+        if (contender, device, dtype) in self.problems:
+            return False
+        try:
+            problem = self._problem(contender, args, expected)
+        except Unsuited:
+            return False
+        if problem is not None:
+            self.problems[contender, device, dtype] = problem
+            message = f"The {contender} {self.name} kernel {problem} on {device} in {dtype}, so it is not used."
+            is_unbuilt = problem.startswith("could not")  # without a C compiler, say, every kernel fails alike
+            warn_once(f"{message} The run goes on more slowly.", topic=problem if is_unbuilt else message)
+        return problem is None
+
+    def _problem(self, contender: str, args: Arguments, expected: Sequence[Tensor]) -> str | None:
+        try:
+            found = self._results(self.contenders[contender], args)
+        except (Unsuited, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # noqa: BLE001 - Triton's import, C compiler, ptxas and driver share no error type
+            reason = str(error).strip().rpartition("\n")[2]
+            return f"could not be built ({type(error).__name__}: {reason})"
+        is_right = self._judge(args, found) if self._judge else self._is_close(args, found, expected)
+        return None if is_right else "disagrees with PyTorch"
+
+    def _is_close(self, args: Arguments, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+        for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            if index < len(self._changes):  # most of a cache stays as it was, and must not dilute an error
+                before = args[self._changes[index]]
+                is_changed = (ours != before) | (theirs != before)
+                ours, theirs = ours[is_changed], theirs[is_changed]
+            if not is_close(ours, theirs, max(map(rounding_tolerance, (args[0].dtype, theirs.dtype)))):
+                return False
+        return True
+
+    def _results(self, function: Callable[..., Any], args: Arguments) -> list[Tensor]:
+        """Call on copies of the arguments that change, and list those copies and then what was returned."""
+        copies = self._copies(args)
+        with torch.no_grad():
+            returned = function(*copies)
+        if isinstance(returned, Tensor):
+            returned = [returned]
+        return [copies[index] for index in self._changes] + list(returned or ())
+
+    def _time(self, contender: str, args: Arguments) -> float:
+        call = partial(self.contenders[contender], *self._copies(args))
+        try:
+            with torch.no_grad():
+                return gpu.seconds(call, args[0].device)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:  # it cannot be captured, and would cost decoding its graph
+            return math.inf
+
+    def _copies(self, args: Arguments) -> list[Any]:
+        copies = list(args)
+        for index in self._changes:
+            copies[index] = args[index].clone()
+        return copies
+
+    def _triton(self, *args: object) -> Result:
+        return getattr(_triton_module(self.reference.__module__), self.reference.__name__)(*args)
+
+
+def kernel(
+    name: str,
+    changes: Sequence[str] = (),
+    per_token: Sequence[str] = (),
+    judge: Judge | None = None,
+    is_open: Callable[..., bool] | None = None,
+) -> Callable[[Callable[Parameters, Result]], Kernel[Parameters, Result]]:
+    """Mark a reference implementation. Its first argument is a tensor, which gives the device and the dtype.
+
+    `changes` names the arguments that it writes to, and `per_token` those whose first rows will do for a check.
+    `judge` is for results that must be more, or may be less, than close to the reference's. `is_open` takes the
+    arguments, and says whether a later contender could beat the first that is right. If not, none is tried or timed.
+    """
+    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge, is_open=is_open)
+
+
+@contextmanager
+def references_only() -> Iterator[None]:
+    """Compile and race nothing inside the block."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
+
+
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """Return the relative error that rounding alone can cause in `dtype`."""
+    return max(1e-4, 2 * torch.finfo(dtype).eps)
+
+
+def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
+    """Say whether the shapes are equal, and the relative error of the whole tensor is within `tolerance`."""
+    if found.shape != expected.shape:
+        return False
+    return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+@cache
+def _triton_module(name: str) -> ModuleType:
+    """Triton is imported only now, since not every machine has it."""
+    return import_module(f"{name}_triton")
+
+
+def _untamed(value: Any, generator: torch.Generator) -> Any:
+    """Put random numbers in place of tensors of zeros, such as a new adapter's, which would hide a fault.
+
+    Fixed examples would do as well, but would each cost a compilation that the run has no use for.
+    """
+    if isinstance(value, Tensor) and value.is_floating_point() and not value.any():
+        noise = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+        return noise.uniform_(0, 0.1, generator=generator) if 0 not in value.stride() else value
+    if isinstance(value, (list, tuple)):
+        return type(value)(_untamed(item, generator) for item in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _untamed(getattr(value, name), generator) for name in value.__match_args__})  # type: ignore[attr-defined]
+    return value
+
+
+def _signature(value: Any, is_per_token: bool = False) -> Hashable:
+    """Reduce an argument to what decides a kernel's branches and speed. Sizes are rounded up to a power of two."""
+    kind: Any = type(value)
+    return _reducer(kind)(value, is_per_token)
+
+
+@cache  # every launch asks, and `isinstance` of a tensor is slow
+def _reducer(kind: Any) -> Callable[[Any, bool], Hashable]:
+    if issubclass(kind, Tensor):
+        return lambda tensor, skip: (
+            tensor.dtype,
+            *[1 << (size - 1).bit_length() for size in tuple(tensor.shape)[skip:]],
+        )
+    if issubclass(kind, (list, tuple)):
+        return lambda values, _: tuple(map(_signature, values))
+    if issubclass(kind, float):
+        return lambda number, _: number in (0.0, 1.0)  # these switch a step off
+    if hasattr(kind, "signature"):  # a weight, which knows its own
+        return lambda weight, _: weight.signature
+    if is_dataclass(kind):
+        return lambda value, _: tuple([_signature(getattr(value, name)) for name in value.__match_args__])
+    return lambda value, _: value
+
+
+def _describe(signature: Hashable) -> str:
+    if not isinstance(signature, tuple):
+        return str(signature)
+    if signature and isinstance(signature[0], torch.dtype):
+        dtype, *shape = signature
+        return f"{str(dtype).removeprefix('torch.')}[{'x'.join(map(str, shape))}]"
+    return f"({', '.join(map(_describe, signature))})"

@@ -1,0 +1,92 @@
+"""An import hook that patches another library's module when it is imported, or at once if it already has been."""
+
+import importlib.abc
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from fastmm.patches.upstream.unsloth import has_patched_trl
+
+# Each module, and the function under `fastmm.patches` that receives it once it is imported. The functions are named by
+# strings so that nothing heavy is imported early. The trainer comes first: if it is refused, nothing has changed.
+PATCHES = {
+    "trl.trainer.grpo_trainer": "online.patch.patch",
+    "trl.trainer.grpo_config": "grpo.config.patch",
+    "trl.trainer.sft_trainer": "offline.sft.patch",
+    "trl.trainer.sft_config": "trainer.arguments.patch_sft_config",
+    "transformers.training_args": "trainer.arguments.patch_training_arguments",
+    "transformers.utils.import_utils": "upstream.broken_packages.patch",
+    "transformers.models.qwen2_vl.modeling_qwen2_vl": "upstream.mrope_mask.patch",
+    "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl": "upstream.mrope_mask.patch",
+    "transformers.models.glm4v.modeling_glm4v": "upstream.mrope_mask.patch",
+    "peft": "upstream.torchao.patch",
+    "peft.utils.transformers_weight_conversion": "upstream.expert_adapters.patch",
+    "unsloth": "upstream.unsloth.imported_later",
+}
+
+# Each module, and the context manager inside which its code runs.
+IMPORT_CONTEXTS = {
+    "bitsandbytes.backends.cpu.ops": "upstream.bitsandbytes.without_kernel_download",
+}
+
+
+def install() -> None:
+    """Patch the modules that are loaded, and watch for the others. Every patch is idempotent, and so is this."""
+    if has_patched_trl():
+        return
+    for name in PATCHES:
+        module = sys.modules.get(name)
+        if module is not None and name != "unsloth":
+            _resolve(PATCHES[name])(module)
+    other_finders = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
+    sys.meta_path[:] = [_Finder(), *other_finders]
+
+
+def _resolve(path: str) -> Callable[..., Any]:
+    module, _, function = path.rpartition(".")
+    return getattr(import_module(f"fastmm.patches.{module}"), function)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    """Lets the other finders locate a watched module, and wraps the loader that they choose."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in PATCHES and name not in IMPORT_CONTEXTS:
+            return None
+        for finder in sys.meta_path:
+            if finder is self:
+                continue
+            spec = finder.find_spec(name, path, target)
+            if spec is None:
+                continue
+            if spec.loader is not None:
+                spec.loader = _PatchingLoader(name, spec.loader)
+            return spec
+        return None
+
+
+class _PatchingLoader(importlib.abc.Loader):
+    """Runs a module with its own loader, and then patches it."""
+
+    def __init__(self, name: str, loader: importlib.abc.Loader) -> None:
+        self._name = name
+        self._loader = loader
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        context = nullcontext()
+        if self._name in IMPORT_CONTEXTS:
+            context = _resolve(IMPORT_CONTEXTS[self._name])()
+        with context:
+            self._loader.exec_module(module)
+        if self._name in PATCHES:
+            _resolve(PATCHES[self._name])(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)

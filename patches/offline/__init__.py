@@ -1,0 +1,1 @@
+"""TRL's trainers of given completions."""

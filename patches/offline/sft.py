@@ -1,0 +1,222 @@
+"""Lets `SFTTrainer(...)` take older spellings, weigh all of a step's tokens alike, and keep its finished steps."""
+
+import copy
+import dataclasses
+import inspect
+from functools import wraps
+from types import ModuleType
+from typing import TypeAlias
+
+import torch
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedModel, Trainer, TrainingArguments
+
+from fastmm.data.rows import as_dataset
+from fastmm.models.adapter.origin import default_processor, follow_trainer
+from fastmm.models.layers.float16 import prevent_overflow
+from fastmm.models.loading.hardware import is_bfloat16_supported, suit_arguments
+from fastmm.models.lora.mixed_precision import upcast_trainable_weights
+from fastmm.models.structure import ModelStructure
+from fastmm.patches.offline import token_weights
+from fastmm.patches.offline.learning_rates import patch_create_optimizer
+from fastmm.patches.rewriter.apply import wrap_method
+from fastmm.patches.trainer.arguments import Keywords
+from fastmm.patches.trainer.recovery import loop, readme
+from fastmm.patches.upstream.kbit import leave_adapters_trainable
+from fastmm.sft.collator import VisionDataCollator, record_sft_inputs
+from fastmm.sft.padding import pad_as_stored
+from fastmm.utils import gpu
+from fastmm.utils.hf_compat import checkpointing_field, set_precision
+from fastmm.utils.logging import warn_once
+
+Rows: TypeAlias = Dataset | IterableDataset
+
+_DATASETS = ("train_dataset", "eval_dataset")
+# The trainer's former arguments, and the setting of `SFTConfig` that each has become.
+_MOVED_TO_CONFIG = {
+    "max_seq_length": "max_length",
+    "dataset_text_field": "dataset_text_field",
+    "dataset_num_proc": "dataset_num_proc",
+    "dataset_kwargs": "dataset_kwargs",
+    "packing": "packing",
+    "eval_packing": "eval_packing",
+    "neftune_noise_alpha": "neftune_noise_alpha",
+}
+
+
+def patch(module: ModuleType) -> None:
+    """Wrap `SFTTrainer.__init__`. `module` is TRL's `sft_trainer`, here and below."""
+    original = module.SFTTrainer.__init__
+    if getattr(original, "fastmm_translates", False):
+        return
+    signature = inspect.signature(original)
+
+    @wraps(original)
+    def __init__(self: Trainer, *args: object, **kwargs: object) -> None:
+        settings = _take_moved_settings(kwargs)
+        if "tokenizer" in kwargs:
+            if kwargs.get("processing_class") is not None:
+                raise TypeError("tokenizer is the older name of processing_class. Give one of them.")
+            kwargs["processing_class"] = kwargs.pop("tokenizer")
+        given = signature.bind(self, *args, **kwargs).arguments
+        _translate_config(module, given, settings)
+        _translate_datasets(given)
+        collator = given.get("data_collator")
+        processor = given["processing_class"] = default_processor(given["model"], given.get("processing_class"))
+        if isinstance(collator, VisionDataCollator):
+            processor = collator.processor
+        _translate_processor(module, given)
+        original(**given)
+        if _loaded_by_fastmm(given["model"]) is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
+            upcast_trainable_weights(self.model, self.args)
+            prevent_overflow(self.model, self.args.fp16)
+        record_sft_inputs(self, processor or self.processing_class)
+        follow_trainer(self, processor or self.processing_class)
+        if collator is not None:  # TRL's own collators pad on the right
+            pad_as_stored(self)
+
+    vars(__init__)["fastmm_translates"] = True
+    module.SFTTrainer.__init__ = __init__
+    patch_create_optimizer(module.SFTTrainer)
+    wrap_method(module.SFTTrainer, "get_batch_samples", token_weights.get_batch_samples)
+    wrap_method(module.SFTTrainer, "compute_loss", token_weights.compute_loss)
+    wrap_method(module.SFTTrainer, "train", loop.train)
+    wrap_method(module.SFTTrainer, "_save_checkpoint", loop.save_checkpoint)
+    readme.keep_users_readme(module.SFTTrainer)
+    leave_adapters_trainable()
+
+
+def _take_moved_settings(kwargs: Keywords) -> Keywords:
+    settings = {}
+    for argument, setting in _MOVED_TO_CONFIG.items():
+        value = kwargs.pop(argument, None)
+        if value is not None:
+            settings[setting] = value
+    return settings
+
+
+def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -> None:
+    """Put `settings` into `args`, with what fastmm's loader and collator need."""
+    args = given.get("args")
+    base = _loaded_by_fastmm(given["model"])
+    if base is not None and (not isinstance(args, module.SFTConfig) or hasattr(args, "max_length_is_default")):
+        settings.setdefault("max_length", base.max_seq_length)
+    if isinstance(given.get("data_collator"), VisionDataCollator):  # it takes the rows as they are
+        dataset_kwargs = settings.get("dataset_kwargs") or getattr(args, "dataset_kwargs", None) or {}
+        settings["dataset_kwargs"] = {**dataset_kwargs, "skip_prepare_dataset": True}
+        settings["remove_unused_columns"] = False
+    if settings:
+        args = given["args"] = _with_settings(module.SFTConfig, args, settings)
+    if base is None or args is None:
+        return
+    if args.bf16 and gpu.is_available() and not is_bfloat16_supported():
+        warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
+        set_precision(args, "fp16")
+    suit_arguments(args)
+    # Older releases default to reentrant checkpointing, which cuts the gradient of keys that layers share.
+    field = checkpointing_field(args)
+    if getattr(args, field):
+        setattr(args, f"{field}_kwargs", {"use_reentrant": False, **(getattr(args, f"{field}_kwargs") or {})})
+
+
+def _loaded_by_fastmm(model: torch.nn.Module | str) -> PreTrainedModel | None:
+    """Return the transformers model inside `model`, if it came from `FastModel.from_pretrained`."""
+    if isinstance(model, str):
+        return None
+    base = ModelStructure(model).base
+    if not hasattr(base, "fastmm_source"):
+        return None
+    return base
+
+
+def _with_settings(
+    config_class: type[TrainingArguments], args: TrainingArguments | None, settings: Keywords
+) -> TrainingArguments:
+    """Return a `config_class` that has `settings`, and is otherwise like `args`, which is left as it is."""
+    if args is None:
+        return config_class(**settings)
+    if isinstance(args, config_class):
+        args = copy.copy(args)
+        vars(args).update(settings)
+        return args
+    inherited = {}
+    for field in dataclasses.fields(args):
+        if field.init and field.name in config_class.__dataclass_fields__:
+            inherited[field.name] = getattr(args, field.name)
+    inherited["accelerator_config"] = args.accelerator_config.to_dict()
+    return config_class(**inherited | settings)
+
+
+def _translate_datasets(given: Keywords) -> None:
+    """Let the datasets be plain lists, and keep the rows for fastmm's collator as they were written."""
+    dataset_kwargs = getattr(given.get("args"), "dataset_kwargs", None) or {}
+    skips_preparation = dataset_kwargs.get("skip_prepare_dataset", False)
+    has_vision_collator = isinstance(given.get("data_collator"), VisionDataCollator)
+
+    def translated(rows: object) -> object:
+        if isinstance(rows, dict):
+            return {name: translated(split) for name, split in rows.items()}
+        if isinstance(rows, (list, tuple)):
+            if skips_preparation:
+                return as_dataset(rows)
+            return Dataset.from_list(list(rows))
+        if has_vision_collator:
+            return as_dataset(rows)
+        return rows
+
+    for name in _DATASETS:
+        if name in given:
+            given[name] = translated(given[name])
+
+
+def _translate_processor(module: ModuleType, given: Keywords) -> None:
+    """Give TRL the processor or only its tokenizer, whichever it can use on these rows."""
+    collator = given.get("data_collator")
+    processor = given.get("processing_class")
+    if not hasattr(processor, "tokenizer"):
+        if isinstance(collator, VisionDataCollator):  # TRL refuses images with a bare tokenizer
+            given["processing_class"] = collator.processor
+    elif collator is None and not _takes_a_processor(module, given):
+        tokenizer = copy.copy(given["processing_class"].tokenizer)
+        template = given["processing_class"].chat_template
+        given["processing_class"] = tokenizer
+        if template is None:
+            return
+        tokenizer.chat_template = template
+        if given.get("formatting_func") is None:
+            for name in _DATASETS:
+                given[name] = _with_content_parts(given.get(name))
+
+
+def _takes_a_processor(module: ModuleType, given: Keywords) -> bool:
+    """Say whether TRL can prepare these training rows with a multimodal processor."""
+    if hasattr(module, "_tokenize") or hasattr(module.SFTTrainer, "_tokenize"):
+        return True  # that helper removes the batch dimension that a processor adds, for rows of every kind
+    first_row = next(iter(given.get("train_dataset") or ()), ())
+    return "image" in first_row or "images" in first_row
+
+
+def _with_content_parts(rows: Rows | dict[str, Rows] | None) -> Rows | dict[str, Rows] | None:
+    """Write each message's text as a list of parts. Some processors' templates, such as SmolVLM's, drop a string."""
+    if isinstance(rows, dict):
+        return {name: _with_content_parts(split) for name, split in rows.items()}
+    if not isinstance(rows, (Dataset, IterableDataset)):
+        return rows
+    first_row: Keywords = next(iter(rows), {})
+    columns = [name for name in ("messages", "prompt", "completion") if isinstance(first_row.get(name), list)]
+    if not columns:
+        return rows
+
+    def convert(row: Keywords) -> Keywords:
+        converted = {}
+        for name in columns:
+            converted[name] = [_message_with_parts(message) for message in row[name]]
+        return converted
+
+    return rows.map(convert)
+
+
+def _message_with_parts(message: Keywords) -> Keywords:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}

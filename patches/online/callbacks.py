@@ -1,0 +1,76 @@
+"""What happens at the edges of a run and of an optimizer step, through transformers' own callbacks."""
+
+from functools import wraps
+from types import MethodType
+
+from torch.optim import Optimizer
+from transformers import TrainerCallback
+
+from fastmm.engine import phases
+from fastmm.engine.finite import require_finite_weights
+from fastmm.patches.online import diagnosis
+from fastmm.patches.online.state import RunState
+
+
+class StepCallback(TrainerCallback):
+    """Refuses damaged weights, drops what the old weights made before they change, and times each phase."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._optimizer: Optimizer | None = None
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        run = self._run
+        require_finite_weights(run.policy.runner.structure.base)
+        run.weights_will_change()  # an interrupted run may have left prompts prefilled
+        optimizer = run.trl.optimizer
+        if optimizer is not self._optimizer:
+            self._optimizer = optimizer
+            step = run.policy.phases.running(phases.OPTIMIZER)(optimizer.step)
+            # The scheduler of a later run wraps it in turn, and needs a bound method.
+            unbound = wraps(step)(lambda _, *args, **kwargs: step(*args, **kwargs))
+            vars(optimizer)["step"] = MethodType(unbound, optimizer)
+
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
+        self._run.policy.phases.read()  # an evaluation is no part of a step
+        self._run.sampled_tokens = 0
+
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self._run.weights_will_change()
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        """This process's own figures, which TRL averages over the steps between two logs."""
+        run = self._run
+        metrics = run.trl.metrics
+        seconds = run.policy.phases.read()
+        for name, value in seconds.items():
+            metrics[f"seconds/{name}"].append(value)
+        if run.sampled_tokens:
+            metrics["tokens_per_second/rollout"].append(run.sampled_tokens / seconds["rollout"])
+            metrics["tokens_per_second/step"].append(run.sampled_tokens / sum(seconds.values()))
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        self._run.policy.scheduler.release()  # saving and merging need the memory
+
+
+class DiagnosisCallback(TrainerCallback):
+    """Starts a diagnosis for each run, unless `diagnose=False`, and shows it each step."""
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        if self._run.trl.args.diagnose:
+            self._run.diagnosis = diagnosis.start(self._run)
+
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        if self._run.diagnosis is not None:
+            diagnosis.observe_gradients(self._run)
+
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        if self._run.diagnosis is not None:
+            self._run.diagnosis.stepped(self._run.trl.finished_steps)
+
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        if self._run.diagnosis is not None:
+            self._run.diagnosis.conclude()

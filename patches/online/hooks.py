@@ -1,0 +1,299 @@
+"""One GRPO step, from top to bottom. The edited trainer calls these functions in the order in which they stand.
+
+    rows -> Prompt -> prefill -> generate -> Rollout -> rewards -> score -> loss -> backward through the prefix
+
+Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes a
+function, such as `calculate` or `split`, stands where TRL would have called that function. The stages are numbered as
+in docs/design.md.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from fastmm.engine import phases
+from fastmm.engine.generation.sampling_params import sampling_params
+from fastmm.models.loading.source import Location
+from fastmm.patches.grpo import dynamic_sampling
+from fastmm.patches.grpo.dynamic_sampling import MakeRollout, Rewarded
+from fastmm.patches.online import (
+    diagnosis,
+    evaluation,
+    logs,
+    microbatches,
+    prompt_lookup,
+    reference,
+    rewards,
+    scoring,
+    speech,
+)
+from fastmm.patches.online.adapter import Batch
+from fastmm.patches.online.evaluation import Prediction
+from fastmm.patches.online.prompt_lookup import Images
+from fastmm.patches.online.rows import Messages
+from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Sample, Tokenized, TokenScores, Turn, holds_samples
+from fastmm.patches.online.token_ids import CompletionIds, completion_of
+from fastmm.patches.trainer import dataloader
+from fastmm.patches.trainer.recovery import loop
+from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.utils.logging import warn_once
+from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
+
+
+# Around the steps. Whatever ends a run, its finished steps are saved. A resumed run first loads its checkpoint.
+
+train = loop.train
+save_checkpoint = loop.save_checkpoint
+
+
+def load_from_checkpoint(
+    trainer: GRPOTrainer, load: Callable[..., None], resume_from_checkpoint: str, *args: object, **kwargs: object
+) -> None:
+    with reference.loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
+        load(resume_from_checkpoint, *args, **kwargs)
+    reference.restore(trainer.fastmm, Path(resume_from_checkpoint))
+    trainer.fastmm.row_loader.go_on_from(stored_inputs(Location(str(resume_from_checkpoint), {})))
+
+
+def save_optimizer_and_scheduler(trainer: GRPOTrainer, save: Callable[[str], None], output_dir: str) -> None:
+    """transformers calls this for each checkpoint that a run can be resumed from."""
+    save(output_dir)
+    if trainer.args.should_save:
+        reference.save(trainer.fastmm, Path(output_dir))
+
+
+# Ahead of each step, the data loader fetches each row once, and decodes its media in the background.
+
+
+def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]], *args: Any, **kwargs: Any) -> Any:
+    run: RunState = trainer.fastmm
+    repeats = run.trl.microbatches_per_rollout if kwargs.get("is_training") else None
+    prefetch = partial(dataloader.PrefetchingDataset, run.row_loader.prefetch, run.media_threads, repeats)
+    return dataloader.prefetching(trainer, prefetch, build, *args, **kwargs)
+
+
+# Everything below runs within one of these two.
+
+
+def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    run: RunState = trainer.fastmm
+    backward = run.policy.phases.running(phases.BACKWARD)  # every other phase names itself
+    with backward, skipping_idle_train_calls(run.trl.model, run.modules):
+        return step(*args, **kwargs)
+
+
+def prediction_step(trainer: GRPOTrainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
+    return evaluation.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
+
+
+# Stages 1 to 5 make a rollout. With dynamic sampling, they run again for the groups that would teach nothing.
+
+
+def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
+    rollout = Rewarded.make(run, make, rows)
+    if not isinstance(rollout, Rewarded):
+        return rollout
+    if run.trl.args.dynamic_sample and run.trl.is_training:
+        rollout = dynamic_sampling.resample(run, make, rows, rollout)
+        if "num_items_in_batch" in rollout.batch:
+            count_loss_tokens(run, rollout.batch)
+    logs.note_groups(run, rollout)
+    return rollout.batch
+
+
+# 1. Each row becomes a `Prompt`. It is processed alone and once, and all the rows of its group share it.
+
+
+def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
+    """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
+    run.refresh_encoder_caches()
+    run.first_turn = []
+    with run.policy.phases.running(phases.MEDIA):
+        run.rows = run.row_loader.load(rows)
+        return run.row_loader.for_trl(run.rows)
+
+
+def tokenize(run: RunState, prompts: Sequence[Messages]) -> Tokenized:
+    tools = run.trl.tools_of_rows(len(prompts))
+    found = prompt_lookup.from_messages(run.row_loader, run.rows, prompts, tools)
+    ids = [prompt_lookup.ids_of_later_turn(prompt, dict.fromkeys(run.first_turn)) for prompt in found]
+    return Tokenized(ids, prompt_lookup.images_of(run.row_loader, found))
+
+
+# 2 and 3. The engine prefills each prompt once, and decodes its group. After a tool call, TRL comes back here, and the
+# engine reads only the reply.
+
+
+def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> Turn:
+    trl = run.trl
+    has_tools = bool(trl.tools)
+    budget = trl.max_completion_length if has_tools else None
+    with run.policy.phases.running(phases.MEDIA):
+        turns = prompt_lookup.for_sampling(run.row_loader.builder, prompt_ids, images, budget)
+    train_next = not run.first_turn and microbatches.can_reuse_prefill(run)
+    run.first_turn = run.first_turn or [turn.prompt for turn in turns]
+    sampling = sampling_params(trl.model, trl.generation_settings, trl.eos_token_ids)
+    with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast():
+        completions = run.policy.generate(turns, sampling, trl.tokenizer, train_next, has_tools)
+
+    run.sampled_tokens += sum(len(completion.tokens) for completion in completions)
+    frames = [completion.frames for completion in completions if completion.frames]
+    return Turn(prompt_ids, list(map(CompletionIds, completions)), frames or None)
+
+
+def tokenize_and_generate(run: RunState, prompts: Sequence[Messages]) -> Turn:
+    """For releases that do both in one method."""
+    if run.trl.has_rollout_func:
+        raise ValueError(
+            "This release of TRL calls a rollout_func only with use_vllm=True, and would otherwise ignore it. "
+            "Set use_vllm=True, or pip install --upgrade trl."
+        )
+    tokenized = tokenize(run, prompts)
+    return generate(run, tokenized.prompt_ids, tokenized.images)
+
+
+def find_truncated(run: RunState, completion_ids: Sequence[list[int]]) -> Tensor:
+    """Which rows a limit has cut short. TRL would go by the last token, and knows few of the ways to stop."""
+    truncated = [run.trl.is_truncated(completion_of(ids, None)) for ids in completion_ids]
+    return torch.tensor(truncated, dtype=torch.bool, device=run.trl.accelerator.device)
+
+
+# 4. The finished rows make a `Rollout`. Its samples travel in TRL's batch, where TRL would have put pixels.
+
+
+def collect_rollout(
+    run: RunState,
+    prompts: Sequence[Messages],
+    prompt_ids: Sequence[list[int]],
+    completion_ids: Sequence[list[int]],
+    logprobs: Sequence[list[float]] | None,
+    images: Images,
+) -> tuple[Batch, Images]:
+    """Returns what TRL passes to `score`, and the images to log. `logprobs` are vLLM's or a `rollout_func`'s."""
+    run.policy.end_conversations()
+    rows = prompt_lookup.for_scoring(run.row_loader.builder, prompts, prompt_ids, completion_ids, images)
+    with run.trl.accelerator.autocast():
+        is_shared = any(row.images for row in rows) and all(engine.can_continue(rows) for engine in run.scorers)
+    is_repeatable = run.trl.is_training and not run.trl.tools and not run.has_dropout
+    version = run.weights_version if is_repeatable else None
+    samples = []
+    with run.policy.phases.running(phases.MEDIA):
+        for index, row in enumerate(rows):
+            completion = completion_of(completion_ids[index], logprobs[index] if logprobs else None)
+            samples.append(Sample.of(row, completion, version, is_shared))
+
+    run.rollout = Rollout(samples)
+    run.policy.beginnings.find(run.rollout.prompts)  # another sampler has not
+    return {SAMPLES: samples}, prompt_lookup.images_to_log(sample.segments for sample in samples)
+
+
+# With a KL term, TRL scores the rollout under the reference policy. That pass goes through `score` too.
+
+
+def use_reference(
+    run: RunState, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
+) -> AbstractContextManager[None]:
+    """The reference is the adapter that training started from. `switch` is TRL's way to turn an adapter off."""
+    if not run.starting_weights:  # `beta` was 0 when the trainer was built
+        return switch(*args, **kwargs)
+    return reference.holding(run.starting_weights)
+
+
+# 5. TRL runs the reward functions, and makes advantages of their results.
+
+
+def compute_rewards(
+    run: RunState,
+    calculate: Callable[..., Tensor],
+    rows: list[Batch],
+    prompts: list[Messages],
+    completions: list[Any],
+    completion_ids: list[list[int]],
+) -> Tensor:
+    """Returns `(rows of all processes, reward functions)`."""
+    assert run.rollout is not None
+    with run.policy.phases.running(phases.REWARD):
+        sound = speech.listen(run.policy.runner.structure, run.rollout.completions, completions)
+        given = completions if sound else rewards.read_completions(run, run.rollout, completions)
+        with override_attr(run, "reward_inputs", sound):
+            run.rewards = calculate(rows, prompts, given, list(map(list, completion_ids)))
+    logs.add_to_trls_table(run)
+    diagnosis.observe_rewards(run, run.rollout, completions, run.rewards)
+    return run.rewards
+
+
+def count_loss_tokens(run: RunState, batch: Batch) -> None:
+    """Set the denominator of the loss, in which older releases also count the tokens of masked rows."""
+    count = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum()
+    batch["num_items_in_batch"] = run.trl.accelerator.gather(count).sum().clamp(min=1)
+
+
+# 6. TRL shuffles the rows and splits them into micro-batches. Within an optimizer step, each group is put together.
+
+
+def split_into_microbatches(
+    run: RunState, split: Callable[[Batch, int], list[Batch]], batch: Batch, count: int
+) -> list[Batch]:
+    return split(microbatches.with_groups_together(run, batch), count)
+
+
+def begin_microbatch(run: RunState) -> None:
+    run.microbatch = microbatches.current(run.trl, run.policy.beginnings)
+
+
+# 7. The engine scores a micro-batch's completions on top of their prompts' keys and values.
+# 8. TRL computes its loss. Each backward pass stops at those keys and values.
+# 9. A group's last backward pass goes on through the prompt, once.
+
+
+def can_score(pixel_values: object) -> bool:
+    if holds_samples(pixel_values):
+        return True
+    warn_once(
+        "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
+        "should pass pixel_values=inputs['pixel_values'] to _get_per_token_logps_and_entropies."
+    )
+    return False
+
+
+def score(
+    run: RunState,
+    model: nn.Module,
+    input_ids: Tensor,
+    attention_mask: Tensor,
+    logits_to_keep: int,
+    pixel_values: list[Sample],
+    batch_size: int | None,
+    compute_entropy: bool,
+    compute_aux_loss: bool = False,
+    sampling_mask: Tensor | None = None,
+) -> TokenScores:
+    """Score the last `logits_to_keep` tokens of each row. The parameters have the names of TRL's own."""
+    engine = run.engine(model)
+    engine.beginnings.find(sample.prompt for sample in pixel_values)
+    lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
+    batch = scoring.scoring_batch(engine, pixel_values, input_ids[:, -logits_to_keep:], lengths, sampling_mask)
+    chunk_size = scoring.chunk_size(batch_size or len(pixel_values), input_ids.shape[1], compute_aux_loss)
+
+    def compute() -> TokenScores:
+        return scoring.score_in_chunks(run, engine, pixel_values, batch, chunk_size, compute_aux_loss)
+
+    is_reference_pass = run.trl.is_training and run.trl.beta and not torch.is_grad_enabled()
+    phase = phases.REFERENCE if is_reference_pass else phases.POLICY
+    with run.policy.phases.running(phase), run.trl.accelerator.autocast():
+        scores = scoring.as_forward_of(model, compute, input_ids)
+    return TokenScores(scores.logps, scores.entropies if compute_entropy else None, scores.aux_loss)
+
+
+# The optimizer steps. Just before it does, `callbacks.StepCallback` drops everything that the old weights made.

@@ -1,0 +1,104 @@
+"""Which rows share a micro-batch, and which prompts stay prefilled between micro-batches."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from fastmm.engine.engine import Engine
+from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.patches.online.adapter import Batch, TrlAdapter
+from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, Sample, holds_samples
+from fastmm.prompts.prompt import Prompt
+from fastmm.utils.logging import warn_once
+
+
+def can_reuse_prefill(run: RunState) -> bool:
+    """Whether sampling may keep one prompt's graph for the policy pass.
+
+    That graph is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
+    """
+    trl = run.trl
+    if not trl.is_training or not trl.checkpoints_gradients or trl.accelerator.num_processes > 1:
+        return False
+    return not (run.has_dropout or trl.order_dependent_setting)
+
+
+def with_groups_together(run: RunState, batch: Batch) -> Batch:
+    """Reorder the rows that TRL has shuffled, unless that would change the loss."""
+    samples = batch.get(SAMPLES)
+    if not holds_samples(samples):
+        return batch
+    setting = run.trl.order_dependent_setting
+    if setting is not None:
+        warn_once(
+            f"With {setting}, the loss depends on which rows share a micro-batch. The rows stay in TRL's order, so "
+            "the update is TRL's, and a prompt may be read more than once."
+        )
+        return batch
+    order = _grouped_order(run.trl, samples, run.policy)
+    return {name: _reordered(entry, order) for name, entry in batch.items()}
+
+
+def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], engine: Engine) -> list[int]:
+    """A permutation that brings each prompt's rows together, and leaves every row in its optimizer steps."""
+    microbatches = trl.args.steps_per_generation
+    rows_each = len(samples) // microbatches
+    first_micro_step = trl.micro_step - trl.micro_step % trl.microbatches_per_rollout
+
+    # A prompt that sampling has prefilled with its graph goes first.
+    prompts = engine.beginnings.in_order([*engine.prefilled, *(sample.prompt for sample in samples)])
+    prompt_ranks = {prompt: rank for rank, prompt in enumerate(prompts)}
+
+    def place(row: int) -> tuple[list[int], int]:
+        optimizer_steps = []
+        for iteration in range(trl.num_iterations):
+            micro_step = first_micro_step + iteration * microbatches + row // rows_each
+            optimizer_steps.append(micro_step // trl.args.gradient_accumulation_steps)
+        return optimizer_steps, prompt_ranks[samples[row].prompt]
+
+    return sorted(range(len(samples)), key=place)
+
+
+def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor | list[object] | None:
+    if isinstance(entry, list):
+        return [entry[row] for row in order]
+    if entry is None or entry.ndim == 0:  # the same for all rows
+        return entry
+    return entry[order]
+
+
+def current(trl: TrlAdapter, beginnings: Beginnings) -> Microbatch | None:
+    """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
+    batches = trl.microbatches
+    batch = batches[trl.micro_step % len(batches)]
+    if not holds_samples(batch.get(SAMPLES)):
+        return None
+    beginnings.find(sample.prompt for each in batches for sample in each[SAMPLES])  # a resumed rollout's are new
+
+    upcoming: list[Batch] = []
+    if not trl.accelerator.sync_gradients:
+        generate_every = len(batches) * trl.num_iterations
+        step = trl.micro_step + 1
+        while step % generate_every and step % trl.args.gradient_accumulation_steps:
+            upcoming.append(batches[step % len(batches)])
+            step += 1
+    return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)
+
+
+def prompts_to_keep(microbatch: Microbatch, engine: Engine) -> list[Prompt]:
+    """The prompts and beginnings that are prefilled by this micro-batch, and needed again before the weights change.
+
+    With groups together that is one prompt at most, with its beginnings. It is never more than a micro-batch has rows,
+    which is how many prompts TRL itself would hold.
+    """
+    lineage = engine.beginnings.lineage
+    available = {*engine.kept, *(node for sample in microbatch.samples for node in lineage(sample.prompt))}
+    needed = [node for prompt in microbatch.upcoming_prompts for node in lineage(prompt) if node in available]
+    return list(dict.fromkeys(needed))[: len(microbatch.samples)]
+
+
+def keep_media_whole(reshape_media: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    """TRL cuts flat media tensors into rows and joins them again. Samples need neither."""
+    if holds_samples(batch.get(SAMPLES)):
+        return batch
+    return reshape_media(batch)

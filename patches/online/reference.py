@@ -1,0 +1,115 @@
+"""The reference policy of the KL term: the policy as it was when the trainer was built.
+
+For an adapter, that is a copy of the trainable weights, which stand in for the trained ones during the reference pass.
+For full fine-tuning it is a copy of the model, which TRL holds as its `ref_model`. A checkpoint stores either.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from peft.utils import CONFIG_NAME
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from fastmm.patches.online.adapter import TrlAdapter
+from fastmm.patches.online.state import RunState
+from fastmm.utils.logging import warn_once
+
+FILE = "kl_reference.safetensors"
+_TRLS_ADAPTER = "ref"  # where checkpoints of format version 1 have the reference, if they have it
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    """TRL's `ref_model`. TRL would load it from the disk, and so miss whatever has been done to the model since."""
+    reference = copy.deepcopy(model)
+    for module in reference.modules():
+        if inspect.isroutine(vars(module).get("forward")):  # a trainer's wrapper, which would still run the policy
+            del module.forward
+    return reference.requires_grad_(False).eval()
+
+
+def starting_weights(trl: TrlAdapter) -> dict[Tensor, Tensor]:
+    """A copy of each trainable weight, if there is a KL term and no `ref_model`."""
+    if not trl.beta or trl.reference_model is not None:
+        return {}
+    if trl.args.sync_ref_model:
+        warn_once("sync_ref_model=True has no effect on an adapter: its KL reference stays where training began.")
+    return {weight: weight.detach().clone() for weight in trl.model.parameters() if weight.requires_grad}
+
+
+@contextmanager
+def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Give each weight its value in `values` for the length of the block."""
+    trained = {weight: weight.data for weight in values}
+    try:
+        for weight, value in values.items():
+            weight.data = value.to(weight)
+        yield
+    finally:
+        for weight, value in trained.items():
+            weight.data = value
+
+
+def save(run: RunState, checkpoint: Path) -> None:
+    weights = _by_name(run)
+    if weights:
+        save_file({name: weight.contiguous() for name, weight in weights.items()}, checkpoint / FILE)
+
+
+@torch.no_grad()
+def restore(run: RunState, checkpoint: Path) -> None:
+    """Go on with the reference that the run had. The model may have been loaded from the checkpoint itself."""
+    weights = _by_name(run)
+    if not weights:
+        return
+    if (checkpoint / FILE).exists():
+        stored = load_file(checkpoint / FILE)
+        for name in weights.keys() & stored.keys():
+            weights[name].copy_(stored[name])
+    elif run.starting_weights and (checkpoint / _TRLS_ADAPTER / CONFIG_NAME).exists():
+        with holding(run.starting_weights):
+            set_peft_model_state_dict(run.trl.model, load_peft_weights(str(checkpoint / _TRLS_ADAPTER), "cpu"))
+    elif all(torch.equal(weight, run.trl.model.get_parameter(name)) for name, weight in weights.items()):
+        warn_once(
+            f"{checkpoint} holds no KL reference, and the model was given with its weights, so KL is measured from "
+            "there. To keep the run's own reference, load the model as the run did, and resume with that."
+        )
+
+
+@contextmanager
+def loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[None]:
+    """Put right what transformers does, within the block, with a checkpoint that has adapters in subfolders.
+
+    Many releases load those alone, and so leave the adapter at the top untrained. All load TRL's copy as an adapter.
+    """
+    if not isinstance(model, PeftModel) or not any(checkpoint.glob(f"*/{CONFIG_NAME}")):
+        yield
+        return
+    active = model.active_adapter
+    is_users_own = _TRLS_ADAPTER in model.peft_config
+    trainable = {weight: weight.requires_grad for weight in model.parameters()}
+    yield
+    if _TRLS_ADAPTER in model.peft_config and not is_users_own:
+        model.delete_adapter(_TRLS_ADAPTER)
+    if (checkpoint / CONFIG_NAME).exists():
+        model.load_adapter(checkpoint, "default", is_trainable=active == "default")
+    model.set_adapter(active)
+    for weight, requires_grad in trainable.items():
+        weight.requires_grad_(requires_grad)
+
+
+def _by_name(run: RunState) -> dict[str, Tensor]:
+    """The reference's value of each weight that trains, under the policy's name for it."""
+    separate = run.trl.reference_model
+    weights = {}
+    for name, weight in run.trl.model.named_parameters():
+        if weight in run.starting_weights:
+            weights[name] = run.starting_weights[weight]
+        elif separate is not None and weight.requires_grad:
+            weights[name] = separate.get_parameter(name).detach()
+    return weights

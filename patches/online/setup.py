@@ -1,0 +1,169 @@
+"""What the edited `GRPOTrainer.__init__` calls, in order: before TRL's own work, within it, and after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from fastmm.data.rows import as_dataset
+from fastmm.models.adapter.origin import default_processor, follow_trainer
+from fastmm.models.generating import generate_in_eval_mode
+from fastmm.models.layers.delta_net import avoid_quadratic_delta_rule
+from fastmm.models.layers.float16 import prevent_overflow
+from fastmm.models.layers.fused import install_kernels
+from fastmm.models.layers.gradient_checkpointing import checkpointing_setting
+from fastmm.models.loading.hardware import avoid_quadratic_attention, suit_arguments
+from fastmm.models.loading.quantization import keep_weights_trainable
+from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.lora.mixed_precision import upcast_trainable_weights
+from fastmm.models.structure import ModelStructure
+from fastmm.patches.grpo import dynamic_sampling
+from fastmm.patches.online import logs, reference, rewards
+from fastmm.patches.online.adapter import TrlAdapter
+from fastmm.patches.online.callbacks import DiagnosisCallback, StepCallback
+from fastmm.patches.online.resuming import ResumeCallback
+from fastmm.patches.online.rows import RowLoader
+from fastmm.patches.online.speech import SpeechRowLoader
+from fastmm.patches.online.state import RunState
+from fastmm.patches.online.summary import summary
+from fastmm.patches.trainer.gradient_guard import GradientCallback
+from fastmm.utils.hf_compat import checkpointing_field, switch_checkpointing
+from fastmm.utils.logging import logger, warn_once
+
+if TYPE_CHECKING:
+    from trl import GRPOConfig, GRPOTrainer
+
+__all__ = ["as_dataset", "default_processor"]  # the edited code calls these here as well
+
+# Settings that would send TRL around the engine, and what fastmm does in their place.
+_REPLACED_FEATURES = {
+    "use_liger_kernel": "chunked log-probs run",
+    "use_liger_loss": "chunked log-probs run",
+    "use_transformers_paged": "sampling loop runs",
+    "use_transformers_continuous_batching": "sampling loop runs",
+}
+
+
+def switch_off_replaced_features(args: GRPOConfig | None) -> None:
+    for name, instead in _REPLACED_FEATURES.items():
+        if getattr(args, name, False):
+            warn_once(f"{name}=True is not needed: fastmm's own {instead} instead.")
+            setattr(args, name, False)
+
+
+def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) -> PreTrainedModel:
+    """Load a model that was given by name: of an Omni checkpoint the thinker alone, and a speech model at all."""
+    access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
+    checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
+    if checkpoint.is_speech:
+        return _Architecture(checkpoint).from_pretrained(name, **{"dtype": torch.float32, **options})
+    if checkpoint.is_omni:
+        return load(name, architecture=_Architecture(checkpoint), **options)
+    return load(name, **options)
+
+
+@dataclass(frozen=True)
+class _Architecture:
+    """Stands in for a model class."""
+
+    checkpoint: Checkpoint
+
+    def from_pretrained(self, name: str, **options: object) -> PreTrainedModel:
+        for key in ("trust_remote_code", *self.checkpoint.weights.access):  # the checkpoint has these already
+            options.pop(key, None)
+        return self.checkpoint.load_model(**options)
+
+
+def suit_to_each_other(args: GRPOConfig, model: PreTrainedModel) -> None:
+    suit_arguments(args)
+    prevent_overflow(model, args.fp16)  # before the reference is copied
+    upcast_trainable_weights(model, args)
+
+
+def silence_token_estimate(model: nn.Module) -> None:
+    """Mark a warning as given, where transformers keeps such a record."""
+    getattr(model, "warnings_issued", {})["estimate_tokens"] = True
+
+
+def placeholder_tokens(model: nn.Module) -> list[int]:
+    return ModelStructure(model).never_sampled
+
+
+def attach(trainer: GRPOTrainer) -> None:
+    """Prepare the finished trainer's model for the engine, and put a `RunState` beside it."""
+    trl = TrlAdapter(trainer)
+    _refuse_unsupported(trl)
+    dynamic_sampling.refuse_unsupported(trl)
+    logger.info(summary(trl))
+
+    trl.leave_prompts_uncut()
+    trl.scale_loss_once()
+    _reconcile_checkpointing(trl)
+    follow_trainer(trainer, trl.processor)
+    keep_weights_trainable(trl.model)
+    install_kernels(trl.model)
+    prevent_overflow(trl.model)  # TRL may have added an adapter
+    generate_in_eval_mode(trl.model)
+    avoid_quadratic_attention()
+    avoid_quadratic_delta_rule(trl.model)
+
+    has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in trl.model.modules())
+    if has_dropout:
+        warn_once(
+            "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
+            "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
+        )
+    row_loader = SpeechRowLoader(trl) if ModelStructure(trl.model).frames else RowLoader(trl)
+    run = RunState(trl, row_loader, has_dropout, reference.starting_weights(trl))
+    trainer.fastmm = run
+    rewards.attach(run)
+    trainer.add_callback(ResumeCallback(trl))
+    trainer.add_callback(GradientCallback(trl))
+    trainer.add_callback(StepCallback(run))
+    trainer.add_callback(DiagnosisCallback(run))
+    trainer.add_callback(logs.RunLogCallback(run))
+    logs.shorten_lines(trainer.callback_handler.callbacks)
+
+
+def _refuse_unsupported(trl: TrlAdapter) -> None:
+    if trl.sharding is not None:
+        raise NotImplementedError(
+            f"fastmm does not support {trl.sharding}: it needs whole weights in each process. "
+            "Launch with plain DDP (accelerate launch --multi_gpu, or torchrun), or do not import fastmm."
+        )
+    has_processor = trl.processor is not trl.tokenizer
+    if trl.args.use_vision and not has_processor:
+        raise ValueError(
+            f"use_vision=True needs a multimodal processor, but processing_class is a "
+            f"{type(trl.processor).__name__}. Pass the processor from FastVisionModel.from_pretrained."
+        )
+    is_multimodal = has_processor or bool(ModelStructure(trl.model).media_modules)
+    if trl.tools and is_multimodal and not trl.parses_tool_calls_of_multimodal_models:
+        raise NotImplementedError(
+            "This release of TRL runs tools only for text models, and would never call them for this one. "
+            "To use tools or environments with a multimodal model, pip install --upgrade trl."
+        )
+
+
+def _reconcile_checkpointing(trl: TrlAdapter) -> None:
+    """It is on by default in the loader, so whichever of that and `GRPOConfig` departs from its default decides."""
+    args = trl.args
+    field = checkpointing_field(args)
+    loader_setting = checkpointing_setting(trl.model)
+    if loader_setting is False and trl.checkpoints_gradients:
+        warn_once("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
+        vars(args).update({field: False, "gradient_checkpointing": False})
+    elif loader_setting and not trl.checkpoints_gradients:
+        if type(args).gradient_checkpointing is False:  # off is this release's default, and so was no choice
+            setattr(args, field, True)
+        else:
+            switch_checkpointing(ModelStructure(trl.model).base, False)
+
+    options = getattr(args, f"{field}_kwargs") or {}
+    if trl.checkpoints_gradients and options.get("use_reentrant"):
+        warn_once("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")

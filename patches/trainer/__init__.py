@@ -1,0 +1,1 @@
+"""What fastmm adds to any `transformers.Trainer`: arguments, callbacks, the data loader and recovery."""

@@ -1,0 +1,183 @@
+"""Lets `TrainingArguments` and TRL's configs take older spellings, and settings that cannot run as they are given.
+
+Each class is changed in place, so its pickles open without fastmm.
+"""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastmm.utils.logging import warn_once
+
+if TYPE_CHECKING:  # this module is imported while theirs is
+    from transformers import TrainingArguments
+
+Keywords = dict[str, Any]
+Translation = Callable[["TrainingArguments", Keywords], None]  # edits the keywords of a config that is not built yet
+
+
+def patch_training_arguments(module: ModuleType) -> None:
+    """Patch transformers' `TrainingArguments`."""
+    translating(module.TrainingArguments)
+
+
+def patch_sft_config(module: ModuleType) -> None:
+    """Patch TRL's `SFTConfig`, which also gains `max_seq_length` and the settings of Unsloth's trainer."""
+    translating(module.SFTConfig, _max_seq_length, _optimizer_settings)
+    module.SFTConfig.__setattr__ = _set_sft_setting
+
+
+def translating(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
+    """Have the common translations, and then these, edit the keywords of each new `config_class`.
+
+    Each class needs its own call, because a dataclass does not use its base's `__init__`.
+    """
+    original = config_class.__init__
+    if getattr(original, "fastmm_translates", False):
+        return
+
+    @wraps(original)
+    def __init__(self: "TrainingArguments", *args: object, **kwargs: object) -> None:
+        for translate in (_warmup_ratio, _no_step_limit, _unsloth_chunks, _precision_on_a_cpu, *translations):
+            translate(self, kwargs)
+        original(self, *args, **kwargs)
+
+    vars(__init__)["fastmm_translates"] = True
+    config_class.__init__ = __init__
+
+
+def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
+    """Raise a `GRPOConfig`'s generation batch to the next size that holds whole groups. No micro-batch grows."""
+
+    def setting(name: str) -> int:
+        return given.get(name, getattr(type(config), name)) or 0
+
+    group_size = setting("num_generations")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    micro_batch = setting("per_device_train_batch_size")
+    rows_per_step = processes * micro_batch
+    explicit_size = setting("generation_batch_size")
+    explicit_steps = setting("steps_per_generation")
+    size = explicit_size or rows_per_step * (explicit_steps or setting("gradient_accumulation_steps"))
+    if group_size < 2 or size % group_size == 0:
+        return
+
+    if explicit_size:
+        raised = _round_up(size, math.lcm(group_size, rows_per_step))
+        changes = {"generation_batch_size": raised}
+    elif explicit_steps:
+        raised = _round_up(size, math.lcm(group_size, rows_per_step))
+        changes = {"steps_per_generation": raised // rows_per_step}
+    else:
+        raised = _round_up(size, math.lcm(group_size, processes))
+        rows_per_process = raised // processes
+        while rows_per_process % micro_batch:
+            micro_batch -= 1
+        changes = {
+            "per_device_train_batch_size": micro_batch,
+            "gradient_accumulation_steps": rows_per_process // micro_batch,
+        }
+    given.update(changes)
+    described = ", ".join(f"{name}={value}" for name, value in changes.items())
+    warn_once(
+        f"A generation batch of {size} cannot hold whole groups of num_generations={group_size}, so it is raised to "
+        f"{raised}: {described}."
+    )
+
+
+def whole_groups_in_evaluation(config: "TrainingArguments", given: Keywords) -> None:
+    """Raise a `GRPOConfig`'s evaluation batch to the next size that holds whole groups."""
+    name = "per_device_eval_batch_size"
+    group_size = given.get("num_generations_eval") or given.get("num_generations", config.num_generations) or 1
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    size = given.get(name, config.per_device_eval_batch_size)
+    raised = _round_up(size, group_size // math.gcd(group_size, processes))
+    if raised != size and name in given:
+        warn_once(f"An evaluation samples whole groups of {group_size}, so {name}={size} is raised to {raised}.")
+    given[name] = raised
+
+
+def best_by_reward(config: "TrainingArguments", given: Keywords) -> None:
+    """Have a `GRPOConfig` judge evaluations by their reward. transformers takes the loss, which in GRPO is near 0."""
+    has_adaptive_rate = given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
+    needs_metric = given.get("load_best_model_at_end") or given.get("save_strategy") == "best" or has_adaptive_rate
+    if not needs_metric or given.get("metric_for_best_model") or given.get("greater_is_better") is False:
+        return
+    given["metric_for_best_model"] = "reward"
+    if has_adaptive_rate:
+        options = given.get("lr_scheduler_kwargs") or {}
+        given["lr_scheduler_kwargs"] = {"mode": "max", **(json.loads(options) if isinstance(options, str) else options)}
+
+
+def _round_up(number: int, unit: int) -> int:
+    return unit * math.ceil(number / unit)
+
+
+def _warmup_ratio(config: "TrainingArguments", given: Keywords) -> None:
+    """Where `warmup_ratio` is gone, a `warmup_steps` below 1 means the same. A number of steps wins over a ratio."""
+    if "warmup_ratio" in config.__dataclass_fields__:
+        return
+    ratio = given.pop("warmup_ratio", None) or 0.0
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"warmup_ratio={ratio} must be from 0 to 1. For a number of steps, use warmup_steps.")
+    if ratio and not given.get("warmup_steps"):
+        given["warmup_steps"] = min(ratio, math.nextafter(1, 0))
+
+
+def _no_step_limit(config: "TrainingArguments", given: Keywords) -> None:
+    """Notebooks tell their readers to write `max_steps=None` for a whole run."""
+    if given.get("max_steps", -1) is None:
+        del given["max_steps"]
+
+
+def _unsloth_chunks(config: "TrainingArguments", given: Keywords) -> None:
+    for name in ("unsloth_num_chunks", "unsloth_logit_chunk_multiplier", "unsloth_grpo_mini_batch"):
+        if given.pop(name, None) is not None:
+            warn_once(f"{name} has no effect. To use less memory, lower per_device_train_batch_size.")
+
+
+def _optimizer_settings(config: "TrainingArguments", given: Keywords) -> None:
+    """Keep the settings that `learning_rates.py` reads."""
+    if given.pop("q_galore_config", None) is not None:
+        raise ValueError("q_galore_config is not offered. Use optim='galore_adamw_8bit', with optim_target_modules.")
+    for name in ("embedding_learning_rate", "loraplus_lr_ratio"):
+        value = given.pop(name, None)
+        if value is None:
+            continue
+        if not value >= 0:
+            raise ValueError(f"{name}={value} must be 0 or more. Leave it out to use learning_rate for every weight.")
+        setattr(config, name, value)
+
+
+def _precision_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
+    """Let a CPU take `fp16=not is_bfloat16_supported(), bf16=is_bfloat16_supported()`, which transformers refuses."""
+    if torch.accelerator.is_available() or given.get("use_cpu"):
+        return
+    if given.get("fp16"):
+        warn_once("fp16=True needs a GPU, so this CPU trains without mixed precision.")
+        given["fp16"] = False
+    if given.setdefault("bf16", False):
+        given["use_cpu"] = True
+
+
+def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:
+    """Take `max_seq_length` as `max_length`, and note if neither is given, so that the loader's can apply."""
+    length = given.pop("max_seq_length", None)
+    if length is not None and given.setdefault("max_length", length) != length:
+        raise ValueError(f"max_seq_length={length} and max_length={given['max_length']} are one setting. Give one.")
+    if "max_length" not in given:
+        config.max_length_is_default = True
+
+
+def _set_sft_setting(config: "TrainingArguments", name: str, value: object) -> None:
+    """`SFTConfig.__setattr__`. A length that is set after construction, in either spelling, counts as given."""
+    if name in ("max_length", "max_seq_length") and "max_length" in vars(config):
+        vars(config).pop("max_length_is_default", None)
+        vars(config)["max_length"] = value
+    object.__setattr__(config, name, value)

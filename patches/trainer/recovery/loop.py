@@ -1,0 +1,81 @@
+"""The wrappers of `Trainer.train` and `_save_checkpoint`. Whatever ends a run, its finished steps are saved first."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import nn
+from transformers import Trainer
+from transformers.trainer_utils import TrainOutput
+
+from fastmm.models.layers.experts import follow_stored_adapter
+from fastmm.patches.trainer.recovery import output_dir, writing
+from fastmm.patches.trainer.recovery.guard import Guard
+from fastmm.patches.trainer.recovery.signals import StopSignals
+from fastmm.utils.logging import begin_run, logger
+
+
+def train(
+    trainer: Trainer,
+    run: Callable[..., TrainOutput],
+    resume_from_checkpoint: str | Path | bool | None = None,
+    *args: object,
+    **kwargs: object,
+) -> TrainOutput:
+    try:
+        if _is_sharded(trainer):
+            return run(resume_from_checkpoint, *args, **kwargs)
+        return _guarded(trainer, lambda checkpoint: run(checkpoint, *args, **kwargs), resume_from_checkpoint)
+    finally:
+        begin_run()
+
+
+def _guarded(
+    trainer: Trainer, run: Callable[[str | None], TrainOutput], resume_from_checkpoint: str | Path | bool | None
+) -> TrainOutput:
+    folder = Path(trainer.args.output_dir)
+    output_dir.require_writable(folder)
+    checkpoint = _checkpoint_to_resume(folder, resume_from_checkpoint)
+    if trainer.args.should_save:
+        output_dir.remove_drafts(folder)
+    if checkpoint is not None:
+        logger.info(f"Resuming from {checkpoint}.")
+        follow_stored_adapter(trainer.model, checkpoint)
+    for process_state in writing.process_states(trainer):
+        process_state.resume_from(checkpoint)
+
+    with StopSignals() as signals, Guard(trainer, signals, checkpoint).attached() as guard:
+        try:
+            return run(None if checkpoint is None else str(checkpoint))
+        except BaseException:
+            signals.hold()
+            trainer.is_in_train = False
+            guard.save_finished_steps()
+            raise
+
+
+def save_checkpoint(
+    trainer: Trainer, save: Callable[..., None], model: nn.Module, trial: object, *args: object, **kwargs: object
+) -> None:
+    if _is_sharded(trainer):
+        return save(model, trial, *args, **kwargs)
+    checkpoint = output_dir.checkpoint_of(Path(trainer._get_output_dir(trial)), trainer.state.global_step)
+    guard: Guard = getattr(trainer, "fastmm_guard", None) or Guard(trainer, StopSignals())
+    return guard.save(checkpoint, lambda: save(model, trial, *args, **kwargs))
+
+
+def _is_sharded(trainer: Trainer) -> bool:
+    """No process then has all the weights, and transformers is left to itself."""
+    by_transformers = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or by_transformers
+
+
+def _checkpoint_to_resume(folder: Path, given: str | Path | bool | None) -> Path | None:
+    if not given:
+        return None
+    if given is True:
+        return output_dir.latest_whole(folder)
+    checkpoint = Path(given)
+    fault = output_dir.fault_of(checkpoint)
+    if fault is not None and checkpoint.is_dir():
+        logger.warning(f"{checkpoint} is not whole: {fault}. resume_from_checkpoint=True takes the last one that is.")
+    return checkpoint

@@ -1,0 +1,90 @@
+"""Writing a checkpoint whole or not at all."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from transformers import Trainer
+
+from fastmm.engine.finite import NotFinite, not_finite
+from fastmm.export.folders import replacing
+from fastmm.patches.trainer.recovery.output_dir import STATE, draft_of, marker_of, rotate
+from fastmm.utils.scoped import override_attr
+
+
+@runtime_checkable
+class ProcessState(Protocol):
+    """A callback with state of which each process has its own, and that a resumed run needs."""
+
+    def write_to(self, checkpoint: Path) -> None: ...
+
+    def resume_from(self, checkpoint: Path | None) -> None:
+        """Called before every run, with None if it starts anew."""
+
+
+def process_states(trainer: Trainer) -> list[ProcessState]:
+    return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ProcessState)]
+
+
+def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writer: str) -> None:
+    """Send the trainer's own saving to a draft, which then takes the place of `checkpoint`, marked as incomplete.
+
+    `save` is given the folder that the trainer will fill. Processes that write together name the same `writer`.
+    """
+    _require_finite_weights(trainer, checkpoint)
+    draft = draft_of(checkpoint, writer)
+    written = draft / checkpoint.name
+    state = trainer.state
+    best = state.best_model_checkpoint
+    try:
+        written.mkdir(parents=True, exist_ok=True)
+        with (
+            override_attr(trainer, "_get_output_dir", lambda trial: str(draft)),
+            override_attr(trainer, "_push_from_checkpoint", lambda folder: None),  # `publish` does
+        ):
+            save(written)
+        for process_state in process_states(trainer):
+            process_state.write_to(written)
+        _wait_for_other_writers(trainer)
+
+        if state.best_model_checkpoint == str(written):
+            state.best_model_checkpoint = str(checkpoint)
+            if trainer.args.should_save:
+                state.save_to_json(str(written / STATE))
+        if trainer.args.should_save:
+            with replacing(checkpoint, outdated=["*"]) as replacement:
+                replacement.rmdir()
+                written.rename(replacement)
+            marker_of(checkpoint).touch()
+    except BaseException:
+        state.best_model_checkpoint = best
+        raise
+    finally:
+        if trainer.args.should_save:
+            shutil.rmtree(draft, ignore_errors=True)
+    _wait_for_other_writers(trainer)
+
+
+def publish(trainer: Trainer, checkpoint: Path) -> None:
+    """Declare a checkpoint whole. Only then is it uploaded, and are older ones deleted."""
+    args = trainer.args
+    if args.should_save:
+        marker_of(checkpoint).unlink(missing_ok=True)
+        if args.push_to_hub:
+            trainer._push_from_checkpoint(str(checkpoint))
+        rotate(checkpoint, args.save_total_limit, trainer.state.best_model_checkpoint)
+
+
+def _require_finite_weights(trainer: Trainer, checkpoint: Path) -> None:
+    damaged = not_finite({name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad})
+    if damaged:
+        raise NotFinite(
+            f"The weight {damaged[0]} holds NaN or infinity, so {checkpoint} is not written. "
+            "Resume from an earlier checkpoint, with a lower learning_rate."
+        )
+
+
+def _wait_for_other_writers(trainer: Trainer) -> None:
+    if trainer.args.world_size > 1:
+        trainer.accelerator.wait_for_everyone()
