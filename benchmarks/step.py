@@ -187,9 +187,9 @@ def save_adapter(workload: Workload, folder: Path) -> SavedAdapter:
 
     from fastmm import FastModel
     from fastmm.models.loading.quantization import choose_quantization
-    from fastmm.models.loading.source import Checkpoint, Location
+    from fastmm.models.loading.source import Location, ModelSource
 
-    checkpoint = Checkpoint.find(Location(workload.model, {}), trust_remote_code=False)
+    checkpoint = ModelSource.find(Location(workload.model, {}), trust_remote_code=False)
     model = FastModel.get_peft_model(checkpoint.skeleton(), r=RANK, finetune_vision_layers=workload.train_encoder)
     torch.manual_seed(0)
     targets = []

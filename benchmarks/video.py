@@ -47,7 +47,7 @@ class PrefillPerRow(transformers.TrainerCallback):
         self._active = False
         self._copies: dict[tuple[int, ...], Prompt] = {}  # by the row's completion
         self._generate, self._score = engine.generate, engine.score
-        vars(engine.beginnings).update(find=lambda prompts: None)  # or the copies would share their beginning
+        vars(engine.prefix_tree).update(find=lambda prompts: None)  # or the copies would share their beginning
         vars(engine).update(generate=self.generate, score=self.score)
 
     def on_step_end(self, args: object, state: transformers.TrainerState, *_: object, **__: object) -> None:

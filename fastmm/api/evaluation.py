@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from fastmm.api.generation import Answered, Generator
+from fastmm.api.generation import Generator, RowOutput
 from fastmm.data.rows import Rows, without_media
 from fastmm.models.structure import ModelStructure
 from fastmm.report import page
@@ -129,7 +129,7 @@ def _by_name(given: RewardFunction | Sequence[RewardFunction]) -> dict[str, Rewa
     return dict(zip(unique_names(map(name_of, functions)), functions, strict=True))
 
 
-def _scored(chunk: Sequence[Answered], rewards: dict[str, RewardFunction], reader: CompletionReader) -> list[Group]:
+def _scored(chunk: Sequence[RowOutput], rewards: dict[str, RewardFunction], reader: CompletionReader) -> list[Group]:
     rows, completions, ids = [], [], []
     for answered in chunk:
         for reply in answered.replies:

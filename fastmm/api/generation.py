@@ -44,7 +44,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Answered:
+class RowOutput:
     """A row with its replies."""
 
     number: int
@@ -139,7 +139,7 @@ class Generator:
             )
         return as_dataset(list(rows) if isinstance(rows, Iterator) else rows)
 
-    def answer(self, rows: Rows) -> Iterator[list[Answered]]:
+    def answer(self, rows: Rows) -> Iterator[list[RowOutput]]:
         """Yield the rows with their replies, a chunk at a time, so that no more media than that are held."""
         engine = Engine(self._model, role="model")
         samples = self._n if self._sampling.do_sample else 1  # greedy replies are all the same
@@ -153,7 +153,7 @@ class Generator:
                 completions = self._sample(engine, [prompt for *_, prompt in chunk for _ in range(samples)], index)
                 bar.update(done + len(completions) - bar.n)  # the fallback reports no row
                 replies = [self._reply(completion) for completion in completions for _ in range(self._n // samples)]
-                yield [Answered(*row, replies[place * self._n :][: self._n]) for place, row in enumerate(chunk)]
+                yield [RowOutput(*row, replies[place * self._n :][: self._n]) for place, row in enumerate(chunk)]
 
     def _prepared(self, rows: Rows) -> Iterator[tuple[int, Row, Prompt]]:
         for number, fetched in enumerate(each_row(rows)):

@@ -23,7 +23,7 @@ from fastmm.models.loading.config_settings import configured, take_settings
 from fastmm.models.loading.precision import UNQUANTISED, choose_precision, set_compute_dtype
 from fastmm.models.loading.quantization import keep_weights_trainable
 from fastmm.models.loading.quiet import ignore_pefts_deprecations
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.image_size import set_image_size
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs
@@ -81,7 +81,7 @@ class FastModel:
         for name in ("subfolder", "cache_dir", "local_files_only"):
             if name in kwargs:
                 access[name] = kwargs.pop(name)
-        checkpoint = Checkpoint.find(Location(os.fspath(model_name), access), trust_remote_code)
+        checkpoint = ModelSource.find(Location(os.fspath(model_name), access), trust_remote_code)
         _check_auto_model(checkpoint, kwargs.pop("auto_model", None))
 
         own_quantization = kwargs.pop("quantization_config", None)
@@ -150,7 +150,7 @@ class FastModel:
     get_mtp_head = unavailable("get_mtp_head")
 
     @classmethod
-    def _load_processor(cls, checkpoint: Checkpoint) -> Processor:
+    def _load_processor(cls, checkpoint: ModelSource) -> Processor:
         processor = checkpoint.load_processor()
         tokenizer = tokenizer_of(processor)
         if tokenizer.pad_token is None:
@@ -167,7 +167,7 @@ class FastLanguageModel(FastModel):
     """The loader for training on text. It returns a tokenizer even if the checkpoint also takes images."""
 
     @classmethod
-    def _load_processor(cls, checkpoint: Checkpoint) -> Processor:
+    def _load_processor(cls, checkpoint: ModelSource) -> Processor:
         processor = super()._load_processor(checkpoint)
         tokenizer = tokenizer_of(processor)
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
@@ -187,7 +187,7 @@ def _requested_bits(load_in_4bit: bool | None, load_in_8bit: bool, unquantised: 
     return 4 if load_in_4bit else UNQUANTISED
 
 
-def _check_auto_model(checkpoint: Checkpoint, auto_model: type | None) -> None:
+def _check_auto_model(checkpoint: ModelSource, auto_model: type | None) -> None:
     if auto_model is None:
         return
     own = (*_GENERATING_CLASSES, checkpoint.model_class.__name__, *(checkpoint.stored_config.architectures or ()))
@@ -198,7 +198,9 @@ def _check_auto_model(checkpoint: Checkpoint, auto_model: type | None) -> None:
         )
 
 
-def _bound_images(processor: Processor, min_pixels: int | None, max_pixels: int | None, checkpoint: Checkpoint) -> None:
+def _bound_images(
+    processor: Processor, min_pixels: int | None, max_pixels: int | None, checkpoint: ModelSource
+) -> None:
     images = getattr(processor, "image_processor", None)
     stored = images and images.to_json_string()
     set_image_size(processor, min_pixels, max_pixels)
@@ -206,7 +208,7 @@ def _bound_images(processor: Processor, min_pixels: int | None, max_pixels: int 
         checkpoint.note_override("at another image size", "at that of min_pixels and max_pixels")
 
 
-def _resize(base: PreTrainedModel, size: int, checkpoint: Checkpoint) -> None:
+def _resize(base: PreTrainedModel, size: int, checkpoint: ModelSource) -> None:
     if size != vocab_size(base):
         checkpoint.note_override(f"with a vocabulary of {vocab_size(base)}", f"with one of {size}")
         base.resize_token_embeddings(size)

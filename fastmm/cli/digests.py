@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastmm.data.rows import without_media
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 
 _BLOCK_BYTES, _BLOCKS = 1 << 16, 128  # a longer file is known by its length and this many evenly spaced blocks
 
@@ -48,7 +48,7 @@ def of_model(name: str) -> str | None:
     adapter = sorted(Path(name).glob("adapter_model.*"))
     if adapter:
         return _of_texts(map(_of_file, adapter))
-    checkpoint = Checkpoint(Location(name, {}), None, False)
+    checkpoint = ModelSource(Location(name, {}), None, False)
     return checkpoint.identity.fingerprint if checkpoint.weight_files() else None
 
 

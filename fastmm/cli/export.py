@@ -35,7 +35,7 @@ def run(
     from fastmm import FastModel
     from fastmm.export import destination, gguf
     from fastmm.models.loading.precision import stored_precision
-    from fastmm.models.loading.source import Checkpoint, Location
+    from fastmm.models.loading.source import Location, ModelSource
 
     if not Path(source).expanduser().is_dir():
         raise FileNotFoundError(f"{source} is not a folder. Give the output_dir of a run.")
@@ -46,7 +46,7 @@ def run(
     if Path(source).expanduser().resolve().is_relative_to(out.expanduser().resolve()):
         raise ValueError(f"{out} holds the run itself. Export into another folder.")
     name = model_in(source)
-    checkpoint = Checkpoint.find(Location(name, {}), loading.get("trust_remote_code", False))
+    checkpoint = ModelSource.find(Location(name, {}), loading.get("trust_remote_code", False))
     destination.require_no_other_model(out, checkpoint.config)
     if format != "gguf":
         destination.require_no_adapter(out, destination.files_in(out))

@@ -29,7 +29,7 @@ from fastmm.engine.parity_check import PathSelector
 from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.precision import precision
 from fastmm.engine.prefill.prefill import Prefix
-from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
 from fastmm.engine.types import Scores, ScoringBatch
@@ -53,10 +53,10 @@ class Engine:
         self._temperature = temperature
         self._dispatcher = AttentionDispatcher(self.runner.structure)
         self._selector = PathSelector(self.runner, self._dispatcher, temperature, head_in_fp32, role)
-        self.beginnings = Beginnings(self.runner, self._dispatcher, self._selector.can_split)
-        self.scheduler = Scheduler(self.runner, self._dispatcher, self.beginnings, self.phases, temperature)
-        self._forward = SharedForward(self.runner, self._dispatcher, self.beginnings)
-        self._peek_forward = SharedForward(self.runner, self._dispatcher, self.beginnings)
+        self.prefix_tree = PrefixTree(self.runner, self._dispatcher, self._selector.can_split)
+        self.scheduler = Scheduler(self.runner, self._dispatcher, self.prefix_tree, self.phases, temperature)
+        self._forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
+        self._peek_forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
 
     def generate(
         self,
@@ -70,7 +70,7 @@ class Engine:
 
         With `train_next`, the first prompt is prefilled with its autograd graph, and the next policy pass over it
         reuses that prefill. With `may_continue`, what the rows have read is kept, and a `Continuation` in the next call
-        reads only what is new. Call `forget` before any weight changes.
+        reads only what is new. Call `reset_prefix_cache` before any weight changes.
         """
         if not prompts:
             return []
@@ -90,7 +90,7 @@ class Engine:
                 return generate_with_transformers(self.runner, turns, sampling, self._temperature, tokenizer)
 
         with self.phases.running(PREFILL):
-            self.beginnings.find(turn.prompt for turn in turns)
+            self.prefix_tree.find(turn.prompt for turn in turns)
             if train_next and not turns[0].tokens:
                 self._forward.prefill_ahead(turns[0].prompt, first)
         del first  # its graph may have found no use
@@ -110,7 +110,7 @@ class Engine:
 
     def end_conversations(self) -> None:
         """Drop what `generate` has kept for a next turn."""
-        self.scheduler.prefixes.clear()
+        self.scheduler.prefix_cache.clear()
 
     def score(self, rows: ScoringBatch, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
         """Compute each completion token's log-prob and entropy, and with `routers` the router logits of the experts.
@@ -121,11 +121,11 @@ class Engine:
         return self._score(self._forward, rows, keep, routers)
 
     @torch.no_grad()
-    def peek(self, rows: ScoringBatch) -> Scores:
+    def score_no_grad(self, rows: ScoringBatch) -> Scores:
         """Score without gradients in the middle of a policy pass, and leave that pass's kept prompts alone."""
         return self._score(self._peek_forward, rows, keep=rows.prompts[-1:], routers=False)
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Drop every prefill that is still held."""
         self._forward.clear()
         self._peek_forward.clear()

@@ -14,7 +14,7 @@ from fastmm.export.merge import merged_tensors
 from fastmm.export.merged_checkpoint import add_tokenizer_settings, source_of, write_merged
 from fastmm.export.modelfile import adds_bos, modelfile
 from fastmm.export.served import as_served
-from fastmm.models.loading.source import Checkpoint
+from fastmm.models.loading.source import ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
@@ -33,7 +33,7 @@ def method_names(quantization: str | Sequence[str]) -> list[str]:
     return list(dict.fromkeys(_UNSLOTHS_NAMES.get(name, name).lower() for name in names))
 
 
-def prepare(source: Checkpoint | None, methods: list[str], checkout: str | os.PathLike[str] | None) -> LlamaCpp:
+def prepare(source: ModelSource | None, methods: list[str], checkout: str | os.PathLike[str] | None) -> LlamaCpp:
     """Find the programs, and refuse what they cannot do. This needs no weights."""
     if source is not None and source.is_speech:
         raise ValueError(f"{source.weights.name} is a speech model, which fastmm does not export to GGUF.")
@@ -92,11 +92,11 @@ def _write_projector(
     extra.unlink()
 
 
-def _note_image_size(source: Checkpoint | None, processor: Processor) -> None:
+def _note_image_size(source: ModelSource | None, processor: Processor) -> None:
     images = getattr(processor, "image_processor", None)
     if source is None or images is None:
         return
-    published = Checkpoint(source.weights, None, source.trust_remote_code).load_processor().image_processor.to_dict()
+    published = ModelSource(source.weights, None, source.trust_remote_code).load_processor().image_processor.to_dict()
     own = images.to_dict()
     changed = [f"{name}={own[name]}" for name in published if name in own and own[name] != published[name]]
     if changed:

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from fastmm.export.shards import NamedTensor
-from fastmm.models.loading.source import Checkpoint
+from fastmm.models.loading.source import ModelSource
 from fastmm.utils import hf_compat
 
 _NEVER_LOADED = re.compile(r"(talker|token2wav|code2wav|mtp)\.")
@@ -23,7 +23,7 @@ _QUANTIZATION_STATE = re.compile(r"\.(?:weight\.(?:\w*absmax|\w*quant_map|quant_
 class SourceLayout:
     """The tensors of a model's source. A model that has no source, or no safetensors, gets its family's names."""
 
-    def __init__(self, base: PreTrainedModel, source: Checkpoint | None) -> None:
+    def __init__(self, base: PreTrainedModel, source: ModelSource | None) -> None:
         self._base = base
         self._files = source.weight_files() if source else []
         self._prefix = "thinker." if source and source.is_omni else ""

@@ -17,7 +17,7 @@ from fastmm.export.merge import MergedTensor, merged_tensors
 from fastmm.export.overflow import dtype_for_config
 from fastmm.export.served import as_served
 from fastmm.export.shards import NamedTensor, write_shards
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.utils import hf_compat
 from fastmm.utils.logging import warn_once
@@ -70,13 +70,13 @@ def add_tokenizer_settings(folder: Path, **settings: object) -> None:
     file.write_text(text + "\n", encoding="utf-8")
 
 
-def source_of(base: PreTrainedModel) -> Checkpoint | None:
+def source_of(base: PreTrainedModel) -> ModelSource | None:
     """Return the checkpoint that a model was loaded from, or None if it was built from a config."""
     if hasattr(base, "fastmm_source"):
         return base.fastmm_source
     if not base.name_or_path:
         return None
-    return Checkpoint(Location(base.name_or_path, {}), None, hf_compat.is_remote_code(base))
+    return ModelSource(Location(base.name_or_path, {}), None, hf_compat.is_remote_code(base))
 
 
 class _Rounding:
@@ -144,7 +144,7 @@ class _TiedWeights:
             yield merged
 
 
-def _merged_config(base: PreTrainedModel, source: Checkpoint | None, untied: bool) -> PretrainedConfig:
+def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bool) -> PretrainedConfig:
     """Return the model's config without its quantisation. A thinker's goes back inside its Omni model's."""
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)

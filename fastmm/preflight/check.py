@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from fastmm.api.loader import FastModel
 from fastmm.data.loading import load_data
 from fastmm.data.rows import MIXED_FORMS, Rows, as_dataset, each_row
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.preflight import preview as previews
 from fastmm.preflight.image_advice import ImageAdvice, with_image_size
 from fastmm.preflight.report import Report
@@ -52,7 +52,7 @@ def check(
     in `GRPOConfig`: `inputs` are the lengths, the video settings, `use_vision` and `chat_template_kwargs`. Those
     that are left out are as the model was trained.
     """
-    checkpoint = Checkpoint.find(Location(os.fspath(model), {}), trust_remote_code)
+    checkpoint = ModelSource.find(Location(os.fspath(model), {}), trust_remote_code)
     if checkpoint.is_speech:
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
     trained = (

@@ -24,7 +24,7 @@ MakeRollout = Callable[[list[Batch]], Batch]  # TRL's own method
 
 
 @dataclass(frozen=True)
-class Rewarded:
+class ScoredRollout:
     """A rollout as TRL hands it to training, with what it came from."""
 
     batch: Batch
@@ -32,7 +32,7 @@ class Rewarded:
     rewards: Tensor  # (rows of all processes, reward functions)
 
     @classmethod
-    def make(cls, run: RunState, make_rollout: MakeRollout, rows: list[Batch]) -> "Rewarded | Batch":
+    def make(cls, run: RunState, make_rollout: MakeRollout, rows: list[Batch]) -> "ScoredRollout | Batch":
         """Return just the batch if a subclass has made it without fastmm."""
         run.rewards = None
         batch = make_rollout(rows)
@@ -50,7 +50,7 @@ def refuse_unsupported(trl: TrlAdapter) -> None:
         )
 
 
-def resample(run: RunState, make_rollout: MakeRollout, rows: list[Batch], first: Rewarded) -> Rewarded:
+def resample(run: RunState, make_rollout: MakeRollout, rows: list[Batch], first: ScoredRollout) -> ScoredRollout:
     """Replace the groups without spread. One that finds no better in `max_resample_times` rounds stays."""
     trl = run.trl
     dataset, unused = _further_rows(trl, rows)
@@ -62,8 +62,8 @@ def resample(run: RunState, make_rollout: MakeRollout, rows: list[Batch], first:
         if not flat or len(unused) < len(places):
             break
         further = _own_share(trl, dataset, [unused.pop() for _ in places])
-        new = Rewarded.make(run, make_rollout, further)
-        assert isinstance(new, Rewarded)
+        new = ScoredRollout.make(run, make_rollout, further)
+        assert isinstance(new, ScoredRollout)
         also_flat = _without_spread(trl, new.rewards)
         moves = {place: group for group, place in enumerate(places) if place in flat and group not in also_flat}
         kept = _with_groups(trl, kept, new, moves)
@@ -101,7 +101,7 @@ def _without_spread(trl: TrlAdapter, rewards: Tensor) -> list[int]:
     return (~varies(trl.total_rewards(rewards).view(-1, trl.group_size))).nonzero()[:, 0].tolist()
 
 
-def _with_groups(trl: TrlAdapter, old: Rewarded, new: Rewarded, moves: Mapping[int, int]) -> Rewarded:
+def _with_groups(trl: TrlAdapter, old: ScoredRollout, new: ScoredRollout, moves: Mapping[int, int]) -> ScoredRollout:
     """`moves` gives the group of `new` that goes to each place in `old`."""
     size = trl.group_size
     sources = {place * size + row: group * size + row for place, group in moves.items() for row in range(size)}
@@ -114,7 +114,7 @@ def _with_groups(trl: TrlAdapter, old: Rewarded, new: Rewarded, moves: Mapping[i
     order = [count + sources[start + row] - start if start + row in sources else row for row in range(count)]
     # What only one of the two has is TRL's count of images, which is not needed: the samples carry their own media.
     batch = {name: _joined(name, old.batch[name], new.batch[name], order) for name in old.batch if name in new.batch}
-    return Rewarded(batch, _joined("rows", old.rows, new.rows, order), rewards)
+    return ScoredRollout(batch, _joined("rows", old.rows, new.rows, order), rewards)
 
 
 def _joined(name: str, old: Any, new: Any, order: list[int]) -> Any:

@@ -39,7 +39,7 @@ def scores_for_metrics(
         completion = as_sampled[row]
         if completion is None or completion.entropies is None:
             others = set(range(len(batch.prompts))) - set(skipped)
-            return engine.peek(without(batch, others))
+            return engine.score_no_grad(without(batch, others))
         values[:, row, : batch.lengths[row]] = torch.tensor([completion.logprobs, completion.entropies])
     logprobs, entropy = values.to(batch.tokens.device)
     return Scores(logprobs, entropy, ())

@@ -23,7 +23,7 @@ from fastmm.engine import phases
 from fastmm.engine.generation.sampling_params import sampling_params
 from fastmm.models.loading.source import Location
 from fastmm.patches.grpo import dynamic_sampling
-from fastmm.patches.grpo.dynamic_sampling import MakeRollout, Rewarded
+from fastmm.patches.grpo.dynamic_sampling import MakeRollout, ScoredRollout
 from fastmm.patches.online import (
     diagnosis,
     evaluation,
@@ -101,8 +101,8 @@ def prediction_step(trainer: GRPOTrainer, step: Callable[..., Prediction], *args
 
 
 def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
-    rollout = Rewarded.make(run, make, rows)
-    if not isinstance(rollout, Rewarded):
+    rollout = ScoredRollout.make(run, make, rows)
+    if not isinstance(rollout, ScoredRollout):
         return rollout
     if run.trl.args.dynamic_sample and run.trl.is_training:
         rollout = dynamic_sampling.resample(run, make, rows, rollout)
@@ -194,7 +194,7 @@ def collect_rollout(
             samples.append(Sample.of(row, completion, version, is_shared))
 
     run.rollout = Rollout(samples)
-    run.policy.beginnings.find(run.rollout.prompts)  # another sampler has not
+    run.policy.prefix_tree.find(run.rollout.prompts)  # another sampler has not
     return {SAMPLES: samples}, prompt_lookup.images_to_log(sample.segments for sample in samples)
 
 
@@ -249,7 +249,7 @@ def split_into_microbatches(
 
 
 def begin_microbatch(run: RunState) -> None:
-    run.microbatch = microbatches.current(run.trl, run.policy.beginnings)
+    run.microbatch = microbatches.current(run.trl, run.policy.prefix_tree)
 
 
 # 7. The engine scores a micro-batch's completions on top of their prompts' keys and values.
@@ -281,7 +281,7 @@ def score(
 ) -> TokenScores:
     """Score the last `logits_to_keep` tokens of each row. The parameters have the names of TRL's own."""
     engine = run.engine(model)
-    engine.beginnings.find(sample.prompt for sample in pixel_values)
+    engine.prefix_tree.find(sample.prompt for sample in pixel_values)
     lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
     batch = scoring.scoring_batch(engine, pixel_values, input_ids[:, -logits_to_keep:], lengths, sampling_mask)
     chunk_size = scoring.chunk_size(batch_size or len(pixel_values), input_ids.shape[1], compute_aux_loss)

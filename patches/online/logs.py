@@ -12,7 +12,7 @@ from transformers import PrinterCallback, ProgressCallback, TrainerCallback, Tra
 
 from fastmm.data.messages import media_parts
 from fastmm.media.sources import describe
-from fastmm.patches.grpo.dynamic_sampling import Rewarded
+from fastmm.patches.grpo.dynamic_sampling import ScoredRollout
 from fastmm.patches.online.state import SAMPLES, RunState
 from fastmm.report import run_log
 from fastmm.report.groups import Group, add_completion, new_group
@@ -67,7 +67,7 @@ def add_to_trls_table(run: RunState) -> None:
         run.trl.log_columns(columns)
 
 
-def note_groups(run: RunState, rollout: Rewarded) -> None:
+def note_groups(run: RunState, rollout: ScoredRollout) -> None:
     """Keep the rollout as plain data, in case this step is logged. Every process must call this."""
     trl = run.trl
     if not trl.args.log_completions:

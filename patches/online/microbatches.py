@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, Sample, holds_samples
 from fastmm.prompts.prompt import Prompt
@@ -46,7 +46,7 @@ def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], engine: Engine) -
     first_micro_step = trl.micro_step - trl.micro_step % trl.microbatches_per_rollout
 
     # A prompt that sampling has prefilled with its graph goes first.
-    prompts = engine.beginnings.in_order([*engine.prefilled, *(sample.prompt for sample in samples)])
+    prompts = engine.prefix_tree.in_order([*engine.prefilled, *(sample.prompt for sample in samples)])
     prompt_ranks = {prompt: rank for rank, prompt in enumerate(prompts)}
 
     def place(row: int) -> tuple[list[int], int]:
@@ -67,13 +67,13 @@ def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor 
     return entry[order]
 
 
-def current(trl: TrlAdapter, beginnings: Beginnings) -> Microbatch | None:
+def current(trl: TrlAdapter, prefix_tree: PrefixTree) -> Microbatch | None:
     """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
     batches = trl.microbatches
     batch = batches[trl.micro_step % len(batches)]
     if not holds_samples(batch.get(SAMPLES)):
         return None
-    beginnings.find(sample.prompt for each in batches for sample in each[SAMPLES])  # a resumed rollout's are new
+    prefix_tree.find(sample.prompt for each in batches for sample in each[SAMPLES])  # a resumed rollout's are new
 
     upcoming: list[Batch] = []
     if not trl.accelerator.sync_gradients:
@@ -91,9 +91,9 @@ def prompts_to_keep(microbatch: Microbatch, engine: Engine) -> list[Prompt]:
     With groups together that is one prompt at most, with its beginnings. It is never more than a micro-batch has rows,
     which is how many prompts TRL itself would hold.
     """
-    lineage = engine.beginnings.lineage
-    available = {*engine.kept, *(node for sample in microbatch.samples for node in lineage(sample.prompt))}
-    needed = [node for prompt in microbatch.upcoming_prompts for node in lineage(prompt) if node in available]
+    ancestors = engine.prefix_tree.ancestors
+    available = {*engine.kept, *(node for sample in microbatch.samples for node in ancestors(sample.prompt))}
+    needed = [node for prompt in microbatch.upcoming_prompts for node in ancestors(prompt) if node in available]
     return list(dict.fromkeys(needed))[: len(microbatch.samples)]
 
 

@@ -19,7 +19,7 @@ from fastmm.models.layers.fused import install_kernels
 from fastmm.models.layers.gradient_checkpointing import checkpointing_setting
 from fastmm.models.loading.hardware import avoid_quadratic_attention, suit_arguments
 from fastmm.models.loading.quantization import keep_weights_trainable
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.lora.mixed_precision import upcast_trainable_weights
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.grpo import dynamic_sampling
@@ -59,7 +59,7 @@ def switch_off_replaced_features(args: GRPOConfig | None) -> None:
 def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) -> PreTrainedModel:
     """Load a model that was given by name: of an Omni checkpoint the thinker alone, and a speech model at all."""
     access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
-    checkpoint = Checkpoint(Location(name, access), None, options.get("trust_remote_code", False))
+    checkpoint = ModelSource(Location(name, access), None, options.get("trust_remote_code", False))
     if checkpoint.is_speech:
         return _Architecture(checkpoint).from_pretrained(name, **{"dtype": torch.float32, **options})
     if checkpoint.is_omni:
@@ -71,7 +71,7 @@ def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) 
 class _Architecture:
     """Stands in for a model class."""
 
-    checkpoint: Checkpoint
+    checkpoint: ModelSource
 
     def from_pretrained(self, name: str, **options: object) -> PreTrainedModel:
         for key in ("trust_remote_code", *self.checkpoint.weights.access):  # the checkpoint has these already

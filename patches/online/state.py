@@ -188,7 +188,7 @@ class RunState:
         self.weights_version += 1
         self.scored_ahead = None
         for engine in self._engines.values():
-            engine.forget()
+            engine.reset_prefix_cache()
 
     def _unwrapped(self, model: nn.Module) -> nn.Module:
         if model in self._engines:  # accelerate would search every module for compiled ones

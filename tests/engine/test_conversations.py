@@ -160,7 +160,7 @@ def chat(request, checkpoint):
 )
 def test_later_turns_follow_the_policy_in_any_slot_past_any_window(chat, crops, limit, slots, is_rewritten):
     torch.manual_seed(limit)
-    chat.engine.forget()
+    chat.engine.reset_prefix_cache()
     chat.engine.scheduler.max_slots = slots
     turns = [Continuation(chat.prompts[row % 2]) for row in range(len(crops))]
     with pytest.MonkeyPatch.context() as patch:

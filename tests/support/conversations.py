@@ -92,7 +92,7 @@ class TokensRead:
         self._watch(engine, "score", "scoring")
         for check in ("check", "check_while_prefilling", "can_split"):
             self._watch(engine._selector, check, None)
-        engine.beginnings._can_split = engine._selector.can_split
+        engine.prefix_tree._can_split = engine._selector.can_split
         engine.runner.structure.decoder.register_forward_hook(self._count)
 
     def _watch(self, owner, name, stage):

@@ -141,7 +141,9 @@ class Step:
         """No prompt went through the decoder with its completion, except in a first-use check of 4 more tokens."""
         run = self.trainer.fastmm
         allowed = {length + extra for length in self.prompt_lengths for extra in (0, 4)}
-        allowed |= {len(node) for prompt in run.rollout.prompts for node in run.policy.beginnings.lineage(prompt)[1:]}
+        allowed |= {
+            len(node) for prompt in run.rollout.prompts for node in run.policy.prefix_tree.ancestors(prompt)[1:]
+        }
         assert all(length == 2 or length in allowed for length in self.work.lengths)  # 2: measuring the head
         checks = sum(
             self.work.lengths[length + 4]

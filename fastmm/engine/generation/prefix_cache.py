@@ -14,7 +14,7 @@ from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.generation.sequence import Row
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import Context, Prefix, prefill
-from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import memory
@@ -36,20 +36,20 @@ class _History:
         return same(self.images, turn.images[: len(self.images)])  # two crops of one size have the same tokens
 
 
-class Prefixes:
+class PrefixCache:
     """Prefills for sampling. Whatever it does not hold, it reads again, so holding less is only slower."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, beginnings: Beginnings) -> None:
+    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree) -> None:
         self._runner = runner
         self._dispatcher = dispatcher
-        self._beginnings = beginnings
+        self._prefix_tree = prefix_tree
         self._prefilled: Mapping[Prompt, Prefix] = {}
         self.clear()
 
     def clear(self) -> None:
         """Drop everything, and keep no more until the next turn begins."""
         self.is_keeping = False
-        self._lineage: dict[Prompt, Prefix] = {}  # the beginnings of the latest prompt
+        self._ancestors: dict[Prompt, Prefix] = {}  # the beginnings of the latest prompt
         self._prompts: dict[Prompt, Prefix] = {}
         self._last_turn: dict[Prompt, list[_History]] = {}
         self._this_turn: defaultdict[Prompt, list[_History]] = defaultdict(list)
@@ -67,7 +67,7 @@ class Prefixes:
 
     def end_turn(self) -> None:
         """Drop what the next turn has no use for."""
-        self._prefilled, self._lineage, self._last_turn = {}, {}, {}
+        self._prefilled, self._ancestors, self._last_turn = {}, {}, {}
         if not self.is_keeping:
             self.clear()
 
@@ -75,9 +75,9 @@ class Prefixes:
         """Return a prompt's prefix. Prompts that begin alike should come one after another."""
         prefix = self._prefilled.get(prompt) or self._prompts.get(prompt)
         if prefix is None:
-            lineage = self._beginnings.lineage(prompt)
-            self._lineage = {node: held for node, held in self._lineage.items() if node in lineage}
-            prefix = self._beginnings.prefill(prompt, self._of_beginning)
+            ancestors = self._prefix_tree.ancestors(prompt)
+            self._ancestors = {node: held for node, held in self._ancestors.items() if node in ancestors}
+            prefix = self._prefix_tree.prefill(prompt, self._of_beginning)
             if self._takes(prefix):
                 self._prompts[prompt] = prefix
         return prefix
@@ -98,10 +98,10 @@ class Prefixes:
             self._this_turn[row.turn.prompt].append(_History(tokens, row.turn.images, context))
 
     def _of_beginning(self, beginning: Prompt) -> Prefix:
-        if beginning not in self._lineage:
+        if beginning not in self._ancestors:
             known = self._prefilled.get(beginning)
-            self._lineage[beginning] = known or self._beginnings.prefill(beginning, self._of_beginning)
-        return self._lineage[beginning]
+            self._ancestors[beginning] = known or self._prefix_tree.prefill(beginning, self._of_beginning)
+        return self._ancestors[beginning]
 
     def _takes(self, context: Context) -> bool:
         if not self.is_keeping:

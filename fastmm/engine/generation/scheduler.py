@@ -14,7 +14,7 @@ from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import MAX_SLOTS, Layout
 from fastmm.engine.generation.fusion.search import Fusions, user_hooks
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.prefix_cache import Prefixes
+from fastmm.engine.generation.prefix_cache import PrefixCache
 from fastmm.engine.generation.running_batch import Batch, Result
 from fastmm.engine.generation.sampler import Completion, Sampler
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
@@ -24,7 +24,7 @@ from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.phases import PREFILL, PhaseTracker
 from fastmm.engine.precision import compute_dtype
 from fastmm.engine.prefill.prefill import Prefix
-from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.models.layers.linear import active_adapters
 from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.prompt import Prompt
@@ -82,7 +82,7 @@ class Scheduler:
         self,
         runner: ModelRunner,
         dispatcher: AttentionDispatcher,
-        beginnings: Beginnings,
+        prefix_tree: PrefixTree,
         phases: PhaseTracker,
         temperature: float,
     ) -> None:
@@ -92,8 +92,8 @@ class Scheduler:
         self.on_row_end: Callable[[], object] = lambda: None
         self.batch: Batch | None = None
         self.fusions = Fusions(runner, dispatcher)
-        self.prefixes = Prefixes(runner, dispatcher, beginnings)
-        self._beginnings = beginnings
+        self.prefix_cache = PrefixCache(runner, dispatcher, prefix_tree)
+        self._prefix_tree = prefix_tree
         self._runner = runner
         self._dispatcher = dispatcher
         self._phases = phases
@@ -118,7 +118,7 @@ class Scheduler:
         rows: dict[int, Row] = {}
         unfinished = list(range(len(turns)))
         self._backoff.begin_call()
-        self.prefixes.begin_turn([turn.prompt for turn in turns], prefilled, may_continue)
+        self.prefix_cache.begin_turn([turn.prompt for turn in turns], prefilled, may_continue)
         try:
             while unfinished:
                 for index in unfinished:  # a row that starts again draws the same numbers
@@ -126,7 +126,7 @@ class Scheduler:
                 self._run_within_memory([rows[index] for index in unfinished], request)
                 unfinished = [index for index in unfinished if rows[index].finish_reason is None]
         finally:
-            self.prefixes.end_turn()
+            self.prefix_cache.end_turn()
 
         for row in rows.values():
             if row.is_broken:
@@ -153,9 +153,9 @@ class Scheduler:
             self._run(rows, request)
             is_kept = self.batch is not None and memory.may_keep(self._runner.device, self.batch.nbytes)
         except torch.OutOfMemoryError:
-            if self._slots <= 1 and not self.prefixes.is_keeping:
+            if self._slots <= 1 and not self.prefix_cache.is_keeping:
                 raise
-            self.prefixes.clear()
+            self.prefix_cache.clear()
             if self._slots:
                 self._backoff.lower_to(max(1, self._slots // 2))
             warn_once(
@@ -166,14 +166,14 @@ class Scheduler:
                 self.release()
 
     def _run(self, rows: Sequence[Row], request: _Request) -> None:
-        groups = {prompt: _Group(prompt, []) for prompt in self._beginnings.in_order(row.turn.prompt for row in rows)}
+        groups = {prompt: _Group(prompt, []) for prompt in self._prefix_tree.in_order(row.turn.prompt for row in rows)}
         for row in rows:
             groups[row.turn.prompt].rows.append(row)
         waiting = deque(groups.pop(prompt) for prompt in list(groups))  # a group's prefix goes when it leaves this
         batch = self._open_batch(waiting, request)
         plain_tokens = self._plain_tokens(request.sampling, max(row.limit for row in rows))
         interval = GPU_SYNC_INTERVAL if gpu.is_gpu(self._runner.device) else SYNC_INTERVAL
-        if self.prefixes.is_keeping:  # a step past a row's end would change its recurrent states and its windows
+        if self.prefix_cache.is_keeping:  # a step past a row's end would change its recurrent states and its windows
             interval = 1
 
         def can_admit() -> bool:
@@ -198,8 +198,8 @@ class Scheduler:
         for results in batch.decode(int(steps)):
             self._extend(batch.rows, results, request)
         for slot, row in enumerate(batch.rows):
-            if row.finish_reason is not None and self.prefixes.is_keeping:
-                self.prefixes.keep(row, batch.cache.save(slot, row.length))
+            if row.finish_reason is not None and self.prefix_cache.is_keeping:
+                self.prefix_cache.keep(row, batch.cache.save(slot, row.length))
         batch.remove_finished()
 
     def _open_batch(self, waiting: Sequence[_Group], request: _Request) -> Batch:
@@ -208,7 +208,7 @@ class Scheduler:
         sizes = {group.prompt: len(group.rows) for group in waiting}
         longest = max(len(row.turn.tokens) + row.limit for group in waiting for row in group.rows)
         limit = int(longest) if math.isfinite(longest) else None
-        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device, self.prefixes.is_keeping)
+        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device, self.prefix_cache.is_keeping)
         conditions = self._conditions_now(request.sampling)
         if self.batch and self._wanted and conditions == self._conditions:
             if self._wanted.covers(wanted):
@@ -266,7 +266,7 @@ class Scheduler:
 
     def _prefix(self, prompt: Prompt) -> Prefix:
         with self._phases.running(PREFILL):
-            prefix = self.prefixes.of_prompt(prompt)
+            prefix = self.prefix_cache.of_prompt(prompt)
         self.on_prompt_read()
         return prefix
 
@@ -286,12 +286,12 @@ class Scheduler:
 
     def _start_later_turn(self, row: Row, prefix: Prefix, batch: Batch, request: _Request) -> None:
         with self._phases.running(PREFILL):
-            own_prefix = self.prefixes.of_own_tokens(row.turn, prefix)
+            own_prefix = self.prefix_cache.of_own_tokens(row.turn, prefix)
         self._extend([row], batch.first_tokens([row], own_prefix), request)
         if row.finish_reason is None:
             row.own_prefix = own_prefix
         else:
-            self.prefixes.keep(row, own_prefix)
+            self.prefix_cache.keep(row, own_prefix)
 
     def _extend(self, rows: Sequence[Row], results: Sequence[Result], request: _Request) -> None:
         """Give each row that is still running its next token, and see whether it ends there."""

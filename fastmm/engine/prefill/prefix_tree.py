@@ -46,7 +46,7 @@ class _Path:
 _Branch = tuple[Sequence[_Path], Prompt | None]  # sorted paths, and the beginning that they all go on from
 
 
-class Beginnings:
+class PrefixTree:
     """Finds the beginnings, and prefills on top of them. `can_split` says if the model may be given a prompt so cut."""
 
     def __init__(
@@ -69,19 +69,19 @@ class Beginnings:
             while pending:
                 pending += self._branch(*pending.pop())
 
-    def lineage(self, prompt: Prompt) -> list[Prompt]:
+    def ancestors(self, prompt: Prompt) -> list[Prompt]:
         """Return the prompt, its beginning, the beginning of that, and so on."""
-        lineage = [prompt]
-        while (beginning := self._beginning_of.get(lineage[-1])) is not None:
-            lineage.append(beginning)
-        return lineage
+        ancestors = [prompt]
+        while (beginning := self._beginning_of.get(ancestors[-1])) is not None:
+            ancestors.append(beginning)
+        return ancestors
 
     def in_order(self, prompts: Iterable[Prompt]) -> list[Prompt]:
         """Return each prompt once. Those that share a beginning stand together, so that it need not be held long."""
         ranks: dict[Prompt, int] = {}
         places = {}
         for prompt in dict.fromkeys(prompts):
-            places[prompt] = [ranks.setdefault(node, len(ranks)) for node in reversed(self.lineage(prompt))]
+            places[prompt] = [ranks.setdefault(node, len(ranks)) for node in reversed(self.ancestors(prompt))]
         return sorted(places, key=places.__getitem__)
 
     def prefill(self, prompt: Prompt, prefix_of: Callable[[Prompt], Prefix], routers: bool = False) -> Prefix:
@@ -114,7 +114,7 @@ class Beginnings:
         first = paths[0]
         common = sum(takewhile(bool, map(operator.eq, first.steps, paths[-1].steps)))
         start, end = len(beginning or ()), first.tokens_in(common)
-        is_deep = beginning is not None and len(self.lineage(beginning)) >= FREE_DEPTH
+        is_deep = beginning is not None and len(self.ancestors(beginning)) >= FREE_DEPTH
         least = max(MIN_TEXT, start // 4) if is_deep else MIN_TEXT
         if end - start >= least or (first.media and start <= first.media.start < end and end - start >= MIN_REST):
             longer, _ = first.prompt.split(end, self._runner.structure.never_sampled)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import Prefix, forward_segment
-from fastmm.engine.prefill.prefix_tree import Beginnings
+from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.scoring.packed_forward import packed_forward
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.engine.types import BatchStates, ScoringBatch
@@ -33,10 +33,10 @@ class _RowStates:
 class SharedForward:
     """Runs scoring batches, and holds the prefills that outlast one batch."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, beginnings: Beginnings) -> None:
+    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree) -> None:
         self._runner = runner
         self._dispatcher = dispatcher
-        self._beginnings = beginnings
+        self._prefix_tree = prefix_tree
         self.ahead: dict[Prompt, OpenPrefix] = {}  # with their graphs, for the next pass that has gradients
         self._open: dict[Prompt, OpenPrefix] = {}
 
@@ -48,7 +48,7 @@ class SharedForward:
     @torch.enable_grad()
     def prefill_ahead(self, prompt: Prompt, prefix: Prefix | None) -> None:
         """Prefill a prompt with its graph, for sampling and the policy pass together, unless `prefix` is just that."""
-        if prefix is not None and self._beginnings.lineage(prompt) == [prompt]:
+        if prefix is not None and self._prefix_tree.ancestors(prompt) == [prompt]:
             self.ahead[prompt] = OpenPrefix(prefix)
         self._opened(prompt, self.ahead, routers=False)
 
@@ -77,7 +77,7 @@ class SharedForward:
 
         Each is added to `logprobs` with a weight of 0, so that the next backward carries the gradient that it is owed.
         """
-        needed = {node for prompt in keep for node in self._beginnings.lineage(prompt)}
+        needed = {node for prompt in keep for node in self._prefix_tree.ancestors(prompt)}
         for prompt in list(self._open):
             if prompt not in needed:
                 logprobs = logprobs + 0 * self._release(prompt).hidden[0, 0].to(logprobs.device)
@@ -90,7 +90,7 @@ class SharedForward:
 
     def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
         if torch.is_grad_enabled():
-            for node in self._beginnings.lineage(prompt):
+            for node in self._prefix_tree.ancestors(prompt):
                 if node in self.ahead:
                     self._open[node] = self.ahead.pop(node)
         opened = self._opened(prompt, self._open, routers)
@@ -101,13 +101,13 @@ class SharedForward:
             return self._opened(beginning, held, routers).borrow()
 
         if prompt not in held:
-            held[prompt] = OpenPrefix(self._beginnings.prefill(prompt, borrow, routers))
+            held[prompt] = OpenPrefix(self._prefix_tree.prefill(prompt, borrow, routers))
         return held[prompt]
 
     def _release(self, prompt: Prompt) -> Prefix:
         if torch.is_grad_enabled():  # a prompt that was prefilled on top of this one can no longer hand it a gradient
-            lineage = self._beginnings.lineage
-            self.ahead = {other: opened for other, opened in self.ahead.items() if prompt not in lineage(other)}
+            ancestors = self._prefix_tree.ancestors
+            self.ahead = {other: opened for other, opened in self.ahead.items() if prompt not in ancestors(other)}
         return self._open.pop(prompt).release()
 
     def _run_completions(

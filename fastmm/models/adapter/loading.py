@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from fastmm.models.adapter.changes import MERGE, TOKENS, Change, resize_vocabulary
 from fastmm.models.adapter.origin import Origin, change_file, first_spare_id, sizes
 from fastmm.models.adapter.record import RECORD_NAME, Settings
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.utils.hf_compat import HOLDERS, Processor, core_name, tokenizer_of
 from fastmm.utils.logging import warn_once
 
 _PREFIX = "base_model.model."  # of each key in an adapter's file
 
 
-def restore_base(base: PreTrainedModel, processor: Processor, checkpoint: Checkpoint) -> Origin:
+def restore_base(base: PreTrainedModel, processor: Processor, checkpoint: ModelSource) -> Origin:
     """Change a freshly loaded base as its adapter's record says, and return its origin."""
     tokenizer = tokenizer_of(processor)
     origin = Origin(checkpoint.identity, processor, first_spare_id(base, len(tokenizer)), sizes(base, processor))

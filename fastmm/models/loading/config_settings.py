@@ -8,12 +8,12 @@ import copy
 from transformers import PretrainedConfig
 
 from fastmm.models.adapter.record import Settings
-from fastmm.models.loading.source import Checkpoint
+from fastmm.models.loading.source import ModelSource
 
 _ROPE = ("rope_scaling", "rope_parameters")  # one setting, by its names in transformers 4 and 5
 
 
-def take_settings(checkpoint: Checkpoint, kwargs: Settings) -> Settings:
+def take_settings(checkpoint: ModelSource, kwargs: Settings) -> Settings:
     """Remove the config's settings from `kwargs`, and return them, with those that an adapter was trained with."""
     if "config" in kwargs:
         return {}

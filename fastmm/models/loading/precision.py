@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fastmm.models.adapter.record import Settings
 from fastmm.models.loading import hardware
 from fastmm.models.loading.quantization import choose_quantization
-from fastmm.models.loading.source import Checkpoint, Location
+from fastmm.models.loading.source import Location, ModelSource
 from fastmm.utils import hf_compat
 from fastmm.utils.logging import warn_once
 
@@ -30,7 +30,7 @@ class Precision:
 
 
 def choose_precision(
-    checkpoint: Checkpoint, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
+    checkpoint: ModelSource, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
 ) -> Precision:
     """Settle the precision. Each argument is None if the user did not give it."""
     chosen = _chosen_dtype(checkpoint, dtype)
@@ -44,7 +44,7 @@ def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     The loader's own defaults are for training: they quantise, and take the machine's fastest dtype.
     """
     location = Location(name, {"revision": given.get("revision")})
-    checkpoint = Checkpoint.find(location, bool(given.get("trust_remote_code")))
+    checkpoint = ModelSource.find(location, bool(given.get("trust_remote_code")))
     asks_for_bits = any(given.get(f"load_in_{bits}bit") for bits in (4, 8))
     if checkpoint.record is not None or checkpoint.is_quantized or asks_for_bits:
         return dict(given)
@@ -94,7 +94,7 @@ def describe_weights(quantization: Settings | None) -> str:
     return f"{name} without double quantisation"
 
 
-def _chosen_dtype(checkpoint: Checkpoint, requested: torch.dtype | str | None) -> str | None:
+def _chosen_dtype(checkpoint: ModelSource, requested: torch.dtype | str | None) -> str | None:
     trained = checkpoint.record.dtype if checkpoint.record else None
     if requested is None or requested == "auto":
         return trained
@@ -105,7 +105,7 @@ def _chosen_dtype(checkpoint: Checkpoint, requested: torch.dtype | str | None) -
 
 
 def _quantization(
-    checkpoint: Checkpoint, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
+    checkpoint: ModelSource, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
     record = checkpoint.record
     is_default = bits is None and config is None
@@ -124,7 +124,7 @@ def _quantization(
     return chosen
 
 
-def _note_difference(checkpoint: Checkpoint, trained: Settings | None, asked: Settings | None) -> None:
+def _note_difference(checkpoint: ModelSource, trained: Settings | None, asked: Settings | None) -> None:
     if describe_weights(trained) != describe_weights(asked):
         checkpoint.note_override(f"on {describe_weights(trained)}", f"on {describe_weights(asked)}")
     elif trained and asked:

@@ -11,13 +11,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fastmm.kernels.weights import Dense, EightBit, FourBit, NestedScales, Weight
 from fastmm.models.layers.experts import fused_experts
-from fastmm.models.loading.source import Checkpoint
+from fastmm.models.loading.source import ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.logging import warn_once
 
 
 def choose_quantization(
-    checkpoint: Checkpoint, config: QuantizationConfigMixin | None, bits: int | None, dtype: torch.dtype
+    checkpoint: ModelSource, config: QuantizationConfigMixin | None, bits: int | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
     """Return the quantisation to ask transformers for. The user's own `config` comes before `bits`."""
     if config is None and checkpoint.is_quantized:

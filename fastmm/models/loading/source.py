@@ -62,7 +62,7 @@ class Location:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelSource:
     """A model's weights, and the adapter on top of them if there is one. Nothing is read until it is needed."""
 
     weights: Location
@@ -71,7 +71,7 @@ class Checkpoint:
     record: AdapterRecord | None = None  # the adapter's, unless another program or an early fastmm saved it
 
     @classmethod
-    def find(cls, location: Location, trust_remote_code: bool) -> "Checkpoint":
+    def find(cls, location: Location, trust_remote_code: bool) -> "ModelSource":
         """Describe what `location` holds. If that is an adapter, the weights are those of its base model."""
         if Path(location.name).is_dir() and location.access.get("subfolder"):
             folder = Path(location.name, location.access["subfolder"])

@@ -69,7 +69,7 @@ def test_a_finished_row_gives_its_slot_to_a_waiting_one_and_each_prompt_is_prefi
     (engine, prompts), widths, prefills = gemma, [], []
     monkeypatch.setattr(engine.scheduler, "max_slots", 4)
     spy(monkeypatch, Batch, "step", lambda batch: widths.append(len(batch.rows)))
-    spy(monkeypatch, engine.beginnings, "prefill", lambda prompt, _: prefills.append(prompt))
+    spy(monkeypatch, engine.prefix_tree, "prefill", lambda prompt, _: prefills.append(prompt))
     prompts = prompts * 2  # a prompt's rows need not stand together
     lengths = list(map(len, tokens(sample(engine, prompts, limit=60))))
     assert len(prefills) == len(set(prefills)) == 3

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.prefill.prefill import Prefix
-from fastmm.engine.prefill.prefix_tree import MIN_REST, MIN_TEXT, Beginnings
+from fastmm.engine.prefill.prefix_tree import MIN_REST, MIN_TEXT, PrefixTree
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
@@ -30,8 +30,8 @@ def questions(*media, system=()):
 
 
 def depths(step):
-    lineage = step.trainer.fastmm.policy.beginnings.lineage
-    return {len(lineage(prompt)) for prompt in step.trainer.fastmm.rollout.prompts}
+    ancestors = step.trainer.fastmm.policy.prefix_tree.ancestors
+    return {len(ancestors(prompt)) for prompt in step.trainer.fastmm.rollout.prompts}
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma3n", "llava_next", "smolvlm"])
@@ -68,7 +68,7 @@ def test_a_video_with_three_questions_is_read_once_in_each_pass(checkpoint):
     read = TokensRead(trainer)
     trainer.train()
     prompts = list(dict.fromkeys(trainer.fastmm.rollout.prompts))
-    (beginning,) = {trainer.fastmm.policy.beginnings.lineage(prompt)[1] for prompt in prompts}
+    (beginning,) = {trainer.fastmm.policy.prefix_tree.ancestors(prompt)[1] for prompt in prompts}
     assert len(beginning) > prompts[0].tokens["video"]
     once = len(beginning) + sum(len(prompt) - len(beginning) for prompt in prompts) + 6 * 5
     assert (read.sampling, read.scoring) == (once, 2 * once)
@@ -82,7 +82,7 @@ def test_sampling_after_a_beginning_follows_the_policy(checkpoint, family):
     prompts = [prompt for prompt in map(PromptBuilder(processor).encode, meanings) for _ in range(2)]
     engine = Engine(model)
     completions = sample(engine, prompts)
-    assert {len(engine.beginnings.lineage(prompt)) for prompt in prompts} == {3}
+    assert {len(engine.prefix_tree.ancestors(prompt)) for prompt in prompts} == {3}
     assert_sampled_from_the_policy(Engine(model), prompts, completions)  # which has looked for no beginnings
 
 
@@ -105,22 +105,22 @@ def test_a_beginning_is_a_true_prefix_with_all_of_the_media_or_none_whatever_the
         media = {"pixel_values": torch.tensor([shade])} if "image" in names else {}
         prompts.append(Prompt(torch.tensor([token for name in names for token in PIECES[name]]), media))
     runner = SimpleNamespace(structure=SimpleNamespace(frames=None, never_sampled=[MEDIUM]))
-    found, backwards = Beginnings(runner, None, None), Beginnings(runner, None, None)
+    found, backwards = PrefixTree(runner, None, None), PrefixTree(runner, None, None)
     found.find(prompts)
     backwards.find(prompts[::-1])
     for prompt in prompts:
-        lineage = found.lineage(prompt)
-        assert list(map(len, lineage)) == list(map(len, backwards.lineage(prompt)))
-        for beginning in lineage[1:]:
+        ancestors = found.ancestors(prompt)
+        assert list(map(len, ancestors)) == list(map(len, backwards.ancestors(prompt)))
+        for beginning in ancestors[1:]:
             assert beginning.ids.equal(prompt.ids[: len(beginning)]) and len(prompt) - len(beginning) >= MIN_REST
-            assert sum(beginning in found.lineage(other) for other in prompts) > 1
+            assert sum(beginning in found.ancestors(other) for other in prompts) > 1
             if MEDIUM in beginning.ids:
                 assert beginning.media == prompt.media and MEDIUM not in prompt.ids[len(beginning) :]
             else:
                 assert not beginning.media
     ordered = found.in_order(prompts)
-    for beginning in {node for prompt in prompts for node in found.lineage(prompt)}:
-        places = [place for place, prompt in enumerate(ordered) if beginning in found.lineage(prompt)]
+    for beginning in {node for prompt in prompts for node in found.ancestors(prompt)}:
+        places = [place for place, prompt in enumerate(ordered) if beginning in found.ancestors(prompt)]
         assert places == list(range(places[0], places[-1] + 1))
 
 
@@ -129,10 +129,10 @@ def test_a_thousand_prompts_that_each_extend_the_last_hold_a_few_times_the_longe
     ids = torch.arange(1000 * growth + MIN_REST) % 7
     prompts = [Prompt(ids[: number * growth + MIN_REST]) for number in range(1, 1001, 1 if growth == 1 else 8)]
     runner = SimpleNamespace(structure=SimpleNamespace(frames=None, never_sampled=[MEDIUM]))
-    found = Beginnings(runner, None, None)
+    found = PrefixTree(runner, None, None)
     found.find(prompts)
-    longest, *beginnings = found.lineage(prompts[-1])
-    assert len(beginnings[0]) > 0.75 * len(longest) and sum(map(len, beginnings)) < 6 * len(longest)
+    longest, *prefix_tree = found.ancestors(prompts[-1])
+    assert len(prefix_tree[0]) > 0.75 * len(longest) and sum(map(len, prefix_tree)) < 6 * len(longest)
 
 
 def test_a_gradient_that_comes_after_the_prompts_own_backward_is_an_error():
