@@ -64,7 +64,7 @@ counts: $(INSTALLED)
 # The rest, which takes hours. Run the parts that a change touches.
 test-release: test-slow test-more-stacks test-releases test-users
 
-# The notebooks, llama.cpp and Whisper on real weights, every whole run on the GPU's stand-in, and gpu-check's rehearsal.
+# tests/release/, and the slower cases of other tests, such as each whole run on the GPU's stand-in.
 test-slow: $(INSTALLED) $(PEERS)/.installed $(MAKERS)/.installed espeak llama-cpp ollama
 	PATH="$$PATH:$(CURDIR)/$(LLAMA)/bin:$(CURDIR)/$(OLLAMA)/bin" OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m release $(ARGS)
 
@@ -112,6 +112,7 @@ benchmark: $(INSTALLED) $(MAKERS)/.installed counts
 	$(BIN)/python benchmarks/step.py --steps 1 perception-4bit zoom
 	$(BIN)/python benchmarks/step.py --steps 1 questions
 	$(BIN)/python benchmarks/step.py --steps 5 natural
+	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/report.py

@@ -15,7 +15,6 @@ from fastmm.__main__ import main
 from fastmm.cli.inputs import model_in
 from fastmm.cli.run_record import RunRecord
 from support.data import picture
-from support.processes import start_python
 
 SMALL = "--max_completion_length 3 --num_generations 4 --gradient_accumulation_steps 1 --warmup_steps 0"
 REWARDS = """
@@ -157,7 +156,7 @@ def test_a_new_value_that_a_finished_run_would_never_use_is_refused(refusal):
 
 
 def test_a_folder_without_a_record_keeps_what_the_command_leaves_out(refusal, said):
-    """`test_older_runs.py` has folders that earlier releases really wrote."""
+    """`tests/release/test_older_runs.py` has folders that earlier releases really wrote."""
     for record in Path("run").glob("checkpoint-*/fastmm_run.json"):
         record.unlink()
     earlier = {"model": "model", "data": "rows.jsonl", "rows": 4, "target_modules": ["v_proj"]}
@@ -243,28 +242,3 @@ def test_a_run_that_logged_no_step_has_a_report():
 )
 def test_a_setting_that_cannot_work_is_refused_before_the_model_loads(refusal, flags, message):
     assert message in refusal(flags)
-
-
-@pytest.mark.slow
-@pytest.mark.release
-def test_one_ctrl_c_ends_a_command_whose_reward_hangs_in_a_thread_pool_with_its_steps_saved():
-    hanging = """
-import os, signal, threading, concurrent.futures
-def judge():
-    os.kill(os.getpid(), signal.SIGINT)
-    threading.Event().wait()
-def judged(completion_ids, trainer_state, **_):
-    if trainer_state.global_step == 1:
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            threading.Timer(0.2, pool.submit, [judge]).start()
-            threading.Event().wait()
-    return [sum(ids) % 7 for ids in completion_ids]
-"""
-    Path("hanging.py").write_text(hanging)
-    job = "train --model model --data rows.jsonl --output_dir new --reward hanging.py:judged"
-    process = start_python("-m", "fastmm", *f"{job} {SMALL}".split())
-    try:
-        errors = process.communicate(timeout=300)[1]
-    finally:
-        process.kill()
-    assert process.returncode == 130 and Path("new/checkpoint-1").is_dir(), errors

@@ -1,10 +1,6 @@
 import zipfile
 
-import pytest
-
 from support.processes import ROOT, python, start_python
-
-pytestmark = pytest.mark.release
 
 SCRIPT = ROOT / "benchmarks/gpu_check.py"
 

@@ -11,22 +11,12 @@ from safetensors.torch import load_file
 
 from fastmm.__main__ import main
 from support import older_runs
-from support.data import picture
 from support.media import frames, write_video
 from support.processes import ROOT, python
 
 FORMAT_1, FORMAT_2 = "193cf69", "ed22be7"
 JOB = "train --model model --data rows.jsonl --reward mine.py:varied"
-pytestmark = [pytest.mark.slow, pytest.mark.release]
-
-
-@pytest.fixture(autouse=True)
-def project(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(checkpoint("qwen2_5_vl"), "model")
-    picture(0, (112, 112)).save("cat.png")
-    Path("rows.jsonl").write_text("\n".join(map(json.dumps, older_runs.ROWS)))
-    Path("mine.py").write_text("from support.older_runs import varied")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
 def run_release(commit, *arguments):
