@@ -25,9 +25,8 @@ from fastmm.models.loading.quantization import keep_weights_trainable
 from fastmm.models.loading.quiet import ignore_pefts_deprecations
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.structure import ModelStructure
-from fastmm.prompts.image_size import set_image_size
-from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs
-from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.prompts.image_sizing import set_image_size
+from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs, stored_inputs
 from fastmm.unsloth_compat import arguments
 from fastmm.unsloth_compat.chat_calls import accept_chat_calls
 from fastmm.unsloth_compat.names import unavailable

@@ -42,7 +42,7 @@ def run(model: str, data: str, reward: list[str], output: str | None = None, **s
     from fastmm.api.generation import check_sampling
     from fastmm.models.loading.precision import stored_precision
     from fastmm.models.loading.source import Location
-    from fastmm.prompts.stored_settings import stored_inputs
+    from fastmm.prompts.settings import stored_inputs
 
     loading = {name: settings.pop(name) for name in _LOADING if name in settings}
     check_sampling(**settings)

@@ -13,7 +13,7 @@ from fastmm.cli.loader_flags import Lora
 from fastmm.cli.run_record import RunRecord
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord
 from fastmm.patches.trainer.recovery.output_dir import STATE
-from fastmm.prompts.stored_settings import training_arguments
+from fastmm.prompts.settings import training_arguments
 
 _IN_ADAPTER_CONFIG = ("r", "lora_alpha", "lora_dropout", "bias", "use_rslora", "use_dora")
 

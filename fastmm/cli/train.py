@@ -38,7 +38,7 @@ def run(arguments: Sequence[str]) -> int:
     from fastmm.cli import resuming
     from fastmm.cli.train_flags import Command, parse
     from fastmm.models.loading.source import Location
-    from fastmm.prompts.stored_settings import stored_inputs
+    from fastmm.prompts.settings import stored_inputs
 
     flags = parse(arguments, SUMMARY)
     command = Command.of({**flags, "model": model_in(flags["model"])})

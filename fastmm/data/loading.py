@@ -8,12 +8,12 @@ from pathlib import Path
 import pandas as pd
 from datasets import Audio, Dataset, Image, IterableDataset, Value, Video
 
-from fastmm.data.features import narrow_float_columns, with_decimals, without_decoding
 from fastmm.data.files import Record, frame_records, read_records, without_totals
 from fastmm.data.layouts import PROMPT_KEYS, has_media, to_row
 from fastmm.data.messages import Row
 from fastmm.data.parts import normal_key
 from fastmm.data.placement import prompt_with_media
+from fastmm.data.rows import narrow_float_columns, with_decimals, without_decoding
 from fastmm.data.storage import store
 from fastmm.utils.errors import RowError
 

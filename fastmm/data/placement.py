@@ -12,6 +12,7 @@ from fastmm.data.messages import (
     RenderedPrompt,
     as_parts,
     check_conversation,
+    check_text,
     media_parts,
     parts_of,
     place_media,
@@ -19,7 +20,6 @@ from fastmm.data.messages import (
 )
 from fastmm.data.options import OPTIONS
 from fastmm.data.parts import Part, is_given, normal_key, without_none
-from fastmm.data.text import check_text
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
 from fastmm.utils.modalities import MEDIA

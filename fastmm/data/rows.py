@@ -1,17 +1,19 @@
 """Prepares a user's rows for the trainer's data loader."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import datasets
+import numpy as np
 import torch
-from datasets import Dataset, IterableDataset
+from datasets import Audio, Dataset, IterableDataset, Value, Video
+from datasets.features.features import FeatureType
 from datasets.table import InMemoryTable
 from PIL import Image
 
 from fastmm.data.columns import column_media
-from fastmm.data.features import without_decoding
 from fastmm.data.messages import Row, is_rendered
 from fastmm.media.images import load_image
 from fastmm.media.sources import describe
@@ -27,6 +29,9 @@ MIXED_FORMS = (
     "functions each batch's completions in the form of its first prompt. Give all prompts one form."
 )
 READ_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # from an image column, which decodes as it is read
+
+AnyDataset = TypeVar("AnyDataset", Dataset, IterableDataset)
+_REFERENCES = ("answer", "answers", "solution", "reward_model", "objects")
 
 
 class ListDataset(Dataset):
@@ -127,3 +132,38 @@ def _numbered_stream(stream: IterableDataset) -> IterableDataset:
 def _can_be_recast(rows: Rows) -> bool:
     """A dataset with a `set_transform` cannot be, since the transform expects the types that it was written for."""
     return isinstance(rows, Dataset) and rows.format["type"] != "custom"
+
+
+def without_decoding(dataset: AnyDataset, kinds: tuple[type[FeatureType], ...] = (Audio, Video)) -> AnyDataset:
+    """Return the dataset with its columns of these kinds giving `{bytes, path}`. Decoding sound needs torchcodec."""
+    for name, feature in (dataset.features or {}).items():
+        item: FeatureType = getattr(feature, "feature", feature)  # a column may hold a list of media
+        if not isinstance(item, kinds) or not item.decode:
+            continue
+        undecoded = replace(item, decode=False)
+        if item is not feature:
+            undecoded = type(feature)(undecoded)
+        dataset = dataset.cast_column(name, undecoded)
+    return dataset
+
+
+def narrow_float_columns(dataset: Dataset | IterableDataset) -> list[str]:
+    """Return the columns that may hold a reference in 32 bits. Other lists of floats may be samples or pixels."""
+    return [
+        name
+        for name, feature in (dataset.features or {}).items()
+        if "'float32'" in repr(feature) and (isinstance(feature, Value) or name.lower() in _REFERENCES)
+    ]
+
+
+def with_decimals(fields: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
+    """Return the fields with each 32-bit float in `columns` as the decimal that it stands for, such as 2.7."""
+    return {name: _decimal(value) if name in columns else value for name, value in fields.items()}
+
+
+def _decimal(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_decimal, value))
+    if isinstance(value, dict):
+        return {key: _decimal(item) for key, item in value.items()}
+    return float(str(np.float32(value))) if isinstance(value, float) and float(np.float32(value)) == value else value

@@ -7,7 +7,7 @@ from itertools import chain
 import av
 import numpy as np
 
-from fastmm.media.levels import as_array
+from fastmm.media.arrays import as_array
 from fastmm.media.sources import Source, describe, is_file, opened_container, reading
 from fastmm.utils.errors import RowError
 

@@ -10,7 +10,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import ExifTags, Image, ImageFile, ImageOps
 from pillow_heif import register_heif_opener
 
-from fastmm.media.levels import from_array, rgb
+from fastmm.media.arrays import from_array, rgb
 from fastmm.media.sizes import Size, checked, padded
 from fastmm.media.sources import Source, is_file, opened, opened_container, reading
 

@@ -1,8 +1,9 @@
 """The sizes of images and frames: their bounds, their padding, and the limits beyond which they are refused."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from PIL import Image
 
@@ -10,6 +11,14 @@ Size: TypeAlias = tuple[int, int]  # width and height
 
 MAX_SIDE = 65_535  # as in JPEG. Padding makes the memory of a sliver grow with the square of its length.
 MIN_SIDE, MAX_ASPECT = 8, 150  # thinner images are padded: Qwen's processors refuse 200 to 1, and others round to 0
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+# By the beginning of `config.model_type`.
+_IN_SEEN_PIXELS = ("qwen2_5_vl", "qwen2_5_omni")
+_IN_THOUSANDTHS = ("qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_omni", "glm4v", "glm46v", "internvl", "minicpmv")
+_IN_THOUSANDTHS_Y_FIRST = ("gemma4",)
 
 
 class TooLarge(Exception):
@@ -53,3 +62,33 @@ def checked(size: Size) -> Size:
             f"{width} x {height} pixels exceed the limit of {2 * Image.MAX_IMAGE_PIXELS} pixels."
         )
     return size
+
+
+@dataclass(frozen=True)
+class BoxCoordinates:
+    """The width and height that the whole picture has in a model's boxes, and the order of the axes."""
+
+    extent: tuple[float, float]
+    y_first: bool = False
+
+    @classmethod
+    def of(cls, config: "PretrainedConfig", seen: Size | None) -> "BoxCoordinates | None":
+        """The family's coordinates for a picture that the processor scales to `seen`. None means its own pixels."""
+        if config.model_type.startswith(_IN_SEEN_PIXELS):
+            return cls(seen) if seen else None
+        if config.model_type.startswith(_IN_THOUSANDTHS):
+            return cls((1000, 1000))
+        if config.model_type.startswith(_IN_THOUSANDTHS_Y_FIRST):
+            return cls((1000, 1000), y_first=True)
+        return None
+
+    def to_pixels(self, values: Sequence[float], size: Size) -> list[float]:
+        """Return a box or a point of the model's as x, y, ... in the pixels of a picture of this `size`."""
+        return [value * size[index % 2] / self.extent[index % 2] for index, value in enumerate(self._swapped(values))]
+
+    def from_pixels(self, values: Sequence[float], size: Size) -> list[float]:
+        """Return x, y, ... in the pixels of a picture of this `size` as the model would write them."""
+        return self._swapped([value * self.extent[index % 2] / size[index % 2] for index, value in enumerate(values)])
+
+    def _swapped(self, values: Sequence[float]) -> list[float]:
+        return [values[index ^ 1] for index in range(len(values))] if self.y_first else list(values)

@@ -21,8 +21,7 @@ from fastmm.preflight.trial import Example, try_reward
 from fastmm.prompts.budget import OverBudget
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import RowReader, read_row
-from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, InputSettings, recorded_inputs
-from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, InputSettings, recorded_inputs, stored_inputs
 from fastmm.rewards.comparison import check_reference
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor

@@ -10,8 +10,7 @@ from fastmm.data.messages import Conversation
 from fastmm.preflight.report import Report
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.image_size import set_image_size
-from fastmm.prompts.image_sizing import sizing_of
+from fastmm.prompts.image_sizing import set_image_size, sizing_of
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils.hf_compat import Processor
 

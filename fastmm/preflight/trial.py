@@ -12,9 +12,8 @@ from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
 from fastmm.preflight.report import Report
 from fastmm.prompts.prompt import Prompt
-from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
+from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments, varies
 from fastmm.rewards.completions import CompletionReader
-from fastmm.rewards.spread import varies
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 

@@ -10,9 +10,8 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from fastmm.data.messages import Conversation, media_parts, parts_of, text_only, with_parts
+from fastmm.data.messages import Conversation, check_text, media_parts, parts_of, text_only, with_parts
 from fastmm.data.parts import Part
-from fastmm.data.text import check_text
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget, fit
 from fastmm.prompts.decoded import Decoded, clips_of
@@ -29,7 +28,7 @@ from fastmm.prompts.processors import (
 )
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.settings import MediaSettings
-from fastmm.prompts.text import check_spells_no_token, media_tokens
+from fastmm.prompts.special_tokens import check_spells_no_token, media_tokens
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
 from fastmm.utils.modalities import MEDIA

@@ -14,17 +14,16 @@ from fastmm.data.options import OPTIONS
 from fastmm.data.parts import without_none
 from fastmm.data.placement import Notes, prompt_with_media
 from fastmm.data.rows import NUMBER, with_pictures
-from fastmm.media.sizes import Size
+from fastmm.media.sizes import BoxCoordinates, Size
 from fastmm.media.video import is_frames
-from fastmm.prompts.box_coordinates import BoxCoordinates
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.image_parts import Resize
 from fastmm.prompts.image_sizing import sizing_of
 from fastmm.prompts.processors import Options, sanitizes
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.resize import Resize
 from fastmm.prompts.settings import InputSettings, record_inputs, recorded_inputs
-from fastmm.prompts.text import check_opens_no_turn, control_tokens
+from fastmm.prompts.special_tokens import check_opens_no_turn, control_tokens
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
 

@@ -14,8 +14,7 @@ from transformers import ProcessorMixin
 from transformers.video_processing_utils import BaseVideoProcessor
 
 from fastmm.media.video import MIN_FRAMES
-from fastmm.prompts.image_size import apply_settings, as_json
-from fastmm.prompts.image_sizing import Settings
+from fastmm.prompts.image_sizing import Settings, apply_settings, as_json
 
 DEFAULT_FPS, DEFAULT_MAX_FRAMES = 2.0, 64  # for a checkpoint that states none
 LEAST_TOKENS = 64  # for a pair of frames. Under a budget, frames shrink to this before any are left out.

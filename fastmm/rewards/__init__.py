@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from fastmm.prompts.box_coordinates import BoxCoordinates
+from fastmm.media.sizes import BoxCoordinates
 from fastmm.rewards import boxes, choices, json_leaves, numbers, texts
 from fastmm.rewards.answers import marked_answer, tagged_answer, without_thinking
 from fastmm.rewards.comparison import Comparison, Row

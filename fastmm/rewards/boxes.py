@@ -12,9 +12,8 @@ from scipy.optimize import linear_sum_assignment
 from fastmm.data.columns import column_media
 from fastmm.data.messages import media_parts
 from fastmm.media.images import image_size
-from fastmm.media.sizes import Size
+from fastmm.media.sizes import BoxCoordinates, Size
 from fastmm.media.sources import is_path
-from fastmm.prompts.box_coordinates import BoxCoordinates
 from fastmm.rewards.answers import declarations, marked_answer
 from fastmm.rewards.texts import plain_text
 

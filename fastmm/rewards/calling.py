@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import TrainerState
 
 from fastmm.utils.errors import users_code
@@ -118,3 +120,8 @@ def _as_rewards(name: str, result: object, count: int) -> list[float]:
 
 def _discard(*args: object, **kwargs: object) -> None:
     """Stands for the logging functions that TRL gives a reward function."""
+
+
+def varies(rewards: Tensor) -> Tensor:
+    """Whether the rewards along dimension 1 differ, leaving NaN aside."""
+    return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)

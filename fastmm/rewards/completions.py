@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from fastmm.media.sizes import Size
-from fastmm.prompts.box_coordinates import BoxCoordinates
+from fastmm.media.sizes import BoxCoordinates, Size
 
 if TYPE_CHECKING:  # the rewards are imported without transformers' models
     from transformers import PretrainedConfig, PreTrainedTokenizerBase

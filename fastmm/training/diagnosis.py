@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.prompt import Prompt
-from fastmm.rewards.spread import varies
+from fastmm.rewards.calling import varies
 from fastmm.training.collapse import CollapseDetector
 from fastmm.utils.logging import logger
 

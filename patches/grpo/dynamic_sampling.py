@@ -18,7 +18,7 @@ from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.rows import LoadedRow
 from fastmm.patches.online.state import SAMPLES, Rollout, RunState
 from fastmm.patches.trainer.dataloader import PENDING, PrefetchingDataset
-from fastmm.rewards.spread import varies
+from fastmm.rewards.calling import varies
 
 MakeRollout = Callable[[list[Batch]], Batch]  # TRL's own method
 

@@ -43,7 +43,7 @@ from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Sample, Toke
 from fastmm.patches.online.token_ids import CompletionIds, completion_of
 from fastmm.patches.trainer import dataloader
 from fastmm.patches.trainer.recovery import loop
-from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.prompts.settings import stored_inputs
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
 

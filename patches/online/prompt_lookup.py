@@ -14,10 +14,9 @@ from fastmm.patches.online.adapter import Tools
 from fastmm.patches.online.rows import LoadedRow, Messages, RowLoader
 from fastmm.patches.online.token_ids import PromptIds, ids_for_trl, prompt_of
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.continuation import Continuation
 from fastmm.prompts.image_parts import as_seen
-from fastmm.prompts.image_size import has_image_bounds
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.image_sizing import has_image_bounds
+from fastmm.prompts.prompt import Continuation, Prompt
 
 RowImages = Sequence[Image] | None
 Images = Sequence[RowImages] | None  # as TRL holds them

@@ -12,16 +12,15 @@ import numpy as np
 from jinja2 import TemplateError
 from PIL.Image import Image
 
-from fastmm.data.messages import Conversation, media_parts
+from fastmm.data.messages import Conversation, check_text, media_parts
 from fastmm.data.parts import Part
-from fastmm.data.text import check_text
 from fastmm.media.images import load_image
 from fastmm.media.sources import Source, is_file
 from fastmm.patches.online.rows import LoadedRow
 from fastmm.patches.online.state import RunState
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.processors import sanitizes
-from fastmm.prompts.text import check_opens_no_turn, check_spells_no_token
+from fastmm.prompts.special_tokens import check_opens_no_turn, check_spells_no_token
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import warn_once
 from fastmm.utils.modalities import MEDIA

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.image_size import set_image_size
+from fastmm.prompts.image_sizing import set_image_size
 from support import tiny_models
 from support.data import picture, user
 

@@ -10,8 +10,7 @@ import torch
 
 from fastmm import FastModel
 from fastmm.models.loading.source import Location
-from fastmm.prompts.settings import RECORD_KEY, recorded_inputs
-from fastmm.prompts.stored_settings import stored_inputs
+from fastmm.prompts.settings import RECORD_KEY, recorded_inputs, stored_inputs
 from support.data import user
 from support.runs import config, load, make_trainer
 

@@ -3,7 +3,7 @@
 import pytest
 import transformers as tf
 
-from fastmm.prompts.image_size import set_image_size
+from fastmm.prompts.image_sizing import set_image_size
 from support.data import picture, user
 
 pytestmark = pytest.mark.every_family

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from jinja2 import TemplateError
 from transformers import PretrainedConfig
 
-from fastmm.data.messages import Conversation
-from fastmm.data.text import excerpt, texts_of
+from fastmm.data.messages import Conversation, excerpt, texts_of
 from fastmm.prompts.processors import render, text_message
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
