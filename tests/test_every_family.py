@@ -17,9 +17,9 @@ import transformers as tf
 
 import fastmm
 from fastmm import FastModel
-from fastmm.cli.loader_flags import Lora
+from fastmm.cli.flags import Lora
 from fastmm.engine.attention.backend import AttentionDispatcher
-from fastmm.engine.errors import NotShareable
+from fastmm.engine.types import NotShareable
 from fastmm.models.layers.linear import is_quantized
 from fastmm.models.structure import ModelStructure
 from support import any_family

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints
 
 from fastmm.cli import rewards
 from fastmm.cli.inputs import checked_rows, model_in
-from fastmm.cli.loader_flags import Loading
+from fastmm.cli.flags import Loading
 
 SUMMARY = "Score a model or a run on a data file."
 

@@ -15,8 +15,8 @@ from fastmm.utils.errors import RowError
 from fastmm.utils.logging import logger
 
 if TYPE_CHECKING:  # these import TRL, which the other commands need not wait for
-    from fastmm.cli.run_record import RunRecord
-    from fastmm.cli.train_flags import Command
+    from fastmm.cli.runs.config import Command
+    from fastmm.cli.runs.record import RunRecord
 
 SUMMARY = "Train a model on a data file. Run again on the same folder, it resumes."
 
@@ -35,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    from fastmm.cli import resuming
-    from fastmm.cli.train_flags import Command, parse
+    from fastmm.cli.runs import resuming
+    from fastmm.cli.runs.config import Command, parse
     from fastmm.models.loading.source import Location
     from fastmm.prompts.settings import stored_inputs
 
@@ -63,8 +63,8 @@ def _read(command: Command, reward_funcs: list[Any], raw_prompts: bool = False) 
 
 def _settled(command: Command, inputs: _Inputs, checkpoint: Path | None) -> tuple[Command, RunRecord]:
     """Compare the command with the run that it resumes. Return it with what it keeps of that run, and its record."""
-    from fastmm.cli import older_runs, resuming
-    from fastmm.cli.run_record import RunRecord, contents_of, record_of
+    from fastmm.cli.runs import older_runs, resuming
+    from fastmm.cli.runs.record import RunRecord, contents_of, record_of
 
     contents = contents_of(command, inputs.rows, inputs.held_out)
     record = record_of(command, len(inputs.rows), contents)
@@ -91,7 +91,7 @@ def _train(command: Command, record: RunRecord, inputs: _Inputs, checkpoint: Pat
     from trl import GRPOTrainer
 
     from fastmm import FastModel
-    from fastmm.cli.run_record import NAME, RecordCallback, RunRecord
+    from fastmm.cli.runs.record import NAME, RecordCallback, RunRecord
     from fastmm.report.page import write_report
 
     args, folder = command.args, Path(command.args.output_dir)

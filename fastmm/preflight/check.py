@@ -15,8 +15,8 @@ from fastmm.data.loading import load_data
 from fastmm.data.rows import MIXED_FORMS, Rows, as_dataset, each_row
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.preflight import preview as previews
+from fastmm.preflight.findings import Findings
 from fastmm.preflight.image_advice import ImageAdvice, with_image_size
-from fastmm.preflight.report import Report
 from fastmm.preflight.trial import Example, try_reward
 from fastmm.prompts.budget import OverBudget
 from fastmm.prompts.prompt import Prompt
@@ -43,7 +43,7 @@ def check(
     trust_remote_code: bool = False,
     processor: Processor | None = None,
     **inputs: Any,
-) -> Report:
+) -> Findings:
     """Report unreadable files, placeholders that do not match, and tokens by medium against the budget.
 
     `data` is anything that `load_data` takes. `preview` names a PNG to draw. Only `reward` loads the weights, to
@@ -59,31 +59,31 @@ def check(
     )
     processor = with_image_size(processor or checkpoint.load_processor(), min_pixels, max_pixels)
     reader = RowReader.of(checkpoint.config, processor, _with_default_lengths(trained).overridden(**inputs))
-    report = Report(reader.builder.budget)
+    findings = Findings(reader.builder.budget)
     try:
         is_table = isinstance(data, (str, os.PathLike, pd.DataFrame))  # the trainer takes other rows as they are
         rows = load_data(data, verify=False, raw_prompts=reader.settings.raw_prompts or not is_table)
     except RowError as error:
-        report.add_fault(str(error))
-        return report
+        findings.add_fault(str(error))
+        return findings
 
     drawn: list[tuple[int, Prompt]] = []
     tried: list[Example] = []
     generator = random.Random(0)
     advice = ImageAdvice(reader.builder, min_pixels)
-    for count, example in enumerate(_examples(as_dataset(rows), reader, reward, report, advice)):
+    for count, example in enumerate(_examples(as_dataset(rows), reader, reward, findings, advice)):
         if preview is not None and example.prompt.parts and len(drawn) < PREVIEW_ROWS:
             drawn.append((example.number, example.prompt))
         if reward is not None:
             _add_to_reservoir(tried, example, count, generator)
-    advice.add_to(report)
+    advice.add_to(findings)
     if preview is not None:
         previews.draw(drawn, processor, Path(preview))
-        report.remarks.append(f"{preview} shows {len(drawn)} row(s) with media as the model gets them.")
+        findings.remarks.append(f"{preview} shows {len(drawn)} row(s) with media as the model gets them.")
     if reward is not None and tried:
         policy, _ = FastModel.from_pretrained(model, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
-        try_reward(reward, policy, processor, tried, num_generations, report)
-    return report
+        try_reward(reward, policy, processor, tried, num_generations, findings)
+    return findings
 
 
 def _with_default_lengths(trained: InputSettings) -> InputSettings:
@@ -103,29 +103,29 @@ def _add_to_reservoir(sample: list[Example], example: Example, seen: int, genera
         sample[place] = example
 
 
-def _examples(rows: Rows, reader: RowReader, reward: object, report: Report, advice: ImageAdvice) -> Iterator[Example]:
-    """The rows that can be trained on, read by the calls that the trainer makes. All rows enter the report."""
+def _examples(rows: Rows, reader: RowReader, reward: object, findings: Findings, advice: ImageAdvice) -> Iterator[Example]:
+    """The rows that can be trained on, read by the calls that the trainer makes. All rows enter the findings."""
     forms = set()
     total = None if isinstance(rows, IterableDataset) else len(rows)
     for number, fetched in enumerate(tqdm(each_row(rows), desc="Checking", total=total, unit="row")):
-        report.rows += 1
+        findings.rows += 1
         if isinstance(fetched, RowError):
-            report.add_fault(str(fetched))
+            findings.add_fault(str(fetched))
             continue
         notes: dict[str, str] = {}
         try:
             check_reference(fetched, [reward])
             row, prompt = read_row(reader, fetched, notes)
         except RowError as error:
-            report.add_fault(f"Row {number}: {error}")
+            findings.add_fault(f"Row {number}: {error}")
             if isinstance(error, OverBudget):
-                report.add_prompt(error.prompt)
+                findings.add_prompt(error.prompt)
                 advice.see(error.messages, error.prompt)
         else:
             forms.add(isinstance(row["prompt"], str))
-            report.add_prompt(prompt)
+            findings.add_prompt(prompt)
             advice.see(row["prompt"], prompt)
             yield Example(number, row, prompt)
-        report.add_notes(number, notes)
+        findings.add_notes(number, notes)
     if len(forms) > 1:
-        report.remarks.append(MIXED_FORMS)
+        findings.remarks.append(MIXED_FORMS)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fastmm.data.messages import Conversation
-from fastmm.preflight.report import Report
+from fastmm.preflight.findings import Findings
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.image_sizing import set_image_size, sizing_of
@@ -28,7 +28,7 @@ def with_image_size(processor: Processor, min_pixels: int | None, max_pixels: in
 
 
 class ImageAdvice:
-    """Is shown each row, and then tells the report which size fits the budget, or makes the images cheap."""
+    """Is shown each row, and then tells the findings which size fits the budget, or makes the images cheap."""
 
     def __init__(self, builder: PromptBuilder, min_pixels: int | None) -> None:
         self._builder = builder
@@ -51,17 +51,17 @@ class ImageAdvice:
         if sum((prompt.wanted_tokens or prompt.tokens).values()) > target:
             self._fitting = self._first_area(source, lambda smaller: len(smaller) <= target, self._fitting or 0)
 
-    def add_to(self, report: Report) -> None:
+    def add_to(self, findings: Findings) -> None:
         """Add the suggestion, if there is one."""
         if self._fitting is not None and self._fitting < len(self._areas):
-            report.image_settings = {"max_pixels": self._areas[self._fitting]}
+            findings.image_settings = {"max_pixels": self._areas[self._fitting]}
         tokens, source = self._costliest
-        if report.image_settings or tokens <= COSTLY_TOKENS:
+        if findings.image_settings or tokens <= COSTLY_TOKENS:
             return
         index = self._first_area(source, lambda smaller: _tokens_per_image(smaller) <= COSTLY_TOKENS, 0)
         if index < len(self._areas):
             fewer = _tokens_per_image(self._encode(source, index))
-            report.remarks.append(
+            findings.remarks.append(
                 f"An image takes up to {tokens} tokens, and those are most of a step's time and memory. With "
                 f"max_pixels={self._areas[index]} in from_pretrained, that image would take {fewer}."
             )

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
-from fastmm.preflight.report import Report
+from fastmm.preflight.findings import Findings
 from fastmm.prompts.prompt import Prompt
 from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments, varies
 from fastmm.rewards.completions import CompletionReader
@@ -33,14 +33,14 @@ def try_reward(
     processor: Processor,
     examples: Sequence[Example],
     group: int,
-    report: Report,
+    findings: Findings,
 ) -> None:
-    """Sample a group for each example, and add to `report` whether its rewards vary."""
+    """Sample a group for each example, and add to `findings` whether its rewards vary."""
     name = name_of(reward)
     tokenizer = tokenizer_of(processor)
     engine = Engine(model)
     reader = CompletionReader(engine.runner.structure.base.config, processor)
-    settings = {"max_new_tokens": report.budget.completion, "pad_token_id": tokenizer.pad_token_id}
+    settings = {"max_new_tokens": findings.budget.completion, "pad_token_id": tokenizer.pad_token_id}
     sampling = sampling_params(model, settings, end_tokens(model, tokenizer))
     groups = []
     for example in tqdm(examples, desc="Sampling", unit="group"):
@@ -50,22 +50,22 @@ def try_reward(
         try:
             groups.append(call_reward(name, reward, trl_arguments([example.row] * group, completions, ids)).result())
         except (RewardError, RowError) as error:
-            report.add_fault(f"Row {example.number}: {error}")
+            findings.add_fault(f"Row {example.number}: {error}")
             return
-    _report_rewards(name, torch.tensor(groups), texts[0], report)
+    _report_rewards(name, torch.tensor(groups), texts[0], findings)
 
 
-def _report_rewards(name: str, rewards: Tensor, completion: str, report: Report) -> None:
+def _report_rewards(name: str, rewards: Tensor, completion: str, findings: Findings) -> None:
     """`rewards` is (groups, rows in a group)."""
     quote = f"One completion was {completion[:300]!r}."
     if rewards.isnan().all():
-        report.add_fault(f"The reward function '{name}' returned None or NaN for every completion. {quote}")
+        findings.add_fault(f"The reward function '{name}' returned None or NaN for every completion. {quote}")
         return
     known = rewards[~rewards.isnan()]
     found = f"'{name}' ran from {known.min():g} to {known.max():g}, with a mean of {known.mean():.3g}. {quote}"
     groups = f"{len(rewards)} groups of {rewards.shape[1]}"
     varied = int(varies(rewards).sum())
     if varied:
-        report.remarks.append(f"Rewards vary in {varied} of {groups}. {found}")
+        findings.remarks.append(f"Rewards vary in {varied} of {groups}. {found}")
     else:
-        report.add_fault(f"Rewards vary in none of {groups}, so nothing would be learned. {found}")
+        findings.add_fault(f"Rewards vary in none of {groups}, so nothing would be learned. {found}")

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from fastmm import FastModel
 from fastmm.__main__ import main
 from fastmm.cli.inputs import model_in
-from fastmm.cli.run_record import RunRecord
+from fastmm.cli.runs.record import RunRecord
 from support.data import picture
 
 SMALL = "--max_completion_length 3 --num_generations 4 --gradient_accumulation_steps 1 --warmup_steps 0"

@@ -8,10 +8,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fastmm.cli.flags import Loading, Lora
 from fastmm.cli.inputs import holds_model
-from fastmm.cli.loader_flags import Loading, Lora
-from fastmm.cli.run_record import ADAPTIVE_SCHEDULES, PRECISIONS, RunRecord
-from fastmm.cli.train_flags import Command
+from fastmm.cli.runs.config import Command
+from fastmm.cli.runs.record import ADAPTIVE_SCHEDULES, PRECISIONS, RunRecord
 from fastmm.patches.trainer.recovery import output_dir
 from fastmm.utils.logging import logger
 

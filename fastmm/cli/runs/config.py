@@ -12,7 +12,7 @@ from transformers import integrations
 from trl import GRPOConfig, TrlParser
 
 from fastmm.cli import rewards
-from fastmm.cli.loader_flags import Loading, Lora, without_fields_of
+from fastmm.cli.flags import Loading, Lora, without_fields_of
 
 USAGE = "fastmm train --model NAME --data FILE --reward NAME --output_dir FOLDER [--config FILE.yaml] [settings]"
 

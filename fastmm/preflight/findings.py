@@ -14,7 +14,7 @@ MAX_LISTED = 50
 
 
 @dataclass
-class Report:
+class Findings:
     """The result of `check`: `print` it, or read `ok`. Its size does not grow with the number of rows."""
 
     budget: Budget

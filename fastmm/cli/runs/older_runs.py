@@ -8,9 +8,9 @@ from typing import Any
 
 from trl import GRPOConfig
 
-from fastmm.cli import run_record
-from fastmm.cli.loader_flags import Lora
-from fastmm.cli.run_record import RunRecord
+from fastmm.cli.flags import Lora
+from fastmm.cli.runs import record as run_record
+from fastmm.cli.runs.record import RunRecord
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord
 from fastmm.patches.trainer.recovery.output_dir import STATE
 from fastmm.prompts.settings import training_arguments

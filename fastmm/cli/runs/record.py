@@ -12,9 +12,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from fastmm import FastModel
-from fastmm.cli import digests
-from fastmm.cli.loader_flags import Loading, Lora
-from fastmm.cli.train_flags import Command
+from fastmm.cli.flags import Loading, Lora
+from fastmm.cli.runs import digests
+from fastmm.cli.runs.config import Command
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH
 
 NAME = "fastmm_run.json"
