@@ -23,7 +23,7 @@ from fastmm.kernels.decode_attention import LayerKV, Rotation, Scoring
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.examples import Arguments, Draw
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.sampling import Rules
+from fastmm.kernels.sampling import SamplingMetadata
 from fastmm.kernels.weights import Dense, EightBit
 from support.compile_kernels import compile_for
 
@@ -46,7 +46,7 @@ def decoding_calls(draw: Draw) -> Iterator[tuple[str, Arguments]]:
     yield "convolution_step", (draw(2, 8192), draw(2, 8192, 4), draw(8192, 4), None)
     state, weights = draw(2, 32, 128, 128, dtype=torch.float32), DeltaWeights(draw(32), draw(32), draw.norm(128))
     yield "delta_step", (draw(2, 8192), draw(2, 32 * 130), state, weights)
-    yield "sample", (draw(2, 151_936), draw(2, dtype=torch.float64), Rules(), draw.integers([0, 0]), None)
+    yield "sample", (draw(2, 151_936), draw(2, dtype=torch.float64), SamplingMetadata(), draw.integers([0, 0]), None)
 
 
 def per_weight(built: Mapping[str, Any]) -> float:

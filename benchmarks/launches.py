@@ -26,7 +26,7 @@ from measure import table
 from fastmm import FastModel
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.cuda_graph import restoring
-from fastmm.engine.generation.running_batch import Batch, Result
+from fastmm.engine.generation.running_batch import Result, RunningBatch
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import GPU_SYNC_INTERVAL
 from fastmm.kernels.autotune import Kernel, Unsuited
@@ -71,26 +71,26 @@ class Counts:
 
 
 def first_that_covers(kernel: Kernel, *args: object) -> object:
-    """Run the contender that a race prefers, without the check, which would have to run it in the interpreter."""
-    for contender in kernel.contenders.values():
+    """Run the candidate that autotuning prefers, without the check, which would have to run it in the interpreter."""
+    for candidate in kernel.candidates.values():
         with suppress(Unsuited):
-            return contender(*args)
+            return candidate(*args)
     return kernel.reference(*args)
 
 
 def launches_in_a_step(engine: Engine, rows: int, device: StandIn) -> int:
     counts = []
 
-    def record(batch: Batch, steps: int) -> list[list[Result]]:
+    def record(batch: RunningBatch, steps: int) -> list[list[Result]]:
         with restoring(batch._trial().state), patch.object(Kernel, "_dispatch", first_that_covers):
             with device.watching(Graph()) as work:  # as in a capture, which runs no kernel
                 batch.step()
             counts.append(work.launches.total())
         return decode(batch, steps)
 
-    decode = Batch.decode
+    decode = RunningBatch.decode
     engine.scheduler.release()
-    with patch.object(Batch, "decode", record), patch.object(engine.scheduler, "uses_graphs", False):
+    with patch.object(RunningBatch, "decode", record), patch.object(engine.scheduler, "uses_graphs", False):
         engine.generate([Prompt(torch.arange(4))] * rows, SamplingParams(SHORT, (), 0))
     engine.scheduler.release()
     return counts[0]

@@ -1,4 +1,4 @@
-"""Trainer callbacks that say where a run's time goes: compiling and racing, Python's functions, and GPU kernels."""
+"""Trainer callbacks that say where a run's time goes: compiling and autotuning, Python's functions, and GPU kernels."""
 
 import cProfile
 import logging
@@ -24,17 +24,18 @@ TOP_KERNELS = 40
 
 @dataclass
 class WarmUp:
-    """fastmm's one-off work so far: Triton's compilations, and the races that choose each kernel."""
+    """fastmm's one-off work so far: Triton's compilations, and the autotuning of each kernel."""
 
     compilations: int = 0
     compile_seconds: float = 0.0
-    races: int = 0
-    race_seconds: float = 0.0  # with the compilations that they cause
+    autotunings: int = 0
+    autotune_seconds: float = 0.0  # with the compilations that they cause
     seconds: float = 0.0  # of both, with nothing counted twice
 
     def __str__(self) -> str:
         compilations = f"{self.compilations} compilations in {self.compile_seconds:.1f} s"
-        return f"{self.seconds:.1f} s, with {compilations} and {self.races} races in {self.race_seconds:.1f} s"
+        autotunings = f"{self.autotunings} autotunings in {self.autotune_seconds:.1f} s"
+        return f"{self.seconds:.1f} s, with {compilations} and {autotunings}"
 
 
 class FastmmWatch(transformers.TrainerCallback):
@@ -44,38 +45,38 @@ class FastmmWatch(transformers.TrainerCallback):
         self.warm_ups: list[WarmUp] = []
         self.slow_notices: list[str] = []
         self._so_far = WarmUp()
-        self._is_racing = False
+        self._is_autotuning = False
 
     def start(self) -> None:
         from fastmm.kernels.autotune import Kernel
         from fastmm.utils.logging import logger
 
         logger.addFilter(self._note_notice)
-        with suppress(ImportError):  # Triton 3.2 has no listener, so its compilations count only within the races
+        with suppress(ImportError):  # Triton 3.2 has no listener, so its compilations count only within autotuning
             from triton import knobs
 
             knobs.compilation.listener = self._note_compilation
-        race = Kernel._race
+        autotune = Kernel._autotune
 
-        def timed_race(*args: Any, **kwargs: Any) -> Any:
-            if self._is_racing:  # one kernel's reference may call another kernel
-                return race(*args, **kwargs)
-            self._is_racing = True
+        def timed_autotune(*args: Any, **kwargs: Any) -> Any:
+            if self._is_autotuning:  # one kernel's reference may call another kernel
+                return autotune(*args, **kwargs)
+            self._is_autotuning = True
             start = time.perf_counter()
             try:
-                return race(*args, **kwargs)
+                return autotune(*args, **kwargs)
             finally:
-                self._is_racing = False
-                self._note_race(time.perf_counter() - start)
+                self._is_autotuning = False
+                self._note_autotuning(time.perf_counter() - start)
 
-        Kernel._race = timed_race  # type: ignore[method-assign]
+        Kernel._autotune = timed_autotune  # type: ignore[method-assign]
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.warm_ups.append(replace(self._so_far))
 
-    def _note_race(self, seconds: float) -> None:
-        self._so_far.races += 1
-        self._so_far.race_seconds += seconds
+    def _note_autotuning(self, seconds: float) -> None:
+        self._so_far.autotunings += 1
+        self._so_far.autotune_seconds += seconds
         self._so_far.seconds += seconds
 
     def _note_compilation(self, *, times: "CompileTimes", cache_hit: bool, **_: object) -> None:
@@ -84,7 +85,7 @@ class FastmmWatch(transformers.TrainerCallback):
         seconds = times.total / 1e6
         self._so_far.compilations += 1
         self._so_far.compile_seconds += seconds
-        if not self._is_racing:
+        if not self._is_autotuning:
             self._so_far.seconds += seconds
 
     def _note_notice(self, record: logging.LogRecord) -> bool:

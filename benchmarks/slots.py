@@ -23,9 +23,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.cuda_graph import CudaGraphs
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.generation.stop_checker import StopChecker
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.engine.generation.sequence import StopChecker
+from fastmm.prompts.prompt import Continuation, Prompt
 from support.gpu_mode import gpu_mode
 
 PROMPTS, GROUP, SLOTS = 8, 8, 16

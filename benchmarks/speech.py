@@ -18,8 +18,8 @@ from measure import in_own_process, machine, median_seconds, peak_bytes, reset_p
 
 from fastmm import FastModel
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SamplingParams, sampling_params
+from fastmm.engine.types import Completion
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder
 

@@ -25,11 +25,10 @@ from step import Stopwatch, reward
 
 from fastmm import FastModel, check
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.prefill import host_cache
-from fastmm.prompts.continuation import Continuation
+from fastmm.engine.types import Completion
 from fastmm.prompts.media_loader import MediaLoader
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.prompts.settings import MediaSettings
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

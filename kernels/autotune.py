@@ -1,11 +1,13 @@
-"""The first-use race: on a GPU, each contender is checked against the PyTorch reference, and the fastest one is kept.
+"""The first-use race: on a GPU, each candidate is checked against the PyTorch reference, and the fastest one is kept.
 
 A function in `x.py` that is marked `@kernel` is the reference, and the CPU's path. Its Triton version has the same name
 in `x_triton.py`. The reference takes several launches where that takes one, so it is never timed: on a GPU it runs only
-where no contender can. Most kernels have one contender, and their race is only the check.
+where no candidate can. Most kernels have one candidate, and their race is only the check.
 """
 
+import hashlib
 import inspect
+import json
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,21 +16,23 @@ from contextvars import ContextVar
 from dataclasses import is_dataclass, replace
 from functools import cache, partial
 from importlib import import_module
+from importlib.metadata import distributions
 from itertools import islice
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from fastmm.kernels import timings
 from fastmm.utils import gpu
+from fastmm.utils.files import cache_path, write_to_cache
 from fastmm.utils.logging import warn_once
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Arguments = Sequence[Any]
-Judge = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, is a contender's list of results right?
+Judge = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, is a candidate's list of results right?
 
 REFERENCE = "PyTorch"
 TRITON = "Triton"
@@ -39,7 +43,7 @@ _references_only = ContextVar("references_only", default=False)
 
 
 class Unsuited(Exception):
-    """A contender raises this for arguments that it does not cover, or cannot win on. It sits out, without a notice."""
+    """A candidate raises this for arguments that it does not cover, or cannot win on. It sits out, without a notice."""
 
 
 class Kernel(Generic[Parameters, Result]):
@@ -52,18 +56,18 @@ class Kernel(Generic[Parameters, Result]):
         changes: Sequence[str],
         per_token: Sequence[str],
         judge: Judge | None,
-        is_open: Callable[..., bool] | None,
+        needs_timing: Callable[..., bool] | None,
     ) -> None:
         self.name = name
         self.reference = reference
-        self.contenders: dict[str, Callable[..., Result]] = {TRITON: self._triton}  # in order of preference
+        self.candidates: dict[str, Callable[..., Result]] = {TRITON: self._triton}  # in order of preference
         self.chosen: dict[Hashable, str] = {}  # by the signature of the arguments
-        self.problems: dict[tuple[str, torch.device, torch.dtype], str] = {}  # of the contenders that are set aside
+        self.problems: dict[tuple[str, torch.device, torch.dtype], str] = {}  # of the candidates that are set aside
         parameters = list(inspect.signature(reference).parameters)
         self._changes = [parameters.index(name) for name in changes]
         self._per_token = [parameters.index(name) for name in per_token]
         self._judge = judge
-        self._is_open = is_open
+        self._needs_timing = needs_timing
         KERNELS.append(self)
 
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
@@ -82,57 +86,59 @@ class Kernel(Generic[Parameters, Result]):
             return reference(*args)
         sizes = [_signature(value, index in self._per_token) for index, value in enumerate(args)]
         signature = (first.device, tuple(sizes))
-        contender = self.contenders.get(self.chosen.get(signature) or self._race(signature, args), reference)
+        candidate = self.candidates.get(self.chosen.get(signature) or self._autotune(signature, args), reference)
         try:
-            return contender(*args)
+            return candidate(*args)
         except Unsuited:  # arguments of one signature may yet differ, as in their alignment
             return reference(*args)
 
-    def check(self, contender: str, args: Arguments) -> str | None:
-        """Say what is wrong with a contender on these arguments, or return None. It may raise `Unsuited`."""
-        return self._problem(contender, args, self._results(self.reference, args))
+    def check(self, candidate: str, args: Arguments) -> str | None:
+        """Say what is wrong with a candidate on these arguments, or return None. It may raise `Unsuited`."""
+        return self._problem(candidate, args, self._results(self.reference, args))
 
-    def _race(self, signature: tuple[torch.device, Hashable], real_args: Arguments) -> str:
+    def _autotune(self, signature: tuple[torch.device, Hashable], real_args: Arguments) -> str:
         device = signature[0]
         shortened = [value[:MAX_ROWS] if index in self._per_token else value for index, value in enumerate(real_args)]
         args = _untamed(shortened, torch.Generator(device).manual_seed(0))
         expected = self._results(self.reference, args)
         if not all(result.isfinite().all() for result in expected):  # as when fp16 overflows. The next call decides.
             return REFERENCE
-        is_open = os.environ.get("FASTMM_RACE") != "0" and (self._is_open is None or self._is_open(*args))
-        qualified = (name for name in self.contenders if self._qualifies(name, args, expected))
-        finalists = list(qualified if is_open else islice(qualified, 1))
+        needs_timing = os.environ.get("FASTMM_RACE") != "0" and (
+            self._needs_timing is None or self._needs_timing(*args)
+        )
+        qualified = (name for name in self.candidates if self._qualifies(name, args, expected))
+        passed = list(qualified if needs_timing else islice(qualified, 1))
 
-        choice = finalists[0] if finalists else REFERENCE
-        if len(finalists) > 1:
-            race = f"{self.name} {_describe(signature[1])}"
-            seconds = timings.recall(device).get(race, {})
-            if seconds.keys() != set(finalists):
-                seconds = {name: self._time(name, args) for name in finalists}
-                timings.store(device, race, seconds)
-            choice = min(finalists, key=seconds.__getitem__)
+        choice = passed[0] if passed else REFERENCE
+        if len(passed) > 1:
+            call = f"{self.name} {_describe(signature[1])}"
+            seconds = load_timings(device).get(call, {})
+            if seconds.keys() != set(passed):
+                seconds = {name: self._time(name, args) for name in passed}
+                write_to_cache(timings_path(device), json.dumps(load_timings(device) | {call: seconds}, indent=1))
+            choice = min(passed, key=seconds.__getitem__)
         self.chosen[signature] = choice
         return choice
 
-    def _qualifies(self, contender: str, args: Arguments, expected: Sequence[Tensor]) -> bool:
-        """A contender that has failed once is not trusted with other shapes."""
+    def _qualifies(self, candidate: str, args: Arguments, expected: Sequence[Tensor]) -> bool:
+        """A candidate that has failed once is not trusted with other shapes."""
         device, dtype = args[0].device, args[0].dtype
-        if (contender, device, dtype) in self.problems:
+        if (candidate, device, dtype) in self.problems:
             return False
         try:
-            problem = self._problem(contender, args, expected)
+            problem = self._problem(candidate, args, expected)
         except Unsuited:
             return False
         if problem is not None:
-            self.problems[contender, device, dtype] = problem
-            message = f"The {contender} {self.name} kernel {problem} on {device} in {dtype}, so it is not used."
+            self.problems[candidate, device, dtype] = problem
+            message = f"The {candidate} {self.name} kernel {problem} on {device} in {dtype}, so it is not used."
             is_unbuilt = problem.startswith("could not")  # without a C compiler, say, every kernel fails alike
             warn_once(f"{message} The run goes on more slowly.", topic=problem if is_unbuilt else message)
         return problem is None
 
-    def _problem(self, contender: str, args: Arguments, expected: Sequence[Tensor]) -> str | None:
+    def _problem(self, candidate: str, args: Arguments, expected: Sequence[Tensor]) -> str | None:
         try:
-            found = self._results(self.contenders[contender], args)
+            found = self._results(self.candidates[candidate], args)
         except (Unsuited, torch.OutOfMemoryError):
             raise
         except Exception as error:  # noqa: BLE001 - Triton's import, C compiler, ptxas and driver share no error type
@@ -160,8 +166,8 @@ class Kernel(Generic[Parameters, Result]):
             returned = [returned]
         return [copies[index] for index in self._changes] + list(returned or ())
 
-    def _time(self, contender: str, args: Arguments) -> float:
-        call = partial(self.contenders[contender], *self._copies(args))
+    def _time(self, candidate: str, args: Arguments) -> float:
+        call = partial(self.candidates[candidate], *self._copies(args))
         try:
             with torch.no_grad():
                 return gpu.seconds(call, args[0].device)
@@ -185,15 +191,15 @@ def kernel(
     changes: Sequence[str] = (),
     per_token: Sequence[str] = (),
     judge: Judge | None = None,
-    is_open: Callable[..., bool] | None = None,
+    needs_timing: Callable[..., bool] | None = None,
 ) -> Callable[[Callable[Parameters, Result]], Kernel[Parameters, Result]]:
     """Mark a reference implementation. Its first argument is a tensor, which gives the device and the dtype.
 
     `changes` names the arguments that it writes to, and `per_token` those whose first rows will do for a check.
-    `judge` is for results that must be more, or may be less, than close to the reference's. `is_open` takes the
-    arguments, and says whether a later contender could beat the first that is right. If not, none is tried or timed.
+    `judge` is for results that must be more, or may be less, than close to the reference's. `needs_timing` takes the
+    arguments, and says whether a later candidate could beat the first that is right. If not, none is tried or timed.
     """
-    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge, is_open=is_open)
+    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge, needs_timing=needs_timing)
 
 
 @contextmanager
@@ -216,6 +222,27 @@ def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if found.shape != expected.shape:
         return False
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
+
+
+def load_timings(device: torch.device) -> dict[str, dict[str, float]]:
+    """Return the stored seconds of each candidate, by call, so that a later run need not time them again."""
+    try:
+        return json.loads(timings_path(device).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        return {}
+
+
+def timings_path(device: torch.device) -> Path:
+    """Return the file of timings for this model of GPU, these libraries and this source of the kernels."""
+    digest = hashlib.sha256(gpu.card(device).name.encode() + _software())
+    return cache_path(f"kernels_{digest.hexdigest()[:16]}.json")
+
+
+@cache
+def _software() -> bytes:
+    versions = [installed.version for name in ("triton", "bitsandbytes") for installed in distributions(name=name)]
+    sources = [source.read_bytes() for source in sorted(Path(__file__).parent.glob("*.py"))]
+    return b" ".join([torch.__version__.encode(), *map(str.encode, versions), *sources])
 
 
 @cache

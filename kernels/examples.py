@@ -13,7 +13,7 @@ from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.layer_ops import Norm
 from fastmm.kernels.logit_tiles import LogitTransform, empty_softmax
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.sampling import NEVER, Rules
+from fastmm.kernels.sampling import NEVER, SamplingMetadata
 from fastmm.kernels.weights import FourBit, NestedScales
 
 Arguments = tuple[Any, ...]
@@ -128,6 +128,8 @@ def delta_step(draw: Draw) -> Arguments:
 
 def sample(draw: Draw) -> Arguments:
     allowed_from = draw.integers([0, 0, NEVER, 0, 2] * 1000)
-    rules = Rules(allowed_from, penalty=1.3, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, policy_temperature=0.7)
+    metadata = SamplingMetadata(
+        allowed_from, penalty=1.3, temperature=0.8, top_k=40, top_p=0.9, min_p=0.01, logprob_temperature=0.7
+    )
     uniform = torch.tensor([0.05, 0.5, 0.97], dtype=torch.float64, device=draw.device)
-    return 2 * draw(3, 5000), uniform, rules, draw.integers([0, 1, 2]), draw(3, 5000) > 0
+    return 2 * draw(3, 5000), uniform, metadata, draw.integers([0, 1, 2]), draw(3, 5000) > 0

@@ -28,7 +28,7 @@ def _has_rivals(x: Tensor, *_: object) -> bool:
     return len(x) > 16
 
 
-@kernel("stacked product", is_open=_has_rivals)
+@kernel("stacked product", needs_timing=_has_rivals)
 def stacked_product(
     x: Tensor,
     weights: Sequence[Weight],
@@ -96,5 +96,5 @@ def _by_bitsandbytes(x: Tensor, weight: Weight) -> Tensor:
     return torch.ops.bitsandbytes.gemm_4bit(x, *stored, **nesting)
 
 
-stacked_product.contenders["bitsandbytes"] = partial(_stacked, _by_bitsandbytes)
-stacked_product.contenders["cuBLAS"] = partial(_stacked, _dense_by_cublas)
+stacked_product.candidates["bitsandbytes"] = partial(_stacked, _by_bitsandbytes)
+stacked_product.candidates["cuBLAS"] = partial(_stacked, _dense_by_cublas)

@@ -22,7 +22,7 @@ _SLACK = 1e-3  # rounding may move a cumulative share by this much, when it move
 
 
 @dataclass(frozen=True)
-class Rules:
+class SamplingMetadata:
     """What is done to the logits, in transformers' order: penalty, bans, temperature, top-k, top-p and min-p.
 
     A token that ties with the last one that top-k or top-p keeps is kept too.
@@ -34,23 +34,23 @@ class Rules:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    policy_temperature: float = 1.0  # the log-prob and the entropy are the policy's, which has no other rule
+    logprob_temperature: float = 1.0  # the log-prob and the entropy are the policy's, which has no other rule
 
 
 def _is_within_slack(args: Arguments, found: Sequence[Tensor]) -> bool:
-    logits, uniform, rules, lengths, seen = args
+    logits, uniform, metadata, lengths, seen = args
     tokens, scores = found
-    lowest, _ = sample.reference(logits, (uniform - _SLACK).clamp(min=0), rules, lengths, seen)
-    highest, _ = sample.reference(logits, (uniform + _SLACK).clamp(max=1), rules, lengths, seen)
+    lowest, _ = sample.reference(logits, (uniform - _SLACK).clamp(min=0), metadata, lengths, seen)
+    highest, _ = sample.reference(logits, (uniform + _SLACK).clamp(max=1), metadata, lengths, seen)
     if not ((lowest <= tokens) & (tokens <= highest)).all():
         return False
-    expected = policy_scores(logits, tokens, rules.policy_temperature)
+    expected = policy_scores(logits, tokens, metadata.logprob_temperature)
     return is_close(scores - 1, expected - 1, 1e-4)  # both are 0 where the policy is certain
 
 
 @kernel("sampler", judge=_is_within_slack)
 def sample(
-    logits: Tensor, uniform: Tensor, rules: Rules, lengths: Tensor, seen: Tensor | None
+    logits: Tensor, uniform: Tensor, metadata: SamplingMetadata, lengths: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return `(rows,)` tokens and their `policy_scores`, from `(rows, vocabulary)` logits.
 
@@ -58,25 +58,27 @@ def sample(
     """
     rows = len(logits) if gpu.is_gpu(logits.device) else max(1, CPU_LOGITS // logits.shape[1])
     if rows >= len(logits):
-        return _sample_rows(logits, uniform, rules, lengths, seen)
+        return _sample_rows(logits, uniform, metadata, lengths, seen)
     results = []
     for start in range(0, len(logits), rows):
         at = slice(start, start + rows)
-        results.append(_sample_rows(logits[at], uniform[at], rules, lengths[at], None if seen is None else seen[at]))
+        results.append(_sample_rows(logits[at], uniform[at], metadata, lengths[at], None if seen is None else seen[at]))
     tokens, scores = map(torch.cat, zip(*results, strict=True))
     return tokens, scores
 
 
 def _sample_rows(
-    logits: Tensor, uniform: Tensor, rules: Rules, lengths: Tensor, seen: Tensor | None
+    logits: Tensor, uniform: Tensor, metadata: SamplingMetadata, lengths: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     changed = logits.float().nan_to_num(0.0, 0.0, FLOOR)  # the caller finds NaN in the log-probs
     if seen is not None:
-        changed = torch.where(seen, torch.where(changed < 0, changed * rules.penalty, changed / rules.penalty), changed)
-    if rules.allowed_from is not None:
-        changed.masked_fill_(lengths[:, None] < rules.allowed_from, FLOOR)
-    tokens = _draw(_weights(changed, rules), uniform) if rules.temperature else changed.argmax(1)
-    return tokens, policy_scores(logits, tokens, rules.policy_temperature)
+        changed = torch.where(
+            seen, torch.where(changed < 0, changed * metadata.penalty, changed / metadata.penalty), changed
+        )
+    if metadata.allowed_from is not None:
+        changed.masked_fill_(lengths[:, None] < metadata.allowed_from, FLOOR)
+    tokens = _draw(_weights(changed, metadata), uniform) if metadata.temperature else changed.argmax(1)
+    return tokens, policy_scores(logits, tokens, metadata.logprob_temperature)
 
 
 def policy_scores(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
@@ -87,18 +89,18 @@ def policy_scores(logits: Tensor, tokens: Tensor, temperature: float) -> Tensor:
     return torch.cat([chosen, entropy], 1)
 
 
-def _weights(logits: Tensor, rules: Rules) -> Tensor:
+def _weights(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """Return each token's probability over that of the likeliest, with 0 for those that a filter removes."""
-    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(rules.temperature).exp_()
-    if 0 < rules.top_k < weights.shape[1]:
-        weights *= weights >= weights.topk(rules.top_k).values[:, -1:]
-    if rules.top_p < 1.0:
+    weights = logits.sub_(logits.amax(1, keepdim=True)).div_(metadata.temperature).exp_()
+    if 0 < metadata.top_k < weights.shape[1]:
+        weights *= weights >= weights.topk(metadata.top_k).values[:, -1:]
+    if metadata.top_p < 1.0:
         ascending = weights.sort().values
         cumulative = ascending.cumsum(1)
-        removed = (cumulative <= (1 - rules.top_p) * cumulative[:, -1:]).sum(1, keepdim=True)
+        removed = (cumulative <= (1 - metadata.top_p) * cumulative[:, -1:]).sum(1, keepdim=True)
         weights *= weights >= ascending.gather(1, removed.clamp(max=weights.shape[1] - 1))
-    if rules.min_p:
-        weights *= weights >= rules.min_p
+    if metadata.min_p:
+        weights *= weights >= metadata.min_p
     return weights
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm.kernels.sampling import Rules
+from fastmm.kernels.sampling import SamplingMetadata
 from fastmm.kernels.triton_common import FLOOR, warps_for
 from fastmm.utils import gpu
 
@@ -71,7 +71,7 @@ def sample_kernel(
     top_k: tl.float32,
     top_p: tl.float32,
     min_p: tl.float32,
-    policy_temperature: tl.float32,
+    logprob_temperature: tl.float32,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -91,7 +91,7 @@ def sample_kernel(
         token = start + lane
         inside = token < vocabulary
         logit = tl.load(logits + token, mask=inside, other=float("-inf")).to(tl.float32)
-        policy = logit / policy_temperature
+        policy = logit / logprob_temperature
         policy = tl.where(policy < FLOOR, FLOOR, policy)
         new_peak = tl.maximum(peak, tl.max(policy))
         drop = peak - new_peak
@@ -138,12 +138,12 @@ def sample_kernel(
         chosen = block * BLOCK + place
 
     tl.store(tokens + row, chosen)
-    tl.store(scores + 2 * row, tl.load(logits + chosen).to(tl.float32) / policy_temperature - peak - tl.log(mass))
+    tl.store(scores + 2 * row, tl.load(logits + chosen).to(tl.float32) / logprob_temperature - peak - tl.log(mass))
     tl.store(scores + 2 * row + 1, tl.log(mass) - moment / mass)
 
 
 def sample(
-    logits: Tensor, uniform: Tensor, rules: Rules, lengths: Tensor, seen: Tensor | None
+    logits: Tensor, uniform: Tensor, metadata: SamplingMetadata, lengths: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Return `(rows,)` tokens, and `(rows, 2)` log-probs and entropies."""
     rows, vocabulary = logits.shape
@@ -155,10 +155,18 @@ def sample(
     gpu.launch(
         sample_kernel,
         (rows,),
-        *(logits.contiguous(), uniform, rules.allowed_from, lengths, seen, weights, tokens, scores),
+        *(logits.contiguous(), uniform, metadata.allowed_from, lengths, seen, weights, tokens, scores),
         *(uniform.stride(0), vocabulary),
         *map(
-            float, (rules.penalty, rules.temperature, rules.top_k, rules.top_p, rules.min_p, rules.policy_temperature)
+            float,
+            (
+                metadata.penalty,
+                metadata.temperature,
+                metadata.top_k,
+                metadata.top_p,
+                metadata.min_p,
+                metadata.logprob_temperature,
+            ),
         ),
         *(block, blocks),
         num_warps=warps_for(2 * block),

@@ -59,7 +59,7 @@ def no_mixed_precision_from_earlier_tests():
 
 @pytest.fixture(params=["PyTorch", "Triton"], scope="module")  # Hypothesis refuses a narrower scope
 def implementation(request):
-    """In a test that asks for this, every kernel runs this implementation, with no race."""
+    """In a test that asks for this, every kernel runs this implementation, with no autotuning."""
     return request.param
 
 
@@ -74,7 +74,7 @@ def implementation_lasts_one_test(request):
 
     def call(kernel, *args):
         try:
-            return kernel.contenders.get(name, kernel.reference)(*args)
+            return kernel.candidates.get(name, kernel.reference)(*args)
         except Unsuited:
             if kernel.name != "stacked product" or gpu.has_tensor_cores(args[0].device, args[0].dtype):
                 raise

@@ -10,8 +10,8 @@ from measure import DEVICE, median_seconds, peak_bytes, release_memory, reset_pe
 from peft import PeftModel
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import sampling_params
+from fastmm.engine.types import Completion
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from gpu_parts.checkpoints import (

@@ -35,8 +35,8 @@ def run(context: Context) -> None:
 def require_sound_kernels() -> None:
     """On a GPU, a kernel that fails its first-use check is replaced, and a figure would be the replacement's."""
     for kernel in KERNELS:
-        for (contender, _, dtype), problem in kernel.problems.items():
-            raise RuntimeError(f"In {dtype}, the {contender} {kernel.name} kernel {problem}.")
+        for (candidate, _, dtype), problem in kernel.problems.items():
+            raise RuntimeError(f"In {dtype}, the {candidate} {kernel.name} kernel {problem}.")
 
 
 def _time_layer(context: Context, bits: int, dtype: torch.dtype) -> None:

@@ -138,7 +138,7 @@ def _report_fastmm(context: Context, what: str, outcome: Outcome) -> None:
     first_step, whole_run = outcome.warm_ups[0], outcome.warm_ups[len(outcome.result.later)]
     is_met = first_step.compilations <= MAX_COMPILATIONS and first_step.seconds <= MAX_WARM_UP_SECONDS
     context.add_row(
-        f"{what}, compiling and racing",
+        f"{what}, compiling and autotuning",
         "the target",
         f"{MAX_COMPILATIONS} compilations, {MAX_WARM_UP_SECONDS} s",
         f"to the end of the first step: {first_step}. In the whole run: {whole_run}",

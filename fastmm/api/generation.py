@@ -16,9 +16,9 @@ from fastmm.data.messages import Row
 from fastmm.data.rows import Rows, as_dataset, each_row
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.batch_shape import MAX_SLOTS
-from fastmm.engine.generation.sampler import Completion, FinishReason
 from fastmm.engine.generation.sampling_params import end_tokens, sampling_params
-from fastmm.models.generating import ready_to_generate
+from fastmm.engine.types import Completion, FinishReason
+from fastmm.models.modes import ready_to_generate
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import RowReader, read_row

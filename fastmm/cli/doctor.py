@@ -40,7 +40,7 @@ def run() -> int:
 
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
-    sections = [_versions(), _devices(), _patches(), _kernels(), _races()]
+    sections = [_versions(), _devices(), _patches(), _kernels(), _kernel_choices()]
     print("\n\n".join("\n".join(section.lines) for section in sections))
     return 0 if all(section.healthy for section in sections) else 1
 
@@ -123,18 +123,18 @@ def _kernels() -> Section:
     return Section(lines, healthy=healthy)
 
 
-def _races() -> Section:
-    from fastmm.kernels import timings
+def _kernel_choices() -> Section:
+    from fastmm.kernels.autotune import load_timings, timings_path
     from fastmm.utils import gpu
 
     if not gpu.is_available():
         return Section(["Kernel choices: they are made only on a GPU."])
     device = gpu.default_device()
-    races = timings.recall(device)
-    if not races:
+    timings = load_timings(device)
+    if not timings:
         return Section(["Kernel choices: none yet. The first run on this card times each product that has rivals."])
-    lines = [f"Kernel choices, fastest first, from {timings.path(device)}"]
-    for race, seconds in sorted(races.items()):
+    lines = [f"Kernel choices, fastest first, from {timings_path(device)}"]
+    for call, seconds in sorted(timings.items()):
         ranking = [f"{name} {1e6 * seconds[name]:.0f} us" for name in sorted(seconds, key=seconds.__getitem__)]
-        lines.append(f"  {', '.join(ranking)}: {race}")
+        lines.append(f"  {', '.join(ranking)}: {call}")
     return Section(lines)

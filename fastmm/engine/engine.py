@@ -12,6 +12,7 @@ A comparison on first use chooses between them (`parity_check.py`).
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -19,22 +20,18 @@ from transformers import PreTrainedTokenizerBase
 
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import Scheduler
-from fastmm.engine.generation.stop_checker import StopChecker
+from fastmm.engine.generation.sequence import StopChecker
 from fastmm.engine.hf_fallback import forward_with_transformers, generate_with_transformers
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import PathSelector
 from fastmm.engine.phases import PREFILL, PhaseTracker
-from fastmm.engine.precision import precision
-from fastmm.engine.prefill.prefill import Prefix
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
-from fastmm.engine.types import Scores, ScoringBatch
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.engine.types import Completion, Prefix, Scores, ScoringBatch
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import evaluating
 
@@ -51,10 +48,11 @@ class Engine:
         self.runner = ModelRunner(model)
         self.phases = PhaseTracker()
         self._temperature = temperature
+        self._head_in_fp32 = head_in_fp32
         self._dispatcher = AttentionDispatcher(self.runner.structure)
-        self._selector = PathSelector(self.runner, self._dispatcher, temperature, head_in_fp32, role)
+        self._selector = PathSelector(self.runner, self._dispatcher, role)
         self.prefix_tree = PrefixTree(self.runner, self._dispatcher, self._selector.can_split)
-        self.scheduler = Scheduler(self.runner, self._dispatcher, self.prefix_tree, self.phases, temperature)
+        self.scheduler = Scheduler(self.runner, self._dispatcher, self.prefix_tree, self.phases)
         self._forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
         self._peek_forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
 
@@ -75,6 +73,7 @@ class Engine:
         if not prompts:
             return []
         turns = list(map(Continuation.of, prompts))
+        sampling = replace(sampling, logprob_temperature=self._temperature)
         first = None
         with self.phases.running(PREFILL):
             if train_next:
@@ -87,7 +86,7 @@ class Engine:
 
         if not self._generates_on_shared_path(sampling):
             with torch.no_grad(), evaluating(model):
-                return generate_with_transformers(self.runner, turns, sampling, self._temperature, tokenizer)
+                return generate_with_transformers(self.runner, turns, sampling, tokenizer)
 
         with self.phases.running(PREFILL):
             self.prefix_tree.find(turn.prompt for turn in turns)
@@ -149,11 +148,14 @@ class Engine:
     @property
     def precision(self) -> torch.dtype:
         """The coarsest floating-point type that the model computes in, under the current autocast setting."""
-        return precision(self.runner)
+        return self.runner.precision
 
     def _score(self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt], routers: bool) -> Scores:
         self._selector.check(rows.prompts)
         head = self._selector.head
+        if head is not None:
+            transform = replace(head.transform, temperature=self._temperature)
+            head = replace(head, transform=transform, in_fp32=self._head_in_fp32)
         if self._scores_on_shared_path(rows):
             states = forward.run(rows, keep, routers)
         else:

@@ -9,8 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.precision import compute_dtype
+from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.prompts.prompt import Prompt
 
 

@@ -12,15 +12,13 @@ from transformers import GenerationConfig, PreTrainedTokenizerBase, StoppingCrit
 from transformers.utils import ModelOutput
 
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.sampler import Completion, FinishReason
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
-from fastmm.engine.generation.stop_checker import StopChecker
+from fastmm.engine.generation.sequence import StopChecker
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.types import BatchStates, ScoringBatch
+from fastmm.engine.types import BatchStates, Completion, FinishReason, ScoringBatch
 from fastmm.kernels.sampling import policy_scores
 from fastmm.prompts.batching import batched
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils.hf_compat import encodes_media_once
 from fastmm.utils.scoped import override_attr
 
@@ -29,15 +27,14 @@ def generate_with_transformers(
     runner: ModelRunner,
     turns: Sequence[Continuation],
     sampling: SamplingParams,
-    temperature: float,
     tokenizer: PreTrainedTokenizerBase | None,
 ) -> list[Completion]:
-    """Sample one completion for each of `turns`. `temperature` is the policy's, for its log-probs."""
+    """Sample one completion for each of `turns`."""
     stop_checker = StopChecker(sampling, tokenizer)
     completions = []
     for (prompt, limit), rows in groupby((turn.whole, token_limit(runner.structure, sampling, turn)) for turn in turns):
         limited = replace(sampling, max_new_tokens=int(limit) if math.isfinite(limit) else None)
-        recorder = _LogprobRecorder(runner, prompt, temperature)
+        recorder = _LogprobRecorder(runner, prompt, sampling.logprob_temperature)
         new_tokens = _generate_group(runner, prompt, len(list(rows)), limited, tokenizer, recorder)
         logprobs = None
         if "num_beams" not in sampling.other and len(recorder.logprobs) == new_tokens.shape[1]:

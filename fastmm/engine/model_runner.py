@@ -12,9 +12,14 @@ from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
 from fastmm.models.layers.shared_kv import install_kv_sharing
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils import gpu
 
 Arguments = tuple[object, ...]
 Options = dict[str, Any]
+
+# The relative difference between two ways of running a model that rounding alone stays under.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.08}
+INT8_TOLERANCE = 0.2  # its activations are quantised too, and which of them count as outliers depends on the batch
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,26 @@ class ModelRunner:
         if device.type == "meta":  # accelerate loads offloaded weights itself
             return torch.device("cpu")
         return device
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest floating-point type that the model computes in. int8 counts as bf16, and TF32 as fp16."""
+        base = self.structure.base
+        dtypes = {base.dtype, compute_dtype(self.structure.embedding_weight), torch.float32}
+        if getattr(base, "is_loaded_in_4bit", False):
+            dtypes.add(base.config.quantization_config.bnb_4bit_compute_dtype)
+        if getattr(base, "is_loaded_in_8bit", False):
+            dtypes.add(torch.bfloat16)
+        if gpu.is_gpu(self.device) and _uses_tf32():
+            dtypes.add(torch.float16)
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+    @property
+    def tolerance(self) -> float:
+        """The relative difference in this model's hidden states that rounding can explain."""
+        if getattr(self.structure.base, "is_loaded_in_8bit", False):
+            return INT8_TOLERANCE
+        return TOLERANCE[self.precision]
 
     def row_inputs(self, prompt: Prompt, completion: Tensor | None = None) -> dict[str, Any]:
         """Return the model's arguments for one row, on its device."""
@@ -105,6 +130,21 @@ class ModelRunner:
             for logits in output.router_logits or ():
                 router_logits.append(logits.view(*hidden.shape[:2], -1))
         return RunnerOutput(hidden, output.logits, seen.get("positions"), tuple(router_logits))
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """Return the dtype in which a matrix product with `tensor` runs, under the current autocast setting."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return tensor.dtype
+
+
+def _uses_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32
 
 
 def _moved_to(start: Tensor, positions: Tensor | None, tokens: int) -> Tensor:

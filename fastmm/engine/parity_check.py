@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.attention.backend import AttentionDispatcher
-from fastmm.engine.errors import MODEL_ERRORS, NotShareable
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.batch_shape import Layout
+from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.precision import tolerance
-from fastmm.engine.prefill.prefill import Prefix, forward_segment, prefill
+from fastmm.engine.prefill.prefill import forward_segment, prefill
 from fastmm.engine.scoring.lm_head import LMHead
 from fastmm.engine.scoring.packed_forward import packed_forward
+from fastmm.engine.types import MODEL_ERRORS, NotShareable, Prefix
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
 from fastmm.utils.logging import logger, warn_once
@@ -29,14 +28,10 @@ LONG_PROMPT = 8192  # beyond this, a mask that the model built for itself could 
 class PathSelector:
     """Chooses between the shared path and the transformers fallback for one model, and tells the user."""
 
-    def __init__(
-        self, runner: ModelRunner, dispatcher: AttentionDispatcher, temperature: float, head_in_fp32: bool, role: str
-    ) -> None:
+    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, role: str) -> None:
         self.path: str | None = None  # "shared" or "fallback", from first use on
         self._runner = runner
         self._dispatcher = dispatcher
-        self._temperature = temperature
-        self._head_in_fp32 = head_in_fp32
         self._role = role
         self._checked_media: set[frozenset[str]] = set()
         self._checked_splits: dict[tuple[frozenset[str], ...], bool] = {}  # by the media before and after the cut
@@ -45,7 +40,7 @@ class PathSelector:
     def head(self) -> LMHead | None:
         """The model's head, or None if the log-prob kernel cannot reproduce its logits."""
         with self._without_side_effects():
-            return LMHead.measure(self._runner, self._temperature, self._head_in_fp32)
+            return LMHead.measure(self._runner)
 
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Run the parity check on each new combination of media. A model that fails once stays on the fallback."""
@@ -180,7 +175,7 @@ def require_parity_in_segments(
 
 
 def _require_close(runner: ModelRunner, name: str, found: Tensor, expected: Tensor) -> None:
-    difference, limit = float((found.float() - expected).norm() / expected.norm()), tolerance(runner)
+    difference, limit = float((found.float() - expected).norm() / expected.norm()), runner.tolerance
     if not difference <= limit:
         raise NotShareable(f"{name} differs from the model's own forward by {difference:.2g} (limit {limit:g})")
 
@@ -207,7 +202,7 @@ def _decode(
 ) -> Tensor:
     """Return the same states as decoding computes them."""
     states = [prefix.hidden]
-    cache = KVCache(runner, Layout.for_all({prompt: 1}, CHECK_TOKENS, 1, runner.device), prefix)
+    cache = KVCache(runner, BatchShape.for_all({prompt: 1}, CHECK_TOKENS, 1, runner.device), prefix)
     cache.add(prompt, prefix, 1)
     with dispatcher.dispatching(cache):
         for length, token in enumerate(completion):

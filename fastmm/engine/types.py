@@ -1,12 +1,81 @@
-"""The values that scoring takes, hands from the decoder to the head, and returns."""
+"""The engine's core types: what prefill, generation and scoring take and return."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastmm.prompts.prompt import Prompt
+
+# An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.
+LayerRecord = dict[str, Tensor]
+FinishReason = Literal["stop", "length"]  # an end token or a stop string came, or else a limit was reached
+
+# What a model of an unknown design may raise when it is run in a way that it does not expect.
+MODEL_ERRORS = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class NotShareable(Exception):
+    """The model does something that the shared path does not reproduce. The message says what."""
+
+
+@dataclass(frozen=True)
+class KVState:
+    """The keys, values and recurrent states of a run of tokens. A sliding-window layer may hold only its last keys."""
+
+    layers: dict[nn.Module, LayerRecord]
+    position: Tensor  # the last token's: (1, 1), or (axes, 1, 1) for M-RoPE
+    length: int
+
+
+@dataclass(frozen=True)
+class Prefix(KVState):
+    """The result of a prefill, which every completion of the prompt continues from."""
+
+    hidden: Tensor  # (1, width): the last token's, which predicts each completion's first
+    logits: Tensor  # (1, vocabulary): the same, after the head
+    routers: tuple[Tensor, ...]  # (1, tokens, experts) for each mixture-of-experts layer, if asked for
+
+    def tensors(self) -> list[Tensor]:
+        """List every tensor through which a gradient can reach the prompt."""
+        tensors = [self.hidden, *self.routers]
+        for record in self.layers.values():
+            tensors.extend(record.values())
+        return tensors
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Prefix":
+        """Return a copy that holds these tensors, which come in the order that `tensors()` lists them."""
+        remaining = iter(tensors)
+        hidden = next(remaining)
+        routers = tuple(next(remaining) for _ in self.routers)
+        layers = {}
+        for layer, record in self.layers.items():
+            layers[layer] = {name: next(remaining) for name in record}
+        return replace(self, layers=layers, hidden=hidden, routers=routers)
+
+    def after(self, earlier: KVState) -> "Prefix":
+        """Join a segment's prefix to the state that it was prefilled on. A recurrent state covers both already."""
+        layers = dict(self.layers)
+        for layer, record in self.layers.items():
+            if "keys" in record:
+                layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
+        routers = self.routers
+        if routers and isinstance(earlier, Prefix):
+            routers = tuple(torch.cat(pair, 1) for pair in zip(earlier.routers, routers, strict=True))
+        return replace(self, layers=layers, length=earlier.length + self.length, routers=routers)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The tokens that were sampled for one row."""
+
+    tokens: list[int]  # with the end token, if it came
+    logprobs: list[float] | None  # at `logprob_temperature` and before any filter, as scoring computes them
+    entropies: list[float] | None = None
+    frames: list[list[int]] | None = None  # from a `FrameModel`. Each begins with its token.
+    finish_reason: FinishReason | None = None  # None if vLLM or a rollout function made the tokens
 
 
 @dataclass(frozen=True)

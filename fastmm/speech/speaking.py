@@ -8,8 +8,8 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.generation.sampling_params import SPEECH_DEFAULTS, configured, sampling_params
+from fastmm.engine.types import Completion
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.utils.errors import RowError

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.models.lora.targets import is_audio
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import TrlAdapter

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.patches.online.state import Rollout, RunState
 from fastmm.training.diagnosis import Diagnosis, Generation, Run
 

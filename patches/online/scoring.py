@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.patches.grpo import zero_advantage
 from fastmm.patches.online import diagnosis, lookahead, microbatches, speech
 from fastmm.patches.online.state import Microbatch, RunState, Sample, TokenScores

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
 from fastmm.patches.online.rows import Messages, RowLoader, announced

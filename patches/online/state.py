@@ -9,14 +9,13 @@ from typing import TypeGuard
 from torch import Tensor, nn
 
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.engine.generation.sampler import Completion
 from fastmm.engine.scoring.prefix_grad import DeferredBackward
+from fastmm.engine.types import Completion
 from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.prompt_lookup import Images
 from fastmm.patches.online.rows import LoadedRow, RowLoader
 from fastmm.patches.online.token_ids import CompletionIds, PromptIds
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.report.groups import Group
 from fastmm.training.diagnosis import Diagnosis
 

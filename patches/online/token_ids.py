@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.prompts.prompt import Prompt
 
 

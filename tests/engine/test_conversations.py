@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from fastmm.engine import parity_check
 from fastmm.engine.engine import Engine
-from fastmm.engine.errors import NotShareable
 from fastmm.engine.generation import kv_cache
 from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.types import NotShareable
 from fastmm.prompts.builder import Budget, MediaSettings, PromptBuilder
-from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.prompt import Continuation
 from fastmm.utils import memory
 from support.conversations import assert_turns_follow_the_policy, calling, converse, count, zoom
 from support.data import SIZES, image_rows, picture, text_rows, user

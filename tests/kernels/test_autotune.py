@@ -1,4 +1,4 @@
-"""The first-use race, on a stand-in for a GPU."""
+"""Autotuning, on a stand-in for a GPU."""
 
 from collections import Counter
 
@@ -24,7 +24,7 @@ def contest(monkeypatch, tmp_path):
     counts = Counter()
 
     def enter(function, seconds=None):
-        def contender(*args):
+        def candidate(*args):
             counts["calls"] += 1
             return function(*args)
 
@@ -32,8 +32,8 @@ def contest(monkeypatch, tmp_path):
             counts["timings"] += 1
             return seconds[work.func is gate.reference]
 
-        contenders = {"Triton": contender} | ({"PyTorch": gate.reference} if seconds else {})
-        for name, value in (("contenders", contenders), ("chosen", {}), ("problems", {})):
+        candidates = {"Triton": candidate} | ({"PyTorch": gate.reference} if seconds else {})
+        for name, value in (("candidates", candidates), ("chosen", {}), ("problems", {})):
             monkeypatch.setattr(gate, name, value)
         patch.setattr(gpu, "seconds", time)
         counts.clear()
@@ -52,13 +52,13 @@ def contest(monkeypatch, tmp_path):
 def test_the_first_use_check_accepts_every_kernel(dtype):
     unsuited = set()
     for kernel in KERNELS:
-        for contender in kernel.contenders:
+        for candidate in kernel.candidates:
             try:
-                assert kernel.check(contender, examples.arguments_for(kernel, torch.device(DEVICE), dtype)) is None
+                assert kernel.check(candidate, examples.arguments_for(kernel, torch.device(DEVICE), dtype)) is None
             except Unsuited:
-                unsuited.add((kernel.name, contender))
+                unsuited.add((kernel.name, candidate))
     products = {"cuBLAS"} if gpu.has_tensor_cores(torch.device(DEVICE), dtype) else {"cuBLAS", "Triton"}
-    assert unsuited == {("stacked product", contender) for contender in products}
+    assert unsuited == {("stacked product", candidate) for candidate in products}
 
 
 def test_a_kernel_without_a_rival_is_checked_and_not_timed(contest):
@@ -67,7 +67,7 @@ def test_a_kernel_without_a_rival_is_checked_and_not_timed(contest):
 
 def test_a_fault_that_zeros_would_hide_is_found(contest, said):
     contest(gate.reference)
-    gate.contenders["Triton"] = lambda *args: 2 * gate.reference(*args)
+    gate.candidates["Triton"] = lambda *args: 2 * gate.reference(*args)
     gate(torch.zeros(3, 64), "silu")
     assert len(said) == 1 and "disagrees with PyTorch" in said[0]
 
@@ -76,14 +76,14 @@ def test_a_fault_that_zeros_would_hide_is_found(contest, said):
 def test_the_faster_one_is_kept_and_a_later_run_and_the_doctor_know_it(contest, said, seconds, winner):
     assert contest(gate.reference, seconds) == (winner, 2)
     assert contest(gate.reference, seconds[::-1]) == (winner, 0)
-    line = doctor._races().lines[1]
+    line = doctor._kernel_choices().lines[1]
     assert line.startswith(f"  {winner} ") and "gated activation (float32[8], silu)" in line and not said
 
 
 def test_another_card_is_timed_afresh(contest):
     assert contest(gate.reference, (1e-6, 2e-6)) == ("Triton", 2)
     with gpu_mode(card=gpu.Card("another", 8)):
-        assert doctor._races().lines[0].startswith("Kernel choices: none yet")
+        assert doctor._kernel_choices().lines[0].startswith("Kernel choices: none yet")
 
 
 def test_one_setting_turns_the_timing_off(contest, monkeypatch):

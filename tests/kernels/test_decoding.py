@@ -14,7 +14,7 @@ from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring, at
 from fastmm.kernels.delta_rule import DeltaWeights, convolution_step, delta_step
 from fastmm.kernels.layer_ops import Norm, add_rms_norm, rms_norm
 from fastmm.kernels.product import LowRank, stacked_product
-from fastmm.kernels.sampling import NEVER, Rules, sample
+from fastmm.kernels.sampling import NEVER, SamplingMetadata, sample
 from fastmm.kernels.weights import Dense
 from fastmm.models.loading.quantization import stored_weight
 from support.kernels import DEVICE, DTYPES, FORMATS, assert_rounds_to, by_bitsandbytes, draw, quantised
@@ -256,7 +256,7 @@ def test_the_sampler_inverts_the_distribution_that_transformers_defines(
     shares = changed.softmax(1)
 
     seen = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, earlier, True) if penalty != 1 else None
-    rules = Rules(allowed_from, penalty, temperature, top_k, top_p, min_p, policy_temperature=0.9)
+    rules = SamplingMetadata(allowed_from, penalty, temperature, top_k, top_p, min_p, logprob_temperature=0.9)
     tokens, scores = sample(logits, uniform, rules, lengths, seen)
     share, up_to = (table.gather(1, tokens[:, None])[:, 0] for table in (shares, shares.cumsum(1)))
     assert (share > 0).all() and (up_to - share - 1e-6 <= uniform).all() and (uniform <= up_to + 1e-6).all()
@@ -269,7 +269,7 @@ def test_bad_logits_give_a_valid_token_and_no_finite_log_prob(implementation, ba
     logits = draw(2, 50)
     logits[1, 7] = bad
     uniform = torch.full((2,), 0.5, dtype=torch.float64, device=DEVICE)
-    tokens, scores = sample(logits, uniform, Rules(), integers([0, 0]), None)
+    tokens, scores = sample(logits, uniform, SamplingMetadata(), integers([0, 0]), None)
     assert 0 <= tokens.min() <= tokens.max() < 50 and scores[:, 0].isfinite().tolist() == [True, False]
 
 
@@ -277,7 +277,7 @@ def test_bad_logits_give_a_valid_token_and_no_finite_log_prob(implementation, ba
 @given(rows=st.integers(2, 9), chunk=st.integers(1, 99), penalty=st.sampled_from([1.0, 1.5]))
 def test_a_cpu_samples_a_few_rows_at_a_time_with_the_same_result(rows, chunk, penalty):
     torch.manual_seed(0)
-    rules = Rules(torch.randint(3, (50,)), penalty, top_p=0.9)
+    rules = SamplingMetadata(torch.randint(3, (50,)), penalty, top_p=0.9)
     seen = None if penalty == 1 else torch.rand(rows, 50) < 0.5
     arguments = torch.randn(rows, 50), torch.rand(rows, dtype=torch.float64), rules, torch.randint(3, (rows,)), seen
     whole = sample(*arguments)

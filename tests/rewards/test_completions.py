@@ -9,8 +9,8 @@ import torch
 import fastmm
 from fastmm import rewards
 from fastmm.engine.engine import Engine
-from fastmm.engine.generation.sampler import Completion
-from fastmm.prompts.box_coordinates import BoxCoordinates
+from fastmm.engine.types import Completion
+from fastmm.media.sizes import BoxCoordinates
 from fastmm.prompts.prompt import Prompt
 from fastmm.rewards.completions import CompletionReader
 from support.data import picture

@@ -24,7 +24,7 @@ from fastmm.kernels.decode_attention import LayerKV, Rotation, Scoring
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.product import LowRank
-from fastmm.kernels.sampling import Rules
+from fastmm.kernels.sampling import SamplingMetadata
 from fastmm.kernels.weights import Dense, EightBit
 from fastmm.utils import gpu
 
@@ -55,7 +55,7 @@ def real_shapes(draw):
     yield "rotate_and_store", (query, key, key, None, cache.keys, cache.values, draw.rows())
     weights = DeltaWeights(draw(2), draw(2), draw.norm(128))
     yield "delta_step", (draw(1, 4 * 128), draw(1, 2 * 130), draw(1, 2, 128, 128, dtype=torch.float32), weights)
-    yield "sample", (draw(1, 248_320), draw(1, dtype=torch.float64), Rules(), draw.integers([0]), None)
+    yield "sample", (draw(1, 248_320), draw(1, dtype=torch.float64), SamplingMetadata(), draw.integers([0]), None)
 
 
 def every_call(draw):
@@ -72,7 +72,7 @@ def compile_for(capability, calls):
     with patch.object(gpu, "launch") as launch:
         for name, arguments in calls:
             with suppress(Unsuited):
-                kernels[name].contenders["Triton"](*arguments)
+                kernels[name].candidates["Triton"](*arguments)
     return [_describe(*call.args, **call.kwargs) for call in launch.call_args_list]
 
 

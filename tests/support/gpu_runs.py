@@ -1,4 +1,4 @@
-"""Short whole runs on a GPU or its stand-in, with real races, and rows that end at different times."""
+"""Short whole runs on a GPU or its stand-in, with real autotuning, and rows that end at different times."""
 
 from dataclasses import dataclass, replace
 from itertools import product
@@ -7,9 +7,8 @@ from unittest.mock import patch
 import torch
 
 from fastmm import FastModel
-from fastmm.engine.precision import tolerance
 from fastmm.kernels.autotune import KERNELS, references_only
-from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.prompt import Continuation
 from support.conversations import calling, zoom
 from support.data import image_rows
 from support.gpu_mode import scale_gradients
@@ -52,7 +51,7 @@ def run(folder, case, dtype, steps=2, graphs=True):
             limits = [2 + (row + len(gaps)) % len(prompts) for row in range(len(prompts))]
             prompts = [replace(Continuation.of(one), max_new_tokens=n) for one, n in zip(prompts, limits, strict=True)]
         completions = generate(prompts, *args, **kwargs)
-        gaps.append(_logprob_gap(engine, prompts, completions) / tolerance(engine.runner))
+        gaps.append(_logprob_gap(engine, prompts, completions) / engine.runner.tolerance)
         return completions
 
     with watching() as watch, patch.object(engine, "generate", compared):

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.report import run_log
 from fastmm.utils.logging import warn_once
 from support.data import image_rows

@@ -22,7 +22,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PretrainedC
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from fastmm.engine.attention.recurrent import RecurrentLayer, StateCache, recurrent_layers
-from fastmm.engine.errors import NotShareable
+from fastmm.engine.types import NotShareable
 from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.hf_compat import MaskOptions, query_count, query_range, rope_settings

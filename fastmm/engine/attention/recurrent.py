@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm.engine.errors import NotShareable
+from fastmm.engine.types import NotShareable
 from fastmm.models.layers.delta_net import DeltaRule
 from fastmm.utils.scoped import override_attr
 

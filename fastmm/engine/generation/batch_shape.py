@@ -6,19 +6,19 @@ from itertools import zip_longest
 
 import torch
 
-from fastmm.engine.prefill.prefill import Prefix
+from fastmm.engine.types import Prefix
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu, memory
 
 MAX_SLOTS = 256
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the numbers of rows that a GPU steps
-FREE_PADDING = 2048  # tokens on a shelf. Saving fewer would not repay the launches of another shelf.
+FREE_PADDING = 2048  # tokens on a buffer. Saving fewer would not repay the launches of another buffer.
 SHORT_LIMIT = 64  # new tokens. Short answers need not have room for the 256 that other lengths are rounded to.
 _BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchShape:
     """How much a batch can hold at once."""
 
     slots: int  # rows
@@ -34,10 +34,10 @@ class Layout:
         slots: int,
         device: torch.device,
         may_continue: bool = False,
-    ) -> "Layout":
-        """Return the layout for these prompts and their numbers of rows, if memory were no limit.
+    ) -> "BatchShape":
+        """Return the shape for these prompts and their numbers of rows, if memory were no limit.
 
-        Rows that `may_continue` get no short layout, which their later turns would soon outgrow.
+        Rows that `may_continue` get no short shape, which their later turns would soon outgrow.
         """
         slots = min(slots, sum(groups.values()))
         lengths = sorted(map(len, groups), reverse=True)
@@ -48,19 +48,19 @@ class Layout:
         return cls(slots, min(slots, max(groups.values())), tuple(lengths), limit)._with_prompts(slots)
 
     @property
-    def shelves(self) -> list[tuple[int, int]]:
-        """Each shelf's number of prompts, and their padded length. A shelf is at most about half padding."""
-        shelves: list[tuple[int, int]] = []
+    def buffers(self) -> list[tuple[int, int]]:
+        """Each buffer's number of prompts, and their padded length. A buffer is at most about half padding."""
+        buffers: list[tuple[int, int]] = []
         tokens = 0
         for length in self.prompt_lengths:
-            count, padded = shelves[-1] if shelves else (0, 0)
+            count, padded = buffers[-1] if buffers else (0, 0)
             tokens += length
-            if shelves and (count + 1) * padded <= 2 * tokens + FREE_PADDING:
-                shelves[-1] = (count + 1, padded)
+            if buffers and (count + 1) * padded <= 2 * tokens + FREE_PADDING:
+                buffers[-1] = (count + 1, padded)
             else:
-                shelves.append((1, length))
+                buffers.append((1, length))
                 tokens = length
-        return shelves
+        return buffers
 
     @property
     def buckets(self) -> list[int]:
@@ -71,21 +71,21 @@ class Layout:
         """Return the number of slots that a GPU steps when this many are in use."""
         return min(size for size in self.buckets if size >= rows)
 
-    def covers(self, other: "Layout") -> bool:
+    def covers(self, other: "BatchShape") -> bool:
         """Say whether all that fits the other fits this one."""
-        padded = [length for count, length in self.shelves for _ in range(count)]
+        padded = [length for count, length in self.buffers for _ in range(count)]
         pairs = [(self.slots, other.slots), (self.places, other.places)]
         pairs += [(self.completion_length, other.completion_length)]
         pairs += zip_longest(padded, other.prompt_lengths, fillvalue=0)
         return all(own >= needed for own, needed in pairs)
 
-    def union(self, other: "Layout") -> "Layout":
-        """Return the smallest layout that covers both, so that two kinds of rollout need not replace each other's."""
+    def union(self, other: "BatchShape") -> "BatchShape":
+        """Return the smallest shape that covers both, so that two kinds of rollout need not replace each other's."""
         lengths = tuple(map(max, zip_longest(self.prompt_lengths, other.prompt_lengths, fillvalue=0)))
         completion_length = max(self.completion_length, other.completion_length)
-        return Layout(max(self.slots, other.slots), max(self.places, other.places), lengths, completion_length)
+        return BatchShape(max(self.slots, other.slots), max(self.places, other.places), lengths, completion_length)
 
-    def within_memory(self, prefix: Prefix, device: torch.device) -> "Layout":
+    def within_memory(self, prefix: Prefix, device: torch.device) -> "BatchShape":
         """Keep as many groups as would fit if every row ran to the limit, and at least one. `prefix` is an example."""
         per_token = 0.0
         per_row = float(_BYTES_PER_LOGIT * prefix.logits.numel())
@@ -98,8 +98,8 @@ class Layout:
                     per_row += tensor.nbytes
         per_row = copies * per_row + per_token * self.completion_length
 
-        def prompt_bytes(layout: Layout) -> float:
-            return per_token * sum(count * length for count, length in layout.shelves)
+        def prompt_bytes(shape: BatchShape) -> float:
+            return per_token * sum(count * length for count, length in shape.buffers)
 
         budget = memory.decode_budget(device)
         if prompt_bytes(self) + self.slots * per_row <= budget:
@@ -113,7 +113,7 @@ class Layout:
         fitting = max(groups, int((budget - slots * per_row) / per_prompt))
         return replace(self, slots=slots)._with_prompts(min(fitting, slots))
 
-    def _with_prompts(self, count: int) -> "Layout":
+    def _with_prompts(self, count: int) -> "BatchShape":
         """Keep at most this many prompts: the longest, and then an even spread of the lengths."""
         total = len(self.prompt_lengths)
         count = min(count, total)

@@ -13,10 +13,9 @@ from torch.nn.functional import pad
 
 from fastmm.engine.attention.backend import AttentionParams, RecurrentForward
 from fastmm.engine.attention.recurrent import StateCache
-from fastmm.engine.generation.batch_shape import Layout
-from fastmm.engine.generation.shelf import Shelf, empty_cache
+from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.prefill.prefill import Context, LayerRecord, Prefix
+from fastmm.engine.types import KVState, LayerRecord, Prefix
 from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring, attend, rotate_and_store
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
@@ -61,17 +60,40 @@ class DecodeBackend:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class _ShelfInUse:
-    """The part of a shelf that a step reads. Rows whose prompt is on another shelf are idle here."""
+class PromptBuffer:
+    """The keys and values of `count` prompts, padded on the left to `length`. `example` gives the other sizes."""
 
-    shelf: Shelf
+    def __init__(self, count: int, length: int, example: Prefix) -> None:
+        self.length = length
+        self.prompts: list[Prompt | None] = [None] * count
+        self.prompt_lengths = [0] * count
+        self.layers: dict[nn.Module, list[Tensor]] = {}  # keys and values: (prompts, key heads, length, width)
+        for layer, record in example.layers.items():
+            if "keys" in record:
+                self.layers[layer] = [_zeros_like(record[name], count, length) for name in ("keys", "values")]
+
+    def store(self, index: int, prompt: Prompt, prefix: Prefix) -> None:
+        """Put a prompt in one of the places."""
+        self.prompts[index] = prompt
+        for layer, tensors in self.layers.items():
+            record = prefix.layers[layer]
+            length = self.prompt_lengths[index] = record["keys"].shape[2]
+            for held, name in zip(tensors, ("keys", "values"), strict=True):
+                held[index, :, :-length] = 0
+                held[index, :, -length:] = record[name][0]
+
+
+@dataclass(frozen=True)
+class _BufferView:
+    """The part of a buffer that a step reads. Rows whose prompt is on another buffer are idle here."""
+
+    buffer: PromptBuffer
     prompts: slice
     longest: int
     rows: Rows
-    slots: Tensor | None = None  # of `rows`, if those are only the shelf's own
+    slots: Tensor | None = None  # of `rows`, if those are only the buffer's own
 
-    def without_idle_rows(self) -> "_ShelfInUse":
+    def without_idle_rows(self) -> "_BufferView":
         """Leave the idle rows out, if they are the most. Each would get a score for every key of a long prompt."""
         rows = self.rows
         is_own = rows.cells >= 0
@@ -83,7 +105,7 @@ class _ShelfInUse:
         return replace(self, rows=own, slots=slots)
 
     def attend(self, query: Tensor, cache: LayerKV, scoring: Scoring, gate: Tensor | None) -> Tensor:
-        """Attend for the shelf's own rows. The result for any other is zero."""
+        """Attend for the buffer's own rows. The result for any other is zero."""
         slots = self.slots
         if slots is None:
             return attend(query, cache, self.rows, scoring, gate)
@@ -95,28 +117,28 @@ class _ShelfInUse:
 class KVCache(DecodeBackend):
     """The state of a batch of rows between tokens. `example` is any prefix of the model, and gives the shapes."""
 
-    def __init__(self, runner: ModelRunner, layout: Layout, example: Prefix) -> None:
-        self.layout = layout
+    def __init__(self, runner: ModelRunner, shape: BatchShape, example: Prefix) -> None:
+        self.shape = shape
         self.allocations = 0  # a graph is valid for as long as this stays the same
         self._runner = runner
         self._options = runner.forward_options()
         self._is_static = gpu.is_gpu(runner.device)  # a step has fixed shapes, and is not cut to what is in use
         self._capacity = 0
-        self._shelves = [Shelf(count, length, example) for count, length in layout.shelves]
+        self._buffers = [PromptBuffer(count, length, example) for count, length in shape.buffers]
         self._attention: dict[nn.Module, LayerRecord] = {}  # the rows' own keys and values
         self._windows: dict[nn.Module, int | None] = {}
         self._recurrent: dict[nn.Module, LayerRecord] = {}
-        slots = layout.slots
+        slots = shape.slots
         for layer, record in example.layers.items():
             if "keys" in record:
-                self._attention[layer] = {name: empty_cache(one, slots, 0) for name, one in record.items()}
+                self._attention[layer] = {name: _zeros_like(one, slots, 0) for name, one in record.items()}
             else:
                 self._recurrent[layer] = {name: one.new_zeros(slots, *one.shape[1:]) for name, one in record.items()}
 
-        self._prompt_of_row: list[tuple[Shelf, int]] = []
+        self._prompt_of_row: list[tuple[PromptBuffer, int]] = []
         self._positions = example.position.new_zeros(slots, 1)  # a row's next is this plus its length
         self._no_padding = torch.ones_like(self._positions, dtype=torch.bool)
-        entries = (1 + len(self._shelves)) * slots + len(layout.prompt_lengths) * (layout.places + 1)
+        entries = (1 + len(self._buffers)) * slots + len(shape.prompt_lengths) * (shape.places + 1)
         self._table = self._positions.new_zeros(entries, dtype=torch.long)  # the tensors of `Rows`, end to end
 
     @property
@@ -127,30 +149,30 @@ class KVCache(DecodeBackend):
     @property
     def nbytes(self) -> int:
         """The memory that the cache holds."""
-        tensors = [tensor for shelf in self._shelves for pair in shelf.layers.values() for tensor in pair]
+        tensors = [tensor for buffer in self._buffers for pair in buffer.layers.values() for tensor in pair]
         for record in (*self._attention.values(), *self._recurrent.values()):
             tensors.extend(record.values())
         return sum(tensor.nbytes for tensor in tensors)
 
     def clear(self) -> None:
         """Forget every row and prompt, and keep the buffers."""
-        for shelf in self._shelves:
-            shelf.prompts = [None] * len(shelf.prompts)
+        for buffer in self._buffers:
+            buffer.prompts = [None] * len(buffer.prompts)
         self._prompt_of_row = []
 
     def room_for(self, prompt: Prompt) -> int:
         """Return how many rows of this prompt can be added now."""
         if self._place_for(prompt) is None:
             return 0
-        return self.layout.slots - len(self._prompt_of_row)
+        return self.shape.slots - len(self._prompt_of_row)
 
     def add(self, prompt: Prompt, prefix: Prefix, count: int) -> slice:
         """Start `count` rows after a prompt, and return their slots."""
         place = self._place_for(prompt)
         assert place is not None
-        shelf, index = place
-        if shelf.prompts[index] is not prompt:
-            shelf.store(index, prompt, prefix)
+        buffer, index = place
+        if buffer.prompts[index] is not prompt:
+            buffer.store(index, prompt, prefix)
         slots = slice(len(self._prompt_of_row), len(self._prompt_of_row) + count)
         self._prompt_of_row += [place] * count
         for cache in self._attention.values():
@@ -161,7 +183,7 @@ class KVCache(DecodeBackend):
         self._set_positions(slots, prefix.position + 1)
         return slots
 
-    def load(self, slot: int, own: Context) -> None:
+    def load(self, slot: int, own: KVState) -> None:
         """Give a row that has just been added the tokens that it has already read after its prompt."""
         self.reserve(own.length)
         for layer, cache in self._attention.items():
@@ -174,7 +196,7 @@ class KVCache(DecodeBackend):
                 states[slot : slot + 1] = own.layers[layer][name]
         self._set_positions(slice(slot, slot + 1), own.position + 1 - own.length)
 
-    def save(self, slot: int, length: int) -> Context:
+    def save(self, slot: int, length: int) -> KVState:
         """Return a copy of what a row has read after its prompt, which `load` takes back."""
         one = slice(slot, slot + 1)
         layers = {}
@@ -183,7 +205,7 @@ class KVCache(DecodeBackend):
             layers[layer] = {name: held[one, :, places] for name, held in cache.items()}
         for layer, record in self._recurrent.items():
             layers[layer] = {name: states[one].clone() for name, states in record.items()}
-        return Context(layers, self._positions[..., one, :] + length - 1, length)
+        return KVState(layers, self._positions[..., one, :] + length - 1, length)
 
     def remove(self, slot: int, length_of_last: int) -> None:
         """End a row. The last row, which has been fed this many tokens, moves into its slot."""
@@ -205,8 +227,8 @@ class KVCache(DecodeBackend):
         if positions <= self._capacity:
             return
         doubled = 2 * self._capacity or (GPU_FIRST_CAPACITY if self._is_static else FIRST_CAPACITY)
-        if positions <= self.layout.completion_length:
-            doubled = min(doubled, self.layout.completion_length)
+        if positions <= self.shape.completion_length:
+            doubled = min(doubled, self.shape.completion_length)
         self._capacity = max(positions, doubled)
         self.allocations += 1
         for layer, cache in self._attention.items():
@@ -221,28 +243,28 @@ class KVCache(DecodeBackend):
         used = max(lengths) + steps
         self.reserve(used)
         self._used = self._capacity if self._is_static else used
-        extents = [(shelf, *extent) for shelf in self._shelves if (extent := self._extent(shelf))]
+        extents = [(buffer, *extent) for buffer in self._buffers if (extent := self._extent(buffer))]
         parts = [[*lengths, *[0] * (count - len(lengths))]]
-        for shelf, prompts, _ in extents:
-            parts += self._grid(shelf, prompts, count)
+        for buffer, prompts, _ in extents:
+            parts += self._grid(buffer, prompts, count)
         values = torch.tensor([value for part in parts for value in part])
         sent = iter(self._table[: len(values)].copy_(values, non_blocking=True).split(list(map(len, parts))))
 
-        prompt_lengths = {shelf.prompt_lengths[index] for shelf, index in self._prompt_of_row}
+        prompt_lengths = {buffer.prompt_lengths[index] for buffer, index in self._prompt_of_row}
         is_uniform = not self._is_static and steps == len(extents) == len(prompt_lengths) == len(set(lengths)) == 1
         sent_lengths, common_length = next(sent), lengths[0] if is_uniform else None
         has_idle = self._is_static or len(extents) > 1
         self._in_use = []
-        for shelf, prompts, longest in extents:
-            cells, members = next(sent), next(sent).view(-1, self.layout.places)
+        for buffer, prompts, longest in extents:
+            cells, members = next(sent), next(sent).view(-1, self.shape.places)
             rows = Rows(sent_lengths, cells, members, next(sent), common_length=common_length, has_idle=has_idle)
-            self._in_use.append(_ShelfInUse(shelf, prompts, longest, rows))
+            self._in_use.append(_BufferView(buffer, prompts, longest, rows))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feed each row one token. Return the `(rows, vocabulary)` logits, and the states that the head was given."""
         count = len(tokens)
         structure = self._runner.structure
-        self._by_device: dict[torch.device, list[_ShelfInUse]] = {}
+        self._by_device: dict[torch.device, list[_BufferView]] = {}
         hidden = []
         with structure.head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
             output = structure.model(
@@ -274,12 +296,12 @@ class KVCache(DecodeBackend):
         """Store each row's new key and value, and attend to its prompt and to its own tokens in one softmax."""
         self._windows[layer] = scoring.window
         own = [tensor[: len(query), :, : self._used] for tensor in self._attention[layer].values()]
-        shelves = self._in_use_on(query.device)
-        query = rotate_and_store(query, key, value, rotation, own[0], own[1], shelves[-1].rows)
+        buffers = self._in_use_on(query.device)
+        query = rotate_and_store(query, key, value, rotation, own[0], own[1], buffers[-1].rows)
         results = []
-        for in_use in shelves:
+        for in_use in buffers:
             seen = min(in_use.longest, scoring.window or in_use.longest)
-            shared = [tensor[in_use.prompts, :, -seen:] for tensor in in_use.shelf.layers[layer]]
+            shared = [tensor[in_use.prompts, :, -seen:] for tensor in in_use.buffer.layers[layer]]
             results.append(in_use.attend(query, LayerKV(*shared, *own), scoring, gate))
         return sum(results[1:], results[0])  # an idle row's result is zero
 
@@ -287,14 +309,14 @@ class KVCache(DecodeBackend):
         """Return a recurrent layer's states, with a row for each row of the step."""
         return {name: states[: len(self.lengths)] for name, states in self._recurrent[layer].items()}
 
-    def _place_for(self, prompt: Prompt) -> tuple[Shelf, int] | None:
+    def _place_for(self, prompt: Prompt) -> tuple[PromptBuffer, int] | None:
         """Return the place that holds this prompt, or else the shortest that is long enough and that no row needs."""
-        for shelf in self._shelves:
-            if prompt in shelf.prompts:
-                return shelf, shelf.prompts.index(prompt)
+        for buffer in self._buffers:
+            if prompt in buffer.prompts:
+                return buffer, buffer.prompts.index(prompt)
         needed = set(self._prompt_of_row)
-        shelves = [shelf for shelf in reversed(self._shelves) if shelf.length >= len(prompt)]
-        places = ((shelf, index) for shelf in shelves for index in range(len(shelf.prompts)))
+        buffers = [buffer for buffer in reversed(self._buffers) if buffer.length >= len(prompt)]
+        places = ((buffer, index) for buffer in buffers for index in range(len(buffer.prompts)))
         return next((place for place in places if place not in needed), None)
 
     def _set_positions(self, slots: slice, position: Tensor) -> None:
@@ -303,35 +325,40 @@ class KVCache(DecodeBackend):
             self.allocations += 1
         self._positions[..., slots, :] = position
 
-    def _extent(self, shelf: Shelf) -> tuple[slice, int] | None:
-        """Return the prompts of a shelf that a step reads, and the length of the longest, or None if it reads none."""
+    def _extent(self, buffer: PromptBuffer) -> tuple[slice, int] | None:
+        """Return the prompts of a buffer that a step reads, and the length of the longest, or None if it reads none."""
         if self._is_static:
-            return slice(0, len(shelf.prompts)), shelf.length
-        indices = [index for own, index in self._prompt_of_row if own is shelf]
+            return slice(0, len(buffer.prompts)), buffer.length
+        indices = [index for own, index in self._prompt_of_row if own is buffer]
         if not indices:
             return None
-        return slice(min(indices), max(indices) + 1), max(shelf.prompt_lengths[index] for index in indices)
+        return slice(min(indices), max(indices) + 1), max(buffer.prompt_lengths[index] for index in indices)
 
-    def _grid(self, shelf: Shelf, prompts: slice, count: int) -> list[list[int]]:
+    def _grid(self, buffer: PromptBuffer, prompts: slice, count: int) -> list[list[int]]:
         """Return the `cells`, `members` and `prompt_lengths` of `Rows`, for the first `count` slots."""
-        places = self.layout.places
-        prompt_lengths = shelf.prompt_lengths[prompts]
+        places = self.shape.places
+        prompt_lengths = buffer.prompt_lengths[prompts]
         members = [-1] * (len(prompt_lengths) * places)
         cells = [-1] * count
         for row, (own, index) in enumerate(self._prompt_of_row[:count]):
-            if own is shelf:
+            if own is buffer:
                 cells[row] = members.index(-1, (index - prompts.start) * places)
                 members[cells[row]] = row
         return [cells, members, prompt_lengths]
 
-    def _in_use_on(self, device: torch.device) -> list[_ShelfInUse]:
-        """Return the shelves with their rows on this device, for one step's layers, which share their masks."""
+    def _in_use_on(self, device: torch.device) -> list[_BufferView]:
+        """Return the buffers with their rows on this device, for one step's layers, which share their masks."""
         if device not in self._by_device:
             *longer, shortest = (replace(in_use, rows=in_use.rows.to(device)) for in_use in self._in_use)
             if not self._is_static:  # a GPU's kernel passes over idle rows by itself
                 longer = [in_use.without_idle_rows() for in_use in longer]
             self._by_device[device] = [*longer, shortest]
         return self._by_device[device]
+
+
+def _zeros_like(like: Tensor, count: int, positions: int) -> Tensor:
+    """Return `(count, heads, positions, width)` zeros, for keys or values like these."""
+    return like.new_zeros(count, like.shape[1], positions, like.shape[3])
 
 
 def _ring(length: int, count: int, held: Tensor) -> Tensor:

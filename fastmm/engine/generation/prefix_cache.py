@@ -6,17 +6,17 @@ row 2                             [ turn 1 ][ reply ]
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fastmm.data.columns import same
 from fastmm.engine.attention.backend import AttentionDispatcher
-from fastmm.engine.generation.sequence import Row
+from fastmm.engine.generation.sequence import Sequence
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.prefill.prefill import Context, Prefix, prefill
+from fastmm.engine.prefill.prefill import prefill
 from fastmm.engine.prefill.prefix_tree import PrefixTree
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.engine.types import KVState, Prefix
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import memory
 from fastmm.utils.logging import warn_once
 
@@ -26,8 +26,8 @@ class _History:
     """What a row had read after its prompt when its turn ended."""
 
     tokens: list[int]
-    images: Sequence[object]
-    context: Context
+    images: list[object]
+    context: KVState
 
     def begins(self, turn: Continuation) -> bool:
         """The tokens decide, so a template that has rewritten an earlier turn finds no history, and is read anew."""
@@ -55,7 +55,7 @@ class PrefixCache:
         self._this_turn: defaultdict[Prompt, list[_History]] = defaultdict(list)
         self._room = 0.0  # bytes
 
-    def begin_turn(self, prompts: Sequence[Prompt], prefilled: Mapping[Prompt, Prefix], may_continue: bool) -> None:
+    def begin_turn(self, prompts: list[Prompt], prefilled: Mapping[Prompt, Prefix], may_continue: bool) -> None:
         """Drop what belongs to other prompts. With `may_continue`, this turn is kept for the next one."""
         needed = set(prompts)
         self._prompts = {prompt: prefix for prompt, prefix in self._prompts.items() if prompt in needed}
@@ -91,7 +91,7 @@ class PrefixCache:
         reply = turn.segment(len(known.tokens), len(known.images))
         return prefill(self._runner, self._dispatcher, reply, [prefix, known.context]).after(known.context)
 
-    def keep(self, row: Row, context: Context) -> None:
+    def keep(self, row: Sequence, context: KVState) -> None:
         """Keep what a row has read after its prompt, which is all but its last token."""
         if self._takes(context):
             tokens = [*row.turn.tokens, *row.tokens[:-1]]
@@ -103,7 +103,7 @@ class PrefixCache:
             self._ancestors[beginning] = known or self._prefix_tree.prefill(beginning, self._of_beginning)
         return self._ancestors[beginning]
 
-    def _takes(self, context: Context) -> bool:
+    def _takes(self, context: KVState) -> bool:
         if not self.is_keeping:
             return False
         self._room -= sum(tensor.nbytes for record in context.layers.values() for tensor in record.values())

@@ -1,6 +1,6 @@
 """The running batch: rows in slots, which decode together. The host fetches their tokens only every few steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,23 +13,22 @@ from fastmm.engine.generation.fusion.decode_weights import DecodeWeights
 from fastmm.engine.generation.fusion.search import Fusions
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.sampler import Sampler
-from fastmm.engine.generation.sequence import Row
-from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.precision import compute_dtype
-from fastmm.engine.prefill.prefill import Prefix
+from fastmm.engine.generation.sequence import Sequence
+from fastmm.engine.model_runner import ModelRunner, compute_dtype
+from fastmm.engine.types import Prefix
 from fastmm.utils import gpu
 from fastmm.utils.scoped import Override, override_attrs
 
 Result = tuple[list[int], float, float]  # a frame, its log-prob, and the entropy
 
 
-class Batch:
+class RunningBatch:
     """All that decoding holds on the device. On a GPU, one batch and its graphs serve many rollouts."""
 
     def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, cache: KVCache, sampler: Sampler) -> None:
-        self.rows: list[Row] = []  # by slot
+        self.rows: list[Sequence] = []  # by slot
         self.cache = cache
-        self.weights: DecodeWeights | None = None  # until `speed_up`, the model runs as it is
+        self.weights: DecodeWeights | None = None  # until `enable_fusion`, the model runs as it is
         self._runner = runner
         self._dispatcher = dispatcher
         self._sampler = sampler
@@ -41,7 +40,7 @@ class Batch:
         self.graphs = CudaGraphs(device, enabled=devices == {device} and gpu.is_gpu(device))
 
         # What a step reads and writes, by slot.
-        slots = cache.layout.slots
+        slots = cache.shape.slots
         self._uniform = torch.zeros(slots, sampler.codes, dtype=torch.float64, device=device)
         self._frames = torch.zeros_like(self._uniform, dtype=torch.long)
         self._scores = self._uniform.new_zeros(slots, 2, dtype=torch.float32)
@@ -60,7 +59,7 @@ class Batch:
         if self.weights is not None:
             self.weights.refresh()
 
-    def first_tokens(self, rows: Sequence[Row], prefix: Prefix) -> list[Result]:
+    def first_tokens(self, rows: list[Sequence], prefix: Prefix) -> list[Result]:
         """Sample the first token of some rows that all go on from `prefix`. That needs no slot."""
         count = len(rows)
         logits, hidden = prefix.logits.expand(count, -1), prefix.hidden.expand(count, -1)
@@ -69,7 +68,7 @@ class Batch:
         frames, scores = self._sampler.sample(logits, hidden, self._random_numbers(rows, 1)[0], lengths, seen)
         return _fetched(frames[None], scores[None])[0]
 
-    def add(self, rows: Sequence[Row], prefix: Prefix) -> None:
+    def add(self, rows: list[Sequence], prefix: Prefix) -> None:
         """Give slots to some rows of one prompt, which have their first tokens."""
         slots = self.cache.add(rows[0].turn.prompt, prefix, len(rows))
         self.rows += rows
@@ -97,7 +96,7 @@ class Batch:
                     self._seen[slot] = self._seen[last]
             del self.rows[last]
 
-    def speed_up(self, fusions: Fusions) -> None:
+    def enable_fusion(self, fusions: Fusions) -> None:
         """Go on with stacked weights and fused modules. Making those takes as long as a few steps."""
         structure = self._runner.structure
         self.weights = DecodeWeights(structure, compute_dtype(structure.head.weight))
@@ -139,7 +138,7 @@ class Batch:
     def _prepare(self, steps: int, count: int | None = None) -> int:
         """Set the cache up for `count` slots, which by default are the rows, or on a GPU their bucket."""
         if count is None:
-            count = self.cache.layout.bucket(len(self.rows)) if gpu.is_gpu(self._runner.device) else len(self.rows)
+            count = self.cache.shape.bucket(len(self.rows)) if gpu.is_gpu(self._runner.device) else len(self.rows)
         self.cache.prepare([row.length for row in self.rows], steps, count)
         return count
 
@@ -148,7 +147,7 @@ class Batch:
         self.cache.reserve(max(row.length for row in self.rows) + steps)
         has_moved = self._captured_at != self.cache.allocations
         if has_moved or not (self._is_checked or self.graphs.is_current(self._trial())):
-            self.graphs.capture(map(self._trial, self.cache.layout.buckets))
+            self.graphs.capture(map(self._trial, self.cache.shape.buckets))
             self._captured_at = self.cache.allocations
         self._is_checked = True
 
@@ -161,7 +160,7 @@ class Batch:
     def _inputs(self, count: int) -> Tensor:
         return self._frames[:count] if self._runner.structure.frames else self._frames[:count, 0]
 
-    def _random_numbers(self, rows: Sequence[Row], steps: int) -> Tensor:
+    def _random_numbers(self, rows: list[Sequence], steps: int) -> Tensor:
         """Return `(steps, rows, codes)`, on the device."""
         numbers = np.stack([row.rng.random((steps, self._sampler.codes)) for row in rows], 1)
         return torch.from_numpy(numbers).to(self._uniform.device, non_blocking=True)

@@ -1,47 +1,28 @@
 """The sampler, which turns logits and random numbers into tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.kernels.sampling import NEVER, Rules, sample
+from fastmm.kernels.sampling import NEVER, SamplingMetadata, sample
 from fastmm.models.structure import FrameModel
-
-FinishReason = Literal["stop", "length"]  # an end token or a stop string came, or else a limit was reached
-
-
-@dataclass(frozen=True)
-class Completion:
-    """What was sampled for one row."""
-
-    tokens: list[int]  # with the end token, if it came
-    logprobs: list[float] | None  # the policy's, as `Engine.score` should find them again
-    entropies: list[float] | None = None
-    frames: list[list[int]] | None = None  # from a `FrameModel`. Each begins with its token.
-    finish_reason: FinishReason | None = None  # None if another sampler made the tokens
 
 
 class Sampler:
-    """Samples one frame for each row, and waits for no device. Except in a `FrameModel`, a frame is just a token.
-
-    `temperature` is the policy's, for its log-probs.
-    """
+    """Samples one frame for each row, and waits for no device. Except in a `FrameModel`, a frame is just a token."""
 
     def __init__(
         self,
         sampling: SamplingParams,
-        temperature: float,
         vocab_size: int,
         device: torch.device,
         frames: FrameModel | None = None,
     ) -> None:
         self.codes = 1  # in a frame
         self._vocabulary = torch.arange(vocab_size, device=device)
-        self._rules = _rules(sampling, self._allowed_from(sampling), sampling.repetition_penalty, temperature)
+        self._rules = _rules(sampling, self._allowed_from(sampling), sampling.repetition_penalty)
         self._frames = frames
         if frames is not None:
             self.codes = frames.codes_per_frame
@@ -89,9 +70,7 @@ class Sampler:
         return allowed_from.masked_fill_(self.is_among(sampling.suppress_tokens), NEVER)
 
 
-def _rules(
-    sampling: SamplingParams, allowed_from: Tensor | None = None, penalty: float = 1.0, policy_temperature: float = 1.0
-) -> Rules:
+def _rules(sampling: SamplingParams, allowed_from: Tensor | None = None, penalty: float = 1.0) -> SamplingMetadata:
     temperature = sampling.temperature if sampling.do_sample else 0.0
     filters = sampling.top_k, sampling.top_p, sampling.min_p or 0.0
-    return Rules(allowed_from, penalty, temperature, *filters, policy_temperature)
+    return SamplingMetadata(allowed_from, penalty, temperature, *filters, sampling.logprob_temperature)

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastmm.models.structure import ModelStructure, context_length
-from fastmm.prompts.continuation import Continuation
+from fastmm.prompts.prompt import Continuation
 
 SPEECH_DEFAULTS = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}  # as Qwen3-TTS is published
 # These settings of `generate` have no bearing on what is sampled.
@@ -33,6 +33,7 @@ class SamplingParams:
     min_new_tokens: int = 0
     suppress_tokens: tuple[int, ...] = ()
     stop_strings: tuple[str, ...] = ()
+    logprob_temperature: float = 1.0  # divides the logits of the reported log-probs, and has no effect on the tokens
     other_codes: "SamplingParams | None" = None  # for each frame's codes after the first, in a `FrameModel`
     other: Mapping[str, Any] = field(default_factory=dict)  # what only transformers' `generate` implements
 
@@ -59,7 +60,7 @@ class SamplingParams:
 
     def for_generate(self) -> dict[str, Any]:
         """Return the settings as the arguments of a `GenerationConfig`."""
-        left_out = {"other", "other_codes"}
+        left_out = {"other", "other_codes", "logprob_temperature"}
         if not self.do_sample:
             left_out.update(_ONLY_FOR_SAMPLING)
         settings = dict(self.other)

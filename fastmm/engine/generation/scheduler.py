@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain
 
@@ -11,31 +11,28 @@ import torch
 
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
-from fastmm.engine.generation.batch_shape import MAX_SLOTS, Layout
+from fastmm.engine.generation.batch_shape import MAX_SLOTS, BatchShape
 from fastmm.engine.generation.fusion.search import Fusions, user_hooks
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.prefix_cache import PrefixCache
-from fastmm.engine.generation.running_batch import Batch, Result
-from fastmm.engine.generation.sampler import Completion, Sampler
+from fastmm.engine.generation.running_batch import Result, RunningBatch
+from fastmm.engine.generation.sampler import Sampler
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
-from fastmm.engine.generation.sequence import Row
-from fastmm.engine.generation.stop_checker import StopChecker
-from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.generation.sequence import Sequence, StopChecker
+from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.engine.phases import PREFILL, PhaseTracker
-from fastmm.engine.precision import compute_dtype
-from fastmm.engine.prefill.prefill import Prefix
 from fastmm.engine.prefill.prefix_tree import PrefixTree
+from fastmm.engine.types import Completion, Prefix
 from fastmm.models.layers.linear import active_adapters
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import gpu, memory
 from fastmm.utils.logging import warn_once
 
 SYNC_INTERVAL = 1  # steps between two waits for the device. A CPU has no queue of work that a wait would drain.
 GPU_SYNC_INTERVAL = 8
 # A CPU merges the weights afresh for each rollout, which short answers would not repay.
-MERGE_FROM = 16  # the lowest limit on new tokens at which it does
-PLAIN_TOKENS = 8  # are decoded first, if rows may end by then
+MIN_TOKENS_FOR_FUSION = 16  # the lowest limit on new tokens at which it does
+UNFUSED_WARMUP_TOKENS = 8  # are decoded first, if rows may end by then
 
 
 @dataclass(frozen=True)
@@ -67,16 +64,16 @@ class _Backoff:
 
 
 @dataclass
-class _Group:
+class SequenceGroup:
     """The rows of one prompt that wait for slots."""
 
     prompt: Prompt
-    rows: list[Row]
+    rows: list[Sequence]
     prefix: Prefix | None = None  # once it is prefilled, and its rows have their first tokens
 
 
 class Scheduler:
-    """Generation on the shared path. `temperature` is the policy's, for its log-probs."""
+    """Generation on the shared path."""
 
     def __init__(
         self,
@@ -84,28 +81,26 @@ class Scheduler:
         dispatcher: AttentionDispatcher,
         prefix_tree: PrefixTree,
         phases: PhaseTracker,
-        temperature: float,
     ) -> None:
         self.max_slots = MAX_SLOTS
         self.uses_graphs = True
         self.on_prompt_read: Callable[[], object] = lambda: None  # these two are for a progress bar
         self.on_row_end: Callable[[], object] = lambda: None
-        self.batch: Batch | None = None
+        self.batch: RunningBatch | None = None
         self.fusions = Fusions(runner, dispatcher)
         self.prefix_cache = PrefixCache(runner, dispatcher, prefix_tree)
         self._prefix_tree = prefix_tree
         self._runner = runner
         self._dispatcher = dispatcher
         self._phases = phases
-        self._temperature = temperature
-        self._wanted: Layout | None = None  # what `batch` was made for
+        self._wanted: BatchShape | None = None  # what `batch` was made for
         self._conditions: Hashable = None
         self._slots = 0  # of `batch`, from before it is allocated
         self._backoff = _Backoff()
 
     def generate(
         self,
-        turns: Sequence[Continuation],
+        turns: list[Continuation],
         sampling: SamplingParams,
         stop_checker: StopChecker,
         prefilled: Mapping[Prompt, Prefix],
@@ -115,14 +110,14 @@ class Scheduler:
         request = _Request(sampling, stop_checker)
         seed = int(torch.randint(1 << 62, ()))
         limits = [token_limit(self._runner.structure, sampling, turn) for turn in turns]
-        rows: dict[int, Row] = {}
+        rows: dict[int, Sequence] = {}
         unfinished = list(range(len(turns)))
         self._backoff.begin_call()
         self.prefix_cache.begin_turn([turn.prompt for turn in turns], prefilled, may_continue)
         try:
             while unfinished:
                 for index in unfinished:  # a row that starts again draws the same numbers
-                    rows[index] = Row(turns[index], np.random.default_rng([seed, index]), limits[index])
+                    rows[index] = Sequence(turns[index], np.random.default_rng([seed, index]), limits[index])
                 self._run_within_memory([rows[index] for index in unfinished], request)
                 unfinished = [index for index in unfinished if rows[index].finish_reason is None]
         finally:
@@ -146,7 +141,7 @@ class Scheduler:
         self.batch = None
         self._slots = 0
 
-    def _run_within_memory(self, rows: Sequence[Row], request: _Request) -> None:
+    def _run_within_memory(self, rows: list[Sequence], request: _Request) -> None:
         """Finish the rows, or else halve the slots for another try."""
         is_kept = False
         try:
@@ -165,8 +160,10 @@ class Scheduler:
             if not is_kept:
                 self.release()
 
-    def _run(self, rows: Sequence[Row], request: _Request) -> None:
-        groups = {prompt: _Group(prompt, []) for prompt in self._prefix_tree.in_order(row.turn.prompt for row in rows)}
+    def _run(self, rows: list[Sequence], request: _Request) -> None:
+        groups = {
+            prompt: SequenceGroup(prompt, []) for prompt in self._prefix_tree.in_order(row.turn.prompt for row in rows)
+        }
         for row in rows:
             groups[row.turn.prompt].rows.append(row)
         waiting = deque(groups.pop(prompt) for prompt in list(groups))  # a group's prefix goes when it leaves this
@@ -186,13 +183,13 @@ class Scheduler:
             if can_admit():
                 self._admit(waiting, batch, request)
             elif should_speed_up():
-                batch.speed_up(self.fusions)
+                batch.enable_fusion(self.fusions)
             else:
                 with batch.decoding():
                     while batch.rows and not can_admit() and not should_speed_up():
                         self._decode(batch, interval, request)
 
-    def _decode(self, batch: Batch, interval: int, request: _Request) -> None:
+    def _decode(self, batch: RunningBatch, interval: int, request: _Request) -> None:
         """Take some steps, and then free the slots of the rows that have ended."""
         steps = min(interval, *(row.limit - len(row.tokens) for row in batch.rows))
         for results in batch.decode(int(steps)):
@@ -202,13 +199,13 @@ class Scheduler:
                 self.prefix_cache.keep(row, batch.cache.save(slot, row.length))
         batch.remove_finished()
 
-    def _open_batch(self, waiting: Sequence[_Group], request: _Request) -> Batch:
+    def _open_batch(self, waiting: list[SequenceGroup], request: _Request) -> RunningBatch:
         """Return the last rollout's batch if it will do, and otherwise a new one."""
         runner = self._runner
         sizes = {group.prompt: len(group.rows) for group in waiting}
         longest = max(len(row.turn.tokens) + row.limit for group in waiting for row in group.rows)
         limit = int(longest) if math.isfinite(longest) else None
-        wanted = Layout.for_all(sizes, limit, self._most_slots, runner.device, self.prefix_cache.is_keeping)
+        wanted = BatchShape.for_all(sizes, limit, self._most_slots, runner.device, self.prefix_cache.is_keeping)
         conditions = self._conditions_now(request.sampling)
         if self.batch and self._wanted and conditions == self._conditions:
             if self._wanted.covers(wanted):
@@ -221,10 +218,10 @@ class Scheduler:
         self._wanted, self._conditions = wanted, conditions
         prefix = self._prefix(waiting[0].prompt)
         vocab_size = prefix.logits.shape[1]
-        sampler = Sampler(request.sampling, self._temperature, vocab_size, runner.device, runner.structure.frames)
-        layout = wanted.within_memory(prefix, runner.device)
-        self._slots = layout.slots
-        self.batch = Batch(runner, self._dispatcher, KVCache(runner, layout, prefix), sampler)
+        sampler = Sampler(request.sampling, vocab_size, runner.device, runner.structure.frames)
+        shape = wanted.within_memory(prefix, runner.device)
+        self._slots = shape.slots
+        self.batch = RunningBatch(runner, self._dispatcher, KVCache(runner, shape, prefix), sampler)
         self.batch.graphs.enabled &= self.uses_graphs
         self._start(waiting[0], prefix, self.batch, request)
         return self.batch
@@ -248,12 +245,14 @@ class Scheduler:
         """Return how long rows get before the batch is sped up."""
         if gpu.is_gpu(self._runner.device):
             return 0
-        if limit < MERGE_FROM:
+        if limit < MIN_TOKENS_FOR_FUSION:
             return math.inf
-        may_be_short = (sampling.eos_token_id or sampling.stop_strings) and sampling.min_new_tokens < PLAIN_TOKENS
-        return PLAIN_TOKENS if may_be_short else 0
+        may_be_short = (
+            sampling.eos_token_id or sampling.stop_strings
+        ) and sampling.min_new_tokens < UNFUSED_WARMUP_TOKENS
+        return UNFUSED_WARMUP_TOKENS if may_be_short else 0
 
-    def _admit(self, waiting: deque[_Group], batch: Batch, request: _Request) -> None:
+    def _admit(self, waiting: deque[SequenceGroup], batch: RunningBatch, request: _Request) -> None:
         """Give the free slots to the first group."""
         group = waiting[0]
         prefix = group.prefix or self._start(group, self._prefix(group.prompt), batch, request)
@@ -270,9 +269,9 @@ class Scheduler:
         self.on_prompt_read()
         return prefix
 
-    def _start(self, group: _Group, prefix: Prefix, batch: Batch, request: _Request) -> Prefix:
+    def _start(self, group: SequenceGroup, prefix: Prefix, batch: RunningBatch, request: _Request) -> Prefix:
         """Sample a group's first tokens. The rows that end there never take a slot."""
-        slots = batch.cache.layout.slots
+        slots = batch.cache.shape.slots
         in_first_turn = [row for row in group.rows if not row.turn.tokens]
         for start in range(0, len(in_first_turn), slots):
             rows = in_first_turn[start : start + slots]
@@ -284,7 +283,7 @@ class Scheduler:
         group.prefix = prefix
         return prefix
 
-    def _start_later_turn(self, row: Row, prefix: Prefix, batch: Batch, request: _Request) -> None:
+    def _start_later_turn(self, row: Sequence, prefix: Prefix, batch: RunningBatch, request: _Request) -> None:
         with self._phases.running(PREFILL):
             own_prefix = self.prefix_cache.of_own_tokens(row.turn, prefix)
         self._extend([row], batch.first_tokens([row], own_prefix), request)
@@ -293,7 +292,7 @@ class Scheduler:
         else:
             self.prefix_cache.keep(row, own_prefix)
 
-    def _extend(self, rows: Sequence[Row], results: Sequence[Result], request: _Request) -> None:
+    def _extend(self, rows: list[Sequence], results: list[Result], request: _Request) -> None:
         """Give each row that is still running its next token, and see whether it ends there."""
         extended = []
         for row, result in zip(rows, results, strict=True):

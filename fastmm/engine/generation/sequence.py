@@ -1,17 +1,21 @@
 """One completion while it is being sampled, as the host knows it."""
 
 import math
+from collections import abc
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
-from fastmm.engine.generation.sampler import FinishReason
-from fastmm.engine.prefill.prefill import Prefix
-from fastmm.prompts.continuation import Continuation
+from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.types import FinishReason, Prefix
+from fastmm.prompts.prompt import Continuation, Prompt
 
 
 @dataclass(eq=False)
-class Row:
+class Sequence:
     """A row has random numbers of its own, so its tokens depend neither on its slot nor on its neighbours."""
 
     turn: Continuation
@@ -40,3 +44,40 @@ class Row:
         self.frames.append(frame)
         self.logprobs.append(logprob)
         self.entropies.append(entropy)
+
+
+class StopChecker:
+    """Checks each row's latest token, on the host."""
+
+    def __init__(self, sampling: SamplingParams, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        self._end_tokens = frozenset(sampling.eos_token_id)
+        self._strings: StopStringCriteria | None = None
+        if sampling.stop_strings:
+            if tokenizer is None:
+                raise ValueError("stop_strings are found in the decoded text, so sampling needs the tokenizer.")
+            self._strings = _stop_string_criteria(tokenizer, len(tokenizer), sampling.stop_strings)
+
+    def have_stopped(
+        self, prompts: abc.Sequence[Prompt | Continuation], completions: abc.Sequence[abc.Sequence[int]]
+    ) -> list[bool]:
+        """Say of each completion whether its last token ends it."""
+        stopped = [tokens[-1] in self._end_tokens for tokens in completions]
+        if self._strings is None or not completions:
+            return stopped
+
+        window = self._strings.maximum_token_len  # a stop string may begin in the prompt
+        tails = []
+        for prompt, tokens in zip(prompts, completions, strict=True):
+            tails.append([*prompt.ids[-window:].tolist(), *tokens[-window:]][-window:])
+        if len(set(map(len, tails))) > 1:  # some rows are shorter than the window
+            return [self.have_stopped([prompt], [row])[0] for prompt, row in zip(prompts, completions, strict=True)]
+        at_string = self._strings(torch.tensor(tails), None).tolist()
+        return [at_token or found for at_token, found in zip(stopped, at_string, strict=True)]
+
+
+@lru_cache(maxsize=1)
+def _stop_string_criteria(
+    tokenizer: PreTrainedTokenizerBase, vocab_size: int, strings: tuple[str, ...]
+) -> StopStringCriteria:
+    """Building it reads the whole vocabulary. `vocab_size` is here so that added tokens make it read again."""
+    return StopStringCriteria(tokenizer, list(strings))

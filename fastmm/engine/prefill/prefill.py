@@ -5,8 +5,8 @@ of a prompt after a beginning that it shares with others.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,66 +15,17 @@ from torch import Tensor, nn
 from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams, BlockMask, RecurrentForward
 from fastmm.engine.attention.blockwise import causal_attention
 from fastmm.engine.attention.recurrent import StateCache
-from fastmm.engine.model_runner import ModelRunner, RunnerOutput
-from fastmm.engine.precision import compute_dtype
+from fastmm.engine.model_runner import ModelRunner, RunnerOutput, compute_dtype
+from fastmm.engine.types import KVState, LayerRecord, Prefix
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils.scoped import in_eval_mode
-
-# An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.
-LayerRecord = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Context:
-    """What later tokens need from a stretch of earlier ones. A layer with a window may hold only the last keys."""
-
-    layers: dict[nn.Module, LayerRecord]
-    position: Tensor  # the last token's: (1, 1), or (axes, 1, 1) for M-RoPE
-    length: int
-
-
-@dataclass(frozen=True)
-class Prefix(Context):
-    """The result of a prefill, which every completion of the prompt continues from."""
-
-    hidden: Tensor  # (1, width): the last token's, which predicts each completion's first
-    logits: Tensor  # (1, vocabulary): the same, after the head
-    routers: tuple[Tensor, ...]  # (1, tokens, experts) for each mixture-of-experts layer, if asked for
-
-    def tensors(self) -> list[Tensor]:
-        """List every tensor through which a gradient can reach the prompt."""
-        tensors = [self.hidden, *self.routers]
-        for record in self.layers.values():
-            tensors.extend(record.values())
-        return tensors
-
-    def with_tensors(self, tensors: Iterable[Tensor]) -> "Prefix":
-        """Return a copy that holds these tensors, which come in the order that `tensors()` lists them."""
-        remaining = iter(tensors)
-        hidden = next(remaining)
-        routers = tuple(next(remaining) for _ in self.routers)
-        layers = {}
-        for layer, record in self.layers.items():
-            layers[layer] = {name: next(remaining) for name in record}
-        return replace(self, layers=layers, hidden=hidden, routers=routers)
-
-    def after(self, earlier: Context) -> "Prefix":
-        """Join a segment's prefix to the context that it was prefilled on. A recurrent state covers both already."""
-        layers = dict(self.layers)
-        for layer, record in self.layers.items():
-            if "keys" in record:
-                layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
-        routers = self.routers
-        if routers and isinstance(earlier, Prefix):
-            routers = tuple(torch.cat(pair, 1) for pair in zip(earlier.routers, routers, strict=True))
-        return replace(self, layers=layers, length=earlier.length + self.length, routers=routers)
 
 
 def prefill(
     runner: ModelRunner,
     dispatcher: AttentionDispatcher,
     prompt: Prompt,
-    after: Sequence[Context] = (),
+    after: Sequence[KVState] = (),
     *,
     routers: bool = False,
 ) -> Prefix:
@@ -97,7 +48,7 @@ def forward_segment(
     runner: ModelRunner,
     dispatcher: AttentionDispatcher,
     segment: Prompt,
-    after: Sequence[Context] = (),
+    after: Sequence[KVState] = (),
     *,
     routers: bool = False,
 ) -> RunnerOutput:
@@ -109,7 +60,7 @@ def _forward(
     runner: ModelRunner,
     dispatcher: AttentionDispatcher,
     segment: Prompt,
-    after: Sequence[Context],
+    after: Sequence[KVState],
     routers: bool,
     is_recorded: bool,
 ) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
@@ -142,7 +93,7 @@ def next_positions(groups: Sequence[tuple[Prefix, int]]) -> Tensor:
     return 1 + torch.cat(per_row, -2)
 
 
-def states_per_row(groups: Sequence[tuple[Context, int]], layer: nn.Module) -> LayerRecord:
+def states_per_row(groups: Sequence[tuple[KVState, int]], layer: nn.Module) -> LayerRecord:
     """Return a recurrent layer's states after each row's prompt, as one batch."""
     pieces = defaultdict(list)
     for prefix, rows in groups:
@@ -154,7 +105,7 @@ def states_per_row(groups: Sequence[tuple[Context, int]], layer: nn.Module) -> L
 class _PrefillBackend:
     """The `AttentionBackend` that records. It leaves a short prompt to the model's own attention."""
 
-    def __init__(self, earlier: Sequence[Context], is_recording: bool) -> None:
+    def __init__(self, earlier: Sequence[KVState], is_recording: bool) -> None:
         self._earlier = earlier
         self._layers: dict[nn.Module, LayerRecord] = {}
         self._is_recording = is_recording

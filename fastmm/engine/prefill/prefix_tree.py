@@ -20,7 +20,8 @@ import torch
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.host_cache import digest
-from fastmm.engine.prefill.prefill import Prefix, prefill
+from fastmm.engine.prefill.prefill import prefill
+from fastmm.engine.types import Prefix
 from fastmm.prompts.prompt import Prompt
 
 MIN_TEXT = 64  # tokens. Less than this would not repay a forward of its own.

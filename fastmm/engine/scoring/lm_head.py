@@ -1,14 +1,13 @@
 """From hidden states to log-probs, through the chunked kernel that never holds all the logits."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.precision import compute_dtype
+from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.engine.types import BatchStates, ScoringBatch
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
 from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
@@ -27,7 +26,7 @@ class LMHead:
     frames: FrameModel | None = None
 
     @classmethod
-    def measure(cls, runner: ModelRunner, temperature: float, in_fp32: bool) -> "LMHead | None":
+    def measure(cls, runner: ModelRunner) -> "LMHead | None":
         """Learn the model's logit scale and soft cap by experiment, or return None if it does something else.
 
         Families name these settings differently, and a new one may not name them at all. So a known ramp is put in
@@ -51,7 +50,7 @@ class LMHead:
         transform = LogitTransform(scale, softcap)
         if logits.shape != ramp.shape or not torch.allclose(logits, transform(ramp), rtol=1e-5, atol=1e-5):
             return None
-        return cls(layer, replace(transform, temperature=temperature), in_fp32, runner.structure.frames)
+        return cls(layer, transform, frames=runner.structure.frames)
 
     def logprobs(
         self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, columns: Tensor

@@ -15,7 +15,8 @@ from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams
 from fastmm.engine.attention.blockwise import causal_attention, masked_attention
 from fastmm.engine.attention.recurrent import StateCache
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput
-from fastmm.engine.prefill.prefill import Prefix, next_positions, states_per_row
+from fastmm.engine.prefill.prefill import next_positions, states_per_row
+from fastmm.engine.types import Prefix
 from fastmm.utils import gpu
 from fastmm.utils.scoped import in_eval_mode
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmm.engine.prefill.prefill import Prefix
+from fastmm.engine.types import Prefix
 
 
 @dataclass

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.prefill.prefill import Prefix, forward_segment
+from fastmm.engine.prefill.prefill import forward_segment
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.scoring.packed_forward import packed_forward
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
-from fastmm.engine.types import BatchStates, ScoringBatch
+from fastmm.engine.types import BatchStates, Prefix, ScoringBatch
 from fastmm.prompts.prompt import Prompt
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from fastmm.engine.attention import backend, blockwise
 from fastmm.engine.attention.backend import AttentionParams
-from fastmm.engine.prefill.prefill import Prefix
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
+from fastmm.engine.types import Prefix
 
 
 @given(

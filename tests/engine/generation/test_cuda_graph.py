@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fastmm.engine.generation import kv_cache
-from fastmm.engine.generation.batch_shape import Layout
+from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.generation.fusion import decode_weights
 from fastmm.engine.generation.kv_cache import KVCache
-from fastmm.engine.generation.running_batch import Batch
+from fastmm.engine.generation.running_batch import RunningBatch
 from fastmm.engine.prefill.prefill import prefill
 from fastmm.kernels.decode_attention import attend
 from support.gpu_mode import gpu_mode
@@ -79,8 +79,8 @@ def test_a_graph_that_fails_its_check_is_dropped_with_one_notice(checkpoint, sai
         if reason == "differs":
             patch.setattr(device, "replay", lambda recorded: None)
         else:
-            step = Batch.step
-            patch.setattr(Batch, "step", lambda batch: (step(batch), batch.cache.lengths.sum().item()))
+            step = RunningBatch.step
+            patch.setattr(RunningBatch, "step", lambda batch: (step(batch), batch.cache.lengths.sum().item()))
         assert tokens(sample(engine, prompts, **FILTERS)) == tokens(expected)
     assert [reason in line for line in said if "CUDA graphs" in line] == [True]
 
@@ -133,7 +133,7 @@ def test_six_rows_in_a_bucket_of_eight_keep_the_triton_attention(checkpoint, sai
     attend.chosen.clear()
     with torch.no_grad(), gpu_mode():
         prefix = prefill(engine.runner, engine._dispatcher, prompts[0])
-        cache = KVCache(engine.runner, Layout.for_all({prompts[0]: 8}, 4, 8, engine.runner.device), prefix)
+        cache = KVCache(engine.runner, BatchShape.for_all({prompts[0]: 8}, 4, 8, engine.runner.device), prefix)
         cache.add(prompts[0], prefix, 6)
         cache.prepare([0] * 6, 1, 8)
         with engine._dispatcher.dispatching(cache):

@@ -88,7 +88,7 @@ def test_the_sampled_distribution_is_the_one_that_transformers_defines(settings)
 
     torch.manual_seed(0)
     batch = logits.repeat(draws, 1)
-    sampler = Sampler(SamplingParams(1, (), 0, **settings), 1.0, 6, batch.device)
+    sampler = Sampler(SamplingParams(1, (), 0, **settings), 6, batch.device)
     uniform, lengths = torch.rand(draws, 1, dtype=torch.float64), torch.zeros(draws, dtype=torch.long)
     tokens = sampler.sample(batch, None, uniform, lengths, sampler.seen(prompt, draws))[0][:, 0]
     share = tokens.bincount(minlength=6) / draws

@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation import batch_shape, kv_cache, scheduler
-from fastmm.engine.generation.running_batch import Batch
+from fastmm.engine.generation.running_batch import RunningBatch
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.continuation import Continuation
-from fastmm.prompts.prompt import Prompt
+from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import memory
 from support import oracle
 from support.data import text_rows
@@ -44,7 +43,7 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
         capacity=st.integers(1, 40),
         slots=st.integers(1, 8),
         budget=st.sampled_from([0, 3e5, 1e9]),
-        padding=st.sampled_from([-1000, 2048]),  # a shelf for each prompt, or one for all
+        padding=st.sampled_from([-1000, 2048]),  # a buffer for each prompt, or one for all
         on_gpu=st.booleans(),
         seed=st.integers(0, 9),
     )
@@ -68,7 +67,7 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
 def test_a_finished_row_gives_its_slot_to_a_waiting_one_and_each_prompt_is_prefilled_once(gemma, monkeypatch):
     (engine, prompts), widths, prefills = gemma, [], []
     monkeypatch.setattr(engine.scheduler, "max_slots", 4)
-    spy(monkeypatch, Batch, "step", lambda batch: widths.append(len(batch.rows)))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: widths.append(len(batch.rows)))
     spy(monkeypatch, engine.prefix_tree, "prefill", lambda prompt, _: prefills.append(prompt))
     prompts = prompts * 2  # a prompt's rows need not stand together
     lengths = list(map(len, tokens(sample(engine, prompts, limit=60))))
@@ -81,7 +80,7 @@ def test_a_finished_row_gives_its_slot_to_a_waiting_one_and_each_prompt_is_prefi
 def test_as_many_groups_decode_together_as_fit_in_memory(gemma, monkeypatch, budget, rows):
     sizes = []
     monkeypatch.setattr(memory, "decode_budget", lambda device: budget)
-    spy(monkeypatch, Batch, "step", lambda batch: sizes.append(len(batch.rows)))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.append(len(batch.rows)))
     sample(*gemma, ends=0)
     assert set(sizes) <= {2, rows} and max(sizes) == rows
 
@@ -91,12 +90,12 @@ def test_the_cache_holds_each_prompt_once_and_grows_only_as_rows_and_windows_nee
     shapes = []
 
     def see(batch):
-        (shelf,) = batch.cache._shelves
+        (buffer,) = batch.cache._buffers
         shapes.append(
-            {(len(shelf.layers[layer][0]), own["keys"].shape[2]) for layer, own in batch.cache._attention.items()}
+            {(len(buffer.layers[layer][0]), own["keys"].shape[2]) for layer, own in batch.cache._attention.items()}
         )
 
-    spy(monkeypatch, Batch, "step", see)
+    spy(monkeypatch, RunningBatch, "step", see)
     longest = max(map(len, tokens(sample(engine, prompts, limit=20_000, ends=3))))
     assert 128 < longest <= 512
     assert shapes[0] == {(3, 64)} and shapes[-1] == {(3, 64), (3, 256 if longest <= 257 else 512)}
@@ -110,10 +109,10 @@ def test_running_out_of_memory_lowers_the_slots_and_changes_no_token(checkpoint,
 
     def run_out(batch, *args):
         cache = args[2] if args else batch.cache
-        if cache.layout.slots > 2 and (args or len(batch.rows[0].tokens) > 9):
+        if cache.shape.slots > 2 and (args or len(batch.rows[0].tokens) > 9):
             raise torch.OutOfMemoryError
 
-    spy(monkeypatch, Batch, where, run_out)
+    spy(monkeypatch, RunningBatch, where, run_out)
     assert tokens(sample(engine, prompts, limit=40)) == tokens(expected)
     assert re.search("at most [12] rows", said[-1])
 
@@ -124,12 +123,12 @@ def test_the_slots_come_back_after_running_out_of_memory(checkpoint, monkeypatch
     failed, slots = [], []
 
     def run_out(batch, runner, dispatcher, cache, sampler):
-        if cache.layout.slots > 4 and len(failed) < failures:
+        if cache.shape.slots > 4 and len(failed) < failures:
             failed.append(len(slots))
             raise torch.OutOfMemoryError
-        slots.append(cache.layout.slots)
+        slots.append(cache.shape.slots)
 
-    spy(monkeypatch, Batch, "__init__", run_out)
+    spy(monkeypatch, RunningBatch, "__init__", run_out)
     for _ in expected:
         sample(engine, prompts, limit=2)
     assert slots == expected and failed == [0, 1, 3][:failures]  # a lasting shortage is tried ever more seldom
@@ -144,7 +143,7 @@ def test_one_long_prompt_among_many_short_ones_takes_the_memory_of_running_them_
     spy(
         monkeypatch, kv_cache, "attend", lambda query, cache, *_: scores.append(len(query) * cache.prompt_keys.shape[2])
     )
-    spy(monkeypatch, Batch, "step", lambda batch: sizes.update({len(batch.rows): batch.cache.nbytes}))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.update({len(batch.rows): batch.cache.nbytes}))
     with gpu_mode(triton=False) if on_gpu else nullcontext():
         for prompts in ([long], short, [*short[:99], long, *short[99:]]):
             engine.scheduler.release()
@@ -169,7 +168,7 @@ def test_running_out_of_memory_with_one_slot_is_an_error(checkpoint, monkeypatch
     def run_out(batch):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(Batch, "step", run_out)
+    monkeypatch.setattr(RunningBatch, "step", run_out)
     engine, prompts = prepared(checkpoint("llama"), "llama")
     with pytest.raises(torch.OutOfMemoryError):
         sample(engine, prompts)

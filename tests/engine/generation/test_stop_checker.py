@@ -3,7 +3,7 @@ import torch
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.generation.stop_checker import StopChecker
+from fastmm.engine.generation.sequence import StopChecker
 from fastmm.prompts.prompt import Prompt
 from support import oracle
 

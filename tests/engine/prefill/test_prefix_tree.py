@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm.engine.engine import Engine
-from fastmm.engine.prefill.prefill import Prefix
 from fastmm.engine.prefill.prefix_tree import MIN_REST, MIN_TEXT, PrefixTree
 from fastmm.engine.scoring.prefix_grad import OpenPrefix
+from fastmm.engine.types import Prefix
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from support.conversations import TokensRead

@@ -16,7 +16,7 @@ import fastmm
 from fastmm import FastModel
 from fastmm.engine.generation import kv_cache
 from fastmm.engine.generation.fusion.modules import FusedAttention, FusedLayer, FusedMLP, FusedNorm
-from fastmm.engine.precision import TOLERANCE
+from fastmm.engine.model_runner import TOLERANCE
 from fastmm.models.layers.wide import is_wide
 from support import oracle, outliers
 from support.data import image_rows, text_rows, user

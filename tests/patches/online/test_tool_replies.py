@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from fastmm import RowError
-from fastmm.engine.generation.sampler import Completion
+from fastmm.engine.types import Completion
 from fastmm.patches.online import tools
 from fastmm.patches.online.token_ids import CompletionIds, completion_of
 from support.conversations import Listener, calling, converse

@@ -16,7 +16,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fastmm.engine.generation.kv_cache import DecodeBackend
-from fastmm.engine.prefill.prefill import LayerRecord
+from fastmm.engine.types import LayerRecord
 from fastmm.kernels.autotune import is_close, references_only
 from fastmm.kernels.decode_attention import Rotation, Rows, Scoring, rotate_and_store
 from fastmm.utils.scoped import Override, override_attrs
@@ -34,7 +34,7 @@ class Call:
     kwargs: Mapping[str, Any]
 
 
-class Experiment(DecodeBackend):
+class FusionProbe(DecodeBackend):
     """Runs modules on made-up rows, and is their backend. `cache` gives the shapes of the recurrent states."""
 
     def __init__(self, cache: DecodeBackend, device: torch.device) -> None:
@@ -123,7 +123,7 @@ class Experiment(DecodeBackend):
 
 
 def agree(found: list[Tensor | None], expected: list[Tensor | None]) -> bool:
-    """Say whether two results of `Experiment.run` are the same in every row."""
+    """Say whether two results of `FusionProbe.run` are the same in every row."""
     if [part is None for part in found] != [part is None for part in expected]:
         return False
     for ours, theirs in zip(found, expected, strict=True):

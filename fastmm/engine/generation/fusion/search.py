@@ -1,7 +1,7 @@
 """Finding the modules of a decoder that a fused module can stand in for, by what they do and not by their family.
 
 One plain decoding step shows what each module is called with. Each is then compared with its fused twin
-(`experiment.py`), and at last the whole step with the plain one. A module that does not match keeps its own code.
+(`probe.py`), and at last the whole step with the plain one. A module that does not match keeps its own code.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,7 +12,6 @@ from typing import Any
 from torch import OutOfMemoryError, Tensor, nn
 
 from fastmm.engine.attention.backend import AttentionDispatcher
-from fastmm.engine.errors import MODEL_ERRORS
 from fastmm.engine.generation.cuda_graph import restoring
 from fastmm.engine.generation.fusion.decode_weights import DecodeWeights, one_by_one
 from fastmm.engine.generation.fusion.modules import (
@@ -23,13 +22,13 @@ from fastmm.engine.generation.fusion.modules import (
     FusedNorm,
     Resources,
 )
-from fastmm.engine.generation.fusion.probe import Call, Experiment, agree
+from fastmm.engine.generation.fusion.probe import Call, FusionProbe, agree
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.model_runner import ModelRunner
-from fastmm.engine.precision import tolerance
+from fastmm.engine.types import MODEL_ERRORS
 from fastmm.kernels.autotune import is_close
-from fastmm.models.layers.gated_mlp import gating
 from fastmm.models.layers.norms import as_rms_norm
+from fastmm.models.layers.projections import gating
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import Override, override_attrs
 
@@ -67,12 +66,12 @@ class Fusions:
             expected = self._trial_step(weights, cache, tokens)
         if not expected.isfinite().all():  # the sampler reports that
             return
-        experiment = Experiment(cache, self._runner.device)
-        with self._dispatcher.dispatching(experiment):
-            self.builders = _search(decoder, calls, experiment)
+        probe = FusionProbe(cache, self._runner.device)
+        with self._dispatcher.dispatching(probe):
+            self.builders = _search(decoder, calls, probe)
         problem = "they differ from the model's own"
         try:
-            if is_close(self._trial_step(weights, cache, tokens), expected, tolerance(self._runner)):
+            if is_close(self._trial_step(weights, cache, tokens), expected, self._runner.tolerance):
                 return
         except MODEL_ERRORS as error:
             if isinstance(error, OutOfMemoryError):
@@ -98,22 +97,22 @@ def user_hooks(module: nn.Module) -> tuple[Callable[..., object], ...]:
     return tuple(hooks)
 
 
-def _search(module: nn.Module, calls: dict[nn.Module, Call], experiment: Experiment) -> dict[nn.Module, Builder]:
+def _search(module: nn.Module, calls: dict[nn.Module, Call], probe: FusionProbe) -> dict[nn.Module, Builder]:
     """Return the largest fused modules within `module`."""
     within: dict[nn.Module, Builder] = {}
     if not hasattr(module, "in_features"):
         for child in module.children():
-            within |= _search(child, calls, experiment)
+            within |= _search(child, calls, probe)
     if module in calls and not any(user_hooks(part) for part in module.modules() if part is not module):
         with suppress(*MODEL_ERRORS):
-            builder = _match(module, within, calls[module], experiment)
+            builder = _match(module, within, calls[module], probe)
             if builder is not None:
                 return {module: builder}
     return within
 
 
-def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, experiment: Experiment) -> Builder | None:
-    """The names of a module's children suggest a fused module, and experiment decides."""
+def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, probe: FusionProbe) -> Builder | None:
+    """The names of a module's children suggest a fused module, and probe decides."""
     if len(call.args) == 1 and not call.kwargs:
         if as_rms_norm(module) is not None:
             return partial(FusedNorm, module)
@@ -125,15 +124,15 @@ def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, expe
     is_layer = mixer in within and mlp in within
     if not (is_layer or hasattr(module, "q_proj") or hasattr(module, "in_proj_qkv")):
         return None
-    with experiment.on(module):
-        expected = experiment.run(module.forward, call)
+    with probe.on(module):
+        expected = probe.run(module.forward, call)
         builder: Builder = partial(FusedDeltaNet, module)
         if is_layer:
             returns_tuple = any(part is None for part in expected)
             builder = partial(_layer, module, within[mixer], within[mlp], returns_tuple)
-        elif experiment.scoring is not None and hasattr(module, "q_proj"):
-            builder = partial(FusedAttention, module, experiment.scoring)
-        found = experiment.run(builder(Resources(one_by_one, experiment)), call)
+        elif probe.scoring is not None and hasattr(module, "q_proj"):
+            builder = partial(FusedAttention, module, probe.scoring)
+        found = probe.run(builder(Resources(one_by_one, probe)), call)
     return builder if agree(found, expected) else None
 
 

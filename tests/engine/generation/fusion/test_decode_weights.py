@@ -71,8 +71,8 @@ def test_a_cpu_merges_weights_only_for_answers_that_turn_out_long(checkpoint, mo
     spy(monkeypatch, MergedProjection, "multiply", lambda product, _: calls.update([product]))
     done = sample(engine, prompts, ends=250 if short else 1)
     longest = max(map(len, tokens(done)))
-    assert longest < scheduler.PLAIN_TOKENS if short else longest == 20
-    assert set(calls.values()) == (set() if short else {20 - scheduler.PLAIN_TOKENS})
+    assert longest < scheduler.UNFUSED_WARMUP_TOKENS if short else longest == 20
+    assert set(calls.values()) == (set() if short else {20 - scheduler.UNFUSED_WARMUP_TOKENS})
     monkeypatch.setitem(memory.CPU_ALLOWANCE, "weights", 0)
     assert tokens(sample(engine, prompts, ends=250 if short else 1)) == tokens(done)
 
