@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fastmm.patches.import_hook import install
-from fastmm.patches.rewriter.ast_edits import PatchError
 from fastmm.unsloth_compat.names import look_up
+from fastmm.utils.patching import PatchError
 
 if TYPE_CHECKING:
     from fastmm import rewards

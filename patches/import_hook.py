@@ -18,13 +18,14 @@ PATCHES = {
     "trl.trainer.grpo_config": "grpo.config.patch",
     "trl.trainer.sft_trainer": "offline.sft.patch",
     "trl.trainer.sft_config": "trainer.arguments.patch_sft_config",
+    "trl.models.utils": "upstream.peft.patch_kbit_preparation",
     "transformers.training_args": "trainer.arguments.patch_training_arguments",
-    "transformers.utils.import_utils": "upstream.broken_packages.patch",
+    "transformers.utils.import_utils": "upstream.broken_packages.patch_availability_checks",
     "transformers.models.qwen2_vl.modeling_qwen2_vl": "upstream.mrope_mask.patch",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl": "upstream.mrope_mask.patch",
     "transformers.models.glm4v.modeling_glm4v": "upstream.mrope_mask.patch",
-    "peft": "upstream.torchao.patch",
-    "peft.utils.transformers_weight_conversion": "upstream.expert_adapters.patch",
+    "peft": "upstream.peft.patch_torchao_check",
+    "peft.utils.transformers_weight_conversion": "upstream.peft.patch_adapter_conversion",
     "unsloth": "upstream.unsloth.imported_later",
 }
 

@@ -15,14 +15,14 @@ from fastmm.data.rows import as_dataset
 from fastmm.models.adapter.origin import default_processor, follow_trainer
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.loading.hardware import is_bfloat16_supported, suit_arguments
-from fastmm.models.lora.mixed_precision import upcast_trainable_weights
+from fastmm.models.loading.precision import upcast_trainable_weights
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.offline import token_weights
 from fastmm.patches.offline.learning_rates import patch_create_optimizer
 from fastmm.patches.rewriter.apply import wrap_method
 from fastmm.patches.trainer.arguments import Keywords
 from fastmm.patches.trainer.recovery import loop, readme
-from fastmm.patches.upstream.kbit import leave_adapters_trainable
+from fastmm.patches.upstream.peft import patch_kbit_preparation
 from fastmm.sft.collator import VisionDataCollator, record_sft_inputs
 from fastmm.sft.padding import pad_as_stored
 from fastmm.utils import gpu
@@ -83,7 +83,7 @@ def patch(module: ModuleType) -> None:
     wrap_method(module.SFTTrainer, "train", loop.train)
     wrap_method(module.SFTTrainer, "_save_checkpoint", loop.save_checkpoint)
     readme.keep_users_readme(module.SFTTrainer)
-    leave_adapters_trainable()
+    patch_kbit_preparation(module)
 
 
 def _take_moved_settings(kwargs: Keywords) -> Keywords:

@@ -10,10 +10,10 @@ from packaging.version import Version
 from fastmm.patches import online
 from fastmm.patches.online import edits
 from fastmm.patches.rewriter import apply
-from fastmm.patches.rewriter.ast_edits import NoMatch, PatchError, triggered
+from fastmm.patches.rewriter.ast_edits import NoMatch, triggered
 from fastmm.patches.trainer.recovery.readme import keep_users_readme
-from fastmm.patches.upstream.kbit import leave_adapters_trainable
 from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import PatchError
 
 CLASS = "GRPOTrainer"
 HOOK_MODULES = (
@@ -40,7 +40,6 @@ def patch(module: ModuleType) -> None:
     for method in edits.WRAPPED:
         apply.wrap_method(getattr(module, CLASS), method, getattr(hooks, method.lstrip("_")))
     keep_users_readme(getattr(module, CLASS))
-    leave_adapters_trainable()
     if not OLDEST_TESTED <= Version(release).release[:2] <= NEWEST_TESTED:
         warn_once(
             f"TRL {release} is outside the releases that fastmm was tested on ({oldest} to {newest}). "

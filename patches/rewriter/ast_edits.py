@@ -11,10 +11,6 @@ HOOKS = "_fastmm"  # the global name under which edited code finds its hooks
 _RESULT = "_fastmm_result"
 
 
-class PatchError(RuntimeError):
-    """The installed TRL cannot be patched, and has been left as it was."""
-
-
 class NoMatch(LookupError):
     """An edit does not fit the source."""
 

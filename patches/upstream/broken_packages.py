@@ -4,12 +4,12 @@ transformers calls a package available when it finds its metadata, and then impo
 wheel that was built for another torch would therefore stop every run, including those that never use it.
 """
 
-from functools import cache, partial, wraps
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 
 from fastmm.utils.logging import warn_once
-from fastmm.utils.patching import Function, wrap_everywhere
+from fastmm.utils.patching import Function, patch
 
 # Each of transformers' checks, and the modules that transformers imports when the check passes.
 _CHECKS = {
@@ -29,20 +29,17 @@ _CHECKS = {
 _NEWER_MODULES = {"torchao.prototype.safetensors", "torchao.prototype.safetensors.safetensors_support"}
 
 
-def patch(import_utils: ModuleType) -> None:
+def patch_availability_checks(import_utils: ModuleType) -> None:
     """Have each check also try the import. A package that transformers finds too old is never imported."""
+    reason = "Treats an optional package that is installed but cannot be imported as not installed."
     for check, modules in _CHECKS.items():
-        wrap_everywhere(import_utils, check, partial(_also_importing, modules))
+        patch(import_utils, check, reason, partial(_also_importing, modules), optional=True)
 
 
-def _also_importing(modules: tuple[str, ...], check: Function) -> Function:
-    @wraps(check)
-    def is_available(*args: object, **kwargs: object) -> bool:
-        if kwargs.get("kernels_fallback_ok"):  # a kernel from the Hub may stand in, and then nothing is imported
-            return check(*args, **kwargs)
-        return check(*args, **kwargs) and _can_import(modules)
-
-    return is_available
+def _also_importing(modules: tuple[str, ...], is_available: Function, *args: object, **kwargs: object) -> bool:
+    if kwargs.get("kernels_fallback_ok"):  # a kernel from the Hub may stand in, and then nothing is imported
+        return is_available(*args, **kwargs)
+    return is_available(*args, **kwargs) and _can_import(modules)
 
 
 @cache
