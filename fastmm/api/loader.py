@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from fastmm.api.methods import add_methods
 from fastmm.api.peft_model import Model, get_peft_model, prepare_adapter
-from fastmm.api.saving import add_methods
 from fastmm.models import modes
-from fastmm.models.adapter.changes import vocab_size
 from fastmm.models.adapter.loading import load_adapter, restore_base
 from fastmm.models.adapter.origin import set_origin
-from fastmm.models.generating import generate_in_eval_mode
+from fastmm.models.adapter.record import vocab_size
 from fastmm.models.layers.delta_net import avoid_quadratic_delta_rule
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.layers.gradient_checkpointing import set_checkpointing
@@ -24,6 +23,7 @@ from fastmm.models.loading.precision import UNQUANTISED, choose_precision, set_c
 from fastmm.models.loading.quantization import keep_weights_trainable
 from fastmm.models.loading.quiet import ignore_pefts_deprecations
 from fastmm.models.loading.source import Location, ModelSource
+from fastmm.models.modes import generate_in_eval_mode
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.image_sizing import set_image_size
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs, stored_inputs

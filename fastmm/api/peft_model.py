@@ -9,7 +9,7 @@ import torch
 from peft import LoftQConfig, PeftModel
 from transformers import PreTrainedModel
 
-from fastmm.api.saving import add_methods
+from fastmm.api.methods import add_methods
 from fastmm.models.layers.experts import fused_experts, install_expert_lora
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.layers.fused import install_kernels

@@ -9,8 +9,8 @@ from pathlib import Path
 from peft.utils import CONFIG_NAME as ADAPTER_CONFIG
 from transformers import PretrainedConfig
 
-from fastmm.export.folders import replacing
 from fastmm.models.adapter.record import RECORD_NAME
+from fastmm.utils.files import replacing
 
 MARK = "fastmm_export"  # the name of a merge's JSON file, and of a comment in a Modelfile
 MODELFILE = "Modelfile"

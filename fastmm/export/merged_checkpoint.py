@@ -4,27 +4,29 @@ import copy
 import json
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from fastmm.export.destination import write_mark
-from fastmm.export.layout import SourceLayout
+from fastmm.export.layout import NamedTensor, SourceLayout, write_shards
 from fastmm.export.merge import MergedTensor, merged_tensors
-from fastmm.export.overflow import dtype_for_config
 from fastmm.export.served import as_served
-from fastmm.export.shards import NamedTensor, write_shards
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.utils import hf_compat
 from fastmm.utils.logging import warn_once
+from fastmm.utils.scoped import evaluating
 
 MIN_QUIET_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
 # Files of the source that transformers does not save: an Omni model's voices, and the vocabulary that llama.cpp reads.
 _COPIED = ("spk_dict.pt", "tokenizer.model")
+PROBE_TOKENS = 16
+LIMIT = torch.finfo(torch.float16).max / 2  # other inputs will go higher than the probe's
 
 
 def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path, shard_bytes: int) -> None:
@@ -164,3 +166,35 @@ def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bo
     vars(omni_config).pop("quantization_config", None)
     omni_config.thinker_config = config
     return omni_config
+
+
+def dtype_for_config(structure: ModelStructure) -> torch.dtype:
+    """Return the model's dtype, or fp32 for an fp16 model that would overflow without `float16.py`."""
+    dtype = structure.base.dtype
+    if dtype != torch.float16 or _largest_activation(structure) < LIMIT:
+        return dtype
+    warn_once(
+        "This model's activations are too large for float16 outside fastmm, so the merged model's config says float32. "
+        "Its weights are stored in 16 bits. Load it in float32 or bfloat16."
+    )
+    return torch.float32
+
+
+def _largest_activation(structure: ModelStructure) -> float:
+    """Run the decoder on a few tokens. Outliers are largest at the first, and hardly depend on the text."""
+    peaks = [0.0]
+
+    def measure(module: nn.Module, args: object, output: object) -> None:
+        state = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(state, Tensor) and state.dtype == torch.float32 and state.numel():
+            peaks.append(float(state.abs().max()))
+
+    embeddings = structure.embedding_weight
+    ids = torch.linspace(0, len(embeddings) // 2, PROBE_TOKENS).long()
+    ids[0] = getattr(structure.text_config, "bos_token_id", None) or 0
+    with ExitStack() as stack, torch.no_grad(), evaluating(structure.decoder):
+        for module in structure.decoder.modules():
+            if not hasattr(module, "in_features"):  # a hook inside LoRA would send the layer through PEFT
+                stack.enter_context(module.register_forward_hook(measure))
+        structure.decoder(input_ids=ids[None].to(embeddings.device), use_cache=False)
+    return max(peaks)

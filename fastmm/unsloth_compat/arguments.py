@@ -29,6 +29,13 @@ def drop_unused(kwargs: dict[str, Any], table: Mapping[str, Unused]) -> None:
         warn_once(f"{name} has no effect: {unused.instead}.")
 
 
+def require_only_unused(function: str, kwargs: dict[str, Any], table: Mapping[str, Unused]) -> None:
+    """Apply `drop_unused` to a function's remaining keyword arguments, and refuse any that the table lacks."""
+    drop_unused(kwargs, table)
+    if kwargs:
+        raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(kwargs))!r}")
+
+
 _VLLM = Unused("it configures vLLM, and fastmm samples from the training weights")
 _COMPILER = Unused("fastmm does not compile the model")
 _WHISPER = Unused("fastmm trains decoder-only models. Load Whisper with transformers", refused=True)

@@ -1,12 +1,21 @@
-"""The folder in which fastmm keeps what it can make again: the rewritten source, and the kernels' timings."""
+"""Atomic writes, after which a full disk or a kill leaves the earlier contents intact, and fastmm's cache folder."""
 
+import ctypes
 import os
+import shutil
+import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from fastmm.utils.logging import warn_once
+
+# Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def cache_path(name: str) -> Path:
@@ -29,3 +38,68 @@ def write_to_cache(path: Path, text: str) -> bool:
         )
         return False
     return True
+
+
+@contextmanager
+def replacing(folder: Path, outdated: Sequence[str] = ()) -> Iterator[Path]:
+    """Yield an empty folder, which takes the place of `folder` if the block succeeds.
+
+    Entries of `folder` that were not written anew are carried over, unless they match a pattern in `outdated`.
+    """
+    folder = folder.expanduser().resolve()
+    if Path.cwd().is_relative_to(folder) or os.path.ismount(folder) or folder.is_file():
+        raise ValueError(
+            f"{folder} cannot be replaced in one step. Save into a new folder, such as {folder / 'model'}."
+        )
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.saving-", dir=folder.parent) as scratch:
+        draft = Path(scratch, "new")
+        draft.mkdir()
+        yield draft
+        _flush_to_disk(draft)
+        if folder.exists():
+            _carry_over(folder, draft, outdated)
+            _swap(draft, folder)
+        else:
+            draft.rename(folder)
+
+
+def _flush_to_disk(folder: Path) -> None:
+    for entry in folder.rglob("*"):
+        if entry.is_file():
+            with entry.open("rb+") as file:
+                os.fsync(file.fileno())
+
+
+def _carry_over(folder: Path, draft: Path, outdated: Sequence[str]) -> None:
+    """Link into `draft` the entries of `folder` that it lacks and that are not outdated."""
+    dropped = set(os.listdir(draft))
+    for pattern in outdated:
+        for entry in folder.glob(pattern):
+            dropped.add(entry.name)
+
+    def ignored(directory: str, names: list[str]) -> set[str]:
+        if Path(directory) == folder:
+            return dropped
+        return set()
+
+    shutil.copytree(folder, draft, symlinks=True, ignore=ignored, copy_function=_link, dirs_exist_ok=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Google Drive, for one, has no hard links
+        shutil.copy2(source, target)
+
+
+def _swap(new: Path, old: Path) -> None:
+    """Put `new` in the place of `old`: in one step where the system can, and otherwise by two renames."""
+    if sys.platform == "linux":
+        rename = getattr(ctypes.CDLL(None), "renameat2", None)
+        if rename is not None and rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
+            return
+    earlier = old.with_name(f"{new.parent.name.lstrip('.')}.earlier")  # beside it, where a kill leaves it to be found
+    old.rename(earlier)
+    new.rename(old)
+    shutil.rmtree(earlier)

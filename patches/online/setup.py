@@ -12,15 +12,15 @@ from transformers import PreTrainedModel
 
 from fastmm.data.rows import as_dataset
 from fastmm.models.adapter.origin import default_processor, follow_trainer
-from fastmm.models.generating import generate_in_eval_mode
 from fastmm.models.layers.delta_net import avoid_quadratic_delta_rule
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.layers.fused import install_kernels
 from fastmm.models.layers.gradient_checkpointing import checkpointing_setting
 from fastmm.models.loading.hardware import avoid_quadratic_attention, suit_arguments
+from fastmm.models.loading.precision import upcast_trainable_weights
 from fastmm.models.loading.quantization import keep_weights_trainable
 from fastmm.models.loading.source import Location, ModelSource
-from fastmm.models.lora.mixed_precision import upcast_trainable_weights
+from fastmm.models.modes import generate_in_eval_mode
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.grpo import dynamic_sampling
 from fastmm.patches.online import logs, reference, rewards

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from fastmm import FastLanguageModel, FastModel
 from fastmm.cli import export
-from fastmm.export import merged_checkpoint, shards
+from fastmm.export import layout, merged_checkpoint
 from support import more_models, oracle, tiny_models
 from support.data import image_rows, text_rows
 from support.processes import python
@@ -233,7 +233,7 @@ def test_a_full_disk_leaves_the_earlier_folder_and_success_keeps_other_files(che
     earlier = contents(folder)
     nudge(model, 1)
     full = [None, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
-    with mock.patch.object(shards, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
+    with mock.patch.object(layout, "save_file", side_effect=full), pytest.raises(OSError, match="No space"):
         model.save_pretrained_merged(folder, processor, max_shard_size="60KB")
     assert contents(folder) == earlier and list(tmp_path.iterdir()) == [folder]
 
@@ -290,7 +290,7 @@ def test_a_kill_while_saving_leaves_the_earlier_folder(tmp_path):
     (tmp_path / "merged/model.safetensors").write_text("earlier")
     script = f"""
 import os, pathlib
-from fastmm.export.folders import replacing
+from fastmm.utils.files import replacing
 with replacing(pathlib.Path({str(tmp_path / "merged")!r})) as draft:
     (draft / "model.safetensors").write_text("half")
     os.kill(os.getpid(), 9)

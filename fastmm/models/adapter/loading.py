@@ -9,9 +9,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastmm.models.adapter.changes import MERGE, TOKENS, Change, resize_vocabulary
 from fastmm.models.adapter.origin import Origin, change_file, first_spare_id, sizes
-from fastmm.models.adapter.record import RECORD_NAME, Settings
+from fastmm.models.adapter.record import MERGE, RECORD_NAME, TOKENS, Change, Settings, resize_vocabulary
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.utils.hf_compat import HOLDERS, Processor, core_name, tokenizer_of
 from fastmm.utils.logging import warn_once

@@ -17,8 +17,16 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import PreTrainedModel, Trainer
 
-from fastmm.models.adapter.changes import Change, added_tokens, merged_adapter, token_tables, vocab_size
-from fastmm.models.adapter.record import AdapterRecord, BaseWeights, Settings
+from fastmm.models.adapter.record import (
+    AdapterRecord,
+    BaseWeights,
+    Change,
+    Settings,
+    added_tokens,
+    merged_adapter,
+    token_tables,
+    vocab_size,
+)
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once

@@ -15,7 +15,6 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fastmm.kernels.lora import Projection, project
-from fastmm.models.layers.gated_mlp import MLP_LAYERS, gating
 from fastmm.models.layers.linear import (
     LinearLayer,
     active_adapters,
@@ -25,7 +24,7 @@ from fastmm.models.layers.linear import (
     unsupported_feature,
 )
 from fastmm.models.layers.norms import RMSNormForward, as_rms_norm
-from fastmm.models.layers.stacked_projection import MIXER_INPUTS, StackedProjection, find_stack
+from fastmm.models.layers.projections import MIXER_INPUTS, MLP_LAYERS, StackedProjection, find_stack, gating
 from fastmm.models.layers.wide import in_float16, is_wide
 from fastmm.models.loading.quantization import stored_weight
 from fastmm.models.structure import ModelStructure

@@ -1,4 +1,8 @@
-"""The dtype and the quantisation that a model is loaded in: the user's, else its adapter's, else the default."""
+"""The dtype and the quantisation of a model's weights.
+
+On loading, the user's arguments come first, then the adapter's record, then the defaults. Weights that train are held
+in fp32 where possible.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +10,8 @@ from typing import Any
 
 import bitsandbytes as bnb
 import torch
-from transformers import BitsAndBytesConfig, PreTrainedModel
+from torch import nn
+from transformers import BitsAndBytesConfig, PreTrainedModel, TrainingArguments
 from transformers.quantizers import AutoQuantizationConfig
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -14,10 +19,11 @@ from fastmm.models.adapter.record import Settings
 from fastmm.models.loading import hardware
 from fastmm.models.loading.quantization import choose_quantization
 from fastmm.models.loading.source import Location, ModelSource
-from fastmm.utils import hf_compat
+from fastmm.utils import gpu, hf_compat
 from fastmm.utils.logging import warn_once
 
 UNQUANTISED = 16
+_HALF = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -149,3 +155,33 @@ def _recorded_config(quantization: Settings | None, dtype: torch.dtype) -> Quant
     if isinstance(config, BitsAndBytesConfig):
         config.bnb_4bit_compute_dtype = dtype
     return config
+
+
+def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
+    """Make the trainable 16-bit weights fp32, which autocast still multiplies in 16 bits, or say why not."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype in _HALF]
+    if not weights:
+        return
+    count = sum(weight.numel() for weight in weights)
+    rounded = f"{count:,} trainable weights are in 16 bits, where a step below 0.2% of a weight may be rounded away."
+    if not (args.bf16 or args.fp16):
+        warn_once(f"{rounded} With bf16=True or fp16=True they are held in float32.")
+        return
+
+    needed = count * _more_bytes_per_weight(args)
+    card = gpu.memory(args.device)
+    if args.bf16 and card is not None and needed > card.free:  # fp16's gradient scaler leaves no choice
+        warn_once(
+            f"{rounded} Training them in float32 needs {needed / 2**30:.0f} GiB more, and {card.free / 2**30:.0f} GiB "
+            "are free. Use LoRA, or optim='adamw_8bit'."
+        )
+        return
+    for weight in weights:
+        weight.data = weight.data.float()
+
+
+def _more_bytes_per_weight(args: TrainingArguments) -> int:
+    """The weight's other half, its gradient, the optimizer's two moments, and the KL reference's copy."""
+    moments = 2 if "bit" in args.optim else 8
+    reference = 4 if getattr(args, "beta", 0.0) else 0
+    return 2 + 4 + moments + reference

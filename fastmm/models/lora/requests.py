@@ -13,11 +13,11 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from fastmm.models.adapter.changes import MERGE
 from fastmm.models.adapter.origin import origin_of, quantization_of
-from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord, Settings
+from fastmm.models.adapter.record import MERGE, RECORD_NAME, AdapterRecord, Settings
 from fastmm.models.layers.experts import adapts_a_parameter, follow_stored_adapter
 from fastmm.models.loading.precision import describe_weights
+from fastmm.unsloth_compat import arguments
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import override_attrs
 
@@ -42,9 +42,13 @@ def active_adapter(model: nn.Module) -> str:
     return model.active_adapter
 
 
-def read_adapter(model: PeftModel, folder: str | os.PathLike[str]) -> LoRARequest:
-    """Return the request for a saved adapter. The model takes its weights too, unless its own have been trained."""
-    request = LoRARequest(os.path.expanduser(folder))
+def load_lora(model: PeftModel, save_directory: str | os.PathLike[str], **unused: object) -> LoRARequest:
+    """Return a saved adapter as a `lora_request` for `fast_generate`. It must have the active adapter's shape.
+
+    An untrained adapter in the model is also set to the saved weights. Trained weights are never replaced.
+    """
+    arguments.require_only_unused("load_lora", unused, arguments.LOADING_LORA)
+    request = LoRARequest(os.path.expanduser(save_directory))
     weights = _fitted(model, request)
     _note_other_base(model, Path(request.lora_path))
     if _has_trained(model):

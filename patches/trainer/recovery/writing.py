@@ -8,8 +8,8 @@ from typing import Protocol, runtime_checkable
 from transformers import Trainer
 
 from fastmm.engine.finite import NotFinite, not_finite
-from fastmm.export.folders import replacing
 from fastmm.patches.trainer.recovery.output_dir import STATE, draft_of, marker_of, rotate
+from fastmm.utils.files import replacing
 from fastmm.utils.scoped import override_attr
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from fastmm import FastModel
 from fastmm.kernels import layer_ops, lora
-from fastmm.models.layers import fused, gated_mlp, norms
+from fastmm.models.layers import fused, norms, projections
 from support import oracle
 from support.data import image_rows
 from support.runs import load, make_trainer, nudge, one_step, trainable
@@ -101,7 +101,7 @@ def test_an_mlp_that_does_more_than_gating_is_not_fused(checkpoint):
     vars(mlp).pop("forward", None)
     for sparsity, expected in ((0.0, "gelu_tanh"), (0.95, None)):
         mlp.activation_sparsity = sparsity
-        assert gated_mlp.gating(mlp) == expected
+        assert projections.gating(mlp) == expected
 
 
 @pytest.mark.every_family

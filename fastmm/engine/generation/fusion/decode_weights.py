@@ -32,7 +32,7 @@ from fastmm.models.layers.linear import (
     is_variant,
     lora_adapter,
 )
-from fastmm.models.layers.stacked_projection import GATE_AND_UP, MIXER_INPUTS, StackedProjection, find_stack
+from fastmm.models.layers.projections import GATE_AND_UP, MIXER_INPUTS, StackedProjection, find_stack
 from fastmm.models.layers.wide import IN_FP32, is_wide
 from fastmm.models.loading.quantization import stored_weight
 from fastmm.models.structure import ModelStructure

@@ -17,7 +17,7 @@ from fastmm.kernels.delta_rule import DeltaWeights, convolution_step, delta_step
 from fastmm.kernels.layer_ops import Norm, add_rms_norm, gate, rms_norm, scaled_gate
 from fastmm.models.layers.linear import LinearLayer, biases
 from fastmm.models.layers.norms import as_rms_norm, norm_epsilon
-from fastmm.models.layers.stacked_projection import ATTENTION_INPUTS, DELTA_NET_INPUTS, GATE_AND_UP
+from fastmm.models.layers.projections import ATTENTION_INPUTS, DELTA_NET_INPUTS, GATE_AND_UP
 from fastmm.models.layers.wide import is_wide, norm_dtype
 
 Angles = tuple[Tensor, Tensor]  # the rotary embedding's cos and sin: (rows, 1, width), or (axes, rows, 1, width)

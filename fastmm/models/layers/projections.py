@@ -1,17 +1,26 @@
-"""Computing several projections of one input, such as attention's q, k and v, as one matrix product."""
+"""Linear layers that share an input, such as attention's q, k and v or a gated MLP's gate and up.
+
+This file finds them, and computes them as one matrix product.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
+from fastmm.kernels.layer_ops import ACTIVATIONS
 from fastmm.models.layers.linear import LinearLayer
+from fastmm.utils import gpu
+from fastmm.utils.scoped import Override, override_attrs
 
 # The names of sibling layers that take the same input: in attention, in a gated delta net, and in a gated MLP.
 ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj")
 DELTA_NET_INPUTS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 GATE_AND_UP = ("gate_proj", "up_proj")
 MIXER_INPUTS = (ATTENTION_INPUTS, DELTA_NET_INPUTS)
+MLP_LAYERS = (*GATE_AND_UP, "down_proj")
 
 
 class StackedProjection(ABC):
@@ -62,3 +71,32 @@ def find_stack(layers: Mapping[str, LinearLayer], names: Sequence[str]) -> list[
     if len(widths) > 1:
         return []
     return stack
+
+
+def gating(mlp: nn.Module) -> str | None:
+    """Name the activation, if `mlp` is `down(activation(gate(x)) * up(x))` and nothing more."""
+    layers: list[Any] = [mlp._modules.get(name) for name in MLP_LAYERS]
+    gate, up, down = layers
+    if not all(hasattr(layer, "in_features") for layer in layers) or down.weight.is_meta:
+        return None
+    device = down.weight.device
+    gates = torch.linspace(-30, 30, down.in_features, device=device)[None, None] ** 3 / 900
+    ups = 30 * gates.cos()
+    overrides: list[Override] = [
+        (gate, "forward", lambda x: gates * x.mean()),
+        (up, "forward", lambda x: ups * x.mean()),
+        (down, "forward", lambda x: x),
+    ]
+    overrides += [(module, "training", True) for module in mlp.modules()]  # so that dropout shows
+    in_fp32 = torch.autocast(device.type, enabled=False)
+    with override_attrs(overrides), torch.no_grad(), in_fp32, gpu.keeping_random_state(device):
+        try:
+            found = mlp.forward(torch.ones(1, 1, gate.in_features, device=device))
+        except (RuntimeError, TypeError):  # it takes more arguments, or does more with its projections
+            return None
+    if not isinstance(found, Tensor) or found.shape != ups.shape:
+        return None
+    for name, activation in ACTIVATIONS.items():
+        if torch.allclose(found, activation(gates) * ups, rtol=1e-5, atol=1e-4):
+            return name
+    return None

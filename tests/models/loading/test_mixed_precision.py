@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fastmm import FastModel
-from fastmm.models.lora import mixed_precision
+from fastmm.models.loading import precision
 from fastmm.utils import gpu
 from support import oracle
 from support.data import text_rows
@@ -36,6 +36,6 @@ def test_a_step_at_the_usual_rate_reaches_bf16_weights_and_the_model_still_gener
 def test_weights_that_must_stay_in_bf16_get_a_notice(monkeypatch, said, bf16, remedy):
     monkeypatch.setattr(gpu, "memory", lambda device: gpu.Memory(free=100, total=1000))
     layer = torch.nn.Linear(4, 4, dtype=torch.bfloat16)
-    mixed_precision.upcast_trainable_weights(layer, config(optim="adamw_torch", bf16=bf16, use_cpu=True))
+    precision.upcast_trainable_weights(layer, config(optim="adamw_torch", bf16=bf16, use_cpu=True))
     assert layer.weight.dtype == torch.bfloat16
     assert len(said) == 1 and "rounded away" in said[0] and remedy in said[0]

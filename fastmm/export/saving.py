@@ -1,64 +1,27 @@
-"""The methods that the loader gives a model for saving and loading what it has learned."""
+"""Saving or uploading a trained model: merged, as GGUF, or as its adapter alone. Each is also a method of the model."""
 
 import copy
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, wraps
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
-from fastmm.api.fast_generate import fast_generate
 from fastmm.export import destination, gguf
 from fastmm.export.hub import Upload
 from fastmm.export.merged_checkpoint import source_of, write_merged
 from fastmm.models.adapter.origin import origin_of
-from fastmm.models.lora.requests import LoRARequest, active_adapter, read_adapter
-from fastmm.models.modes import for_inference, for_training
+from fastmm.models.lora.requests import active_adapter
 from fastmm.models.structure import ModelStructure
 from fastmm.unsloth_compat import arguments
-from fastmm.unsloth_compat.names import EXPORT_METHODS, unavailable
 from fastmm.utils.hf_compat import Processor
 
-Model = TypeVar("Model", bound=nn.Module)
 Folder = str | os.PathLike[str]
-
-
-def add_methods(model: Model) -> Model:
-    """Give this one model the functions below as methods, and any `PeftModel` that is later put around it."""
-    for method in (
-        save_pretrained_merged,
-        push_to_hub_merged,
-        save_pretrained_gguf,
-        push_to_hub_gguf,
-        save_lora,
-        load_lora,
-        fast_generate,
-        for_training,
-        for_inference,
-    ):
-        setattr(model, method.__name__, partial(method, model))
-    vars(model).update({name: unavailable(name) for name in EXPORT_METHODS})
-    if not hasattr(PeftModel.__init__, "fastmm_wrapped"):
-        PeftModel.__init__ = _inheriting_methods(PeftModel.__init__)
-    return model
-
-
-def _inheriting_methods(init: Callable[..., None]) -> Callable[..., None]:
-    """PEFT would hand a call on to the base's own method, which knows nothing of the adapter."""
-
-    @wraps(init)
-    def __init__(wrapper: PeftModel, model: nn.Module, *args: object, **kwargs: object) -> None:
-        init(wrapper, model, *args, **kwargs)
-        if save_lora.__name__ in vars(model):
-            add_methods(wrapper)
-
-    vars(__init__)["fastmm_wrapped"] = True
-    return __init__
 
 
 def save_pretrained_merged(
@@ -75,7 +38,7 @@ def save_pretrained_merged(
     **unused: object,
 ) -> None:
     """Write a checkpoint that plain transformers loads. The model itself is unchanged, and can train on."""
-    _drop_unused("save_pretrained_merged", unused, arguments.SAVING)
+    arguments.require_only_unused("save_pretrained_merged", unused, arguments.SAVING)
     if not is_main_process:
         return
     if push_to_hub:  # the folder's name is then the repository's
@@ -155,7 +118,7 @@ def _gguf_writer(
     **unused: object,
 ) -> Callable[[Path], None]:
     """Refuse what cannot be exported before any work is done."""
-    _drop_unused("save_pretrained_gguf", unused, arguments.SAVING)
+    arguments.require_only_unused("save_pretrained_gguf", unused, arguments.SAVING)
     base, methods = ModelStructure(model).base, gguf.method_names(quantization)
     programs = gguf.prepare(source_of(base), methods, llama_cpp)
     processor = _processor_to_save(processor or tokenizer, base)
@@ -175,21 +138,6 @@ def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | N
             file.rename(draft / file.name)
         if processor is not None:
             processor.save_pretrained(draft)
-
-
-def load_lora(model: PeftModel, save_directory: Folder, **unused: object) -> LoRARequest:
-    """Return a saved adapter as a `lora_request` for `fast_generate`. It must be of the active adapter's shape.
-
-    An adapter that has not been trained also takes the saved weights. Trained weights are never replaced.
-    """
-    _drop_unused("load_lora", unused, arguments.LOADING_LORA)
-    return read_adapter(model, save_directory)
-
-
-def _drop_unused(function: str, given: dict[str, object], table: Mapping[str, arguments.Unused]) -> None:
-    arguments.drop_unused(given, table)
-    if given:
-        raise TypeError(f"{function}() got an unexpected keyword argument {next(iter(given))!r}")
 
 
 def _processor_to_save(given: Processor | None, base: PreTrainedModel) -> Processor:
