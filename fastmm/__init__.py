@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from fastmm.patches.import_hook import install
-from fastmm.unsloth_compat.names import look_up
+from fastmm.unsloth_compat.names import ALIASES, look_up
 from fastmm.utils.patching import PatchError
 
 if TYPE_CHECKING:
@@ -76,17 +76,6 @@ _MODULES = {
     "standardize_sharegpt": "chat_templates",
     "train_on_responses_only": "chat_templates",
 }
-# Unsloth's other names for the same things.
-_ALIASES = {
-    "FastTextModel": "FastModel",
-    "FastGraniteModel": "FastLanguageModel",
-    "FastLlamaModel": "FastLanguageModel",
-    "FastMistralModel": "FastLanguageModel",
-    "FastQwen2Model": "FastLanguageModel",
-    "FastQwen3Model": "FastLanguageModel",
-    "FastQwen3MoeModel": "FastLanguageModel",
-    "is_bf16_supported": "is_bfloat16_supported",
-}
 # Unsloth's other modules, whose names are all looked up in this one.
 for _module in ("dataprep", "save", "tokenizer_utils"):
     sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
@@ -95,7 +84,7 @@ for _module in ("dataprep", "save", "tokenizer_utils"):
 def __getattr__(name: str) -> Any:
     if name == "rewards":
         return import_module("fastmm.rewards")
-    name = _ALIASES.get(name, name)
+    name = ALIASES.get(name, name)
     if name not in _MODULES:
         return look_up(__name__, name)
     return getattr(import_module(f"fastmm.{_MODULES[name]}"), name)

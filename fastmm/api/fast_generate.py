@@ -1,4 +1,4 @@
-"""`model.fast_generate`: `generate`, in the shape of vLLM's call, which Unsloth's notebooks use."""
+"""`model.fast_generate`: `fastmm.generate` with the signature of vLLM's `LLM.generate`, as in Unsloth's notebooks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,18 +12,9 @@ from fastmm.api.generation import Reply, generate
 from fastmm.engine.generation.sampling_params import end_tokens
 from fastmm.models.adapter.origin import origin_of
 from fastmm.models.lora.requests import LoRARequest, answering_with
-from fastmm.unsloth_compat.vllm_params import DEFAULTS, asked_fields
+from fastmm.unsloth_compat.vllm_params import checked_fields, generate_arguments
 from fastmm.utils.hf_compat import tokenizer_of
 from fastmm.utils.modalities import MEDIA
-
-# vLLM's fields that decide the tokens, each with its name in `generate`, and those that decide only the text.
-_SAMPLING = {
-    **{name: name for name in ("n", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop", "seed")},
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "stop_token_ids": "eos_token_id",
-}
-_DECODING = ("detokenize", "skip_special_tokens", "include_stop_str_in_output")
 
 
 @dataclass(frozen=True)
@@ -42,8 +33,9 @@ def fast_generate(
     lora_request: LoRARequest | list[LoRARequest | None] | None = None,
     use_tqdm: bool = True,
 ) -> list[RequestOutput]:
-    """Each prompt is text that already has its chat template, or `{"prompt": ..., "multi_modal_data": ...}`.
+    """Return a `RequestOutput` for each prompt.
 
+    A prompt is text with its chat template applied, or `{"prompt": ..., "multi_modal_data": ...}`.
     `lora_request` comes from `load_lora`, and None is the base model. It and `sampling_params` may be lists, with an
     entry for each prompt.
     """
@@ -51,17 +43,16 @@ def fast_generate(
     if origin is None:
         raise ValueError("fast_generate needs the model's processor. Use fastmm.generate(model, processor, rows).")
     rows = list(map(_row, prompts if isinstance(prompts, (list, tuple)) else [prompts]))
-    all_fields = list(map(_fields, _for_each(rows, "sampling_params", sampling_params)))
+    all_fields = list(map(checked_fields, _for_each(rows, "sampling_params", sampling_params)))
     requests = _for_each(rows, "lora_request", lora_request)
     tokenizer = tokenizer_of(origin.processor)
     ends = end_tokens(model, tokenizer)
 
     outputs = []
-    for (fields, request), alike in groupby(zip(rows, all_fields, requests, strict=True), lambda entry: entry[1:]):
-        batch = [row for row, *_ in alike]
-        settings = {own: fields[name] for name, own in _SAMPLING.items()}
+    for (fields, request), entries in groupby(zip(rows, all_fields, requests, strict=True), lambda entry: entry[1:]):
+        batch = [row for row, *_ in entries]
         with answering_with(model, request):
-            groups = generate(model, origin.processor, batch, progress=use_tqdm, **settings)
+            groups = generate(model, origin.processor, batch, progress=use_tqdm, **generate_arguments(fields))
         for row, replies in zip(batch, groups, strict=True):
             replies = [replace(reply, text=_text(reply.token_ids, fields, tokenizer, ends)) for reply in replies]
             outputs.append(RequestOutput(row["prompt"], replies))
@@ -74,23 +65,6 @@ def _for_each(rows: list[dict[str, Any]], name: str, given: Any) -> list[Any]:
     if len(given) != len(rows):
         raise ValueError(f"{name} has {len(given)} entries for {len(rows)} prompts. Give one, or one for each prompt.")
     return list(given)
-
-
-def _fields(params: object) -> dict[str, Any]:
-    """Return the value of each of vLLM's fields, or refuse those that would not act as they do there."""
-    fields = DEFAULTS | asked_fields(params)
-    refused = [name for name in fields if name not in (*_SAMPLING, *_DECODING) and fields[name] != DEFAULTS.get(name)]
-    if refused:
-        raise ValueError(
-            f"fast_generate cannot sample with {', '.join(refused)}. It takes {', '.join([*_SAMPLING, *_DECODING])}. "
-            "Leave that out, or use model.generate."
-        )
-    if fields["stop"] and fields["min_tokens"]:
-        raise ValueError("fast_generate cannot hold stop strings back for min_tokens. Use stop_token_ids.")
-    if fields["min_tokens"] > (fields["max_tokens"] or fields["min_tokens"]):
-        raise ValueError(f"min_tokens={fields['min_tokens']} is above max_tokens={fields['max_tokens']}. Raise that.")
-    stop = [fields["stop"]] if isinstance(fields["stop"], str) else list(fields["stop"] or ())
-    return fields | {"stop": stop, "stop_token_ids": list(fields["stop_token_ids"] or ())}
 
 
 def _row(given: object) -> dict[str, Any]:
@@ -106,7 +80,7 @@ def _row(given: object) -> dict[str, Any]:
 
 
 def _text(tokens: list[int], fields: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, ends: list[int]) -> str:
-    """Decode a reply as vLLM does: up to the token or the string that stopped it, or with that if it is asked for."""
+    """Decode a reply as vLLM does: without the stop token or stop string, unless the fields say to include it."""
     if not fields["detokenize"]:
         return ""
     keeps_stop = fields["include_stop_str_in_output"]

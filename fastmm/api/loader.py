@@ -31,7 +31,7 @@ from fastmm.unsloth_compat import arguments
 from fastmm.unsloth_compat.chat_calls import accept_chat_calls
 from fastmm.unsloth_compat.names import unavailable
 from fastmm.utils.hf_compat import Processor, tokenizer_of
-from fastmm.utils.logging import begin_run, warn_once
+from fastmm.utils.logging import begin_run
 
 _GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
 
@@ -72,9 +72,8 @@ class FastModel:
         """
         begin_run()
         bits = _requested_bits(load_in_4bit, load_in_8bit, load_in_16bit or full_finetuning)
+        kwargs["fast_inference"] = fast_inference
         arguments.drop_unused(kwargs, arguments.LOADING)
-        if fast_inference:
-            warn_once("fast_inference=True: fastmm samples from the training weights itself. vLLM is not started.")
 
         access = {"token": token, "revision": revision}
         for name in ("subfolder", "cache_dir", "local_files_only"):
@@ -101,9 +100,7 @@ class FastModel:
         weight_dtype = dtype
         if full_finetuning and (dtype == torch.float16 or checkpoint.is_speech):
             weight_dtype = torch.float32
-        if device_map in ("unsloth", "unsloth_balanced"):
-            warn_once(f"device_map={device_map!r} is Unsloth's planner. The model goes on this process's own device.")
-            device_map = None
+        device_map = arguments.without_device_planner(device_map)
         if device_map is None:
             device_map = hardware.default_device_map()
         attention = hardware.choose_attention(attn_implementation, dtype)

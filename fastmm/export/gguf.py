@@ -16,11 +16,11 @@ from fastmm.export.modelfile import adds_bos, modelfile
 from fastmm.export.served import as_served
 from fastmm.models.loading.source import ModelSource
 from fastmm.models.structure import ModelStructure
+from fastmm.unsloth_compat.names import GGUF_ALIASES
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
 
 PROJECTOR = "mmproj-f16.gguf"
-_UNSLOTHS_NAMES = {"not_quantized": "f16", "fast_quantized": "q8_0", "quantized": "q4_k_m"}
 _SHARD_BYTES = 10**9
 _HEADER_BYTES = 1 << 20  # of a projector, which hold its tensors' names
 
@@ -30,7 +30,7 @@ def method_names(quantization: str | Sequence[str]) -> list[str]:
     names = [quantization] if isinstance(quantization, str) else list(quantization or ())
     if not names:
         raise ValueError("quantization_method names no method. Give one, such as 'q8_0'.")
-    return list(dict.fromkeys(_UNSLOTHS_NAMES.get(name, name).lower() for name in names))
+    return list(dict.fromkeys(GGUF_ALIASES.get(name, name).lower() for name in names))
 
 
 def prepare(source: ModelSource | None, methods: list[str], checkout: str | os.PathLike[str] | None) -> LlamaCpp:

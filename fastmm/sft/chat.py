@@ -10,6 +10,7 @@ from fastmm.data.layouts import as_message
 from fastmm.data.messages import Conversation
 from fastmm.data.rows import Rows
 from fastmm.prompts.processors import text_message
+from fastmm.unsloth_compat.arguments import CHAT_TEMPLATE, drop_unused
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
@@ -29,8 +30,7 @@ def get_chat_template(
     `mapping` names the keys and roles of the rows, such as `{"role": "from", "content": "value", "user": "human",
     "assistant": "gpt"}`. `system_message` opens every conversation that has none.
     """
-    if not patch_saving or use_zoo_tokenizer_patch is not None:
-        warn_once("patch_saving and use_zoo_tokenizer_patch have no effect: only the chat template is changed.")
+    drop_unused({"patch_saving": patch_saving, "use_zoo_tokenizer_patch": use_zoo_tokenizer_patch}, CHAT_TEMPLATE)
     if isinstance(chat_template, (tuple, list)):
         chat_template, end_token = chat_template
         eos_token = tokenizer_of(tokenizer).eos_token

@@ -24,18 +24,13 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import Messages, RowReader
 from fastmm.prompts.settings import InputSettings, MediaSettings, record_inputs, recorded_inputs
 from fastmm.sft.responses import IGNORE_INDEX, MaskOptions, ResponseMasker
+from fastmm.unsloth_compat.arguments import COLLATOR, drop_unused
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
 
 _ROWS_SEEN = 200
 _ANSWER_KEYS = ("completion", "response", "answer")
-# Unsloth's arguments that change nothing here, and why.
-_WITHOUT_EFFECT = {
-    "num_proc": "rows are read as they are needed. dataloader_num_workers reads them in parallel",
-    "padding_free": "each row has a line of the batch to itself, and the loss is the same",
-    "snap_to_patch_size": "the processor fits each image to its patches",
-}
 
 
 class VisionDataCollator:
@@ -196,9 +191,7 @@ def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
 
 def _media_settings(arguments: dict[str, Any]) -> dict[str, Any]:
     """Read the collator's remaining keyword arguments."""
-    for name, reason in _WITHOUT_EFFECT.items():
-        if arguments.pop(name, None):
-            warn_once(f"The collator's {name} has no effect: {reason}.")
+    drop_unused(arguments, COLLATOR)
     known = [field.name for field in fields(MediaSettings)]
     for name in arguments:
         if name not in known:

@@ -1,6 +1,6 @@
-"""The names that Unsloth's scripts import and that fastmm has no feature behind. They are in no `__all__`.
+"""Unsloth's names, which its scripts import. They are in no `__all__`.
 
-Each can be imported. Using it gives a notice, or an error that names the alternative.
+Some are aliases. The others are stubs, whose call gives a notice, or an error that names the alternative.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,18 @@ from fastmm.utils.logging import warn_once
 
 if TYPE_CHECKING:  # importing it is slow
     from transformers import Trainer
+
+ALIASES = {
+    "FastTextModel": "FastModel",
+    "FastGraniteModel": "FastLanguageModel",
+    "FastLlamaModel": "FastLanguageModel",
+    "FastMistralModel": "FastLanguageModel",
+    "FastQwen2Model": "FastLanguageModel",
+    "FastQwen3Model": "FastLanguageModel",
+    "FastQwen3MoeModel": "FastLanguageModel",
+    "is_bf16_supported": "is_bfloat16_supported",
+}
+GGUF_ALIASES = {"not_quantized": "f16", "fast_quantized": "q8_0", "quantized": "q4_k_m"}  # of quantization_method
 
 _NOT_NEEDED = {
     "PatchFastRL": "importing fastmm patches GRPOTrainer",
@@ -27,7 +39,7 @@ EXPORT_METHODS = {  # of a model
     "push_to_hub_openvino": "Call save_pretrained_merged, and run `optimum-cli export openvino` on that folder.",
 }
 
-# The names, and what to do instead.
+# Each key lists names that share one alternative.
 _ALTERNATIVES = {
     **EXPORT_METHODS,
     "save_to_gguf print_quantization_methods fix_sentencepiece_gguf": _GGUF,
@@ -60,7 +72,7 @@ _ALTERNATIVE_OF = {name: text for names, text in _ALTERNATIVES.items() for name 
 
 
 def look_up(module: str, name: str) -> object:
-    """Return what stands for `name`. This is the end of each public module's `__getattr__`."""
+    """Return the stub for `name`, or raise `AttributeError`. Each public module's `__getattr__` ends here."""
     if name in _NOT_NEEDED:
         return lambda *args, **kwargs: warn_once(f"{name} has no effect: {_NOT_NEEDED[name]}.")
     if name == "unsloth_train":
@@ -73,7 +85,7 @@ def look_up(module: str, name: str) -> object:
 
 
 def unavailable(name: str) -> "_Unavailable":
-    """Return the stand-in for a function, class or method in the table of alternatives."""
+    """Return the stub for a function, class or method in the table of alternatives."""
     return _Unavailable(f"fastmm has no {name}. {_ALTERNATIVE_OF[name]}")
 
 
@@ -83,12 +95,12 @@ def _train(trainer: "Trainer", *args: object, **kwargs: object) -> object:
 
 @dataclass(frozen=True)
 class _Unavailable:
-    """Refuses to be called, and so do its methods."""
+    """A stub that raises when it, or any method of it, is called."""
 
     message: str
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        warn_once(self.message)  # reward functions often catch every exception, and would score 0 without a word
+        warn_once(self.message)  # reward functions often catch every exception, and would silently score 0
         raise NotImplementedError(self.message)
 
     def __getattr__(self, name: str) -> "_Unavailable":

@@ -11,9 +11,9 @@ import torch
 from transformers import TrainingArguments
 
 from fastmm.models.loading.hardware import is_bfloat16_supported
-from fastmm.patches.online.vllm_sampling import vllm_sampling_params
 from fastmm.patches.trainer.arguments import best_by_reward, translating, whole_groups, whole_groups_in_evaluation
 from fastmm.prompts.settings import MediaSettings
+from fastmm.unsloth_compat.vllm_params import vllm_sampling_params
 from fastmm.utils import gpu
 
 

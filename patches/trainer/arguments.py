@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fastmm.unsloth_compat.arguments import ANY_CONFIG, SFT_CONFIG, drop_unused
 from fastmm.utils.logging import warn_once
 
 if TYPE_CHECKING:  # this module is imported while theirs is
@@ -44,7 +45,7 @@ def translating(config_class: "type[TrainingArguments]", *translations: Translat
 
     @wraps(original)
     def __init__(self: "TrainingArguments", *args: object, **kwargs: object) -> None:
-        for translate in (_warmup_ratio, _no_step_limit, _unsloth_chunks, _precision_on_a_cpu, *translations):
+        for translate in (_warmup_ratio, _no_step_limit, _unused_arguments, _precision_on_a_cpu, *translations):
             translate(self, kwargs)
         original(self, *args, **kwargs)
 
@@ -136,16 +137,13 @@ def _no_step_limit(config: "TrainingArguments", given: Keywords) -> None:
         del given["max_steps"]
 
 
-def _unsloth_chunks(config: "TrainingArguments", given: Keywords) -> None:
-    for name in ("unsloth_num_chunks", "unsloth_logit_chunk_multiplier", "unsloth_grpo_mini_batch"):
-        if given.pop(name, None) is not None:
-            warn_once(f"{name} has no effect. To use less memory, lower per_device_train_batch_size.")
+def _unused_arguments(config: "TrainingArguments", given: Keywords) -> None:
+    drop_unused(given, ANY_CONFIG)
 
 
 def _optimizer_settings(config: "TrainingArguments", given: Keywords) -> None:
     """Keep the settings that `learning_rates.py` reads."""
-    if given.pop("q_galore_config", None) is not None:
-        raise ValueError("q_galore_config is not offered. Use optim='galore_adamw_8bit', with optim_target_modules.")
+    drop_unused(given, SFT_CONFIG)
     for name in ("embedding_learning_rate", "loraplus_lr_ratio"):
         value = given.pop(name, None)
         if value is None:

@@ -1,4 +1,4 @@
-"""Checking the options of `get_peft_model` that go on to `peft.LoraConfig`, and those that only Unsloth has."""
+"""Validation of the options that `get_peft_model` passes on to `peft.LoraConfig`."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,9 @@ from transformers import PreTrainedModel
 
 from fastmm.models.layers.linear import is_quantized
 from fastmm.models.lora.targets import as_list
+from fastmm.unsloth_compat import arguments
 from fastmm.utils.logging import warn_once
 
-_OFFLOADING = "fastmm keeps each layer on its device. To save memory, use load_in_4bit and use_gradient_checkpointing"
-_WITHOUT_EFFECT = {
-    "temporary_location": "fastmm writes no temporary copy of the embeddings",
-    "offload_layers": _OFFLOADING,
-    "block_swap_layers": _OFFLOADING,
-    "prefetch_depth": _OFFLOADING,
-    "checkpoint_skip_layers": 'use_gradient_checkpointing="unsloth" recomputes only the layers that memory cannot hold',
-}
 _NEEDS_DENSE_WEIGHTS = ("pissa", "loftq", "corda", "astra", "lora_ga", "mica", "orthogonal")
 # PEFT offers these for layers, and not for the parameters of fused experts.
 _FOR_LAYERS_ONLY = (
@@ -27,29 +20,19 @@ _FOR_LAYERS_ONLY = (
 )
 
 
-def peft_options(model: PreTrainedModel, given: Mapping[str, object]) -> dict[str, object]:
-    """Return the options that `peft.LoraConfig` is to get. Each of the others is a notice or an error."""
+def peft_options(model: PreTrainedModel, given: dict[str, object]) -> dict[str, object]:
+    """Return the options for `peft.LoraConfig`. Any other gets a notice or an error."""
+    arguments.drop_unused(given, arguments.GET_PEFT_MODEL)
     known = inspect.signature(peft.LoraConfig).parameters
     options: dict[str, object] = {"task_type": "CAUSAL_LM"}
     for name, value in given.items():
-        if name in _WITHOUT_EFFECT:
-            if value:
-                warn_once(f"{name} has no effect: {_WITHOUT_EFFECT[name]}.")
-        elif name == "qat_scheme":
-            if value:
-                raise NotImplementedError(
-                    "qat_scheme is not offered. Load with load_in_4bit=True to train over quantised weights, or "
-                    "quantise the folder that save_pretrained_merged writes."
-                )
-        elif value is None and name != "task_type":
+        if value is None and name != "task_type":
             continue
-        elif name in known:
-            options[name] = value
-        else:
-            remedy = "Remove it, or upgrade PEFT if it is an option of a later LoraConfig."
-            for close in get_close_matches(name, known, 1, 0.8):
-                remedy = f"Did you mean {close}?"
+        if name not in known:
+            close = get_close_matches(name, known, 1, 0.8)
+            remedy = f"Did you mean {close[0]}?" if close else "Remove it, or upgrade PEFT if a later one has it."
             raise TypeError(f"{name} is not an argument of get_peft_model, or of PEFT {peft.__version__}. {remedy}")
+        options[name] = value
 
     if options.get("loftq_config"):
         options.setdefault("init_lora_weights", "loftq")
