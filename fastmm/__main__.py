@@ -25,13 +25,13 @@ _EXIT_SECONDS = 5.0
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exits with 0 if all is well, 1 if a fault was found, 2 if the command could not run, and 130 at Ctrl-C."""
-    is_the_program = arguments is None
+    """Run a command. The status is 0 if all is well, 1 if it found a fault, 2 if it could not run, 130 at Ctrl-C."""
+    owns_process = arguments is None
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     parser = argparse.ArgumentParser(prog="fastmm")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        # A flag that is not given is left out, so that the default is the one of the function that gets it.
+        # A flag that is not given is left out, so that the function which the command calls applies its own default.
         subparser = subparsers.add_parser(
             name, help=command.SUMMARY, description=command.SUMMARY, argument_default=argparse.SUPPRESS
         )
@@ -47,12 +47,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return run(**options)
     except (OSError, ValueError) as error:
-        if is_from_users_code(error):  # whose traceback says where
+        if is_from_users_code(error):  # the user needs the traceback to find it
             raise
         parser.exit(2, f"fastmm: {error}\n")
     except (KeyboardInterrupt, SystemExit) as stop:
         status = getattr(stop, "code", 130)
-        if is_the_program:
+        if owns_process:
             timer = threading.Timer(_EXIT_SECONDS, _abandon_threads, [status])
             timer.daemon = True
             timer.start()
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _abandon_threads(status: object) -> None:
-    """End a stopped program that Python keeps waiting for a thread, such as one of a reward that hangs."""
+    """Force the exit if a non-daemon thread, such as that of a hanging reward, keeps the interpreter alive."""
     if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
         os._exit(status if isinstance(status, int) else 1)
 

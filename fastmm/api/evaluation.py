@@ -50,7 +50,7 @@ class Evaluation:
         """Write a page that shows each row (`.html`), or one line for each row (`.jsonl`)."""
         file = checked_output(path)
         if file.suffix.lower() == ".html":
-            text = page.of_evaluation(self.model, self._table(), self.rows)
+            text = page.evaluation_page(self.model, self._table(), self.rows)
         else:
             text = "".join(f"{json.dumps(without_thumbnails(row))}\n" for row in self.rows)
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fastmm.cli.inputs import model_in
+from fastmm.cli.flags import add_flag
+from fastmm.cli.inputs import resolve_model
 
 SUMMARY = "Merge a run's adapter into its model, for transformers and vLLM, or as GGUF for llama.cpp and Ollama."
 
@@ -16,22 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--quantization", nargs="+", metavar="METHOD", help="of GGUF: q8_0 (the default), f16, q4_k_m, ..."
     )
     for bits in (4, 8):
-        parser.add_argument(
-            f"--load_in_{bits}bit",
-            f"--load-in-{bits}bit",
-            action="store_true",
-            help=f"for an adapter that has no record, and was trained over {bits}-bit weights",
-        )
-    parser.add_argument("--trust_remote_code", "--trust-remote-code", action="store_true")
+        purpose = f"for an adapter that has no record, and was trained over {bits}-bit weights"
+        add_flag(parser, f"load_in_{bits}bit", action="store_true", help=purpose)
+    add_flag(parser, "trust_remote_code", action="store_true")
 
 
-def run(
-    source: str,
-    out: Path,
-    format: str = "merged",
-    quantization: list[str] | None = None,
-    **loading: bool,
-) -> int:
+def run(source: str, out: Path, format: str = "merged", quantization: list[str] | None = None, **loading: bool) -> int:
     from fastmm import FastModel
     from fastmm.export import destination, gguf
     from fastmm.models.loading.precision import stored_precision
@@ -45,7 +36,7 @@ def run(
         )
     if Path(source).expanduser().resolve().is_relative_to(out.expanduser().resolve()):
         raise ValueError(f"{out} holds the run itself. Export into another folder.")
-    name = model_in(source)
+    name = resolve_model(source)
     checkpoint = ModelSource.find(Location(name, {}), loading.get("trust_remote_code", False))
     destination.require_no_other_model(out, checkpoint.config)
     if format != "gguf":
@@ -53,8 +44,7 @@ def run(
     methods = gguf.method_names(quantization or "q8_0")
     programs = gguf.prepare(checkpoint, methods, None) if format == "gguf" else None
 
-    given = {flag: True for flag, is_set in loading.items() if is_set}
-    model, processor = FastModel.from_pretrained(name, **stored_precision(name, given))
+    model, processor = FastModel.from_pretrained(name, **stored_precision(name, loading))
     if programs is None:
         model.save_pretrained_merged(out, processor)
         print(f"The merged model is in {out}")

@@ -1,11 +1,20 @@
-"""The loader's arguments as flags. One that is None is left to the loader's own default."""
+"""The flags that several commands share, each declared once as a dataclass field. None leaves the API's default.
 
+`fastmm train` hands the dataclasses to TRL's parser. The other commands call `add_flag`, which does not import TRL.
+"""
+
+import argparse
 import dataclasses
+import json
+from typing import Any, get_args, get_type_hints
+
+DATA_HELP = "a JSONL, JSON, Parquet or CSV file"
+REWARD_HELP = "a factory of fastmm.rewards, such as exact_match or 'number(tolerance=0.05)', or FILE.py:FUNCTION"
 
 
 @dataclasses.dataclass
 class Loading:
-    """Of `from_pretrained`."""
+    """Arguments of `from_pretrained`."""
 
     max_seq_length: int | None = None
     dtype: str | None = None
@@ -23,7 +32,7 @@ class Loading:
 
 @dataclasses.dataclass
 class Lora:
-    """Of `get_peft_model`. The encoder is frozen unless it is asked for, which is several times as fast."""
+    """Arguments of `get_peft_model`. Here the encoder is frozen by default, which trains several times as fast."""
 
     r: int | None = None
     lora_alpha: float | None = None
@@ -42,8 +51,47 @@ class Lora:
     random_state: int | None = None
 
 
-def without_fields_of(other: type, flags: type) -> type:
-    """A flag can belong to one class only, and some releases of TRL have some of these in `GRPOConfig`."""
-    taken = {field.name for field in dataclasses.fields(other)}
-    own = [(field.name, field.type, field.default) for field in dataclasses.fields(flags) if field.name not in taken]
-    return dataclasses.make_dataclass(flags.__name__, own)
+@dataclasses.dataclass
+class Prompting:
+    """The settings that shape a prompt. `fastmm train` has them as fields of `GRPOConfig`."""
+
+    max_prompt_length: int | None = None
+    video_fps: float | None = None
+    video_max_frames: int | None = None
+    video_max_pixels: int | None = None
+    use_audio_in_video: bool | None = None
+    use_vision: bool | None = None
+    chat_template_kwargs: dict | None = None
+
+
+def names_of(*classes: type) -> list[str]:
+    return [field.name for flags in classes for field in dataclasses.fields(flags)]
+
+
+def add_flag(parser: argparse._ActionsContainer, name: str, kind: object = None, **options: Any) -> None:
+    """Add a flag, spelled with underscores and with hyphens. Only one that is not declared above needs its `kind`.
+
+    A boolean takes an optional value, which would swallow a positional argument. A command that has one therefore
+    gives its booleans an `action`.
+    """
+    if "action" not in options:
+        options |= _PARSING[kind or _KINDS[name]]
+    parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
+
+
+def _boolean(word: str) -> bool:
+    from transformers.hf_argparser import string_to_bool
+
+    return string_to_bool(word)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    return {**json.loads(text)}
+
+
+_KINDS = {name: get_args(hint)[0] for name, hint in (get_type_hints(Loading) | get_type_hints(Prompting)).items()}
+_PARSING: dict[object, dict[str, Any]] = {
+    **{kind: {"type": kind, "metavar": kind.__name__.upper()} for kind in (int, float, str)},
+    bool: {"type": _boolean, "metavar": "true|false", "nargs": "?", "const": True},
+    dict: {"type": _json_object, "metavar": "JSON"},
+}

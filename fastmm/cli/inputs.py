@@ -1,18 +1,87 @@
-"""What several commands read before a model is loaded, so that a mistake costs no time."""
+"""Finding the rewards, rows and model that a command names. It comes before any weights load, so mistakes fail fast."""
 
+import ast
 import filecmp
+import importlib
 import json
-from collections.abc import Sequence
+import os
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from fastmm.utils.errors import RowError
+from fastmm.utils.errors import RowError, users_code
 from fastmm.utils.logging import logger
+
+Reward = Callable[..., object]
+
+
+def reward_named(name: str) -> Reward:
+    """The reward function that a `--reward` value names: a call of a built-in factory, or the user's own function."""
+    from fastmm import rewards
+
+    factory = name.partition("(")[0].strip()
+    if factory in rewards.__all__:
+        return _call_factory(getattr(rewards, factory), name if "(" in name else f"{name}()")
+    source, _, function = name.rpartition(":")
+    if not source:
+        raise ValueError(
+            f"There is no reward {name!r}. Name one of {', '.join(rewards.__all__)}, or write a function of your own "
+            "as MODULE:FUNCTION, such as rewards.py:accuracy."
+        )
+    reward = getattr(_import_source(source), function, None)  # a lazy module, such as TRL's, has it only when asked
+    if not callable(reward):
+        raise ValueError(f"{source} has no function {function!r}")
+    return reward
+
+
+def _import_source(source: str) -> ModuleType:
+    """Import a file or a module. It may import from the working folder, and a file from its own folder too."""
+    sys.path.insert(0, os.getcwd())
+    try:
+        if not source.endswith(".py"):
+            with users_code(f"the import of {source}"):
+                return importlib.import_module(source)
+        file = Path(source).expanduser().resolve()
+        text = file.read_bytes()
+        with users_code(f"the import of {source}"):
+            return _run_file(file, text)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise ValueError(f"{source} cannot be imported from {os.getcwd()}: {error}") from None
+
+
+@cache
+def _run_file(file: Path, text: bytes) -> ModuleType:
+    """Run a file once, however many of its functions are named, so that they share its clients and its models."""
+    sys.path.insert(0, str(file.parent))
+    name = file.stem
+    while name in sys.modules:
+        name += "_"
+    module = sys.modules[name] = ModuleType(name)  # where pickle and dataclasses look for it
+    module.__file__ = str(file)
+    exec(compile(text, file, "exec"), vars(module))
+    return module
+
+
+def _call_factory(factory: Callable[..., Reward], call: str) -> Reward:
+    """Call the factory with the arguments written in `call`. They are read as literals, so no code in them runs."""
+    try:
+        node = ast.parse(call, mode="eval").body
+        if not isinstance(node, ast.Call):
+            raise SyntaxError("it is not one call")
+        options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in node.keywords}
+        return factory(*map(ast.literal_eval, node.args), **options)
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The reward {call} cannot be made: {error}. Write it as in \"number(column='count')\"."
+        ) from None
 
 
 def checked_rows(file: str, rewards: Sequence[object], skips_bad_rows: bool = False, raw_prompts: bool = False) -> Any:
-    """Load a data file, and check that the rewards can read each row's reference, or if rows may be skipped, any."""
+    """Load a data file, and check that the rewards can read every row's reference (with `skips_bad_rows`, any)."""
     from fastmm.data.loading import load_data
     from fastmm.data.rows import without_media
     from fastmm.rewards.comparison import check_reference, check_references
@@ -29,8 +98,8 @@ def checked_rows(file: str, rewards: Sequence[object], skips_bad_rows: bool = Fa
     return rows
 
 
-def model_in(name: str) -> str:
-    """Return a model's name as it is, and for a run that has not ended its latest whole checkpoint."""
+def resolve_model(name: str) -> str:
+    """The model to load for `name`: itself, or the latest complete checkpoint if it is an unfinished run's folder."""
     from fastmm.patches.trainer.recovery import output_dir
 
     folder = Path(name).expanduser()
@@ -49,14 +118,14 @@ def model_in(name: str) -> str:
 
 
 def holds_model(folder: Path) -> bool:
-    """Say whether an adapter or a whole model is saved in the folder itself."""
+    """Whether an adapter or a whole model is saved in the folder itself."""
     return (folder / "adapter_config.json").exists() or (folder / "config.json").exists()
 
 
 def _is_older(folder: Path, checkpoints: Sequence[Path]) -> bool:
     """Whether the folder's own model is of an earlier step than its last checkpoint, as in a run that was extended.
 
-    The files' times decide only where nothing tells the model's step, since a copy has other times.
+    Modification times are the last resort, because copying a folder changes them.
     """
     from fastmm.patches.trainer.recovery.output_dir import STATE, step_of
 

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastmm.cli import rewards
-from fastmm.cli.inputs import checked_rows, model_in
+from fastmm.cli.inputs import checked_rows, resolve_model, reward_named
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import logger
 
 if TYPE_CHECKING:  # these import TRL, which the other commands need not wait for
-    from fastmm.cli.runs.config import Command
+    from fastmm.cli.runs.config import RunConfig
     from fastmm.cli.runs.record import RunRecord
 
 SUMMARY = "Train a model on a data file. Run again on the same folder, it resumes."
@@ -23,7 +22,7 @@ SUMMARY = "Train a model on a data file. Run again on the same folder, it resume
 
 @dataclass(frozen=True)
 class _Inputs:
-    """What a command's files hold."""
+    """The reward functions and the rows that a command names."""
 
     reward_funcs: list[Any]
     rows: Any
@@ -31,73 +30,52 @@ class _Inputs:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """`run` gets them all unparsed."""
+    """Nothing to add: `run` parses the arguments itself, with TRL's parser."""
 
 
 def run(arguments: Sequence[str]) -> int:
     from fastmm.cli.runs import resuming
-    from fastmm.cli.runs.config import Command, parse
+    from fastmm.cli.runs.config import RunConfig, parse
+    from fastmm.cli.runs.record import digests_of, record_of
     from fastmm.models.loading.source import Location
     from fastmm.prompts.settings import stored_inputs
 
     flags = parse(arguments, SUMMARY)
-    command = Command.of({**flags, "model": model_in(flags["model"])})
-    reward_funcs = list(map(rewards.reward_named, command.job.reward))
-    inputs = _read(command, reward_funcs)
-    folder = Path(command.args.output_dir)
+    config = RunConfig.from_flags({**flags, "model": resolve_model(flags["model"])})
+    reward_funcs = list(map(reward_named, config.job.reward))
+    inputs = _read(config, reward_funcs)
+    folder = Path(config.args.output_dir)
     resuming.refuse_to_overwrite(folder)
-    with resuming.locked(folder) if command.args.should_save else nullcontext():
-        checkpoint = resuming.checkpoint_to_resume(command)
+    with resuming.locked(folder) if config.args.should_save else nullcontext():
+        checkpoint = resuming.checkpoint_to_resume(config)
         if checkpoint is not None and stored_inputs(Location(str(checkpoint), {})).raw_prompts:
-            inputs = _read(command, reward_funcs, raw_prompts=True)  # as the run has read them so far
-        _train(*_settled(command, inputs, checkpoint), inputs, checkpoint)
+            inputs = _read(config, reward_funcs, raw_prompts=True)  # as the run has read them so far
+        record = record_of(config, len(inputs.rows), digests_of(config, inputs.rows, inputs.held_out))
+        if checkpoint is not None:
+            logged_names = [getattr(function, "__name__", "") for function in reward_funcs]
+            config, record = resuming.reconcile(config, record, checkpoint, logged_names)
+        _train(config, record, inputs, checkpoint)
     return 0
 
 
-def _read(command: Command, reward_funcs: list[Any], raw_prompts: bool = False) -> _Inputs:
-    job, skips = command.job, command.args.on_bad_row == "skip"
+def _read(config: RunConfig, reward_funcs: list[Any], raw_prompts: bool = False) -> _Inputs:
+    job, skips = config.job, config.args.on_bad_row == "skip"
     rows = checked_rows(job.data, reward_funcs, skips, raw_prompts)
     held_out = checked_rows(job.eval_data, reward_funcs, skips, raw_prompts) if job.eval_data else None
     return _Inputs(reward_funcs, rows, held_out)
 
 
-def _settled(command: Command, inputs: _Inputs, checkpoint: Path | None) -> tuple[Command, RunRecord]:
-    """Compare the command with the run that it resumes. Return it with what it keeps of that run, and its record."""
-    from fastmm.cli.runs import older_runs, resuming
-    from fastmm.cli.runs.record import RunRecord, contents_of, record_of
-
-    contents = contents_of(command, inputs.rows, inputs.held_out)
-    record = record_of(command, len(inputs.rows), contents)
-    if checkpoint is None:
-        return command, record
-
-    names = [getattr(function, "__name__", "") for function in inputs.reward_funcs]  # as earlier releases logged them
-    earlier = RunRecord.read(checkpoint) or older_runs.record_from_files(checkpoint, names)
-    kept = resuming.kept_flags(earlier, record)
-    if kept:
-        command = command.of({**command.flags, **kept})
-    record = replace(
-        record_of(command, len(inputs.rows), contents), given=record.given, began_in_script=earlier.began_in_script
-    )
-    resuming.check_changes(command, checkpoint, earlier, record)
-    if "data" not in earlier.contents:
-        logger.info(f"{checkpoint} has no digest of its data, so {command.job.data} is taken to be what it trained on.")
-    if kept:
-        logger.info(f"The run keeps its own {', '.join(f'{name}={value!r}' for name, value in kept.items())}.")
-    return command, record
-
-
-def _train(command: Command, record: RunRecord, inputs: _Inputs, checkpoint: Path | None) -> None:
+def _train(config: RunConfig, record: RunRecord, inputs: _Inputs, checkpoint: Path | None) -> None:
     from trl import GRPOTrainer
 
     from fastmm import FastModel
-    from fastmm.cli.runs.record import NAME, RecordCallback, RunRecord
+    from fastmm.cli.runs.record import RUN_RECORD, RecordCallback, RunRecord
     from fastmm.report.page import write_report
 
-    args, folder = command.args, Path(command.args.output_dir)
-    source = str(checkpoint) if record.began_in_script else command.job.model
-    model, processor = FastModel.from_pretrained(source, **command.loading)
-    model = FastModel.get_peft_model(model, **command.lora)
+    args, folder = config.args, Path(config.args.output_dir)
+    source = str(checkpoint) if record.began_in_script else config.job.model
+    model, processor = FastModel.from_pretrained(source, **config.loading)
+    model = FastModel.get_peft_model(model, **config.lora)
     trainer = GRPOTrainer(model, inputs.reward_funcs, args, inputs.rows, inputs.held_out, processing_class=processor)
     trainer.add_callback(RecordCallback(record))
     is_scored = args.should_save and inputs.held_out is not None
@@ -113,7 +91,8 @@ def _train(command: Command, record: RunRecord, inputs: _Inputs, checkpoint: Pat
     trainer.save_state()
     if not args.should_save:
         return
-    if not (folder / NAME).exists() or RunRecord.read(folder) is not None:  # format 2's describes its checkpoints
+    # A record of format 2 is kept, because that release's checkpoints have none of their own.
+    if not (folder / RUN_RECORD).exists() or RunRecord.read(folder) is not None:
         record.write(folder)
     if is_scored:
         print(f"Before training:\n{before}\n")

@@ -1,1 +1,1 @@
-"""Checking data before a run, and explaining a run that does not learn."""
+"""`fastmm check`: finding the faults in a dataset and a reward before a run."""

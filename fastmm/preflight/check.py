@@ -1,4 +1,4 @@
-"""`check`: read every row as training would, before any weight is loaded."""
+"""`fastmm.check`, which reads every row as training would, before any weight is loaded."""
 
 import os
 import random
@@ -54,9 +54,8 @@ def check(
     checkpoint = ModelSource.find(Location(os.fspath(model), {}), trust_remote_code)
     if checkpoint.is_speech:
         raise ValueError(f"{model} is a speech model, whose rows this does not read. Try fastmm.speech.speak on a few.")
-    trained = (
-        stored_inputs(checkpoint.adapter or checkpoint.weights) if processor is None else recorded_inputs(processor)
-    )
+    location = checkpoint.adapter or checkpoint.weights
+    trained = stored_inputs(location) if processor is None else recorded_inputs(processor)
     processor = with_image_size(processor or checkpoint.load_processor(), min_pixels, max_pixels)
     reader = RowReader.of(checkpoint.config, processor, _with_default_lengths(trained).overridden(**inputs))
     findings = Findings(reader.builder.budget)
@@ -81,8 +80,8 @@ def check(
         previews.draw(drawn, processor, Path(preview))
         findings.remarks.append(f"{preview} shows {len(drawn)} row(s) with media as the model gets them.")
     if reward is not None and tried:
-        policy, _ = FastModel.from_pretrained(model, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
-        try_reward(reward, policy, processor, tried, num_generations, findings)
+        loaded, _ = FastModel.from_pretrained(model, load_in_4bit=load_in_4bit, trust_remote_code=trust_remote_code)
+        try_reward(reward, loaded, processor, tried, num_generations, findings)
     return findings
 
 
@@ -103,8 +102,10 @@ def _add_to_reservoir(sample: list[Example], example: Example, seen: int, genera
         sample[place] = example
 
 
-def _examples(rows: Rows, reader: RowReader, reward: object, findings: Findings, advice: ImageAdvice) -> Iterator[Example]:
-    """The rows that can be trained on, read by the calls that the trainer makes. All rows enter the findings."""
+def _examples(
+    rows: Rows, reader: RowReader, reward: object, findings: Findings, advice: ImageAdvice
+) -> Iterator[Example]:
+    """The rows that can be trained on, read by the calls that the trainer makes. Every row is added to `findings`."""
     forms = set()
     total = None if isinstance(rows, IterableDataset) else len(rows)
     for number, fetched in enumerate(tqdm(each_row(rows), desc="Checking", total=total, unit="row")):
@@ -120,11 +121,11 @@ def _examples(rows: Rows, reader: RowReader, reward: object, findings: Findings,
             findings.add_fault(f"Row {number}: {error}")
             if isinstance(error, OverBudget):
                 findings.add_prompt(error.prompt)
-                advice.see(error.messages, error.prompt)
+                advice.add_row(error.messages, error.prompt)
         else:
             forms.add(isinstance(row["prompt"], str))
             findings.add_prompt(prompt)
-            advice.see(row["prompt"], prompt)
+            advice.add_row(row["prompt"], prompt)
             yield Example(number, row, prompt)
         findings.add_notes(number, notes)
     if len(forms) > 1:

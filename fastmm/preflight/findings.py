@@ -1,4 +1,4 @@
-"""What `check` found."""
+"""The result of `fastmm.check`: faults, token counts, and settings that would fit the rows into the budget."""
 
 import math
 from collections import Counter, defaultdict
@@ -15,21 +15,23 @@ MAX_LISTED = 50
 
 @dataclass
 class Findings:
-    """The result of `check`: `print` it, or read `ok`. Its size does not grow with the number of rows."""
+    """What `check` found: `print` it, or read `ok`. Its size does not grow with the number of rows."""
 
     budget: Budget
     rows: int = 0
     faults: list[str] = field(default_factory=list)  # the first few
     fault_count: int = 0
-    over_budget: int = 0  # rows that do not fit as they are, whether they can be made to or not
+    over_budget: int = 0  # rows that exceed the budget, including those that fit once cut or downscaled
     remarks: list[str] = field(default_factory=list)
-    image_settings: dict[str, int] = field(default_factory=dict)  # under which the rows with images would fit
+    image_settings: dict[str, int] = field(
+        default_factory=dict
+    )  # the settings under which the rows with images would fit
     # For each medium, how many rows have each count of tokens.
     _histograms: defaultdict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     _first_notes: dict[str, str] = field(default_factory=dict)  # by topic
     _note_counts: Counter[str] = field(default_factory=Counter)
-    _video_settings: dict[str, int] = field(default_factory=dict)  # the lowest that any video was fitted to
-    _room_needed: int = 0  # in which no video would be lowered
+    _video_settings: dict[str, int] = field(default_factory=dict)  # the lowest to which any video was reduced
+    _video_budget: int = 0  # the prompt length at which no video would be reduced
 
     @property
     def ok(self) -> bool:
@@ -42,7 +44,7 @@ class Findings:
 
     @property
     def suggestions(self) -> list[dict[str, int]]:
-        """Each is a change of settings under which the rows over budget, or those of them with media, would fit."""
+        """Alternative settings that would fit the rows over budget: longer limits, or smaller images and video."""
         if not self.over_budget:
             return []
         return list(filter(None, [self._length_settings(), self.image_settings | self._video_settings]))
@@ -67,7 +69,7 @@ class Findings:
 
     def _add_fitted_videos(self, prompt: Prompt) -> None:
         for clip in clips_of(prompt.parts):
-            self._room_needed = max(self._room_needed, math.ceil(clip.tokens_needed / VIDEO_SHARE))
+            self._video_budget = max(self._video_budget, math.ceil(clip.tokens_needed / VIDEO_SHARE))
             settings = {"video_max_frames": max(MIN_FRAMES, len(clip.frames) // 2 * 2), "video_max_pixels": clip.pixels}
             for name in settings if clip.token_side else ["video_max_frames"]:
                 self._video_settings[name] = min(settings[name], self._video_settings.get(name, settings[name]))
@@ -75,7 +77,7 @@ class Findings:
     def _length_settings(self) -> dict[str, int]:
         """The limits that admit the longest prompt, or none if the model's context cannot hold it."""
         budget = self.budget
-        longest = max(self.tokens["total"][1], self._room_needed)
+        longest = max(self.tokens["total"][1], self._video_budget)
         if budget.context is None or longest + budget.completion <= budget.context:
             settings = {"max_seq_length": longest + budget.completion}
         elif longest < budget.context:
@@ -95,8 +97,7 @@ class Findings:
         for topic, note in self._first_notes.items():
             paragraphs.append(f"{note} ({self._note_counts[topic]} row(s) in all)")
         paragraphs += self.remarks
-        for fault in self.faults:
-            paragraphs.append(f"FAULT {fault}")
+        paragraphs += [f"FAULT {fault}" for fault in self.faults]
         if self.fault_count > len(self.faults):
             paragraphs.append(f"... and {self.fault_count - len(self.faults)} more")
         paragraphs.append(f"{self.rows} row(s) checked, {self.fault_count} fault(s).")

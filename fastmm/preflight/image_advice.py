@@ -1,4 +1,4 @@
-"""Finds a `max_pixels` to suggest, by processing the costly rows again at smaller sizes."""
+"""Suggesting a `max_pixels`, by processing the costly rows again at smaller sizes."""
 
 import copy
 import math
@@ -28,7 +28,7 @@ def with_image_size(processor: Processor, min_pixels: int | None, max_pixels: in
 
 
 class ImageAdvice:
-    """Is shown each row, and then tells the findings which size fits the budget, or makes the images cheap."""
+    """A search, over all rows, for the largest `max_pixels` that fits the budget or that makes the images cheap."""
 
     def __init__(self, builder: PromptBuilder, min_pixels: int | None) -> None:
         self._builder = builder
@@ -38,11 +38,11 @@ class ImageAdvice:
             least = max(sizing.least_pixels, min_pixels or 1)
             if "max_pixels" in sizing.native and least < sizing.most_pixels:
                 self._areas = [side**2 for side in _SIDES if side**2 > least] + [math.ceil(least)]
-        self._fitting: int | None = None  # the index of the area at which all rows so far fit, if any needs one
-        self._costliest: tuple[int, Conversation | str] = (0, "")  # tokens for each image, and the prompt
+        self._fitting: int | None = None  # the index in `_areas` at which all rows fit; None while they fit as they are
+        self._costliest: tuple[int, Conversation | str] = (0, "")  # the most tokens per image, and that row's messages
 
-    def see(self, source: Conversation | str, prompt: Prompt) -> None:
-        """Take in one row's messages, and what they became at the present size."""
+    def add_row(self, source: Conversation | str, prompt: Prompt) -> None:
+        """Account for one row: its messages, and their prompt at the current image size."""
         if not self._areas or "image" not in prompt.tokens:
             return
         if _tokens_per_image(prompt) > self._costliest[0]:
@@ -69,12 +69,12 @@ class ImageAdvice:
     def _first_area(self, source: Conversation | str, is_enough: Callable[[Prompt], bool], start: int) -> int:
         """Return the index of the largest area from `start` on that is small enough, or the number of areas."""
 
-        def holds(index: int) -> bool:
+        def is_small_enough(index: int) -> bool:
             return is_enough(self._encode(source, index))
 
-        if start == len(self._areas) or holds(start):  # as for most rows after the first
+        if start == len(self._areas) or is_small_enough(start):  # as for most rows after the first
             return start
-        return bisect_left(range(len(self._areas)), True, lo=start + 1, key=holds)
+        return bisect_left(range(len(self._areas)), True, lo=start + 1, key=is_small_enough)
 
     def _encode(self, source: Conversation | str, index: int) -> Prompt:
         processor = with_image_size(self._builder.processor, None, self._areas[index])

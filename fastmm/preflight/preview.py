@@ -1,4 +1,4 @@
-"""A picture of what the model is given, drawn from its input tensors and not from the files."""
+"""`--preview`: a picture of the model's inputs, drawn from the processed tensors and not from the files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -56,17 +56,13 @@ def model_pictures(prompt: Prompt, processor: ProcessorMixin) -> Iterator[tuple[
         if name not in prompt.media:
             continue
         if name == "pixel_values" and has_images:
-            yield from _images(prompt, processor.image_processor)
+            for frame in _frames(prompt.media, name, processor.image_processor, frame_counts=None):
+                picture = _to_picture(frame, processor.image_processor)
+                yield f"{picture.width}x{picture.height}", picture
         else:  # SmolVLM keeps its video in pixel_values
             yield from _video_frames(prompt, name, processor.video_processor)
     if "input_features" in prompt.media:
         yield from _spectrograms(prompt.media)
-
-
-def _images(prompt: Prompt, processor: BaseImageProcessor) -> Iterator[tuple[str, Image.Image]]:
-    for frame in _frames(prompt.media, "pixel_values", processor, frame_counts=None):
-        picture = _to_picture(frame, processor)
-        yield f"{picture.width}x{picture.height}", picture
 
 
 def _video_frames(prompt: Prompt, name: str, processor: BaseImageProcessor) -> Iterator[tuple[str, Image.Image]]:
@@ -96,7 +92,7 @@ def _frames(
 def _unpatchify(
     values: Tensor, grids: Tensor, processor: BaseImageProcessor, frame_counts: Sequence[int]
 ) -> Iterator[Tensor]:
-    """Qwen's flat patches, back to frames. Qwen repeats a last frame to fill a pair, and the repeat is left out."""
+    """The frames in Qwen's flattened patches, without the last frame's repeat that pads a video to whole pairs."""
     patch, merge, pair = processor.patch_size, processor.merge_size, processor.temporal_patch_size
     patches_by_medium = values.split(grids.prod(1).tolist())
     for patches, (t, h, w), count in zip(patches_by_medium, grids.tolist(), frame_counts, strict=True):

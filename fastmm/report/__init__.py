@@ -1,1 +1,1 @@
-"""One page that shows a run or an evaluation, and the log that it is made from."""
+"""The HTML report of a run or an evaluation, and the log that it is made from."""

@@ -17,13 +17,15 @@ FRAMES_SHOWN = 4
 
 
 class Medium(TypedDict):
+    """An image, a video or a sound of a prompt."""
+
     kind: str
     name: str
     thumbnail: str | None  # a WebP file in base64
 
 
 class Group(TypedDict):
-    """The lists have an entry for each completion."""
+    """One row and its completions. `completions` and the lists after it have an entry for each completion."""
 
     row: int | None  # its number in the data
     prompt: str
@@ -50,7 +52,7 @@ def new_group(number: int | None, prompt: Any, parts: Sequence[Decoded], referen
 
 
 def add_completion(group: Group, text: str, finish_reason: str | None, rewards: Mapping[str, float | None]) -> None:
-    """NaN is not JSON, and is kept as None."""
+    """Append a completion to the group. A reward of NaN, which JSON lacks, is stored as None."""
     group["completions"].append(text)
     group["finish_reasons"].append(finish_reason)
     for name, reward in rewards.items():
@@ -58,7 +60,7 @@ def add_completion(group: Group, text: str, finish_reason: str | None, rewards: 
 
 
 def transcript(messages: Any) -> str:
-    """Write a conversation as text. The roles are named only if there are several turns."""
+    """A conversation as text. The roles are named only if there are several turns."""
     if not isinstance(messages, (list, tuple)):
         return str(messages)
     turns = []
@@ -74,7 +76,7 @@ def transcript(messages: Any) -> str:
 
 
 def medium_of(part: Decoded) -> Medium:
-    """A video is shown by a few of its frames, and a sound only by its name."""
+    """The name and thumbnail of a medium. A video's thumbnail is a few of its frames, and a sound has none."""
     kind, medium = part["type"], part.medium
     picture = medium if isinstance(medium, Image.Image) else None
     if isinstance(medium, Clip):
@@ -84,7 +86,7 @@ def medium_of(part: Decoded) -> Medium:
 
 
 def thumbnail(picture: Image.Image, side: int) -> str:
-    """Return the picture within a square of this side, as a `Medium` holds it."""
+    """The picture, scaled to fit a square of this side, as a WebP file in base64."""
     small = picture.copy()
     small.thumbnail((side, side))
     file = io.BytesIO()

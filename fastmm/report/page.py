@@ -1,6 +1,6 @@
-"""The page: one HTML file that needs no server.
+"""Writing a report, which is one HTML file that needs no server.
 
-Users' and models' text travels only as JSON, and `page.js` only ever sets it as text.
+Prompts and completions are embedded as JSON, and `page.js` inserts them as text nodes, so they cannot inject markup.
 """
 
 import base64
@@ -21,7 +21,7 @@ MAX_BYTES = 18_000_000  # of the data in a page
 SMALL_SIDE = THUMBNAIL_SIDE // 2
 ROWS_AT_A_TIME = 20  # of an evaluation
 
-Sheet = tuple[str, int | None, Sequence[Group]]  # the groups that are shown together: a label, a step, and they
+Sheet = tuple[str, int | None, Sequence[Group]]  # one position of the page's slider: its label, step and groups
 
 
 def write_report(run: Path) -> Path:
@@ -41,8 +41,8 @@ def write_report(run: Path) -> Path:
     return run / "report.html"
 
 
-def of_evaluation(model: str, table: Sequence[Sequence[str]], groups: Sequence[Group]) -> str:
-    """Return the page of an evaluation."""
+def evaluation_page(model: str, table: Sequence[Sequence[str]], groups: Sequence[Group]) -> str:
+    """The HTML of an evaluation's report."""
     sheets: list[Sheet] = []
     for start in range(0, len(groups), ROWS_AT_A_TIME):
         shown = groups[start : start + ROWS_AT_A_TIME]
@@ -51,7 +51,7 @@ def of_evaluation(model: str, table: Sequence[Sequence[str]], groups: Sequence[G
 
 
 def _page(summary: Mapping[str, object], sheets: Sequence[Sheet]) -> str:
-    """What is too large gets smaller pictures first, and then shows only every few sheets."""
+    """The page's HTML. Over `MAX_BYTES`, the thumbnails shrink first, and then only every n-th sheet is kept."""
     data = _data(summary, sheets, 1, None)
     smaller: dict[str, str] = {}
     stride = 1
@@ -65,7 +65,7 @@ def _page(summary: Mapping[str, object], sheets: Sequence[Sheet]) -> str:
 
 
 def _data(summary: Mapping[str, object], sheets: Sequence[Sheet], stride: int, smaller: dict[str, str] | None) -> str:
-    """Each picture is stored once. `smaller` keeps the pictures that have been shrunk, if they are to be."""
+    """The page's JSON, which stores each thumbnail once. With the cache `smaller`, the thumbnails are shrunk."""
     numbers: dict[str, int] = {}
     shown = []
     for label, step, groups in sheets[::-stride][::-1]:  # the last is always among them

@@ -1,4 +1,4 @@
-"""What a run's folder tells about the run: fastmm's own log, or else the files that TRL and transformers write."""
+"""A run's log: writing and reading `log.jsonl`, and reading TRL's and transformers' files where it is missing."""
 
 import json
 import math
@@ -26,7 +26,7 @@ class Entry:
     step: int
     metrics: dict[str, float]
     groups: list[Group] = field(default_factory=list)
-    diagnosis: list[str] = field(default_factory=list)  # all that has been said so far
+    diagnosis: list[str] = field(default_factory=list)  # every message of the diagnosis so far
     model: str = ""
 
     @property
@@ -35,20 +35,20 @@ class Entry:
 
 
 def append(run: Path, entry: Entry) -> None:
-    """Add an entry. It begins with its line break, so that it is whole even after one that a kill has cut short."""
+    """Append an entry. The line break comes first, so that a line which a kill cut short cannot corrupt this one."""
     (run / LOG).parent.mkdir(parents=True, exist_ok=True)
     with (run / LOG).open("a", encoding="utf-8") as file:
         file.write(f"\n{json.dumps(asdict(entry))}")
 
 
 def finite(metrics: Mapping[str, object]) -> dict[str, float]:
-    """Return the metrics that can be drawn."""
+    """The metrics that are finite numbers, and so can be drawn."""
     return {name: value for name, value in metrics.items() if isinstance(value, (int, float)) and math.isfinite(value)}
 
 
 def read(run: Path) -> list[Entry]:
     """Return the entries in the order of their steps. The run may still be going."""
-    own = list(_own_entries(run))
+    own = _own_entries(run)
     first = own[0].step if own else math.inf  # the steps before may be from a release that kept no log
     entries = [entry for entry in _entries_of_trl(run, before=first) if entry.step < first] + own
     if not entries:
@@ -59,9 +59,9 @@ def read(run: Path) -> list[Entry]:
     return entries
 
 
-def _own_entries(run: Path) -> Iterator[Entry]:
+def _own_entries(run: Path) -> list[Entry]:
     if not (run / LOG).is_file():
-        return
+        return []
     entries: list[Entry] = []
     with (run / LOG).open("rb") as file:
         for line in file:
@@ -70,7 +70,7 @@ def _own_entries(run: Path) -> Iterator[Entry]:
                 while entry.is_training and entries and entries[-1].step >= entry.step:
                     entries.pop()  # the run went back to a checkpoint, or began anew
                 entries.append(entry)
-    yield from entries
+    return entries
 
 
 def _entries_of_trl(run: Path, before: float) -> list[Entry]:
@@ -90,7 +90,7 @@ def _entries_of_trl(run: Path, before: float) -> list[Entry]:
 
 
 def _groups_of_trl(file: Path) -> Iterator[Group]:
-    """TRL's table has a line for each completion, and only equal prompts tell that some make a group."""
+    """The groups in one of TRL's tables, which has a line per completion. Adjacent equal prompts form a group."""
     lines: list[dict[str, Any]] = Dataset(pyarrow.parquet.read_table(file)).to_list()
     for (prompt, number), members in groupby(lines, lambda line: (transcript(line["prompt"]), line.get("row"))):
         group = new_group(number, prompt, (), None)

@@ -1,4 +1,4 @@
-"""GRPO for text-to-speech: rewards that listen, and evaluation."""
+"""GRPO for text-to-speech: sampling, rewards that score waveforms, and evaluation during training."""
 
 from fastmm.speech.evaluation import SpeechEvaluation
 from fastmm.speech.intelligibility import Intelligibility

@@ -1,4 +1,4 @@
-"""Speaking fixed sentences during training, and comparing each with itself at step 0."""
+"""Evaluating speech during training: the scores of fixed sentences, paired with their scores at step 0."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy import stats
 from torch import nn
-from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 
 from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
 from fastmm.speech.speaking import speak
@@ -20,7 +20,7 @@ from fastmm.utils.logging import logger
 
 
 class SpeechEvaluation(TrainerCallback):
-    """For `GRPOTrainer(callbacks=[...])`. It runs at step 0, every `every` steps and at the end.
+    """A `GRPOTrainer` callback that speaks and scores `rows` at step 0, every `every` steps and at the end.
 
     Each time, it writes the sounds and their scores to `output_dir/speech/step-N`, and adds to `results` and to the
     trainer's log history. A sentence gets the same random numbers every time. `settings` go to `speak`.
@@ -46,36 +46,18 @@ class SpeechEvaluation(TrainerCallback):
         self._baseline: list[float] = []
         self.results: list[dict[str, float]] = []
 
-    def on_train_begin(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        *,
-        model: nn.Module,
-        processing_class: PreTrainedTokenizerBase,
-        **_: object,
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **others: Any) -> None:
         if not state.is_world_process_zero:
             return
         if state.global_step == 0:
-            self._evaluate(args, state, model, processing_class)
+            self._evaluate(args, state, others["model"], others["processing_class"])
         else:
             self._baseline = self._stored_baseline(args)
 
-    def on_step_end(
-        self,
-        args: TrainingArguments,
-        state: TrainerState,
-        control: TrainerControl,
-        *,
-        model: nn.Module,
-        processing_class: PreTrainedTokenizerBase,
-        **_: object,
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: object, **others: Any) -> None:
         due = state.global_step % self._every == 0 or state.global_step == state.max_steps
         if due and state.is_world_process_zero:
-            self._evaluate(args, state, model, processing_class)
+            self._evaluate(args, state, others["model"], others["processing_class"])
 
     def _stored_baseline(self, args: TrainingArguments) -> list[float]:
         """The scores of step 0, for a run that resumes."""
@@ -124,7 +106,7 @@ class SpeechEvaluation(TrainerCallback):
     def _score(self, waveforms: list[np.ndarray], rate: int) -> list[float]:
         """Call the reward function with the arguments that it gets in training."""
         rows = [{**row, "prompt": text} for row, text in zip(self._rows, self._texts, strict=True)]
-        texts = [describe(waveform, rate) for waveform in waveforms]
+        texts = [describe_waveform(waveform, rate) for waveform in waveforms]
         arguments = trl_arguments(rows, texts, None) | {"waveforms": waveforms, "sample_rate": rate}
         name = name_of(self._reward)
         scores = call_reward(name, self._reward, arguments).result()
@@ -141,7 +123,7 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> tuple[float,
     return mean, mean - margin, mean + margin
 
 
-def describe(waveform: np.ndarray, rate: int) -> str:
+def describe_waveform(waveform: np.ndarray, rate: int) -> str:
     """The text that logs and reward functions get for a spoken completion."""
     return f"({len(waveform) / rate:.2f} s of speech)"
 

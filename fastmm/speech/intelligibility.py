@@ -1,4 +1,4 @@
-"""A local reward: how much of the sentence a Whisper model hears."""
+"""A local reward for speech: how well a Whisper model's transcript matches the sentence."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,9 +21,10 @@ _PLAIN_PUNCTUATION = str.maketrans("()[]<>\u2019", "      '")
 
 
 class Intelligibility:
-    """1 less the character error rate, and at least 0. Case, punctuation, spaces and English numerals do not count.
+    """A reward function: 1 minus the character error rate of Whisper's transcript, and at least 0.
 
-    A row's `language` tells Whisper what to listen for. Without one, `language` does, or else Whisper guesses.
+    Case, punctuation, spaces and the spelling of English numerals are ignored. Whisper's language is the row's
+    `language` column, or else the argument `language`, or else the one that it detects.
     """
 
     def __init__(
@@ -31,9 +32,7 @@ class Intelligibility:
     ) -> None:
         self.__name__ = "intelligibility"
         self._language = language
-        if device is None:
-            device = default_device_map()[""]
-        device = torch.device(device)
+        device = torch.device(default_device_map()[""] if device is None else device)
         self._processor = transformers.WhisperProcessor.from_pretrained(model)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         self._model = transformers.WhisperForConditionalGeneration.from_pretrained(model).to(device, dtype)
@@ -42,8 +41,9 @@ class Intelligibility:
         self, prompts: Sequence[str], waveforms: Sequence[np.ndarray], sample_rate: int, **columns: Any
     ) -> list[float]:
         rows_by_language = defaultdict(list)
-        for row, language in enumerate(columns.get("language") or [None] * len(prompts)):
-            rows_by_language[self._whisper_language(language)].append(row)
+        for row, language in enumerate(columns.get("language") or ["auto"] * len(prompts)):
+            is_given = language and language.lower() != "auto"
+            rows_by_language[language.lower() if is_given else self._language].append(row)
         scores = [0.0] * len(prompts)
         for language, rows in rows_by_language.items():
             for start in range(0, len(rows), BATCH):
@@ -52,11 +52,6 @@ class Intelligibility:
                 for row, transcript in zip(batch, transcripts, strict=True):
                     scores[row] = max(0.0, 1 - character_error_rate(prompts[row], transcript))
         return scores
-
-    def _whisper_language(self, of_row: str | None) -> str | None:
-        if not of_row or of_row.lower() == "auto":
-            return self._language
-        return of_row.lower()
 
     @torch.no_grad()
     def transcribe(self, waveforms: Sequence[np.ndarray], sample_rate: int, language: str | None = None) -> list[str]:

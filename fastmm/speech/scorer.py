@@ -1,4 +1,4 @@
-"""A reward from a scoring server, over verl-omni's protocol. It never makes a score up: that would be trained on."""
+"""A reward from a scoring server, over verl-omni's protocol. A failure raises, and never becomes a score."""
 
 import base64
 import json
@@ -76,7 +76,7 @@ class HttpScorer:
                 retries=self._retry,
                 redirect=False,
             )
-        except urllib3.exceptions.MaxRetryError as error:  # whose own message has the whole URL
+        except urllib3.exceptions.MaxRetryError as error:  # its own message would show the whole URL, with any key
             raise self._out_of_tries(f"{type(error.reason).__name__}: {error.reason}") from error.reason
         except urllib3.exceptions.HTTPError as error:
             raise self._error(f"gave {type(error).__name__}", "Check the address and the server's log.") from error

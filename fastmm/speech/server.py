@@ -1,4 +1,4 @@
-"""The other end of `HttpScorer`: any reward function, offered over the protocol. `fastmm scorer` runs it."""
+"""The HTTP server behind `fastmm scorer`, which serves a reward function to `HttpScorer`."""
 
 import base64
 import json

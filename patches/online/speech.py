@@ -16,7 +16,7 @@ from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
 from fastmm.patches.online.rows import Messages, RowLoader, announced
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder, Utterance
-from fastmm.speech.evaluation import describe
+from fastmm.speech.evaluation import describe_waveform
 from fastmm.speech.speaking import waveform
 
 _FRAMES_LOST = (
@@ -61,7 +61,7 @@ def listen(structure: ModelStructure, completions: Sequence[Completion], texts: 
         raise RuntimeError(_FRAMES_LOST)
     sample_rate = structure.base.vocoder.sample_rate
     waveforms = [waveform(structure.base, completion) for completion in completions]
-    texts[:] = [describe(sound, sample_rate) for sound in waveforms]
+    texts[:] = [describe_waveform(sound, sample_rate) for sound in waveforms]
     return {"waveforms": waveforms, "sample_rate": sample_rate}
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fastmm.__main__ import main
-from fastmm.cli.rewards import reward_named
+from fastmm.cli.inputs import reward_named
 
 
 @pytest.fixture

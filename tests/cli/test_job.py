@@ -2,12 +2,14 @@
 
 import json
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from fastmm import FastModel
 from fastmm.__main__ import main
+from fastmm.cli.runs.config import parse
 from support import oracle
 from support.data import picture
 from support.processes import ROOT, python
@@ -60,6 +62,23 @@ def test_eval_hands_the_loaders_flags_to_the_loader(checkpoint, folder, monkeypa
     loader.assert_called_once_with(
         checkpoint("llava"), load_in_8bit=True, load_in_4bit=False, device_map="cpu", max_pixels=4096
     )
+
+
+@pytest.mark.parametrize("flags", ["--load_in_4bit --max_pixels 4096", "--load-in-4bit --max-pixels 4096"])
+def test_a_shared_flag_reads_the_same_in_each_command_and_leaves_a_positional_alone(flags):
+    expected = {"load_in_4bit": True, "max_pixels": 4096}.items()
+    switch, *size = flags.split()
+    assert parse(f"{TRAIN} number {flags}".split(), "").items() >= expected
+    for command, words in (
+        ("evaluate", f"{EVAL} number {flags}".split()),
+        ("check", ["check", "--model", "none", *size, switch, "rows.jsonl"]),
+    ):
+        with mock.patch(f"fastmm.cli.{command}.run") as run:
+            main(words)
+        assert run.call_args.kwargs.items() >= expected and run.call_args.kwargs["data"] == "rows.jsonl"
+    with mock.patch("fastmm.cli.export.run") as run:
+        main(["export", switch, "run", "out"])
+    run.assert_called_once_with(source="run", out=Path("out"), load_in_4bit=True)
 
 
 TRAIN = "train --model none --data rows.jsonl --output_dir run --reward"

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fastmm import FastModel
 from fastmm.__main__ import main
-from fastmm.cli.inputs import model_in
+from fastmm.cli.inputs import resolve_model
 from fastmm.cli.runs.record import RunRecord
 from support.data import picture
 
@@ -181,7 +181,7 @@ def test_a_run_holds_its_folder_until_it_ends(refusal, monkeypatch):
 
     messages = []
     monkeypatch.setattr(FastModel, "from_pretrained", start_another)
-    monkeypatch.setattr("fastmm.cli.train._settled", lambda command, *_: (command, RunRecord({})))
+    monkeypatch.setattr("fastmm.cli.runs.resuming.reconcile", lambda config, *_: (config, RunRecord({})))
     with pytest.raises(SystemExit):
         train(SAME)
     assert "run is in use" in messages[0]
@@ -208,7 +208,7 @@ def test_a_runs_latest_model_is_found_by_its_step_whatever_the_times(has_state, 
     misleading = 2_000_000_000 if saved_step == 1 else 0
     for file in Path("run").glob("*.json"):
         os.utime(file, (misleading, misleading))
-    assert model_in("run") == expected
+    assert resolve_model("run") == expected
 
 
 def test_each_flag_takes_effect_by_itself_and_rows_without_a_reference_are_skipped(capsys):

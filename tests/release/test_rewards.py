@@ -1,7 +1,7 @@
 import json
 
 import fastmm
-from fastmm.cli.rewards import reward_named
+from fastmm.cli.inputs import reward_named
 
 
 def test_trls_accuracy_reward_can_be_named_and_reads_a_files_numbers(tmp_path):

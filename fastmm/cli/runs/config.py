@@ -1,4 +1,4 @@
-"""The flags of `fastmm train`, and what they stand for."""
+"""The flags of `fastmm train`: parsing them, and sorting them into the arguments of the loader, LoRA and GRPO."""
 
 import argparse
 import dataclasses
@@ -9,14 +9,14 @@ from typing import Any
 
 import yaml
 from transformers import integrations
+from transformers.hf_argparser import string_to_bool
 from trl import GRPOConfig, TrlParser
 
-from fastmm.cli import rewards
-from fastmm.cli.flags import Loading, Lora, without_fields_of
+from fastmm.cli.flags import DATA_HELP, REWARD_HELP, Loading, Lora, names_of
 
 USAGE = "fastmm train --model NAME --data FILE --reward NAME --output_dir FOLDER [--config FILE.yaml] [settings]"
 
-# They differ from GRPOConfig's own, which are for full fine-tuning on large cards.
+# These replace GRPOConfig's defaults, which suit full fine-tuning on large GPUs.
 DEFAULTS = {
     "learning_rate": 5e-5,
     "warmup_steps": 5,
@@ -39,38 +39,42 @@ Flags = Mapping[str, Any]  # the values that were given, on the command line or 
 
 @dataclasses.dataclass
 class Job:
+    """The flags that name a run's model, data and rewards."""
+
     model: str = dataclasses.field(metadata={"help": "A hub name, a folder, an adapter or another run."})
-    data: str = dataclasses.field(metadata={"help": "A JSONL, JSON, Parquet or CSV file."})
-    reward: list[str] = dataclasses.field(metadata={"help": f"One or more, each {rewards.HELP}."})
+    data: str = dataclasses.field(metadata={"help": f"The rows, as {DATA_HELP}."})
+    reward: list[str] = dataclasses.field(metadata={"help": f"One or more, each {REWARD_HELP}."})
     eval_data: str | None = dataclasses.field(
         default=None, metadata={"help": "Held-out rows, which are scored before and after training."}
     )
 
 
 @dataclasses.dataclass(frozen=True)
-class Command:
-    """A command's flags, as the arguments of each thing that it builds."""
+class RunConfig:
+    """The flags that were given, and the arguments that they stand for."""
 
     flags: Flags
     job: Job
-    loading: dict[str, Any]  # of `from_pretrained`
-    lora: dict[str, Any]  # of `get_peft_model`
+    loading: dict[str, Any]  # for `from_pretrained`
+    lora: dict[str, Any]  # for `get_peft_model`
     args: GRPOConfig
 
     @classmethod
-    def of(cls, flags: Flags) -> "Command":
+    def from_flags(cls, flags: Flags) -> "RunConfig":
         job = Job(**_fields_of(Job, flags))
         if isinstance(job.reward, str):  # as YAML gives a single one
             job.reward = [job.reward]
         args = GRPOConfig(**DEFAULTS | _implied(flags) | _fields_of(GRPOConfig, flags))
         _check(job, args)
-        loading, lora = (_without_none(vars(kind(**_fields_of(kind, flags)))) for kind in (Loading, Lora))
-        return cls(flags, job, loading, lora, args)
+        return cls(flags, job, _arguments_of(Loading, flags), _arguments_of(Lora, flags), args)
 
 
 def parse(arguments: Sequence[str], description: str) -> Flags:
     """Return the flags that were given. One on the command line overrides the file's."""
-    classes = (Job, without_fields_of(GRPOConfig, Loading), Lora, GRPOConfig)
+    # A flag can belong to one class only, and some releases of TRL have some of the loader's in GRPOConfig.
+    taken = names_of(GRPOConfig)
+    own = [(field.name, field.type, None) for field in dataclasses.fields(Loading) if field.name not in taken]
+    classes = (Job, dataclasses.make_dataclass("Loading", own), Lora, GRPOConfig)
     parser = _Parser(classes, prog="fastmm train", description=description, allow_abbrev=False, usage=USAGE)
     parser.set_defaults(**DEFAULTS)  # for --help to show
     words = [
@@ -90,7 +94,7 @@ def parse(arguments: Sequence[str], description: str) -> Flags:
 
 
 class _Extend(argparse.Action):
-    """A list that grows each time its flag is given, and that replaces the default."""
+    """Like argparse's "extend", but the first use of the flag replaces the default list."""
 
     def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, option: object = None) -> None:
         earlier = getattr(namespace, self.dest)
@@ -98,15 +102,17 @@ class _Extend(argparse.Action):
 
 
 class _Parser(TrlParser):
-    """Returns the flags that were given, in the place of dataclasses, which would not tell them from defaults."""
+    """TRL's parser, returning only the flags that were given. Its dataclasses would not tell those from defaults."""
 
     _in_file: Sequence[str] = ()
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
         if options.get("nargs") == "+":
             options["action"] = _Extend
-        if options.get("type") is dict:  # which could parse nothing
+        if options.get("type") is dict:  # `dict(text)` always fails
             options["type"] = json.loads
+        if options.get("type") is string_to_bool:  # transformers requires a value where the default is None
+            options |= {"nargs": "?", "const": True}
         if "--output_dir" in names:
             options["required"] = True
         if "--resume_from_checkpoint" in names:
@@ -125,9 +131,9 @@ class _Parser(TrlParser):
 
 
 def _implied(flags: Flags) -> dict[str, Any]:
-    """The settings that those which were given need, in order to take effect."""
+    """The further settings without which a given flag would have no effect, such as `eval_strategy`."""
     implied: dict[str, Any] = {}
-    if flags.get("warmup_ratio"):  # where transformers still has it, a number of steps would win
+    if flags.get("warmup_ratio"):  # where transformers still has it, warmup_steps would override it
         implied["warmup_steps"] = 0
     if flags.get("eval_steps"):
         implied["eval_strategy"] = "steps"
@@ -144,7 +150,7 @@ def _implied(flags: Flags) -> dict[str, Any]:
 
 
 def _check(job: Job, args: GRPOConfig) -> None:
-    """Refuse now what the trainer would refuse once the model has loaded."""
+    """Raise the errors that the trainer would raise only after the model has loaded."""
     if (args.eval_strategy != "no" or args.eval_on_start) and not job.eval_data:
         raise ValueError(
             "Evaluating during training, and choosing the best model, need held-out rows. Add --eval_data."
@@ -158,14 +164,15 @@ def _check(job: Job, args: GRPOConfig) -> None:
         (callback,) = integrations.get_reporting_integration_callbacks([name])
         try:
             if name not in installed:
-                callback()  # whose error says what to install
+                callback()  # its error says what to install
         except (ImportError, RuntimeError, ValueError) as error:
             raise ValueError(f"--report_to {name} cannot be used here: {error}") from None
 
 
 def _fields_of(kind: Any, flags: Flags) -> dict[str, Any]:
-    return {field.name: flags[field.name] for field in dataclasses.fields(kind) if field.name in flags}
+    return {name: flags[name] for name in names_of(kind) if name in flags}
 
 
-def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
+def _arguments_of(kind: Any, flags: Flags) -> dict[str, Any]:
+    """The keyword arguments for the function that `kind` describes: the given flags over its defaults, without None."""
+    return {name: value for name, value in vars(kind(**_fields_of(kind, flags))).items() if value is not None}

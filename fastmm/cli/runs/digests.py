@@ -1,4 +1,4 @@
-"""Digests of what a run reads from files. Each is the same wherever those files lie, and whatever they are called."""
+"""Digests of a run's data, model and reward code. They depend on content alone, so files may be moved or renamed."""
 
 import ast
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any
 from fastmm.data.rows import without_media
 from fastmm.models.loading.source import Location, ModelSource
 
-_BLOCK_BYTES, _BLOCKS = 1 << 16, 128  # a longer file is known by its length and this many evenly spaced blocks
+_BLOCK_BYTES, _BLOCKS = 1 << 16, 128  # a longer file is hashed by its length and this many evenly spaced blocks
 
 
 def of_data(rows: Any, file: str) -> str:
@@ -21,12 +21,12 @@ def of_data(rows: Any, file: str) -> str:
     folder = f"{Path(file).expanduser().absolute().parent}{os.sep}"
     named: dict[str, int] = {}  # each file, and its number in order of appearance
 
-    def plain(value: Any) -> object:
+    def canonical(value: Any) -> object:
         if isinstance(value, Mapping):
             is_embedded = isinstance(value.get("bytes"), bytes)
-            return {str(key): plain(inner) for key, inner in value.items() if not (is_embedded and key == "path")}
+            return {str(key): canonical(inner) for key, inner in value.items() if not (is_embedded and key == "path")}
         if isinstance(value, (list, tuple)):
-            return list(map(plain, value))
+            return list(map(canonical, value))
         if isinstance(value, bytes):
             return hashlib.sha256(value).hexdigest()
         if not isinstance(value, str):
@@ -36,9 +36,9 @@ def of_data(rows: Any, file: str) -> str:
             return {"file": named.setdefault(path, len(named))}
         return value.removeprefix(folder)
 
-    of_rows = _of_texts(json.dumps(plain(row), sort_keys=True, default=str) for row in without_media(rows))
+    rows_digest = _of_texts(json.dumps(canonical(row), sort_keys=True, default=str) for row in without_media(rows))
     with ThreadPoolExecutor(8) as threads:
-        return _of_texts([of_rows, *threads.map(_of_file, named)])
+        return _of_texts([rows_digest, *threads.map(_of_file, named)])
 
 
 def of_model(name: str) -> str | None:
@@ -53,23 +53,21 @@ def of_model(name: str) -> str | None:
 
 
 def of_reward_code(names: Sequence[str]) -> str:
-    """The digest of the files of the user's rewards, and of the neighbours that they import, without their comments."""
+    """The digest of the user's reward files, and of the neighbouring files that they import, less comments."""
     modules = [name.rpartition(":")[0] for name in names if "(" not in name]
     found = [
         module if module.endswith(".py") else getattr(sys.modules.get(module), "__file__", "") for module in modules
     ]
     files = [Path(file).expanduser() for file in found if file and file.endswith(".py")]
     sources = []
-    for file in files:  # which grows
+    for file in files:  # the loop appends each neighbour that it finds
         tree = ast.parse(file.read_bytes())
         sources.append(ast.unparse(tree))
         for node in ast.walk(tree):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 imported = [getattr(node, "module", None) or alias.name for alias in node.names]
                 neighbours = {file.parent / f"{name.replace('.', '/')}.py" for name in imported}
-                files += [
-                    neighbour for neighbour in sorted(neighbours) if neighbour.is_file() and neighbour not in files
-                ]
+                files += sorted(filter(Path.is_file, neighbours.difference(files)))
     return _of_texts(sources)
 
 
