@@ -18,8 +18,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from loaders import SavedAdapter, load_fastmm, load_stock, save_adapter
 from measure import in_own_process, machine, synchronize, table, time_once
-from step import SavedAdapter, Workload, load_fastmm, load_stock, noise_rows, save_adapter
+from workloads import Workload, noise_rows
 
 WORKLOAD = Workload()
 ROWS = 64

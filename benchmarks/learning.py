@@ -17,8 +17,10 @@ from typing import Any
 
 import torch
 import transformers
+from loaders import SavedAdapter, load_stock, save_adapter
 from measure import DEVICE, in_own_process, machine, table, time_once
-from step import SavedAdapter, Stopwatch, Workload, load_stock, save_adapter
+from timed_training import Stopwatch
+from workloads import Workload
 
 DEMO = Path(__file__).parents[1] / "examples" / "digits.py"
 EVERY = 5

@@ -14,15 +14,16 @@ from functools import partial
 import torch
 from measure import DEVICE, in_own_process, machine, median_seconds, table, time_once
 from peft import PeftModel
-from step import SMOLLM, WORKLOADS, compare
+from step import compare
 from torch import Tensor, nn
+from workloads import SMOLLM, WORKLOADS
 
 from fastmm import FastModel
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.fusion.decode_weights import DecodeWeights
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.phases import DECODE
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils.phases import DECODE
 
 ROWS, PROMPT, TOKENS = 8, 500, 128
 

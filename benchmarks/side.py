@@ -24,16 +24,17 @@ import psutil
 import turns
 
 if TYPE_CHECKING:
+    from loaders import SavedAdapter
     from phases import StepResult
     from profiles import WarmUp
-    from step import SavedAdapter, Workload
+    from workloads import Workload
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "FASTMM_CACHE_DIR", "UNSLOTH_MEGA_CACHE_DIR")
 
 
 @dataclass(frozen=True)
 class Job:
-    """The arguments of `step.train`, and the folder for what the side compiles."""
+    """The arguments of `timed_training.train`, and the folder for what the side compiles."""
 
     side: str
     workload: Workload
@@ -100,7 +101,7 @@ def run_here(side: str, had_cold_caches: bool, job_file: Path) -> Outcome:
     if side == "unsloth":
         import_module("unsloth")
     from profiles import FastmmWatch
-    from step import train
+    from timed_training import train
 
     job = pickle.loads(job_file.read_bytes())
     watch = FastmmWatch()

@@ -21,7 +21,8 @@ import numpy as np
 import torch
 import transformers
 from measure import in_own_process, machine, peak_bytes, table
-from step import Stopwatch, reward
+from timed_training import Stopwatch
+from workloads import reward
 
 from fastmm import FastModel, check
 from fastmm.engine.engine import Engine, Scores, ScoringBatch

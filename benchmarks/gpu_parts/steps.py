@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 import turns
+from loaders import SavedAdapter, save_adapter
 from phases import StepResult
 from side import Job, Outcome, run_in_own_process
-from step import SavedAdapter, Workload, save_adapter
+from workloads import Workload
 
 from gpu_parts.checkpoints import QWEN3_5_9B, QWEN3_VL_2B, QWEN3_VL_8B, Shape, model_name, random_checkpoint
 from gpu_parts.context import FAILED, PEERS, Context, format_precision, format_seconds, gpu_is_smaller_than, half_dtypes

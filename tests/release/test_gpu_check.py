@@ -22,7 +22,7 @@ def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
         "x the limit",
         "4-bit in float16, peak memory | stock TRL",
         "unquantised in bfloat16, peak memory | stock TRL",
-        "4-bit in float16, compiling and racing",
+        "4-bit in float16, compiling and autotuning",
         "4-bit in float16 | Unsloth",
     )
     assert all(words in table for words in expected) and "FAILED" not in table
