@@ -75,7 +75,7 @@ def add_flag(parser: argparse._ActionsContainer, name: str, kind: object = None,
     gives its booleans an `action`.
     """
     if "action" not in options:
-        options |= _PARSING[kind or _KINDS[name]]
+        options |= _PARSING[kind or KINDS[name]]
     parser.add_argument(*dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), **options)
 
 
@@ -89,7 +89,8 @@ def _json_object(text: str) -> dict[str, Any]:
     return {**json.loads(text)}
 
 
-_KINDS = {name: get_args(hint)[0] for name, hint in (get_type_hints(Loading) | get_type_hints(Prompting)).items()}
+_HINTS = get_type_hints(Loading) | get_type_hints(Lora) | get_type_hints(Prompting)
+KINDS = {name: (get_args(hint) or [hint])[0] for name, hint in _HINTS.items()}  # each flag's type, without None
 _PARSING: dict[object, dict[str, Any]] = {
     **{kind: {"type": kind, "metavar": kind.__name__.upper()} for kind in (int, float, str)},
     bool: {"type": _boolean, "metavar": "true|false", "nargs": "?", "const": True},

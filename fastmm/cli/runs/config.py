@@ -9,10 +9,9 @@ from typing import Any
 
 import yaml
 from transformers import integrations
-from transformers.hf_argparser import string_to_bool
 from trl import GRPOConfig, TrlParser
 
-from fastmm.cli.flags import DATA_HELP, REWARD_HELP, Loading, Lora, names_of
+from fastmm.cli.flags import DATA_HELP, KINDS, REWARD_HELP, Loading, Lora, names_of
 
 USAGE = "fastmm train --model NAME --data FILE --reward NAME --output_dir FOLDER [--config FILE.yaml] [settings]"
 
@@ -111,7 +110,7 @@ class _Parser(TrlParser):
             options["action"] = _Extend
         if options.get("type") is dict:  # `dict(text)` always fails
             options["type"] = json.loads
-        if options.get("type") is string_to_bool:  # transformers requires a value where the default is None
+        if KINDS.get(names[0].removeprefix("--")) is bool:  # TRL requires a value where the default is None
             options |= {"nargs": "?", "const": True}
         if "--output_dir" in names:
             options["required"] = True
