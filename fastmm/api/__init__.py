@@ -1,1 +1,1 @@
-"""Generating and evaluating outside a trainer, through the trainer's own prompt code and engine."""
+"""What a user calls: the loader, `get_peft_model`, `generate` and `evaluate`."""

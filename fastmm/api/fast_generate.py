@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastmm.api.generation import Reply, generate
-from fastmm.engine.generation.sampling_params import end_tokens
+from fastmm.api.generation import generate
 from fastmm.models.adapter.origin import origin_of
-from fastmm.models.lora.requests import LoRARequest, answering_with
+from fastmm.models.lora.requests import LoRARequest, using_adapter
+from fastmm.training.types import Reply, end_tokens
 from fastmm.unsloth_compat.vllm_params import checked_fields, generate_arguments
 from fastmm.utils.hf_compat import tokenizer_of
 from fastmm.utils.modalities import MEDIA
@@ -51,7 +51,7 @@ def fast_generate(
     outputs = []
     for (fields, request), entries in groupby(zip(rows, all_fields, requests, strict=True), lambda entry: entry[1:]):
         batch = [row for row, *_ in entries]
-        with answering_with(model, request):
+        with using_adapter(model, request):
             groups = generate(model, origin.processor, batch, progress=use_tqdm, **generate_arguments(fields))
         for row, replies in zip(batch, groups, strict=True):
             replies = [replace(reply, text=_text(reply.token_ids, fields, tokenizer, ends)) for reply in replies]

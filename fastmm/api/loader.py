@@ -18,7 +18,7 @@ from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.layers.gradient_checkpointing import set_checkpointing
 from fastmm.models.layers.shared_kv import install_kv_sharing
 from fastmm.models.loading import hardware
-from fastmm.models.loading.config_settings import configured, take_settings
+from fastmm.models.loading.config_settings import take_settings, with_settings
 from fastmm.models.loading.precision import UNQUANTISED, choose_precision, set_compute_dtype
 from fastmm.models.loading.quantization import keep_weights_trainable
 from fastmm.models.loading.quiet import ignore_pefts_deprecations
@@ -39,7 +39,7 @@ DeviceMap = str | int | torch.device | Mapping[str, str | int | torch.device]
 
 
 class FastModel:
-    """Loads any checkpoint that fastmm trains, and gives it LoRA. The models it returns are ordinary ones."""
+    """Loads any checkpoint that fastmm trains, and gives it LoRA. It returns plain transformers and PEFT models."""
 
     @classmethod
     def from_pretrained(
@@ -66,8 +66,8 @@ class FastModel:
     ) -> tuple[Model, Processor]:
         """Return `(model, processor)`, or `(model, tokenizer)` for a text model.
 
-        `model_name` is a hub name, a folder, or an adapter. An adapter comes back as it was trained, ready to train
-        further, but for the arguments that are given. Anything else is loaded in 4 bits unless more are asked for.
+        `model_name` is a hub name, a folder, or an adapter. An adapter is loaded trainable, with the settings that it
+        was trained with unless an argument overrides them. Any other model is loaded in 4 bits by default.
         Other keyword arguments are settings of the model's config, or go to transformers' `from_pretrained`.
         """
         begin_run()
@@ -79,43 +79,41 @@ class FastModel:
         for name in ("subfolder", "cache_dir", "local_files_only"):
             if name in kwargs:
                 access[name] = kwargs.pop(name)
-        checkpoint = ModelSource.find(Location(os.fspath(model_name), access), trust_remote_code)
-        _check_auto_model(checkpoint, kwargs.pop("auto_model", None))
+        source = ModelSource.find(Location(os.fspath(model_name), access), trust_remote_code)
+        _check_auto_model(source, kwargs.pop("auto_model", None))
 
         own_quantization = kwargs.pop("quantization_config", None)
-        if full_finetuning and (checkpoint.adapter or checkpoint.is_quantized or own_quantization):
+        if full_finetuning and (source.adapter or source.is_quantized or own_quantization):
             raise ValueError(
                 f"full_finetuning=True needs whole, unquantised weights, but {model_name} is an adapter or is "
                 "quantised. Load the original or merged checkpoint."
             )
-        precision = choose_precision(checkpoint, kwargs.pop("torch_dtype", dtype), bits, own_quantization)
+        precision = choose_precision(source, kwargs.pop("torch_dtype", dtype), bits, own_quantization)
         dtype = precision.dtype
-        settings = take_settings(checkpoint, kwargs)
+        settings = take_settings(source, kwargs)
         if settings:
-            kwargs["config"] = configured(checkpoint.config, settings)
+            kwargs["config"] = with_settings(source.config, settings)
         if precision.quantization is not None:
             kwargs["quantization_config"] = precision.quantization
 
-        # The gradient scaler refuses fp16 weights, and speech trains at rates whose steps bf16 would round away.
+        # The gradient scaler refuses fp16 weights, and bf16 would round away the small updates of a speech model.
         weight_dtype = dtype
-        if full_finetuning and (dtype == torch.float16 or checkpoint.is_speech):
+        if full_finetuning and (dtype == torch.float16 or source.is_speech):
             weight_dtype = torch.float32
         device_map = arguments.without_device_planner(device_map)
         if device_map is None:
             device_map = hardware.default_device_map()
         attention = hardware.choose_attention(attn_implementation, dtype)
 
-        processor = cls._load_processor(checkpoint)
-        _bound_images(processor, min_pixels, max_pixels, checkpoint)
-        inputs = stored_inputs(checkpoint.adapter or checkpoint.weights).overridden(max_seq_length=max_seq_length)
+        processor = cls._load_processor(source)
+        _apply_image_size(processor, min_pixels, max_pixels, source)
+        inputs = stored_inputs(source.adapter or source.weights).overridden(max_seq_length=max_seq_length)
         record_inputs(processor, inputs)
-        model = checkpoint.load_model(
-            dtype=weight_dtype, device_map=device_map, attn_implementation=attention, **kwargs
-        )
+        model = source.load_model(dtype=weight_dtype, device_map=device_map, attn_implementation=attention, **kwargs)
         model.max_seq_length = inputs.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
         model.fastmm_full_finetuning = full_finetuning
-        model.fastmm_source = checkpoint
-        if checkpoint.is_quantized:
+        model.fastmm_source = source
+        if source.is_quantized:
             set_compute_dtype(model, dtype)
         ignore_pefts_deprecations()
         hardware.avoid_quadratic_attention()
@@ -123,18 +121,18 @@ class FastModel:
         keep_weights_trainable(model)
         generate_in_eval_mode(model)
 
-        origin = restore_base(model, processor, checkpoint)
+        origin = restore_base(model, processor, source)
         origin.dtype, origin.config = precision.chosen_dtype, settings
         set_origin(model, origin)
-        tokenizer_of(processor).padding_side = "left"  # so that every row of a batch generates from its own end
+        tokenizer_of(processor).padding_side = "left"  # as batched generation needs
 
         install_kv_sharing(ModelStructure(model).decoder)
         set_checkpointing(model, use_gradient_checkpointing)
-        if checkpoint.adapter is not None:
-            model = load_adapter(model, checkpoint.adapter)
+        if source.adapter is not None:
+            model = load_adapter(model, source.adapter)
             prepare_adapter(model)
         if resize_model_vocab is not None:
-            _resize(ModelStructure(model).base, resize_model_vocab, checkpoint)
+            _resize_vocabulary(ModelStructure(model).base, resize_model_vocab, source)
         prevent_overflow(model, trains_in_fp16=dtype == torch.float16)
         return add_methods(model), processor
 
@@ -146,8 +144,8 @@ class FastModel:
     get_mtp_head = unavailable("get_mtp_head")
 
     @classmethod
-    def _load_processor(cls, checkpoint: ModelSource) -> Processor:
-        processor = checkpoint.load_processor()
+    def _load_processor(cls, source: ModelSource) -> Processor:
+        processor = source.load_processor()
         tokenizer = tokenizer_of(processor)
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
@@ -163,15 +161,15 @@ class FastLanguageModel(FastModel):
     """The loader for training on text. It returns a tokenizer even if the checkpoint also takes images."""
 
     @classmethod
-    def _load_processor(cls, checkpoint: ModelSource) -> Processor:
-        processor = super()._load_processor(checkpoint)
+    def _load_processor(cls, source: ModelSource) -> Processor:
+        processor = super()._load_processor(source)
         tokenizer = tokenizer_of(processor)
         tokenizer.chat_template = tokenizer.chat_template or processor.chat_template
         return tokenizer
 
 
 def _requested_bits(load_in_4bit: bool | None, load_in_8bit: bool, unquantised: bool) -> int | None:
-    """Return the bits to a weight that the arguments ask for, or None if they ask for nothing."""
+    """Return the requested bits per weight, or None if no argument sets them."""
     if load_in_8bit and unquantised:
         raise ValueError("load_in_8bit=True cannot go with load_in_16bit or full_finetuning. Choose one.")
     if load_in_8bit:
@@ -183,28 +181,28 @@ def _requested_bits(load_in_4bit: bool | None, load_in_8bit: bool, unquantised: 
     return 4 if load_in_4bit else UNQUANTISED
 
 
-def _check_auto_model(checkpoint: ModelSource, auto_model: type | None) -> None:
+def _check_auto_model(source: ModelSource, auto_model: type | None) -> None:
     if auto_model is None:
         return
-    own = (*_GENERATING_CLASSES, checkpoint.model_class.__name__, *(checkpoint.stored_config.architectures or ()))
+    own = (*_GENERATING_CLASSES, source.model_class.__name__, *(source.stored_config.architectures or ()))
     if auto_model.__name__ not in own:
         raise ValueError(
             f"auto_model={auto_model.__name__} is not offered: fastmm loads this checkpoint with "
-            f"{checkpoint.model_class.__name__}. Leave auto_model out, or load the model with transformers."
+            f"{source.model_class.__name__}. Leave auto_model out, or load the model with transformers."
         )
 
 
-def _bound_images(
-    processor: Processor, min_pixels: int | None, max_pixels: int | None, checkpoint: ModelSource
+def _apply_image_size(
+    processor: Processor, min_pixels: int | None, max_pixels: int | None, source: ModelSource
 ) -> None:
     images = getattr(processor, "image_processor", None)
     stored = images and images.to_json_string()
     set_image_size(processor, min_pixels, max_pixels)
     if images is not None and images.to_json_string() != stored:
-        checkpoint.note_override("at another image size", "at that of min_pixels and max_pixels")
+        source.note_override("at another image size", "at that of min_pixels and max_pixels")
 
 
-def _resize(base: PreTrainedModel, size: int, checkpoint: ModelSource) -> None:
+def _resize_vocabulary(base: PreTrainedModel, size: int, source: ModelSource) -> None:
     if size != vocab_size(base):
-        checkpoint.note_override(f"with a vocabulary of {vocab_size(base)}", f"with one of {size}")
+        source.note_override(f"with a vocabulary of {vocab_size(base)}", f"with one of {size}")
         base.resize_token_embeddings(size)

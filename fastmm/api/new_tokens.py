@@ -21,8 +21,8 @@ def add_new_tokens(
 ) -> None:
     """Add `new_tokens` to the tokenizer or processor and to the model, in place. Call it before `get_peft_model`.
 
-    A new row starts as the mean of the old ones. With `method="interpolation"` it moves, by the share `interpolation`,
-    towards the mean of the tokens that spelled it before.
+    A new row starts as the mean of the old ones. With `method="interpolation"` it is interpolated, with the weight
+    `interpolation`, towards the mean of the tokens that the old tokenizer split it into.
     """
     if isinstance(new_tokens, str) or not new_tokens or not all(isinstance(t, str) and t for t in new_tokens):
         raise ValueError(f"new_tokens={new_tokens!r} must be a list of strings that are not empty, such as ['<box>'].")
@@ -47,13 +47,13 @@ def add_new_tokens(
     old_tokens = min(len(tokenizer), old_rows)
     tokenizer.add_tokens(fresh)
     ids = tokenizer.convert_tokens_to_ids(fresh)
-    # It grows even if it has spare rows, because PEFT saves the embeddings with an adapter only if their size changed.
+    # Grow even if there are spare rows: PEFT saves the embeddings with an adapter only if their size changed.
     rows = max(old_rows + len(fresh), max(ids) + 1)
     model.resize_token_embeddings(rows, pad_to_multiple_of, mean_resizing=False)
 
     share = interpolation if method == "interpolation" else 0.0
     for weight in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
-        _start_rows(weight, old_tokens, old_rows, dict(zip(ids, spellings, strict=True)), share)
+        _initialize_rows(weight, old_tokens, old_rows, dict(zip(ids, spellings, strict=True)), share)
     if not getattr(model, "fastmm_full_finetuning", False):
         warn_once(
             "LoRA leaves the new tokens' embeddings as they start. To train them, give get_peft_model "
@@ -72,8 +72,10 @@ def _check_can_grow(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def _start_rows(weight: Tensor, old_tokens: int, old_rows: int, spellings: dict[int, list[int]], share: float) -> None:
-    """Fill the added rows of `weight`, and those of the new tokens, whose earlier tokens are in `spellings`."""
+def _initialize_rows(
+    weight: Tensor, old_tokens: int, old_rows: int, spellings: dict[int, list[int]], share: float
+) -> None:
+    """Initialise the added rows and those of the new tokens. `spellings` maps each new id to its old tokenisation."""
     mean = weight[:old_tokens].mean(0, dtype=torch.float32)
     weight[old_rows:] = mean
     for token, pieces in spellings.items():

@@ -1,4 +1,4 @@
-"""Giving a loaded model LoRA."""
+"""`get_peft_model`, which adds LoRA to a loaded model."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -51,7 +51,7 @@ def get_peft_model(
 ) -> Model:
     """Return an ordinary `PeftModel`. Other keyword arguments go to `peft.LoraConfig`.
 
-    `use_gradient_checkpointing` defaults to what `from_pretrained` was told, and so to `"unsloth"`.
+    `use_gradient_checkpointing` defaults to the value given to `from_pretrained`, whose own default is `"unsloth"`.
     """
     if isinstance(lora_alpha, (list, tuple, str)):
         raise TypeError(f"The third argument is lora_alpha, but is {lora_alpha!r}. Pass target_modules by its name.")
@@ -82,9 +82,9 @@ def get_peft_model(
     )
     limits = Limits(exclude_modules, layers_to_transform, layers_pattern, finetune_last_n_layers)
     targets = choose_targets(structure, parts, target_modules, limits)
-    in_full = checked_modules_to_save(model, [*as_list(modules_to_save), *targets.modules_to_save])
+    fully_trained = checked_modules_to_save(model, [*as_list(modules_to_save), *targets.modules_to_save])
     if target_parameters is None:
-        target_parameters = experts_to_adapt(targets.experts, in_full, options)
+        target_parameters = experts_to_adapt(targets.experts, fully_trained, options)
     if target_parameters:
         options["target_parameters"] = checked_parameters(model, target_parameters)
     elif not targets.modules:
@@ -93,9 +93,9 @@ def get_peft_model(
             f"argument on, or name other layers. The model has {layer_names(structure)}."
         )
     modules = targets.modules
-    if options.get("layer_replication"):  # the copies of a block have other numbers
+    if options.get("layer_replication"):  # replicated blocks are renumbered, so match by suffix
         modules = [re.sub(r".*\.\d+\.", "", name) for name in modules]
-    config = peft.LoraConfig(target_modules=modules, modules_to_save=in_full or None, **options)
+    config = peft.LoraConfig(target_modules=modules, modules_to_save=fully_trained or None, **options)
     keep_weights_trainable(model)
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         torch.manual_seed(random_state)
@@ -105,7 +105,7 @@ def get_peft_model(
 
 
 def prepare_adapter(model: PeftModel) -> None:
-    """Hold the trainable weights in a dtype that can be trained, and install the fused LoRA kernels."""
+    """Upcast trainable fp16 weights to fp32, and install the fused LoRA kernels."""
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype == torch.float16:  # the gradient scaler refuses fp16 weights
             weight.data = weight.data.float()

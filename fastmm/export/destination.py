@@ -1,4 +1,4 @@
-"""What an export may replace in its folder. Each export carries a mark, by which a later one knows it."""
+"""Checks that an export overwrites nothing but an earlier export, which is recognised by its marker."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,11 +12,11 @@ from transformers import PretrainedConfig
 from fastmm.models.adapter.record import RECORD_NAME
 from fastmm.utils.files import replacing
 
-MARK = "fastmm_export"  # the name of a merge's JSON file, and of a comment in a Modelfile
+MARK = "fastmm_export"  # the marker's name: a JSON file in a merged model, and a comment in a Modelfile
 MODELFILE = "Modelfile"
 README = "README.md"
 
-# transformers reads these wherever it finds them, so one that an earlier save has left would change the new model.
+# transformers reads any of these that it finds, so a stale one would change the new model.
 _PROCESSOR_FILES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tekken.json", "*processor_config.json"),
@@ -29,7 +29,7 @@ GGUF_FILES = ("model-*.gguf", "mmproj-f16.gguf")
 
 
 def mark_of(config: PretrainedConfig) -> str:
-    """Return the mark of this model's exports: its family and its width."""
+    """Return the marker of this model's exports: its model type and its hidden size."""
     return f"{config.model_type}-{getattr(config.get_text_config(), 'hidden_size', 0)}"
 
 
@@ -76,7 +76,7 @@ def files_in(folder: Path) -> list[str]:
 
 @contextmanager
 def exporting(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
-    """Like `replacing`, but the folder's own README wins over a generated one."""
+    """Yield a draft folder as `replacing` does, but keep an existing README instead of a generated one."""
     with replacing(folder, outdated) as draft:
         yield draft
         if README in files_in(folder):
@@ -84,7 +84,7 @@ def exporting(folder: Path, outdated: Sequence[str]) -> Iterator[Path]:
 
 
 def _marks_in(folder: Path) -> Iterator[tuple[str, str | None]]:
-    """Yield a file of each whole model in the folder, with that model's mark if it has one."""
+    """Yield `(file name, marker or None)` for each full model in the folder."""
     held = [file.name for pattern in _WHOLE_MODEL for file in folder.glob(pattern)]
     if held:
         yield held[0], _mark_of_merge(folder)

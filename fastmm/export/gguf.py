@@ -1,4 +1,4 @@
-"""Exporting a model for llama.cpp and Ollama: it is merged, and llama.cpp's own programs convert that."""
+"""GGUF export for llama.cpp and Ollama. The model is merged, and then converted by llama.cpp's own programs."""
 
 import os
 import tempfile
@@ -13,7 +13,7 @@ from fastmm.export.llama_cpp import WRITTEN_BY_CONVERTER, LlamaCpp
 from fastmm.export.merge import merged_tensors
 from fastmm.export.merged_checkpoint import add_tokenizer_settings, source_of, write_merged
 from fastmm.export.modelfile import adds_bos, modelfile
-from fastmm.export.served import as_served
+from fastmm.export.processor import exported_processor
 from fastmm.models.loading.source import ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.unsloth_compat.names import GGUF_ALIASES
@@ -22,7 +22,7 @@ from fastmm.utils.logging import warn_once
 
 PROJECTOR = "mmproj-f16.gguf"
 _SHARD_BYTES = 10**9
-_HEADER_BYTES = 1 << 20  # of a projector, which hold its tensors' names
+_HEADER_BYTES = 1 << 20  # the start of a projector file, which holds its tensors' names
 
 
 def method_names(quantization: str | Sequence[str]) -> list[str]:
@@ -34,7 +34,7 @@ def method_names(quantization: str | Sequence[str]) -> list[str]:
 
 
 def prepare(source: ModelSource | None, methods: list[str], checkout: str | os.PathLike[str] | None) -> LlamaCpp:
-    """Find the programs, and refuse what they cannot do. This needs no weights."""
+    """Return llama.cpp's programs, or raise if they do not support the model. No weights are read."""
     if source is not None and source.is_speech:
         raise ValueError(f"{source.weights.name} is a speech model, which fastmm does not export to GGUF.")
     programs = LlamaCpp.find(methods, checkout)
@@ -52,23 +52,23 @@ def write_gguf(model: nn.Module, processor: Processor, folder: Path, methods: li
     ends = structure.base.generation_config.eos_token_id
     ends = [tokenizer_of(processor).eos_token_id, *(ends if isinstance(ends, list) else [ends])]
     ends = [token for token in ends if token is not None]
-    text = modelfile(served, as_served(processor), ends, mark_of(structure.base.config))
+    text = modelfile(served, exported_processor(processor), ends, mark_of(structure.base.config))
     options = programs.text_options(structure.text_config)
     with exporting(folder, GGUF_FILES) as draft, tempfile.TemporaryDirectory(dir=draft.parent) as scratch:
-        merged, whole = Path(scratch, folder.resolve().name), Path(scratch, "f16.gguf")
+        merged, in_f16 = Path(scratch, folder.resolve().name), Path(scratch, "f16.gguf")
         merged.mkdir()
         write_merged(model, processor, merged, _SHARD_BYTES)
         add_tokenizer_settings(merged, add_bos_token=adds_bos(processor))  # unless told, Ollama adds one
         if structure.media_modules:  # first, since the converter knows fewer encoders than language models
             _write_projector(structure, processor, merged, draft / PROJECTOR, programs)
-            _note_image_size(source_of(structure.base), processor)
+            _warn_of_image_size(source_of(structure.base), processor)
         for method, name in zip(methods, names, strict=True):
             if method in WRITTEN_BY_CONVERTER:
                 programs.convert(merged, draft / name, method, *options)
                 continue
-            if not whole.exists():
-                programs.convert(merged, whole, "f16", *options)
-            programs.quantize(whole, draft / name, method)
+            if not in_f16.exists():
+                programs.convert(merged, in_f16, "f16", *options)
+            programs.quantize(in_f16, draft / name, method)
         (draft / MODELFILE).write_text(text, encoding="utf-8")
 
 
@@ -77,7 +77,7 @@ def _write_projector(
 ) -> None:
     """Convert the encoders. Pixtral's also needs the embedding of the token that ends a row of patches.
 
-    The converter overlooks the embeddings under their published name, and is then shown them under another.
+    The converter misses the embeddings under their published name, so it is run again with a renamed copy.
     """
     programs.convert(merged, file, "f16", "--mmproj")
     row_end = getattr(processor, "image_break_token_id", None)
@@ -92,7 +92,7 @@ def _write_projector(
     extra.unlink()
 
 
-def _note_image_size(source: ModelSource | None, processor: Processor) -> None:
+def _warn_of_image_size(source: ModelSource | None, processor: Processor) -> None:
     images = getattr(processor, "image_processor", None)
     if source is None or images is None:
         return

@@ -14,7 +14,7 @@ from fastmm.export.destination import README
 
 @dataclass(frozen=True)
 class Upload:
-    """Where an export goes. The fields are the arguments of the same names in transformers' `push_to_hub`."""
+    """The destination of an upload. The fields are as in transformers' `push_to_hub`."""
 
     repo_id: str
     token: str | bool | None = None
@@ -37,10 +37,10 @@ class Upload:
     ) -> str:
         """Let `write` fill a temporary folder, and upload that as one commit. Returns the repository's address.
 
-        `check` may first refuse the repository by its files. Those that match `outdated` go, and its README stays.
+        `check` gets the repository's files first, and may raise. Files matching `outdated` are deleted. A README stays.
         """
         api = HfApi(token=self.token or None)
-        repository = api.create_repo(self.repo_id, private=self.private, exist_ok=True)  # a bad token costs no merge
+        repository = api.create_repo(self.repo_id, private=self.private, exist_ok=True)  # fails early on a bad token
         try:
             files = list(api.list_repo_files(repository.repo_id, revision=self.revision))
         except RevisionNotFoundError:  # a new branch starts from the main one

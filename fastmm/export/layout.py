@@ -25,7 +25,7 @@ NamedTensor = tuple[str, Tensor]
 
 
 class SourceLayout:
-    """The tensors of a model's source. A model that has no source, or no safetensors, gets its family's names."""
+    """The tensor names and shapes in a model's source files. Without such files, transformers' own names are used."""
 
     def __init__(self, base: PreTrainedModel, source: ModelSource | None) -> None:
         self._base = base
@@ -40,18 +40,19 @@ class SourceLayout:
                     self._by_core[hf_compat.core_name(name.split("."))].append(name)
 
     def stored_name(self, name: str) -> str | None:
-        """Return the source's name for a tensor, which may have other holders in it, or None if it has none."""
+        """Return a tensor's name in the source, whose container modules may differ, or None if it is not there."""
         if name in self._shapes:
             return name
         matches = self._by_core.get(hf_compat.core_name(name.split(".")), [])
         return matches[0] if len(matches) == 1 else None
 
     def arrange(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
-        """Yield the model's tensors as the source stores them, and then those of the source that it never loaded."""
+        """Yield the model's tensors in the source's layout, and then the source's tensors that were never loaded."""
         written = set()
         for _, layer in groupby(tensors, _layer_of):  # a layer's tensors may be fused or split together
             own = dict(layer)
-            for name, value in min(hf_compat.as_published(self._base, own), own, key=self._share_unknown).items():
+            closest = min(hf_compat.as_published(self._base, own), own, key=self._share_unknown)
+            for name, value in closest.items():
                 name = self._full_name(name)
                 if value.ndim == 3 and value.shape != self._shapes.get(name) == value.mT.shape:  # fused experts
                     value = value.mT
@@ -70,7 +71,8 @@ class SourceLayout:
     def _never_loaded(self, written: set[str]) -> Iterator[NamedTensor]:
         """Yield what else the source stores, such as an Omni model's talker or multi-token prediction layers.
 
-        If a tensor has got a new name, one of the others may be its untrained self. Only known parts are then safe.
+        If a written tensor has a name that the source lacks, a leftover may be its untrained original. Then only the
+        parts that are known to be never loaded are copied.
         """
         has_new_names = not written <= self._shapes.keys()
         layers = {name.rpartition(".")[0] for name in written}
@@ -92,13 +94,11 @@ class SourceLayout:
 def _layer_of(tensor: NamedTensor) -> str:
     name, _ = tensor
     numbered = re.match(r".*\.\d+\.", name)
-    if numbered is None:
-        return name
-    return numbered[0]
+    return numbered[0] if numbered else name
 
 
 def write_shards(tensors: Iterable[NamedTensor], folder: Path, shard_bytes: int) -> None:
-    """Write the files under transformers' names, with an index if there are several."""
+    """Write safetensors shards under transformers' file names, holding only one shard in memory."""
     shard: dict[str, Tensor] = {}
     names_by_shard: list[list[str]] = []
     total_bytes = 0

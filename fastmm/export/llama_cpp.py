@@ -33,14 +33,14 @@ _CLONE = "git clone https://github.com/ggml-org/llama.cpp, and set LLAMA_CPP to 
 
 @dataclass(frozen=True)
 class LlamaCpp:
-    """The programs that an export needs."""
+    """The paths of llama.cpp's converter and, if it is needed, its quantiser."""
 
     converter: Path
     quantizer: str | None
 
     @classmethod
     def find(cls, methods: list[str], checkout: str | os.PathLike[str] | None = None) -> "LlamaCpp":
-        """Return the programs for these quantisation methods, or say how to get them."""
+        """Return the programs for these quantisation methods, or raise an error that says how to get them."""
         if find_spec("sentencepiece") is None:
             raise OSError("llama.cpp's converter needs a package that is missing: pip install sentencepiece")
         named = checkout or os.environ.get("LLAMA_CPP")
@@ -49,7 +49,7 @@ class LlamaCpp:
             raise FileNotFoundError(f"{folder} has no {CONVERTER}. Name a checkout of llama.cpp, or none.")
         others = [method for method in methods if method not in WRITTEN_BY_CONVERTER]
         quantizer = _quantizer(others, folder) if others else None
-        return cls((folder or _downloaded()) / CONVERTER, quantizer)
+        return cls((folder or _cached_checkout()) / CONVERTER, quantizer)
 
     def require_support(self, config: PretrainedConfig, has_encoder: bool) -> None:
         """Refuse a family that the converter lacks."""
@@ -65,10 +65,10 @@ class LlamaCpp:
     def text_options(self, text_config: PretrainedConfig) -> list[str]:
         """Return the converter's options for a language model.
 
-        It would insist on Qwen's layers for multi-token prediction, which a fully trained checkpoint no longer has.
+        By default it demands Qwen's layers for multi-token prediction, which a fully trained checkpoint no longer has.
         """
-        may_have_drafts = text_config.model_type.startswith(("qwen3_5", "qwen3_next"))
-        return ["--no-mtp"] if may_have_drafts and b"--no-mtp" in self.converter.read_bytes() else []
+        may_have_mtp = text_config.model_type.startswith(("qwen3_5", "qwen3_next"))
+        return ["--no-mtp"] if may_have_mtp and b"--no-mtp" in self.converter.read_bytes() else []
 
     def convert(self, merged: Path, file: Path, method: str, *options: str) -> None:
         """Write one GGUF file from a merged checkpoint."""
@@ -96,19 +96,19 @@ def _quantizer(methods: list[str], checkout: Path | None) -> str:
     return program
 
 
-def _downloaded() -> Path:
+def _cached_checkout() -> Path:
     folder = cache_path(_ARCHIVE)
     if not (folder / CONVERTER).is_file():
         logger.info(f"Downloading llama.cpp's converter (77 MB) into {folder}.")
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            checkout = _unpacked(Path(scratch))
+            checkout = _download(Path(scratch))
             shutil.rmtree(folder, ignore_errors=True)
             checkout.rename(folder)
     return folder
 
 
-def _unpacked(scratch: Path) -> Path:
+def _download(scratch: Path) -> Path:
     try:
         with urllib.request.urlopen(_ARCHIVE_URL, timeout=60) as reply:
             archive = reply.read()

@@ -36,7 +36,7 @@ class MergedTensor:
 def merged_tensors(module: nn.Module, prefix: str = "", adapters: Sequence[LoraLayer] = ()) -> Iterator[MergedTensor]:
     """Yield every tensor that `module` would store. `adapters` are the LoRA layers that wrap it."""
     if isinstance(module, ModulesToSaveWrapper):
-        yield from _beside(_trained_copy(module), module.original_module, prefix)
+        yield from _with_originals(_trained_copy(module), module.original_module, prefix)
     elif getattr(module, "merged_adapters", None):
         raise ValueError(f"{prefix[:-1]} already has its adapter merged in place. Call model.unmerge_adapter() first.")
     elif isinstance(module, TrainableTokensWrapper):
@@ -45,7 +45,7 @@ def merged_tensors(module: nn.Module, prefix: str = "", adapters: Sequence[LoraL
         _require_mergeable(module, prefix[:-1])
         yield from merged_tensors(module.base_layer, prefix, [*adapters, module])
     elif isinstance(module, BaseTunerLayer):
-        yield from _beside(_merged_by_peft(module, prefix[:-1]), module.get_base_layer(), prefix)
+        yield from _with_originals(_merged_by_peft(module, prefix[:-1]), module.get_base_layer(), prefix)
     else:
         for name, stored in {**module._parameters, **module._buffers}.items():
             if stored is not None and name not in module._non_persistent_buffers_set:
@@ -54,8 +54,8 @@ def merged_tensors(module: nn.Module, prefix: str = "", adapters: Sequence[LoraL
             yield from merged_tensors(child, f"{prefix}{name}.")
 
 
-def _beside(trained: nn.Module, original: nn.Module, prefix: str) -> Iterator[MergedTensor]:
-    """Yield the tensors of `trained`, each with its value in `original`."""
+def _with_originals(trained: nn.Module, original: nn.Module, prefix: str) -> Iterator[MergedTensor]:
+    """Yield the tensors of `trained`, each with its counterpart in `original` as the untrained value."""
     originals = {tensor.name: tensor.value for tensor in merged_tensors(original, prefix)}
     for tensor in merged_tensors(trained, prefix):
         if tensor.name not in originals:
@@ -109,9 +109,7 @@ def _add_adapters(prefix: str, name: str, untrained: Tensor, layers: Sequence[Lo
         for adapter in layer.active_adapters:
             if adapter in layer.scaling:
                 value = _add_adapter(name, value, layer, adapter)
-    if value is untrained:
-        return MergedTensor(prefix + name, value)
-    return MergedTensor(prefix + name, value, untrained)
+    return MergedTensor(prefix + name, value, None if value is untrained else untrained)
 
 
 def _add_adapter(name: str, value: Tensor, layer: LoraLayer, adapter: str) -> Tensor:

@@ -15,18 +15,18 @@ from transformers.dynamic_module_utils import custom_object_save
 from fastmm.export.destination import write_mark
 from fastmm.export.layout import NamedTensor, SourceLayout, write_shards
 from fastmm.export.merge import MergedTensor, merged_tensors
-from fastmm.export.served import as_served
+from fastmm.export.processor import exported_processor
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.structure import ModelStructure
 from fastmm.utils import hf_compat
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import evaluating
 
-MIN_QUIET_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
+MIN_KEPT_SHARE = 0.75  # a merge that keeps less of the update than this gets a warning
 # Files of the source that transformers does not save: an Omni model's voices, and the vocabulary that llama.cpp reads.
 _COPIED = ("spk_dict.pt", "tokenizer.model")
-PROBE_TOKENS = 16
-LIMIT = torch.finfo(torch.float16).max / 2  # other inputs will go higher than the probe's
+_PROBE_TOKENS = 16
+_SAFE_IN_FP16 = torch.finfo(torch.float16).max / 2  # a margin, since real inputs reach higher than the probe
 
 
 def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path, shard_bytes: int) -> None:
@@ -56,7 +56,7 @@ def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path,
     base.generation_config.to_json_file(folder / "generation_config.json")
     if hf_compat.is_remote_code(base):
         custom_object_save(base, folder)
-    as_served(processor).save_pretrained(folder)
+    exported_processor(processor).save_pretrained(folder)
     added = hf_compat.tokenizer_of(processor).added_tokens_decoder  # llama.cpp finds the control tokens in this table
     add_tokenizer_settings(folder, added_tokens_decoder={number: added[number].__getstate__() for number in added})
     for name in _COPIED:
@@ -66,14 +66,14 @@ def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path,
 
 
 def add_tokenizer_settings(folder: Path, **settings: object) -> None:
-    """Put into a saved tokenizer's config what published ones have there, and transformers 5 leaves out."""
+    """Add entries to a saved tokenizer_config.json. transformers 5 omits some that llama.cpp and Ollama read."""
     file = folder / "tokenizer_config.json"
     text = json.dumps(json.loads(file.read_bytes()) | settings, indent=2, ensure_ascii=False)
     file.write_text(text + "\n", encoding="utf-8")
 
 
 def source_of(base: PreTrainedModel) -> ModelSource | None:
-    """Return the checkpoint that a model was loaded from, or None if it was built from a config."""
+    """Return the source that a model was loaded from, or None if it was built from a config."""
     if hasattr(base, "fastmm_source"):
         return base.fastmm_source
     if not base.name_or_path:
@@ -85,12 +85,11 @@ class _Rounding:
     """Rounds tensors to 16 bits, and measures how much of the training survives that."""
 
     def __init__(self, model_dtype: torch.dtype) -> None:
-        self._dtype = torch.float16  # for an fp32 model too: its finer steps keep more of a small update than bf16's
-        if model_dtype == torch.bfloat16:
-            self._dtype = torch.bfloat16
+        # An fp32 model is stored in fp16, which keeps more of a small update than bf16 does.
+        self._dtype = torch.bfloat16 if model_dtype == torch.bfloat16 else torch.float16
         self._changed = False
         self._squared_update = 0.0
-        self._kept = 0.0  # the product of the update with the change in the stored weights
+        self._kept = 0.0  # the dot product of the update with the change in the stored weights
 
     def round(self, merged: MergedTensor) -> NamedTensor:
         """Return the tensor as it is to be stored."""
@@ -116,7 +115,7 @@ class _Rounding:
                 "Merging would change no weight: the adapter is untrained, or too small to show in 16 bits. "
                 "Train first, or load a trained adapter with FastModel.from_pretrained(adapter_folder)."
             )
-        if self._kept < MIN_QUIET_SHARE * self._squared_update:
+        if self._kept < MIN_KEPT_SHARE * self._squared_update:
             warn_once(
                 f"The merged weights keep about {max(self._kept / self._squared_update, 0):.0%} of the training, whose "
                 f"changes are mostly too small for {str(self._dtype).removeprefix('torch.')}. Save the adapter with "
@@ -155,7 +154,7 @@ def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bo
         sub_config = getattr(config, name, None)
         if sub_config is not None:
             vars(sub_config).pop("_pre_quantization_dtype", None)
-    setattr(config, hf_compat.dtype_keyword(), dtype_for_config(ModelStructure(base)))
+    setattr(config, hf_compat.dtype_keyword(), _dtype_for_config(ModelStructure(base)))
     config.architectures = [type(base).__name__]
     if untied:
         config.tie_word_embeddings = False
@@ -168,10 +167,10 @@ def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bo
     return omni_config
 
 
-def dtype_for_config(structure: ModelStructure) -> torch.dtype:
-    """Return the model's dtype, or fp32 for an fp16 model that would overflow without `float16.py`."""
+def _dtype_for_config(structure: ModelStructure) -> torch.dtype:
+    """Return the dtype that transformers and vLLM are to compute in: the model's own, or fp32 if fp16 overflows."""
     dtype = structure.base.dtype
-    if dtype != torch.float16 or _largest_activation(structure) < LIMIT:
+    if dtype != torch.float16 or _largest_activation(structure) < _SAFE_IN_FP16:
         return dtype
     warn_once(
         "This model's activations are too large for float16 outside fastmm, so the merged model's config says float32. "
@@ -181,7 +180,7 @@ def dtype_for_config(structure: ModelStructure) -> torch.dtype:
 
 
 def _largest_activation(structure: ModelStructure) -> float:
-    """Run the decoder on a few tokens. Outliers are largest at the first, and hardly depend on the text."""
+    """Return the peak activation on a few tokens. Outliers peak at the first token, and hardly depend on the text."""
     peaks = [0.0]
 
     def measure(module: nn.Module, args: object, output: object) -> None:
@@ -190,7 +189,7 @@ def _largest_activation(structure: ModelStructure) -> float:
             peaks.append(float(state.abs().max()))
 
     embeddings = structure.embedding_weight
-    ids = torch.linspace(0, len(embeddings) // 2, PROBE_TOKENS).long()
+    ids = torch.linspace(0, len(embeddings) // 2, _PROBE_TOKENS).long()
     ids[0] = getattr(structure.text_config, "bos_token_id", None) or 0
     with ExitStack() as stack, torch.no_grad(), evaluating(structure.decoder):
         for module in structure.decoder.modules():

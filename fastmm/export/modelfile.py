@@ -18,7 +18,7 @@ _TURN, _SYSTEM = "\ue000turn\ue000", "\ue000system\ue000"  # no template holds a
 
 
 def modelfile(files: Sequence[str], processor: Processor, end_tokens: Sequence[int], mark: str) -> str:
-    """Name the model and its projector, the chat template, and the strings that end a turn."""
+    """Return the Modelfile's text: the model and projector files, the chat template, and the stop strings."""
     lines = [f"# {MARK} {mark}", *(f"FROM ./{name}" for name in files)]
     if processor.chat_template:
         lines.append(f'TEMPLATE """{_go_template(processor)}"""')
@@ -28,21 +28,21 @@ def modelfile(files: Sequence[str], processor: Processor, end_tokens: Sequence[i
 
 
 def adds_bos(processor: Processor) -> bool:
-    """Say whether the tokenizer puts its BOS token before a text."""
+    """Whether the tokenizer puts its BOS token before a text."""
     tokenizer = tokenizer_of(processor)
     return tokenizer.encode("a")[0] == tokenizer.bos_token_id
 
 
 def _go_template(processor: Processor) -> str:
-    """Return a template that ranges over `.Messages`. Ollama runs any other once for each exchange.
+    """Return a template that ranges over `.Messages`. Ollama would run any other form once per exchange.
 
-    A template may fold the system text into the first or the last question, and may write the last ones otherwise.
+    A template may fold the system text into the first or the last question, and may format the last turns differently.
     """
     padding = _padding_before_text(processor)
 
     def gaps(turns: int) -> list[str]:
         instructed, plain = (_gaps(processor, turns, system, padding) for system in (True, False))
-        return [_either("$.System", *pair) for pair in zip(instructed, plain, strict=True)]
+        return [_if_else("$.System", *pair) for pair in zip(instructed, plain, strict=True)]
 
     only_opening, _ = gaps(1)
     opening, answer, question, last_answer, last_question, reply = gaps(5)
@@ -51,21 +51,21 @@ def _go_template(processor: Processor) -> str:
         return f"le (len (slice $.Messages $i)) {count}"
 
     is_single = "or (le (len $.Messages) 1) (and $.System (le (len $.Messages) 2))"
-    before_answer = _either(among_last(1), reply, _either(among_last(2), last_answer, answer))
-    before_question = _either('eq $role "assistant"', _either(among_last(1), last_question, question), "")
-    before_question += '{{ if eq $role "user" }}\n\n{{ end }}' + _either(".Images", "", _literal(padding))
+    before_answer = _if_else(among_last(1), reply, _if_else(among_last(2), last_answer, answer))
+    before_question = _if_else('eq $role "assistant"', _if_else(among_last(1), last_question, question), "")
+    before_question += '{{ if eq $role "user" }}\n\n{{ end }}' + _if_else(".Images", "", _literal(padding))
     return (
-        _either(is_single, only_opening, opening)
+        _if_else(is_single, only_opening, opening)
         + '{{ $role := "" }}{{ range $i, $_ := .Messages }}'
         + ('{{ if eq .Role "assistant" }}' + before_answer + '{{ .Content }}{{ $role = "assistant" }}')
         + ('{{ else if ne .Role "system" }}' + before_question + '{{ .Content }}{{ $role = "user" }}')
         + "{{ end }}{{ end }}"
-        + _either('ne $role "assistant"', reply, "")
+        + _if_else('ne $role "assistant"', reply, "")
     )
 
 
 def _gaps(processor: Processor, turns: int, system: bool, padding: str) -> list[str]:
-    """Return what the template writes before each of these many turns, and before the reply, in Go's syntax."""
+    """Return the text that the template writes before each of `turns` turns and before the reply, in Go's syntax."""
     messages = [(("user", "assistant")[number % 2], _TURN) for number in range(turns)]
     text = _rendered(processor, messages)
     if system:
@@ -74,7 +74,7 @@ def _gaps(processor: Processor, turns: int, system: bool, padding: str) -> list[
         if _SYSTEM not in text:  # this model has no system turn
             text = text.replace(_TURN, f"{_SYSTEM}\n\n{_TURN}", 1)
 
-    if adds_bos(processor):  # and so does Ollama
+    if adds_bos(processor):  # then Ollama adds it too
         text = text.removeprefix(tokenizer_of(processor).bos_token)
     gaps = text.split(_TURN)
     if len(gaps) != turns + 1:
@@ -104,7 +104,7 @@ def _rendered(processor: Processor, turns: Sequence[tuple[str, str]], media: Seq
     return processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 
-def _either(condition: str, then: str, otherwise: str) -> str:
+def _if_else(condition: str, then: str, otherwise: str) -> str:
     if then == otherwise:
         return then
     return f"{{{{ if {condition} }}}}{then}" + (f"{{{{ else }}}}{otherwise}" if otherwise else "") + "{{ end }}"

@@ -117,7 +117,7 @@ def _gguf_writer(
     llama_cpp: Folder | None = None,
     **unused: object,
 ) -> Callable[[Path], None]:
-    """Refuse what cannot be exported before any work is done."""
+    """Check that the model can be exported, and return a function that writes it into a folder."""
     arguments.require_only_unused("save_pretrained_gguf", unused, arguments.SAVING)
     base, methods = ModelStructure(model).base, gguf.method_names(quantization)
     programs = gguf.prepare(source_of(base), methods, llama_cpp)
@@ -141,7 +141,7 @@ def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | N
 
 
 def _processor_to_save(given: Processor | None, base: PreTrainedModel) -> Processor:
-    """Return `given`, or else what the model was trained with. A bare tokenizer goes inside the whole processor."""
+    """Return `given`, or else the model's own processor. A bare tokenizer is put inside the full processor."""
     origin, source = origin_of(base), source_of(base)
     own = origin.processor if origin else None
     given = given or own

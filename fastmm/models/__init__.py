@@ -1,1 +1,1 @@
-"""Loading a checkpoint, adding LoRA, and finding the parts of a model."""
+"""The model itself: loading it, adding LoRA, its faster layers, and finding its parts."""

@@ -1,7 +1,6 @@
 """Switching a model between training and inference, and running its own `generate` correctly in either mode."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -26,7 +25,7 @@ def for_training(model: Model, use_gradient_checkpointing: bool | str | None = N
 
 
 def for_inference(model: Model) -> Model:
-    """Put the model in eval mode, and have its tokenizer pad on the left, where a batch must be padded to generate."""
+    """Put the model in eval mode, and make its tokenizer pad on the left, as batched generation needs."""
     origin = origin_of(model)
     if origin is not None:
         tokenizer_of(origin.processor).padding_side = "left"
@@ -34,26 +33,23 @@ def for_inference(model: Model) -> Model:
 
 
 def generate_in_eval_mode(model: nn.Module) -> None:
-    """Wrap this one model's `generate`. Its class stays as it is."""
+    """Make this model's `generate` run in eval mode. Its class is not changed."""
     base = ModelStructure(model).base
     if "generate" not in vars(base) and hasattr(base, "generate"):
         base.generate = partial(_generate, base)
 
 
-@contextmanager
-def ready_to_generate(model: PreTrainedModel) -> Iterator[None]:
-    """In training mode, dropout is on, and checkpointed layers drop the KV cache that `generate` goes on relying on."""
-    dtypes = {weight.dtype for weight in model.parameters()}
-    half = dtypes & {torch.bfloat16, torch.float16}
-    with ExitStack() as stack:
-        stack.enter_context(evaluating(model))
-        if half and any(map(_is_upcast, model.named_parameters())):
-            stack.enter_context(torch.autocast(model.device.type, half.pop()))
-        yield
+def mixed_precision(model: PreTrainedModel) -> AbstractContextManager[object]:
+    """Autocast, if a trainer has left fp32 weights in a 16-bit model."""
+    half = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
+    if half and any(map(_is_upcast, model.named_parameters())):
+        return torch.autocast(model.device.type, half.pop())
+    return nullcontext()
 
 
 def _generate(model: PreTrainedModel, /, *args: object, **kwargs: object) -> object:
-    with ready_to_generate(model):
+    """In training mode, dropout would be on, and checkpointed layers would drop the KV cache."""
+    with evaluating(model), mixed_precision(model):
         return type(model).generate(model, *args, **kwargs)
 
 

@@ -1,1 +1,1 @@
-"""Unsloth's and vLLM's spellings, and the arguments that are accepted and not used."""
+"""Unsloth's and vLLM's names for things, and their arguments that fastmm accepts and does not use."""

@@ -1,1 +1,1 @@
-"""What every layer uses: logging, patching, the GPU, and the differences between releases of transformers."""
+"""What every layer uses: logging, errors, files, patching, the GPU, and compatibility with transformers."""

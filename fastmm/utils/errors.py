@@ -1,4 +1,4 @@
-"""The error that every stage from a data file to a prompt raises, and the mark of an error in the user's own code."""
+"""`RowError`, and the note that attributes an exception to the user's own code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ class RowError(ValueError):
 
 @contextmanager
 def users_code(name: str) -> Iterator[None]:
-    """Add a note to an error of the block, which says that `name` raised it. A `RowError` explains itself."""
+    """Note on any exception in the block that `name` raised it. A `RowError` needs no note."""
     try:
         yield
     except RowError:

@@ -19,13 +19,13 @@ _RENAME_EXCHANGE = 2
 
 
 def cache_path(name: str) -> Path:
-    """Return the path of a file in the cache."""
+    """Return the path of a file in the cache, which holds what fastmm can compute or download again."""
     folder = Path(os.environ.get("FASTMM_CACHE_DIR") or user_cache_path("fastmm"))
     return folder.expanduser().absolute() / name
 
 
 def write_to_cache(path: Path, text: str) -> bool:
-    """Write a file whole or not at all, and say whether it was written."""
+    """Write a file atomically. Return whether that succeeded."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -73,15 +73,10 @@ def _flush_to_disk(folder: Path) -> None:
 
 def _carry_over(folder: Path, draft: Path, outdated: Sequence[str]) -> None:
     """Link into `draft` the entries of `folder` that it lacks and that are not outdated."""
-    dropped = set(os.listdir(draft))
-    for pattern in outdated:
-        for entry in folder.glob(pattern):
-            dropped.add(entry.name)
+    dropped = {*os.listdir(draft), *(entry.name for pattern in outdated for entry in folder.glob(pattern))}
 
     def ignored(directory: str, names: list[str]) -> set[str]:
-        if Path(directory) == folder:
-            return dropped
-        return set()
+        return dropped if Path(directory) == folder else set()
 
     shutil.copytree(folder, draft, symlinks=True, ignore=ignored, copy_function=_link, dirs_exist_ok=True)
 
@@ -94,12 +89,12 @@ def _link(source: str, target: str) -> None:
 
 
 def _swap(new: Path, old: Path) -> None:
-    """Put `new` in the place of `old`: in one step where the system can, and otherwise by two renames."""
+    """Replace `old` with `new`: atomically where the system can, and otherwise by two renames."""
     if sys.platform == "linux":
         rename = getattr(ctypes.CDLL(None), "renameat2", None)
         if rename is not None and rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE) == 0:
             return
-    earlier = old.with_name(f"{new.parent.name.lstrip('.')}.earlier")  # beside it, where a kill leaves it to be found
+    earlier = old.with_name(f"{new.parent.name.lstrip('.')}.earlier")  # visible, so that a user finds it after a kill
     old.rename(earlier)
     new.rename(old)
     shutil.rmtree(earlier)

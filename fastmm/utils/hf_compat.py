@@ -15,7 +15,7 @@ from fastmm.utils.scoped import override_attr
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
 MaskOptions: TypeAlias = Mapping[str, Any]  # the keyword arguments of one of transformers' mask functions
-# Modules that only hold others. Releases of transformers add, drop and reorder them.
+# The names of container modules, which releases of transformers add, drop and reorder.
 HOLDERS = {"model", "language_model", "vision_model", "thinker"}
 
 
@@ -26,7 +26,7 @@ def tokenizer_of(processor: Processor) -> PreTrainedTokenizerBase:
 
 @cache
 def dtype_keyword() -> str:
-    """Return the name that `from_pretrained` and a config give to the dtype."""
+    """Return the name of the dtype argument of `from_pretrained` and of a config."""
     if hasattr(PretrainedConfig(), "dtype"):
         return "dtype"
     return "torch_dtype"
@@ -83,9 +83,9 @@ def query_range(mask_options: MaskOptions, start: int, end: int) -> MaskOptions:
 
 
 def encodes_media_once(model: PreTrainedModel) -> bool:
-    """Say whether `generate` runs the encoders before it repeats a prompt for `num_return_sequences`.
+    """Whether `generate` runs the encoders before it repeats a prompt for `num_return_sequences`.
 
-    A family's own way of repeating the features does not count. GLM's mixes two images up, and loses a video.
+    False for a family that overrides the repetition: GLM's version mixes two images up, and loses a video.
     """
     name = "_expand_multimodal_outputs"
     if getattr(type(model), name, None) is not getattr(transformers.GenerationMixin, name, None):
@@ -102,12 +102,12 @@ def register_thinker(config: PretrainedConfig) -> None:
 
 
 def is_remote_code(model: PreTrainedModel) -> bool:
-    """Say whether the model's class came with its checkpoint, and not with transformers."""
+    """Whether the model's class came with its checkpoint, and not with transformers."""
     return model._auto_class is not None
 
 
 def tied_weights(model: PreTrainedModel) -> Mapping[str, str]:
-    """Map the name of each weight that the config ties to another to the name of that other."""
+    """Map the name of each tied weight to the name of the weight that it is tied to."""
     if hasattr(model, "all_tied_weights_keys"):
         return model.all_tied_weights_keys
     if not model.config.get_text_config().tie_word_embeddings:
@@ -117,12 +117,12 @@ def tied_weights(model: PreTrainedModel) -> Mapping[str, str]:
 
 
 def core_name(parts: Iterable[str]) -> tuple[str, ...]:
-    """Return the parts of a dotted name that are the same in every release."""
+    """Return the parts of a dotted name without its containers. The result is the same in every release."""
     return tuple(part for part in parts if part not in HOLDERS)
 
 
 def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Return the model's tensors with the renaming and fusing of their loading undone, as far as transformers can."""
+    """Undo the renaming and fusing that transformers applied to these tensors on loading, as far as it can."""
     if find_spec("transformers.core_model_loading") is None:
         return {_published_name(model, name): value for name, value in tensors.items()}
 
@@ -140,7 +140,7 @@ def as_published(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str
 
 
 def _published_name(model: PreTrainedModel, name: str) -> str:
-    """Undo the renaming that a model with a table of name patterns does on loading."""
+    """Undo the renaming by `_checkpoint_conversion_mapping`, which transformers 4 applies on loading."""
     for pattern, prefix in model._checkpoint_conversion_mapping.items():
         if name.startswith(prefix):
             return re.sub(r"\^|\(.*\)", "", pattern) + name.removeprefix(prefix)

@@ -1,4 +1,4 @@
-"""How fastmm speaks to its user: through the `fastmm` logger, which prints to standard error."""
+"""The `fastmm` logger, which prints to standard error, and `warn_once`."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ class _Stderr(logging.Handler):
 
 
 class _OneRank(logging.Filter):
-    """Under DDP, lets a message through only in the first process that has it.
+    """Under DDP, prints each message on one rank only: the first that logs it.
 
-    That need not be rank 0, which would know nothing of a bad row in another process's share of the data.
+    Rank 0 alone would not do, because it never sees a bad row in another rank's share of the data.
     """
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _OneRank(logging.Filter):
 
 
 def _shared_store() -> Store | None:
-    """The key-value store that connects the processes, once there is one. This imports nothing."""
+    """Return torch.distributed's key-value store, or None before it is initialised. This imports nothing."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is None or not distributed.is_available() or not distributed.is_initialized():
         return None

@@ -1,1 +1,1 @@
-"""Bringing an adapter back as it was trained: on the same weights, with the same tokens and processor."""
+"""Saving and loading an adapter with what it was trained on: the base weights, the added tokens and the processor."""

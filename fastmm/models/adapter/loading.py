@@ -1,4 +1,4 @@
-"""Putting a stored adapter on its base, with the changes that the base had while the adapter was trained."""
+"""Loading a stored adapter onto its base, after replaying the recorded changes to that base."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,19 +18,19 @@ from fastmm.utils.logging import warn_once
 _PREFIX = "base_model.model."  # of each key in an adapter's file
 
 
-def restore_base(base: PreTrainedModel, processor: Processor, checkpoint: ModelSource) -> Origin:
-    """Change a freshly loaded base as its adapter's record says, and return its origin."""
+def restore_base(base: PreTrainedModel, processor: Processor, source: ModelSource) -> Origin:
+    """Replay the changes in the adapter's record on a freshly loaded base, and return the base's `Origin`."""
     tokenizer = tokenizer_of(processor)
-    origin = Origin(checkpoint.identity, processor, first_spare_id(base, len(tokenizer)), sizes(base, processor))
+    origin = Origin(source.identity, processor, first_spare_id(base, len(tokenizer)), sizes(base, processor))
     origin.padding_side = tokenizer.padding_side
-    if checkpoint.adapter is None:
+    if source.adapter is None:
         return origin
-    if checkpoint.record is None:
-        if checkpoint.adapter.file("tokenizer_config.json"):  # nothing says whether that is the base's tokenizer
+    if source.record is None:
+        if source.adapter.file("tokenizer_config.json"):  # which may have added tokens
             origin.first_added_id, origin.stored_sizes = first_spare_id(base, tokenizer.vocab_size), None
         return origin
 
-    changes = read_changes(checkpoint.adapter, checkpoint.record.changes)
+    changes = _read_changes(source.adapter, source.record.changes)
     for count, change in enumerate(changes, 1):
         change.apply(base)
         if change.kind == TOKENS:
@@ -40,7 +40,7 @@ def restore_base(base: PreTrainedModel, processor: Processor, checkpoint: ModelS
     return origin
 
 
-def read_changes(adapter: Location, listed: list[Settings]) -> list[Change]:
+def _read_changes(adapter: Location, listed: list[Settings]) -> list[Change]:
     """Read the changes that an adapter's record lists."""
     changes = []
     for index, settings in enumerate(listed):
@@ -55,10 +55,10 @@ def read_changes(adapter: Location, listed: list[Settings]) -> list[Change]:
 
 
 def load_adapter(base: PreTrainedModel, adapter: Location) -> PeftModel:
-    """Load an adapter, ready to train. Each of its LoRA weights finds its layer, or that is an error."""
+    """Load an adapter as trainable. Raise if one of its LoRA weights matches no layer."""
     config = PeftConfig.from_pretrained(adapter.name, **adapter.given_access)
     stored = peft.load_peft_weights(adapter.name, device="cpu", **adapter.given_access)
-    renames = find_renames(base, stored)
+    renames = _find_renames(base, stored)
     weights = {_PREFIX + _renamed(key.removeprefix(_PREFIX), renames): value for key, value in stored.items()}
     key_mapping = None
     if renames:
@@ -69,7 +69,7 @@ def load_adapter(base: PreTrainedModel, adapter: Location) -> PeftModel:
         base, adapter.name, is_trainable=True, config=config, key_mapping=key_mapping, **adapter.given_access
     )
 
-    result = peft.set_peft_model_state_dict(model, weights)  # again, because only this call says what fitted
+    result = peft.set_peft_model_state_dict(model, weights)  # again, because only this call reports mismatches
     unused = [key.removeprefix(_PREFIX) for key in result.unexpected_keys if ".lora_" in key]
     if unused:
         raise ValueError(
@@ -85,8 +85,8 @@ def load_adapter(base: PreTrainedModel, adapter: Location) -> PeftModel:
     return model
 
 
-def find_renames(base: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
-    """Map the starts of the names that another release of transformers gave an adapter's layers to this one's."""
+def _find_renames(base: PreTrainedModel, keys: Iterable[str]) -> dict[str, str]:
+    """Return `{stored prefix: current prefix}` for layers that another release of transformers named differently."""
     by_core = defaultdict(list)
     for name, _ in base.named_modules():
         parts = name.split(".")
@@ -116,7 +116,7 @@ def _renamed(name: str, renames: dict[str, str]) -> str:
 
 
 def _rename_layers(config: PeftConfig, weights: dict[str, Tensor], renames: dict[str, str]) -> None:
-    """Have the config name the layers that the weights are for. Its own patterns were written for the old names."""
+    """Rewrite the config's module names and patterns, which refer to the old layer names."""
     targets = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in weights if ".lora_" in key}
     if targets and not getattr(config, "target_parameters", None):
         config.target_modules = targets
@@ -129,7 +129,7 @@ def _rename_layers(config: PeftConfig, weights: dict[str, Tensor], renames: dict
 
 
 def _fit_vocabulary(base: PreTrainedModel, weights: dict[str, Tensor]) -> None:
-    """An adapter that has no record may still hold whole embeddings, of a vocabulary that was resized."""
+    """Resize the base's vocabulary to the embeddings in an adapter's file, for an adapter that has no record."""
     for name, module in base.named_modules():
         if module is base.get_input_embeddings():
             for key in (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight"):

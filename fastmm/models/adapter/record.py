@@ -29,7 +29,7 @@ MERGE = "merged adapter"
 
 @dataclass(frozen=True)
 class BaseWeights:
-    """Which weights a base model's name stood for."""
+    """The identity of a base model's weights, which its name alone does not fix."""
 
     folder: str | None = None  # absolute, if they were on disk
     fingerprint: str | None = None  # of that folder's weights
@@ -75,7 +75,7 @@ def _as_json(value: object) -> object:
 
 @dataclass(frozen=True)
 class Change:
-    """One change. Its settings go into the record, and its tensors into a file of their own."""
+    """One change to the base. Its settings go into the record, and its tensors into a file of their own."""
 
     settings: Settings
     tensors: dict[str, Tensor]
@@ -86,10 +86,10 @@ class Change:
         return self.settings["kind"]
 
     def apply(self, base: PreTrainedModel) -> None:
-        """Make the change again, in a model that has no adapter."""
+        """Replay the change on a model that has no adapter."""
         if self.kind == MERGE:
             model = peft.get_peft_model(base, PeftConfig.from_peft_type(**self.settings["adapter_config"]))
-            peft.set_peft_model_state_dict(model, dict(self.tensors))  # an older PEFT takes entries out
+            peft.set_peft_model_state_dict(model, dict(self.tensors))  # a copy, since an older PEFT pops entries
             model.base_model.merge_and_unload()
             return
         resize_vocabulary(base, self.settings["vocab_size"])
@@ -100,7 +100,7 @@ class Change:
 
 
 def added_tokens(base: PreTrainedModel, first_id: int) -> Change:
-    """Describe the vocabulary's size, and its untrained rows from `first_id` on, which no checkpoint holds."""
+    """Return the change that restores the vocabulary's size and its rows from `first_id` on, before any training."""
     rows = {}
     for name, table in token_tables(base).items():
         if table.is_floating_point() and not table.is_meta:
@@ -109,7 +109,7 @@ def added_tokens(base: PreTrainedModel, first_id: int) -> Change:
 
 
 def merged_adapter(model: PeftModel, name: str) -> Change:
-    """Describe the merge of the adapter `name`, before it happens."""
+    """Return the change that replays merging the adapter `name`. Call it before the merge."""
     config = {**model.peft_config[name].to_dict(), "base_model_name_or_path": None}
     weights = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     copies = {key: _copy_to_cpu(weight) for key, weight in weights.items()}

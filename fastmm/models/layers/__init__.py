@@ -1,1 +1,1 @@
-"""Faster or safer forms of a model's layers, which are put in place without changing its weights."""
+"""Faster or numerically safer forwards for a model's layers. None of them changes a weight."""

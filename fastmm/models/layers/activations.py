@@ -1,7 +1,7 @@
 """What `use_gradient_checkpointing="unsloth"` does with a layer's activations.
 
-A CPU keeps them as far as its allowance goes. Otherwise only the layer's input is kept, and a GPU offloads that to host
-memory.
+On a CPU they are kept up to a memory budget. Otherwise the layer is checkpointed, and on a GPU its input is offloaded
+to host memory.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from fastmm.utils import gpu, memory
 
 MIN_BYTES = 1 << 20  # a smaller input is not worth offloading
-LAYER_INPUTS = 48  # times a layer's input is about what running and differentiating the layer takes
+ACTIVATIONS_PER_INPUT = 48  # a layer's memory in the forward and backward, as a rough multiple of its input's
 
 
 class ActivationBudget:
@@ -26,10 +26,10 @@ class ActivationBudget:
         self._references: Counter[int] = Counter()  # by the address of a storage, which several tensors may share
 
     def fits(self, layer_input: Tensor) -> bool:
-        """Say whether the activations of a layer with this input can be kept."""
+        """Whether the activations of a layer with this input can be kept."""
         if gpu.is_gpu(layer_input.device):
             return False
-        return self.held + LAYER_INPUTS * layer_input.nbytes <= memory.CPU_ALLOWANCE["activations"]
+        return self.held + ACTIVATIONS_PER_INPUT * layer_input.nbytes <= memory.CPU_ALLOWANCE["activations"]
 
     def counting(self) -> AbstractContextManager[None]:
         """Count what autograd saves inside the block, for as long as it holds it."""
@@ -59,7 +59,7 @@ def offloading() -> AbstractContextManager[None]:
 
 
 class _CountedTensor:
-    """A saved tensor, which counts against the budget until its graph drops it. Weights are there anyway."""
+    """A saved tensor, which counts against the budget until its graph drops it. Weights are not counted."""
 
     def __init__(self, budget: ActivationBudget, tensor: Tensor) -> None:
         self._budget = budget

@@ -27,15 +27,11 @@ _RANK_MULTIPLE = 8  # a grouped product needs rows that are a multiple of 16 byt
 
 def fused_experts(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the experts' fused weights, by name."""
-    weights = {}
-    for name, weight in model.named_parameters():
-        if weight.ndim == 3 and "experts." in name:
-            weights[name] = weight
-    return weights
+    return {name: weight for name, weight in model.named_parameters() if weight.ndim == 3 and "experts." in name}
 
 
 def adapts_a_parameter(module: nn.Module) -> bool:
-    """Say whether a module is PEFT's wrapper for one of `target_parameters`."""
+    """Whether a module is PEFT's wrapper for one of `target_parameters`."""
     return isinstance(module, LoraLayer) and hasattr(module, "parameter_name")
 
 
@@ -53,7 +49,7 @@ def install_expert_lora(model: nn.Module) -> None:
 
 
 def follow_stored_adapter(model: nn.Module, folder: str | Path) -> None:
-    """Take LoRA off the experts if the adapter that is about to be loaded has none, as in format version 1."""
+    """Remove LoRA from the experts if the adapter in `folder`, which is about to be loaded, has none there."""
     if not isinstance(model, PeftModel) or len(model.peft_config) > 1 or not Path(folder, CONFIG_NAME).exists():
         return
     config = model.active_peft_config
@@ -69,7 +65,7 @@ def follow_stored_adapter(model: nn.Module, folder: str | Path) -> None:
 
 
 class _ExpertsForward:
-    """The `forward` of adapted experts. transformers routes and gates, and each of its products gets its LoRA term."""
+    """The `forward` of adapted experts. It runs transformers' own, and adds LoRA to each grouped product."""
 
     def __init__(self, outermost: LoraLayer) -> None:
         self.outermost = outermost
@@ -86,16 +82,16 @@ class _ExpertsForward:
         wrappers = list(_nested(self.outermost))
         if kwargs or any(wrapper.merged for wrapper in wrappers):
             return self.fallback(*args, **kwargs)
-        waiting = {id(wrapper.get_param()): wrapper for wrapper in wrappers}
-        with override_attr(moe, "_grouped_linear", partial(_adapted_product, moe._grouped_linear, waiting)):
+        unapplied = {id(wrapper.get_param()): wrapper for wrapper in wrappers}
+        with override_attr(moe, "_grouped_linear", partial(_adapted_product, moe._grouped_linear, unapplied)):
             output = moe.grouped_mm_experts_forward(self.outermost.get_base_layer(), *args)
-        if waiting:  # it used a parameter in some other way, so that adapter was not applied
+        if unapplied:  # a weight bypassed the grouped product, so its adapter was not applied
             return self.fallback(*args)
         return output
 
 
 def _nested(wrapper: LoraLayer) -> Iterator[LoraLayer]:
-    """PEFT wraps a module once for each parameter that it adapts."""
+    """Yield the nested wrappers of a module. PEFT adds one for each parameter that it adapts."""
     while adapts_a_parameter(wrapper):
         yield wrapper
         wrapper = wrapper.base_layer
@@ -103,7 +99,7 @@ def _nested(wrapper: LoraLayer) -> Iterator[LoraLayer]:
 
 def _adapted_product(
     product: Callable[..., Tensor],
-    waiting: dict[int, LoraLayer],
+    unapplied: dict[int, LoraLayer],
     x: Tensor,
     weight: Tensor,
     *args: object,
@@ -111,7 +107,7 @@ def _adapted_product(
 ) -> Tensor:
     """Multiply `(tokens, inputs)`, sorted by expert, by the experts' weights and by the adapters of those weights."""
     output = product(x, weight, *args, **kwargs)
-    wrapper = waiting.pop(id(weight), None)
+    wrapper = unapplied.pop(id(weight), None)
     if wrapper is None:
         return output
     offsets = inspect.signature(product).bind(x, weight, *args, **kwargs).arguments["offs"]
@@ -128,7 +124,7 @@ def _matrices(wrapper: LoraLayer, name: str) -> tuple[Tensor, Tensor]:
     down = wrapper.lora_A[name].weight.to(weight.dtype).unflatten(0, (len(weight), -1))
     up = wrapper.lora_B[name].weight.to(weight.dtype).unflatten(1, (-1, len(weight))).permute(2, 0, 1)
     if getattr(wrapper, "_did_swap_in_out_features", False) == wrapper.get_base_layer().is_transposed:
-        down, up = up.mT, down.mT  # this PEFT takes the outputs for the inputs
+        down, up = up.mT, down.mT  # this release of PEFT swaps the input and output sizes
     padding = -up.shape[2] % _RANK_MULTIPLE
     if padding:
         down = pad(down, (0, 0, 0, padding))

@@ -1,8 +1,8 @@
 """Running a model of any family in fp16 without overflow.
 
 The residual stream and the norms are in fp32. The products, attention and the KV cache are in fp16. A product that
-writes to the stream is wide (`wide.py`). The model runs under autocast, which casts for every layer that is not named
-here, so a layer of an unknown kind computes as it does in any trainer. No weight changes, and no module is replaced.
+writes to the stream returns fp32 (see `wide.py`). The model runs under autocast, so a layer that is not named
+here computes as it does in any trainer. No weight changes, and no module is replaced.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,18 +24,18 @@ Options = dict[str, object]
 _MIXER_OUTPUTS = ("o_proj", "out_proj", "proj", "dense", "c_proj", "wo", "projection_layer")
 _MLP_OUTPUTS = ("down_proj", "fc2", "linear_fc2", "w2", "dense_4h_to_h", "fc_out", "output_linear")
 BRANCH_OUTPUTS = frozenset((*_MIXER_OUTPUTS, *_MLP_OUTPUTS, "per_layer_projection"))
-# The norms that begin a branch. Any other returns fp32, which costs the products after it a cast.
+# The norms that begin a branch. These return fp16. Any other returns fp32, and autocast casts that again.
 BRANCH_NORMS = ("input_layernorm", "pre_feedforward_layernorm", "norm1", "norm2", "layer_norm1", "layer_norm2")
 _TORCH_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)  # these refuse an input that is wider than their weights
 
 
 def prevent_overflow(model: nn.Module, trains_in_fp16: bool = False) -> None:
-    """Set a model up as above, if it has fp16 weights or will train in fp16. Call it again after adding an adapter."""
+    """Install the casts, if the model has fp16 weights or will train in fp16. Call it again after adding an adapter."""
     structure = ModelStructure(model)
     decoder = structure.decoder
     if not (trains_in_fp16 or isinstance(decoder.forward, _AutocastForward) or _has_fp16_weights(decoder)):
         return
-    media_modules = () if structure.frames else structure.media_modules.values()  # speech calls into its small parts
+    media_modules = () if structure.frames else structure.media_modules.values()  # speech bypasses their forward
     for part in (decoder, *media_modules):
         _wrap(part, _AutocastForward, part)
         for block in _blocks(part):
@@ -124,7 +124,7 @@ def _widen_block(block: nn.Module) -> None:
     if hasattr(block, "per_layer_input_gate"):  # Gemma's, which reads the stream with no norm between
         _widen(block.get_submodule("per_layer_input_gate"))
     for module in block.modules():
-        if "down_proj" in module._modules:  # with the activation in fp32, so is its product with the up projection
+        if "down_proj" in module._modules:  # an fp32 activation makes `activation * up` fp32 too
             _hook(getattr(module, "act_fn", getattr(module, "activation_fn", None)), _to_fp32)
         experts = module.get_base_layer() if isinstance(module, LoraLayer) else module
         if hasattr(experts, "is_transposed"):  # which transformers sets on the experts that it has products for
@@ -132,14 +132,14 @@ def _widen_block(block: nn.Module) -> None:
 
     for name in BRANCH_NORMS:
         _narrow(getattr(block, name, None))
-    joins_stream = hasattr(block, "post_feedforward_layernorm")  # beside that one, this norm ends attention's branch
-    feeds_experts = any(hasattr(child, "experts") for child in block.children())  # they are summed in its dtype
+    joins_stream = hasattr(block, "post_feedforward_layernorm")  # then the norm after attention ends a branch
+    feeds_experts = any(hasattr(child, "experts") for child in block.children())  # they are summed in that norm's dtype
     if not (joins_stream or feeds_experts):
         _narrow(getattr(block, "post_attention_layernorm", None))
 
 
 def _widen(module: nn.Module) -> None:
-    """Make a linear layer wide, or those that a wrapper holds. The one inside LoRA stays so if that is unloaded."""
+    """Make a linear layer wide, or each one inside a wrapper. A base layer stays wide if its LoRA is unloaded."""
     if isinstance(base_layer(module), nn.Linear):
         setattr(base_layer(module), WIDE, True)
         for layer in {module, base_layer(module)}:
@@ -150,7 +150,7 @@ def _widen(module: nn.Module) -> None:
 
 
 def _widen_encoder(encoder: nn.Module) -> None:
-    """Begin an encoder's stream in fp32, since its result may take that dtype, and shield it from autocast."""
+    """Run an encoder's input and pooling layers in fp32. Its output may take the dtype that its stream starts in."""
     has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in encoder.modules())
     for name, module in encoder.named_modules():
         is_convolution = isinstance(module, nn.Conv2d) and not has_batch_norm  # whose fp16 statistics refuse fp32
@@ -163,7 +163,7 @@ def _widen_encoder(encoder: nn.Module) -> None:
 
 
 def _widen_altup(decoder: nn.Module) -> None:
-    """AltUp, as in Gemma 3n, mixes several streams by products of its own, and holds them in the embeddings' dtype."""
+    """Run Gemma 3n's AltUp in fp32. It mixes several residual streams, which it holds in the embeddings' dtype."""
     for module in decoder.modules():
         altup = getattr(module, "altup", None)
         if altup is not None:
@@ -173,7 +173,7 @@ def _widen_altup(decoder: nn.Module) -> None:
         _widen(decoder.get_submodule(name))
     _pre_hook(decoder, _embeddings_to_fp32)
     _hook(decoder.get_submodule("embed_tokens"), _to_fp32)
-    _hook(getattr(decoder, "rotary_emb", None), _to_fp16)  # or the keys would follow the stream
+    _hook(getattr(decoder, "rotary_emb", None), _to_fp16)  # or the keys would become fp32
 
 
 def _wrap(module: nn.Module, wrapper: type, *arguments: object, method: str = "forward") -> None:
@@ -228,7 +228,7 @@ def _stream_to_fp32(block: nn.Module, args: Arguments, kwargs: Options) -> tuple
 
 
 def _embeddings_to_fp32(decoder: nn.Module, args: Arguments, kwargs: Options) -> tuple[Arguments, Options]:
-    """This runs before the decoder has switched autocast on."""
+    """Upcast `inputs_embeds`. `_cast` would not, because autocast is not on yet."""
     embeddings = kwargs.get("inputs_embeds")
     if isinstance(embeddings, Tensor) and embeddings.dtype == torch.float16:
         return args, {**kwargs, "inputs_embeds": embeddings.float()}

@@ -1,7 +1,7 @@
-"""Putting the fused kernels under a model that is quantised, or has LoRA, or both.
+"""Installing the fused kernels in a model that is quantised, or has LoRA, or both.
 
-No module is replaced and no weight moves. Some modules get a `forward` of their own, which asks at each call whether
-the kernels cover what PEFT would do, and otherwise lets PEFT do it.
+No module is replaced and no weight moves. Some modules get a `forward` of their own, which checks at each call whether
+the kernels support the layer's current state, and otherwise falls back to PEFT.
 """
 
 from collections.abc import Sequence
@@ -24,14 +24,14 @@ from fastmm.models.layers.linear import (
     unsupported_feature,
 )
 from fastmm.models.layers.norms import RMSNormForward, as_rms_norm
-from fastmm.models.layers.projections import MIXER_INPUTS, MLP_LAYERS, StackedProjection, find_stack, gating
+from fastmm.models.layers.projections import MIXER_INPUTS, MLP_LAYERS, StackedProjection, find_stack
 from fastmm.models.layers.wide import in_float16, is_wide
 from fastmm.models.loading.quantization import stored_weight
 from fastmm.models.structure import ModelStructure
 from fastmm.utils import gpu
 from fastmm.utils.logging import warn_once
 
-FEW_ROWS = 16  # up to here, bitsandbytes multiplies by 4-bit weights without writing them out, which is faster
+FEW_ROWS = 16  # up to this many, bitsandbytes' 4-bit product is faster, because it does not dequantise first
 
 
 def install_kernels(model: nn.Module) -> None:
@@ -119,7 +119,7 @@ class _GatedMLPForward:
         gate_and_up = project(x.to(_compute_dtype(layers[0], x)), projections[:2])
         if is_wide(layers[2]) and in_float16(x):
             return project(gate_and_up, projections[2:], self.activation, wide=True)
-        return _as_returned(project(gate_and_up, projections[2:], self.activation), layers[2], x)
+        return _in_output_dtype(project(gate_and_up, projections[2:], self.activation), layers[2], x)
 
 
 def _install_stacks(module: nn.Module) -> None:
@@ -139,17 +139,15 @@ def _install_stacks(module: nn.Module) -> None:
 def _install_gated_mlp(module: nn.Module) -> None:
     if not _mlp_layers(module):
         return
-    activation = gating(module)
+    activation = gated_activation(module)
     if activation is not None:
         module.forward = _GatedMLPForward(module, activation)
 
 
 def _keep_installed(parent: nn.Module) -> None:
-    """At each switch between training and evaluation, transformers resets the modules that Hub kernels could serve."""
-    forwards = []
-    for child in parent.children():
-        if isinstance(child.forward, (RMSNormForward, _GatedMLPForward)):
-            forwards.append(child.forward)
+    """Reinstall the children's forwards at each call. `train()` and `eval()` reset those that Hub kernels can serve."""
+    children = [child.forward for child in parent.children()]
+    forwards = [forward for forward in children if isinstance(forward, (RMSNormForward, _GatedMLPForward))]
     if forwards:
         parent.register_forward_pre_hook(partial(_reinstall, forwards))
 
@@ -168,11 +166,11 @@ def _project(layers: Sequence[LinearLayer], x: Tensor) -> Tensor | None:
         return None
     if is_wide(layers[0]) and in_float16(x):
         return project(x, projections, wide=True)
-    return _as_returned(project(x.to(_compute_dtype(layers[0], x)), projections), layers[0], x)
+    return _in_output_dtype(project(x.to(_compute_dtype(layers[0], x)), projections), layers[0], x)
 
 
-def _as_returned(output: Tensor, layer: LinearLayer, x: Tensor) -> Tensor:
-    """bitsandbytes returns the input's dtype, and a plain layer the dtype that it computed in."""
+def _in_output_dtype(output: Tensor, layer: LinearLayer, x: Tensor) -> Tensor:
+    """Cast as the layer would: bitsandbytes returns the input's dtype, and a plain layer its compute dtype."""
     return output.to(x.dtype) if is_quantized(layer) else output
 
 
@@ -186,16 +184,14 @@ def _as_projections(layers: Sequence[LinearLayer]) -> list[Projection] | None:
             if is_quantized(layer):
                 warn_once(f"The 4-bit and 8-bit kernels do not cover {feature}, so those layers run through PEFT.")
             return None
-        adapter = None
-        if names:
-            adapter = lora_adapter(layer, names[0])
+        adapter = lora_adapter(layer, names[0]) if names else None
         base = base_layer(layer)
         projections.append(Projection(stored_weight(base), base.bias, adapter))
     return projections
 
 
 def _kernels_are_faster(layer: LinearLayer, x: Tensor) -> bool:
-    """A decode step is left to PEFT on dense weights, and on a CPU to bitsandbytes' 4-bit product."""
+    """Whether to use the kernels. For a decode step, PEFT is faster on dense weights, and bitsandbytes on a CPU."""
     is_decoding = x.numel() <= FEW_ROWS * x.shape[-1] and not torch.is_grad_enabled()
     if not is_quantized(layer):
         return x.numel() > 0 and not is_decoding and not torch.compiler.is_compiling()

@@ -42,18 +42,18 @@ def set_checkpointing(model: nn.Module, setting: bool | str) -> None:
 
 
 def checkpointing_setting(model: nn.Module) -> bool | str | None:
-    """Return what the loader was told, or None for a model that was loaded some other way."""
+    """Return the model's `use_gradient_checkpointing`, or None for a model that was loaded some other way."""
     return getattr(ModelStructure(model).base, "fastmm_checkpointing", None)
 
 
 class CheckpointedLayers:
-    """Those of some modules that can be checkpointed. Each method changes how they run inside a `with` block."""
+    """The checkpointable layers among some modules. Each method changes how they run inside a `with` block."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.layers = [module for module in modules if hasattr(module, "gradient_checkpointing")]
 
     def non_reentrant(self) -> AbstractContextManager[None]:
-        """Force the non-reentrant form. The other leaves recorded keys, and LoRA in an encoder, with no gradient."""
+        """Force the non-reentrant form. The reentrant one gives cached keys and an encoder's LoRA no gradient."""
         return self._changed(non_reentrant=True)
 
     def running_in(self, context: ContextFactory) -> AbstractContextManager[None]:
@@ -70,25 +70,20 @@ class CheckpointedLayers:
             for layer in self.layers:
                 if layer.gradient_checkpointing:
                     current = cast(LayerCall, layer._gradient_checkpointing_func)
-                    function = replace(_CheckpointFunction.around(current), **changes)
+                    wrapped = current if isinstance(current, _CheckpointFunction) else _CheckpointFunction(current)
+                    function = replace(wrapped, **changes)
                     stack.enter_context(override_attr(layer, "_gradient_checkpointing_func", function))
             yield
 
 
 @dataclass(frozen=True)
 class _CheckpointFunction:
-    """What stands in for a layer's `_gradient_checkpointing_func`. Nested changes set fields of the same one."""
+    """The replacement for a layer's `_gradient_checkpointing_func`. Nested changes set fields, and do not rewrap."""
 
     original: LayerCall
     non_reentrant: bool = False
     context: ContextFactory | None = None
     budget: ActivationBudget | None = None
-
-    @classmethod
-    def around(cls, function: LayerCall) -> "_CheckpointFunction":
-        if isinstance(function, cls):
-            return function
-        return cls(function)
 
     def __call__(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
         if not (kwargs or torch.is_grad_enabled()):  # a checkpoint would still save the random state

@@ -1,4 +1,4 @@
-"""Questions about a linear layer, which may be quantised by bitsandbytes and wrapped by PEFT's LoRA."""
+"""Inspecting a linear layer, which may be quantised by bitsandbytes and wrapped by PEFT's LoRA."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -14,13 +14,11 @@ LinearLayer: TypeAlias = "LoraLayer | nn.Linear"  # bitsandbytes' layers are sub
 
 def base_layer(layer: LinearLayer) -> LinearLayer:
     """Return the layer inside a LoRA wrapper, or the layer itself if it has none."""
-    if isinstance(layer, LoraLayer):
-        return layer.base_layer
-    return layer
+    return layer.base_layer if isinstance(layer, LoraLayer) else layer
 
 
 def is_quantized(module: nn.Module) -> bool:
-    """Say whether a module is a linear layer with 4-bit or 8-bit weights."""
+    """Whether a module is a linear layer with 4-bit or 8-bit weights."""
     base = base_layer(module)
     if isinstance(base, bnb.nn.Linear8bitLt):
         return not base.state.has_fp16_weights
@@ -42,9 +40,7 @@ def lora_adapter(layer: LoraLayer, name: str) -> Adapter:
 def lora_bias(layer: LoraLayer, name: str) -> Tensor | None:
     """Return what an adapter adds to the layer's bias, or None if it has no bias."""
     bias = getattr(layer.lora_B[name], "bias", None)  # AdaLoRA's B is a bare matrix
-    if bias is None:
-        return None
-    return layer.scaling[name] * bias
+    return None if bias is None else layer.scaling[name] * bias
 
 
 def biases(layer: LinearLayer) -> list[Tensor]:
@@ -63,18 +59,18 @@ def dora_magnitudes(layer: LoraLayer, name: str) -> Tensor | None:
 
 
 def is_offloaded(layer: LinearLayer) -> bool:
-    """Say whether accelerate keeps the layer's weights elsewhere between calls."""
+    """Whether accelerate keeps the layer's weights elsewhere between calls."""
     base = base_layer(layer)
     return base.weight.is_meta or getattr(getattr(base, "_hf_hook", None), "offload", False)
 
 
 def is_variant(layer: LoraLayer, name: str) -> bool:
-    """Say whether an adapter computes something other than `scale * B(A(x))`, as DoRA and AdaLoRA do."""
+    """Whether an adapter computes something other than `scale * B(A(x))`, as DoRA and AdaLoRA do."""
     return name in layer.lora_variant or not isinstance(layer.lora_B[name], nn.Linear)
 
 
 def is_plain_lora(layer: LinearLayer) -> bool:
-    """Say whether each adapter that the layer may have is just two matrices, kept apart from its weight."""
+    """Whether each adapter that the layer may have is just two matrices, and is not merged."""
     if not isinstance(layer, LoraLayer):
         return True
     if layer.merged or hasattr(layer, "parameter_name"):
@@ -99,9 +95,7 @@ def unsupported_feature(layer: LinearLayer, adapters: Sequence[str]) -> str | No
         return "a trained bias"
     if is_offloaded(layer):
         return "offloaded weights"
-    if adapters:
-        return _unsupported_lora_feature(layer, adapters[0])
-    return None
+    return _unsupported_lora_feature(layer, adapters[0]) if adapters else None
 
 
 def _unsupported_lora_feature(layer: LoraLayer, name: str) -> str | None:

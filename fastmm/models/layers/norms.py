@@ -12,7 +12,7 @@ from fastmm.utils import gpu
 
 
 def as_rms_norm(module: nn.Module) -> Norm | None:
-    """Describe a module if experiment shows it to be an RMS norm, and otherwise return None."""
+    """Return the kernel's parameters for a module if a probe shows it to be an RMS norm, and otherwise None."""
     if not type(module).__name__.endswith("RMSNorm"):
         return None
     epsilon = norm_epsilon(module)
@@ -38,7 +38,7 @@ def norm_epsilon(module: nn.Module) -> float | None:
 
 
 class RMSNormForward:
-    """The `forward` of a frozen RMS norm, which is the kernel on a GPU and for an fp16 model's fp32 stream."""
+    """The `forward` of a frozen RMS norm. It uses the kernel on a GPU, and for an fp16 model's fp32 residual stream."""
 
     def __init__(self, module: nn.Module, norm: Norm) -> None:
         self.module: Any = module
@@ -64,7 +64,7 @@ class RMSNormForward:
 
 
 class _RMSNormFunction(torch.autograd.Function):
-    """The forward is the one given, so the module's own keeps its result to the bit. The backward is the kernel's."""
+    """An RMS norm with the given forward, whose result is therefore unchanged, and with the kernel's backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, own_forward: Callable[[Tensor], Tensor], norm: Norm) -> Tensor:

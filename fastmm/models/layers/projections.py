@@ -54,7 +54,7 @@ class StackedProjection(ABC):
         return self._waiting.pop(index)[1]
 
     def has_output(self, index: int, x: Tensor) -> bool:
-        """Say whether an earlier call has computed this layer's output for this very input."""
+        """Whether an earlier call has computed this layer's output for this very input."""
         return index in self._waiting and self._waiting[index][0] is x
 
     def clear(self) -> None:
@@ -67,14 +67,11 @@ def find_stack(layers: Mapping[str, LinearLayer], names: Sequence[str]) -> list[
     if not layers.keys() >= set(names):
         return []
     stack = [layers[name] for name in names]
-    widths = {layer.in_features for layer in stack}
-    if len(widths) > 1:
-        return []
-    return stack
+    return stack if len({layer.in_features for layer in stack}) == 1 else []
 
 
-def gating(mlp: nn.Module) -> str | None:
-    """Name the activation, if `mlp` is `down(activation(gate(x)) * up(x))` and nothing more."""
+def gated_activation(mlp: nn.Module) -> str | None:
+    """Return the activation's name if a probe shows that `mlp` is exactly `down(activation(gate(x)) * up(x))`."""
     layers: list[Any] = [mlp._modules.get(name) for name in MLP_LAYERS]
     gate, up, down = layers
     if not all(hasattr(layer, "in_features") for layer in layers) or down.weight.is_meta:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-_STAND_IN = "fastmm_shared_kv"  # travels among the layers' keyword arguments, which their recomputation gets too
+_STAND_IN = "fastmm_shared_kv"  # a keyword argument of the layers, so that their recomputation gets it too
 _CACHE_ARGUMENTS = ("past_key_values", "past_key_value")
 _STORE_ARGUMENT = "shared_kv_states"  # of the releases that share without a cache
 
@@ -77,7 +77,7 @@ class _DecoderHooks:
 
     def __init__(self, has_own_store: bool) -> None:
         self._has_own_store = has_own_store
-        self._is_running = False  # and not being recomputed in a backward
+        self._is_running = False  # False during the recomputation in a backward
         self._store: _Store | None = None
 
     def before_decoder(self, decoder: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> Arguments:

@@ -19,18 +19,18 @@ from fastmm.models.layers.linear import LinearLayer, active_adapters, base_layer
 from fastmm.utils.scoped import Override, override_attrs
 
 WIDE = "fastmm_wide"  # an attribute of a wide layer. It stays on the layer that PEFT wraps.
-NARROW = "fastmm_narrow"  # an attribute of a norm that only products read, and which so returns fp16
+NARROW = "fastmm_narrow"  # an attribute of a norm that returns fp16, because only linear layers read it
 IN_FP32 = "fastmm_in_fp32"  # an attribute of a small module that computes wholly in fp32, its linear layers too
 
 
 def in_float16(x: Tensor) -> bool:
-    """Say whether autocast runs the products with `x` in fp16."""
+    """Whether autocast runs the products with `x` in fp16."""
     device = x.device.type
     return device != "meta" and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
 
 
 def is_wide(layer: LinearLayer) -> bool:
-    """Say whether a layer returns fp32 from a product in fp16."""
+    """Whether a layer returns fp32 from a product in fp16."""
     return vars(base_layer(layer)).get(WIDE, False)
 
 
@@ -50,7 +50,7 @@ class WideForward:
         if not (in_float16(x) and is_wide(self.layer)):
             return self.__wrapped__(x, *args, **kwargs)
         own_biases = biases(self.layer)
-        if any(bias.is_meta for bias in own_biases):  # offloaded, and so within reach of the layer's own call only
+        if any(bias.is_meta for bias in own_biases):  # offloaded, so only the layer's own call can read them
             return self.__wrapped__(x, *args, **kwargs).float()
         scales = row_scales(x)
         with override_attrs(self._bare_product()):
@@ -59,7 +59,7 @@ class WideForward:
         return sum(own_biases, output)
 
     def _bare_product(self) -> list[Override]:
-        """Take the biases out, which must not be scaled, and keep the layer inside LoRA from scaling once more."""
+        """Return overrides that remove the biases, which must not be scaled, and stop the base layer scaling again."""
         base = base_layer(self.layer)
         linears = [base]
         if isinstance(self.layer, LoraLayer) and not self.layer.merged:

@@ -1,6 +1,6 @@
 """Keyword arguments of the loader that are settings of the model's config, such as `use_cache` and `rope_scaling`.
 
-transformers applies them to the top of a config, where a multimodal model's decoder does not look.
+transformers sets them only on the top-level config, which a multimodal model's decoder does not read.
 """
 
 import copy
@@ -13,25 +13,25 @@ from fastmm.models.loading.source import ModelSource
 _ROPE = ("rope_scaling", "rope_parameters")  # one setting, by its names in transformers 4 and 5
 
 
-def take_settings(checkpoint: ModelSource, kwargs: Settings) -> Settings:
+def take_settings(source: ModelSource, kwargs: Settings) -> Settings:
     """Remove the config's settings from `kwargs`, and return them, with those that an adapter was trained with."""
     if "config" in kwargs:
         return {}
-    trained = checkpoint.record.config if checkpoint.record else {}
-    settings = {name: value for name, value in trained.items() if _is_setting(checkpoint.config, name)}
+    trained = source.record.config if source.record else {}
+    settings = {name: value for name, value in trained.items() if _is_setting(source.config, name)}
     for name in list(kwargs):
-        if _is_setting(checkpoint.config, name):
+        if _is_setting(source.config, name):
             value = kwargs.pop(name)
             if name in _ROPE and value is None:  # Unsloth's default
                 continue
             if settings.get(name, value) != value:
-                checkpoint.note_override(f"with {name}={settings[name]}", f"with {value}")
+                source.note_override(f"with {name}={settings[name]}", f"with {value}")
             settings[name] = value
     return settings
 
 
-def configured(config: PretrainedConfig, settings: Settings) -> PretrainedConfig:
-    """Return a copy of `config` in which each setting holds at the top and in the decoder, wherever it exists."""
+def with_settings(config: PretrainedConfig, settings: Settings) -> PretrainedConfig:
+    """Return a copy of `config` with each setting applied to the top level and to the decoder, wherever it exists."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         for name, value in settings.items():
@@ -51,7 +51,7 @@ def _is_setting(config: PretrainedConfig, name: str) -> bool:
 
 
 def _scale_rope(config: PretrainedConfig, scaling: Settings) -> None:
-    """Add to the stored settings, which also hold the base frequency and the sections of a multimodal encoding."""
+    """Merge `scaling` into the stored RoPE settings, which also hold the base frequency and M-RoPE's sections."""
     if "type" in scaling:
         scaling = {"rope_type": scaling["type"], **scaling}
     stored = getattr(config, "rope_parameters", None)

@@ -31,17 +31,17 @@ class Precision:
     """How a model's weights are held and computed with."""
 
     dtype: torch.dtype
-    chosen_dtype: str | None  # None if it was left to the machine
+    chosen_dtype: str | None  # None if neither the user nor the adapter chose one
     quantization: QuantizationConfigMixin | None  # to apply while loading
 
 
 def choose_precision(
-    checkpoint: ModelSource, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
+    source: ModelSource, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
 ) -> Precision:
-    """Settle the precision. Each argument is None if the user did not give it."""
-    chosen = _chosen_dtype(checkpoint, dtype)
+    """Return the precision to load in. Each argument is None if the user did not give it."""
+    chosen = _chosen_dtype(source, dtype)
     compute_dtype = hardware.choose_dtype(chosen)
-    return Precision(compute_dtype, chosen, _quantization(checkpoint, bits, config, compute_dtype))
+    return Precision(compute_dtype, chosen, _quantization(source, bits, config, compute_dtype))
 
 
 def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,18 +50,18 @@ def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     The loader's own defaults are for training: they quantise, and take the machine's fastest dtype.
     """
     location = Location(name, {"revision": given.get("revision")})
-    checkpoint = ModelSource.find(location, bool(given.get("trust_remote_code")))
+    source = ModelSource.find(location, bool(given.get("trust_remote_code")))
     asks_for_bits = any(given.get(f"load_in_{bits}bit") for bits in (4, 8))
-    if checkpoint.record is not None or checkpoint.is_quantized or asks_for_bits:
+    if source.record is not None or source.is_quantized or asks_for_bits:
         return dict(given)
-    if checkpoint.adapter is not None and not given.get("load_in_16bit"):
+    if source.adapter is not None and not given.get("load_in_16bit"):
         warn_once(
             f"The adapter in {name} does not say how its base was quantised, so that is loaded unquantised. "
             "If it was trained over 4-bit or 8-bit weights, pass --load_in_4bit or --load_in_8bit."
         )
-    stored = getattr(checkpoint.stored_config, hf_compat.dtype_keyword(), None)
-    holds_any = hardware.choose_dtype(None) == torch.float32
-    return {"dtype": None if holds_any else stored, **given, "load_in_16bit": True}
+    stored = getattr(source.stored_config, hf_compat.dtype_keyword(), None)
+    default_is_fp32 = hardware.choose_dtype(None) == torch.float32
+    return {"dtype": None if default_is_fp32 else stored, **given, "load_in_16bit": True}
 
 
 def set_compute_dtype(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -86,7 +86,7 @@ def set_compute_dtype(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def describe_weights(quantization: Settings | None) -> str:
-    """Name what decides the values of the weights, as in "4-bit NF4 weights"."""
+    """Describe a quantisation config, as in "4-bit NF4 weights"."""
     if quantization is None:
         return "unquantised weights"
     if quantization.get("load_in_8bit"):
@@ -100,43 +100,43 @@ def describe_weights(quantization: Settings | None) -> str:
     return f"{name} without double quantisation"
 
 
-def _chosen_dtype(checkpoint: ModelSource, requested: torch.dtype | str | None) -> str | None:
-    trained = checkpoint.record.dtype if checkpoint.record else None
+def _chosen_dtype(source: ModelSource, requested: torch.dtype | str | None) -> str | None:
+    trained = source.record.dtype if source.record else None
     if requested is None or requested == "auto":
         return trained
     name = str(requested).removeprefix("torch.")
     if trained not in (None, name):
-        checkpoint.note_override(f"in {trained}", f"in {name}")
+        source.note_override(f"in {trained}", f"in {name}")
     return name
 
 
 def _quantization(
-    checkpoint: ModelSource, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
+    source: ModelSource, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
-    record = checkpoint.record
+    record = source.record
     is_default = bits is None and config is None
-    if record is not None and not checkpoint.is_quantized:
+    if record is not None and not source.is_quantized:
         if is_default or (config is None and bits == _bits_of(record.quantization)):
             return _recorded_config(record.quantization, dtype)
-    elif checkpoint.adapter is not None and is_default and not checkpoint.is_quantized:
+    elif source.adapter is not None and is_default and not source.is_quantized:
         warn_once(
-            f"The adapter in {checkpoint.adapter.name} does not say how its base was quantised, so that is loaded in "
+            f"The adapter in {source.adapter.name} does not say how its base was quantised, so that is loaded in "
             "4 bits. Pass load_in_16bit=True or load_in_8bit=True if it was trained so."
         )
 
-    chosen = choose_quantization(checkpoint, config, None if bits == UNQUANTISED else bits or 4, dtype)
-    if record is not None and not checkpoint.is_quantized:
-        _note_difference(checkpoint, record.quantization, chosen.to_dict() if chosen else None)
+    chosen = choose_quantization(source, config, None if bits == UNQUANTISED else bits or 4, dtype)
+    if record is not None and not source.is_quantized:
+        _warn_if_different(source, record.quantization, chosen.to_dict() if chosen else None)
     return chosen
 
 
-def _note_difference(checkpoint: ModelSource, trained: Settings | None, asked: Settings | None) -> None:
+def _warn_if_different(source: ModelSource, trained: Settings | None, asked: Settings | None) -> None:
     if describe_weights(trained) != describe_weights(asked):
-        checkpoint.note_override(f"on {describe_weights(trained)}", f"on {describe_weights(asked)}")
+        source.note_override(f"on {describe_weights(trained)}", f"on {describe_weights(asked)}")
     elif trained and asked:
         before, now = (sorted(set(side.get("llm_int8_skip_modules") or ())) for side in (trained, asked))
         if before != now:
-            checkpoint.note_override(f"with {before} left unquantised", f"with {now}")
+            source.note_override(f"with {before} left unquantised", f"with {now}")
 
 
 def _bits_of(quantization: Settings | None) -> int | None:
@@ -158,7 +158,10 @@ def _recorded_config(quantization: Settings | None, dtype: torch.dtype) -> Quant
 
 
 def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
-    """Make the trainable 16-bit weights fp32, which autocast still multiplies in 16 bits, or say why not."""
+    """Upcast trainable 16-bit weights to fp32, or warn why not. Autocast still multiplies them in 16 bits.
+
+    bf16 has 8 bits of precision, and would round an update of 1e-6 away.
+    """
     weights = [weight for weight in model.parameters() if weight.requires_grad and weight.dtype in _HALF]
     if not weights:
         return
@@ -169,11 +172,11 @@ def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
         return
 
     needed = count * _more_bytes_per_weight(args)
-    card = gpu.memory(args.device)
-    if args.bf16 and card is not None and needed > card.free:  # fp16's gradient scaler leaves no choice
+    memory = gpu.memory(args.device)
+    if args.bf16 and memory is not None and needed > memory.free:  # fp16's gradient scaler leaves no choice
         warn_once(
-            f"{rounded} Training them in float32 needs {needed / 2**30:.0f} GiB more, and {card.free / 2**30:.0f} GiB "
-            "are free. Use LoRA, or optim='adamw_8bit'."
+            f"{rounded} Training them in float32 needs {needed / 2**30:.0f} GiB more, and {memory.free / 2**30:.0f} "
+            "GiB are free. Use LoRA, or optim='adamw_8bit'."
         )
         return
     for weight in weights:
@@ -181,7 +184,7 @@ def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
 
 
 def _more_bytes_per_weight(args: TrainingArguments) -> int:
-    """The weight's other half, its gradient, the optimizer's two moments, and the KL reference's copy."""
+    """Return the cost of upcasting: two more bytes, the gradient, the optimizer's moments and the KL reference."""
     moments = 2 if "bit" in args.optim else 8
     reference = 4 if getattr(args, "beta", 0.0) else 0
     return 2 + 4 + moments + reference

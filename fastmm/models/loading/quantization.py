@@ -17,18 +17,18 @@ from fastmm.utils.logging import warn_once
 
 
 def choose_quantization(
-    checkpoint: ModelSource, config: QuantizationConfigMixin | None, bits: int | None, dtype: torch.dtype
+    source: ModelSource, config: QuantizationConfigMixin | None, bits: int | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
     """Return the quantisation to ask transformers for. The user's own `config` comes before `bits`."""
-    if config is None and checkpoint.is_quantized:
-        warn_once(f"{checkpoint.weights.name} is already quantised, and is loaded as it was saved.")
+    if config is None and source.is_quantized:
+        warn_once(f"{source.weights.name} is already quantised, and is loaded as it was saved.")
         return None
     if config is None and bits is not None:
         config = bitsandbytes_config(bits, dtype)
     if isinstance(config, BitsAndBytesConfig):
-        skeleton = checkpoint.skeleton()
+        skeleton = source.skeleton()
         _warn_of_fused_experts(skeleton, dtype)
-        return skip_media_and_head(config, skeleton)
+        return _skip_media_and_head(config, skeleton)
     return config
 
 
@@ -41,7 +41,7 @@ def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
     )
 
 
-def skip_media_and_head(quantization: BitsAndBytesConfig, skeleton: PreTrainedModel) -> BitsAndBytesConfig:
+def _skip_media_and_head(quantization: BitsAndBytesConfig, skeleton: PreTrainedModel) -> BitsAndBytesConfig:
     """Return a copy that also skips the encoders, the projector and the head, which are small and suffer most."""
     structure = ModelStructure(skeleton)
     skipped = list(structure.media_modules)
@@ -54,7 +54,7 @@ def skip_media_and_head(quantization: BitsAndBytesConfig, skeleton: PreTrainedMo
 
 
 def _warn_of_fused_experts(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
-    """This comes before the weights are read, since they may not fit."""
+    """Warn that fused experts stay unquantised. This runs before loading, since they may not fit."""
     count = sum(weight.numel() for weight in fused_experts(skeleton).values())
     if count:
         share = count / skeleton.num_parameters()
@@ -66,7 +66,7 @@ def _warn_of_fused_experts(skeleton: PreTrainedModel, dtype: torch.dtype) -> Non
 
 
 def keep_weights_trainable(model: nn.Module) -> None:
-    """Stop bitsandbytes from spoiling quantised weights on a CPU.
+    """Stop bitsandbytes from changing quantised weights in ways that break training.
 
     In eval mode, with AVX512-BF16, it repacks 4-bit weights for inference, after which their gradients are wrong. And
     it takes an 8-bit weight's scales away on first use, so they are lost when PEFT's DoRA copies that weight.
@@ -126,11 +126,11 @@ def stored_weight(layer: nn.Linear) -> Weight:
         nested = NestedScales(state.state2.code, state.state2.absmax, state.state2.blocksize, state.offset)
     packed = layer.weight.data.view(torch.uint8).view(-1)
     kind = state.quant_type
-    return FourBit(shape, packed, _code(kind, packed.device), state.absmax, state.blocksize, nested, kind)
+    return FourBit(shape, packed, _nibble_values(kind, packed.device), state.absmax, state.blocksize, nested, kind)
 
 
 @functools.cache
-def _code(kind: str, device: torch.device) -> torch.Tensor:
+def _nibble_values(kind: str, device: torch.device) -> torch.Tensor:
     """Return the value that bitsandbytes' kernel gives each nibble. The table that it stores lacks FP4's minus zero."""
     nibbles = torch.tensor([0x01 + 0x22 * pair for pair in range(8)] * 4, dtype=torch.uint8, device=device)
     scale = torch.ones(1, device=device)

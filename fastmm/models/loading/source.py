@@ -24,7 +24,7 @@ from fastmm.utils.hf_compat import Processor, dtype_keyword, register_thinker
 from fastmm.utils.logging import warn_once
 from fastmm.utils.modalities import MEDIA
 
-# Some decoders that hear, such as Audio Flamingo, are listed only among the sequence-to-sequence models.
+# Some audio decoders, such as Audio Flamingo, are listed only among the sequence-to-sequence models.
 _AUTO_CLASSES = (
     "AutoModelForImageTextToText",
     "AutoModelForMultimodalLM",
@@ -56,9 +56,7 @@ class Location:
     def file(self, name: str) -> Path | None:
         """Return a file's local path, fetching it if need be, or None if there is no such file."""
         found = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.given_access)
-        if found is None:
-            return None
-        return Path(found)
+        return None if found is None else Path(found)
 
 
 @dataclass(frozen=True)
@@ -89,17 +87,17 @@ class ModelSource:
         trained_on = BaseWeights()
         if record is not None and record.base_name == config.base_model_name_or_path:
             trained_on = record.base
-        checkpoint = cls(_locate_base(location, config, trained_on), location, trust_remote_code, record)
-        if trained_on.fingerprint and checkpoint.identity.fingerprint != trained_on.fingerprint:
+        source = cls(_locate_base(location, config, trained_on), location, trust_remote_code, record)
+        if trained_on.fingerprint and source.identity.fingerprint != trained_on.fingerprint:
             warn_once(
-                f"The weights in {checkpoint.weights.name} are not those that the adapter in {location.name} was "
+                f"The weights in {source.weights.name} are not those that the adapter in {location.name} was "
                 "trained on. If those are elsewhere now, set base_model_name_or_path in its adapter_config.json."
             )
-        return checkpoint
+        return source
 
     @cached_property
     def identity(self) -> BaseWeights:
-        """What tells these weights from others that later have the same name."""
+        """The fingerprint or commit of the weights, which tells them from later ones of the same name."""
         if Path(self.weights.name).is_dir():
             folder = str(Path(self.weights.name).resolve())
             return BaseWeights(folder, _fingerprint(self.weight_files()))
@@ -107,7 +105,7 @@ class ModelSource:
         return BaseWeights(revision=commit, subfolder=self.weights.access.get("subfolder"))
 
     def note_override(self, trained: str, loaded: str) -> None:
-        """Say that one of the user's arguments differs from what the adapter was trained with."""
+        """Warn that one of the user's arguments differs from what the adapter was trained with."""
         if self.adapter is not None and self.record is not None:
             warn_once(
                 f"The adapter in {self.adapter.name} was trained {trained}, and is loaded {loaded}, as you asked."
@@ -294,7 +292,7 @@ def _with_tokenizer(processor: Processor, tokenizer: Processor) -> Processor:
 
 
 def _locate_base(adapter: Location, config: PeftConfig, trained_on: BaseWeights) -> Location:
-    """Return the weights that an adapter was trained on: in the same folder from anywhere, or at the same commit."""
+    """Return the location of the weights that an adapter was trained on: their absolute folder, or their commit."""
     name = config.base_model_name_or_path
     access = {**adapter.access, "revision": config.revision, "subfolder": trained_on.subfolder}
     if trained_on.folder is not None:

@@ -38,30 +38,27 @@ def peft_options(model: PreTrainedModel, given: dict[str, object]) -> dict[str, 
         options.setdefault("init_lora_weights", "loftq")
     elif options.get("init_lora_weights") == "loftq":
         options["loftq_config"] = peft.LoftQConfig()
-    _check_start(model, str(options.get("init_lora_weights")))
+    _check_init(model, str(options.get("init_lora_weights")))
     return options
 
 
-def checked_modules_to_save(model: PreTrainedModel, endings: Sequence[str]) -> list[str]:
-    """Return `endings`, after checking that each names a module whose weights can be trained."""
-    for ending in endings:
-        modules = [module for name, module in model.named_modules() if name.endswith(ending)]
+def checked_modules_to_save(model: PreTrainedModel, suffixes: Sequence[str]) -> list[str]:
+    """Return `suffixes`, after checking that each names a module whose weights can be trained."""
+    for suffix in suffixes:
+        modules = [module for name, module in model.named_modules() if name.endswith(suffix)]
         if not modules:
-            warn_once(f"modules_to_save names {ending!r}, but the model has no such module.")
+            warn_once(f"modules_to_save names {suffix!r}, but the model has no such module.")
         if any(is_quantized(layer) for module in modules for layer in module.modules()):
             raise ValueError(
-                f"modules_to_save names {ending!r}, whose weights are quantised and cannot be trained in full. Load "
+                f"modules_to_save names {suffix!r}, whose weights are quantised and cannot be trained in full. Load "
                 "with load_in_4bit=False, or add it to the llm_int8_skip_modules of a quantization_config."
             )
-    return list(endings)
+    return list(suffixes)
 
 
-def experts_to_adapt(experts: Sequence[str], in_full: Sequence[str], options: Mapping[str, object]) -> list[str]:
+def experts_to_adapt(experts: Sequence[str], fully_trained: Sequence[str], options: Mapping[str, object]) -> list[str]:
     """Return the fused weights that take LoRA: those that are not trained in full, if PEFT can adapt them."""
-    adapted = []
-    for name in experts:
-        if not any(f"{ending}." in name for ending in in_full):
-            adapted.append(name)
+    adapted = [name for name in experts if not any(f"{suffix}." in name for suffix in fully_trained)]
     obstacle = _obstacle_to_experts(options)
     if adapted and obstacle is not None:
         warn_once(f"The experts stay frozen: their weights are fused, and cannot take LoRA with {obstacle}.")
@@ -69,24 +66,24 @@ def experts_to_adapt(experts: Sequence[str], in_full: Sequence[str], options: Ma
     return adapted
 
 
-def checked_parameters(model: PreTrainedModel, endings: Sequence[str]) -> list[str]:
-    """Return `endings`, after checking that each names a parameter."""
+def checked_parameters(model: PreTrainedModel, suffixes: Sequence[str]) -> list[str]:
+    """Return `suffixes`, after checking that each names a parameter."""
     if not _has_target_parameters():
         raise TypeError(f"PEFT {peft.__version__} has no target_parameters. Upgrade it.")
     names = [f".{name}" for name, _ in model.named_parameters()]
-    for ending in as_list(endings):
-        if not any(name.endswith(f".{ending}") for name in names):
-            warn_once(f"target_parameters names {ending!r}, but the model has no such parameter.")
-    return as_list(endings)
+    for suffix in as_list(suffixes):
+        if not any(name.endswith(f".{suffix}") for name in names):
+            warn_once(f"target_parameters names {suffix!r}, but the model has no such parameter.")
+    return as_list(suffixes)
 
 
 def _obstacle_to_experts(options: Mapping[str, object]) -> str | None:
     """Name what keeps PEFT from putting LoRA on fused experts, or return None if nothing does."""
     if not _has_target_parameters():
         return f"PEFT {peft.__version__}"
-    start = options.get("init_lora_weights", True)
-    if start not in (True, False, "gaussian"):
-        return f"init_lora_weights={start!r}"
+    init = options.get("init_lora_weights", True)
+    if init not in (True, False, "gaussian"):
+        return f"init_lora_weights={init!r}"
     for name in _FOR_LAYERS_ONLY:
         if options.get(name):
             return name
@@ -97,11 +94,11 @@ def _has_target_parameters() -> bool:
     return "target_parameters" in inspect.signature(peft.LoraConfig).parameters
 
 
-def _check_start(model: PreTrainedModel, start: str) -> None:
-    if getattr(model, "is_quantized", False) and start.startswith(_NEEDS_DENSE_WEIGHTS):
-        raise ValueError(f"init_lora_weights={start!r} starts from unquantised weights. Load with load_in_4bit=False.")
-    if start.startswith("pissa_niter"):
+def _check_init(model: PreTrainedModel, init: str) -> None:
+    if getattr(model, "is_quantized", False) and init.startswith(_NEEDS_DENSE_WEIGHTS):
+        raise ValueError(f"init_lora_weights={init!r} starts from unquantised weights. Load with load_in_4bit=False.")
+    if init.startswith("pissa_niter"):
         warn_once(
-            f"init_lora_weights={start!r} cuts a random part out of the weights, and another when the adapter is "
+            f"init_lora_weights={init!r} cuts a random part out of the weights, and another when the adapter is "
             "loaded again. Keep the result with save_pretrained_merged, or use 'pissa'."
         )

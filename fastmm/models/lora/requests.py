@@ -1,4 +1,4 @@
-"""`load_lora`, and the requests by which `fast_generate` answers with a saved adapter or with none."""
+"""`load_lora` and its `LoRARequest`, with which `fast_generate` samples from a saved adapter, as in vLLM."""
 
 import os
 import weakref
@@ -49,8 +49,8 @@ def load_lora(model: PeftModel, save_directory: str | os.PathLike[str], **unused
     """
     arguments.require_only_unused("load_lora", unused, arguments.LOADING_LORA)
     request = LoRARequest(os.path.expanduser(save_directory))
-    weights = _fitted(model, request)
-    _note_other_base(model, Path(request.lora_path))
+    weights = _matching_weights(model, request)
+    _warn_of_other_base(model, Path(request.lora_path))
     if _has_trained(model):
         request.notice_if_unused = weakref.finalize(
             request,
@@ -68,18 +68,18 @@ def load_lora(model: PeftModel, save_directory: str | os.PathLike[str], **unused
 
 
 @contextmanager
-def answering_with(model: nn.Module, request: LoRARequest | None) -> Iterator[None]:
-    """Give the model the request's adapter for this block, or no adapter. Its own weights are set aside untouched."""
+def using_adapter(model: nn.Module, request: LoRARequest | None) -> Iterator[None]:
+    """Swap in the request's adapter for the block, or disable LoRA for None. The model's own weights are restored."""
     layers = [module for module in model.modules() if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
     if any(getattr(layer, "merged_adapters", None) for layer in layers):
         raise ValueError("The model's adapter is merged in place. Call model.unmerge_adapter() before fast_generate.")
     swaps = []
     if request is None:
-        _require_own_biases(model)
+        _require_untrained_biases(model)
     elif isinstance(request, LoRARequest):
         if request.notice_if_unused is not None:
             request.notice_if_unused.detach()
-        weights = _fitted(model, request)
+        weights = _matching_weights(model, request)
         swaps = [(own, own.data, weights[name]) for name, own in _adapter_tensors(model).items()]
     else:
         raise TypeError(f"lora_request is a {type(request).__name__}. Pass model.load_lora(folder), or None.")
@@ -102,7 +102,7 @@ def _adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
 
 
 def _has_trained(model: PeftModel) -> bool:
-    """Say whether the adapter is neither new, with its B matrices at zero, nor as `load_lora` left it."""
+    """Whether the adapter has changed since `load_lora` set it, or since its B matrices were zero."""
     own, loaded = _adapter_tensors(model), vars(model).get(_LOADED)
     if loaded is not None:
         return not all(name in loaded and torch.equal(value, loaded[name].to(value)) for name, value in own.items())
@@ -110,7 +110,7 @@ def _has_trained(model: PeftModel) -> bool:
     return not zeroed or any(value.any() for value in zeroed)
 
 
-def _fitted(model: PeftModel, request: LoRARequest) -> dict[str, Tensor]:
+def _matching_weights(model: PeftModel, request: LoRARequest) -> dict[str, Tensor]:
     """Return the request's value for each of the model's adapter tensors, or refuse an adapter of another shape."""
     own, weights = _adapter_tensors(model), dict(request.weights)
     if not getattr(request.config, "target_parameters", None):  # the experts then get no update
@@ -129,7 +129,7 @@ def _fitted(model: PeftModel, request: LoRARequest) -> dict[str, Tensor]:
     return weights
 
 
-def _require_own_biases(model: nn.Module) -> None:
+def _require_untrained_biases(model: nn.Module) -> None:
     for config in getattr(model, "peft_config", {}).values():
         if getattr(config, "bias", "none") != "none":
             raise ValueError(
@@ -138,8 +138,8 @@ def _require_own_biases(model: nn.Module) -> None:
             )
 
 
-def _note_other_base(model: PeftModel, folder: Path) -> None:
-    """Say so if the adapter in `folder` was trained on other weights than this model has."""
+def _warn_of_other_base(model: PeftModel, folder: Path) -> None:
+    """Warn if the adapter in `folder` was trained on other weights than this model has."""
     origin = origin_of(model)
     if origin is None or not (folder / RECORD_NAME).exists():
         return

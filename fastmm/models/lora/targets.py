@@ -12,10 +12,10 @@ from fastmm.models.layers.experts import fused_experts
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.logging import warn_once
 
-Patterns: TypeAlias = Sequence[str] | str  # name endings, or one ending or regular expression
+Patterns: TypeAlias = Sequence[str] | str  # name suffixes, or one suffix or regular expression
 
 _ATTENTION = re.compile(r"attn|attention|mixer")
-# Routers, and Gemma 3n's mixing coefficients, which it reads without calling when it trains.
+# Routers, and Gemma 3n's mixing coefficients, whose weights it reads directly in training.
 _NOT_BY_DEFAULT = re.compile(r"\.(gate|router|router\.proj|shared_expert_gate|altup\.\w+)$")
 # What the parts of a fused weight are called where each expert has layers of its own.
 _UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
@@ -31,16 +31,14 @@ class Layer:
     aliases: tuple[str, ...] = ()
 
     def matches(self, patterns: Patterns) -> bool:
-        """Say whether one of its names is among `patterns`."""
+        """Whether one of its names is among `patterns`."""
         return any(_matches(name, patterns) for name in (self.name, *self.aliases))
 
     def number(self, stacks: Sequence[str] = ()) -> int | None:
         """Return the number of the block that holds it. With `stacks`, only a list of blocks so named counts."""
         stack = "|".join(stacks) or r"\w+"
         found = re.search(rf"(?:^|\.)(?:{stack})\.(\d+)\.", self.name)
-        if found is None:
-            return None
-        return int(found[1])
+        return int(found[1]) if found else None
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Parts:
     mlp: bool
 
     def include(self, layer: Layer) -> bool:
-        """Say whether a layer is switched on. A projector counts as its encoder's MLP."""
+        """Whether a layer is switched on. A projector counts as its encoder's MLP."""
         if not getattr(self, layer.part):
             return False
         if layer.kind == "other":
@@ -66,7 +64,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Limits:
-    """The arguments that take layers out of the choice. PEFT would not apply them to full names, or to experts."""
+    """The arguments that exclude layers. PEFT would not apply them to full names, or to experts."""
 
     exclude_modules: Patterns | None = None
     layers_to_transform: Sequence[int] | int | None = None
@@ -74,7 +72,7 @@ class Limits:
     last_n_layers: int | None = None  # of the decoder
 
     def allow(self, layer: Layer, depth: int) -> bool:
-        """Say whether a layer stays in, in a model whose decoder has `depth` blocks."""
+        """Whether a layer is not excluded, in a model whose decoder has `depth` blocks."""
         if layer.matches(self.exclude_modules or ()):
             return False
         if self.last_n_layers is not None and layer.part == "language":
@@ -123,8 +121,8 @@ def choose_targets(structure: ModelStructure, parts: Parts, patterns: Patterns |
 
 
 def layer_names(structure: ModelStructure) -> list[str]:
-    """List the name endings that `target_modules` can hold for this model."""
-    return _endings(_adaptable_layers(structure))
+    """List the name suffixes that `target_modules` can hold for this model."""
+    return _suffixes(_adaptable_layers(structure))
 
 
 def as_list(names: Sequence[str] | str | None) -> list[str]:
@@ -135,7 +133,7 @@ def as_list(names: Sequence[str] | str | None) -> list[str]:
 
 
 def is_audio(name: str) -> bool:
-    """Say whether the media module of this name is for sound. The others are for images and video."""
+    """Whether the media module of this name is for sound. The others are for images and video."""
     return "audio" in name or "speech" in name
 
 
@@ -175,33 +173,24 @@ def _embedding_and_head_names(structure: ModelStructure) -> list[str]:
 def _matches(name: str, patterns: Patterns) -> bool:
     if isinstance(patterns, str) and re.fullmatch(patterns, name):
         return True
-    return f".{name}".endswith(tuple(f".{ending}" for ending in as_list(patterns)))
+    return f".{name}".endswith(tuple(f".{suffix}" for suffix in as_list(patterns)))
 
 
 def _matches_whole_blocks(structure: ModelStructure, pattern: str) -> bool:
-    """An expression such as `.*language_model.*` means the linear layers in a region, and not all that it matches."""
-    for name, module in structure.base.named_modules():
-        if len(module._modules) > 1 and re.fullmatch(pattern, name):
-            return True
-    return False
+    """Whether a pattern such as `.*language_model.*` matches whole blocks. It then means their linear layers."""
+    blocks = (name for name, module in structure.base.named_modules() if len(module._modules) > 1)
+    return any(re.fullmatch(pattern, name) for name in blocks)
 
 
 def _warn_of_unused_names(
-    endings: Sequence[str], layers: Sequence[Layer], chosen: Sequence[Layer], modules_to_save: Sequence[str]
+    suffixes: Sequence[str], layers: Sequence[Layer], chosen: Sequence[Layer], modules_to_save: Sequence[str]
 ) -> None:
-    unknown = []
-    switched_off = []
-    for ending in endings:
-        if any(layer.matches([ending]) for layer in chosen) or any(
-            _matches(name, [ending]) for name in modules_to_save
-        ):
-            continue
-        if any(layer.matches([ending]) for layer in layers):
-            switched_off.append(ending)
-        else:
-            unknown.append(ending)
+    used = [*(name for layer in chosen for name in (layer.name, *layer.aliases)), *modules_to_save]
+    unused = [suffix for suffix in suffixes if not any(_matches(name, [suffix]) for name in used)]
+    switched_off = [suffix for suffix in unused if any(layer.matches([suffix]) for layer in layers)]
+    unknown = [suffix for suffix in unused if suffix not in switched_off]
     if unknown:
-        warn_once(f"target_modules names {unknown}, but no such layer can take LoRA. These can: {_endings(layers)}.")
+        warn_once(f"target_modules names {unknown}, but no such layer can take LoRA. These can: {_suffixes(layers)}.")
     if switched_off:
         warn_once(f"target_modules names {switched_off}, but finetune_* or another argument leaves those layers out.")
 
@@ -211,10 +200,10 @@ def _warn_of_unreached_parts(parts: Parts, layers: Sequence[Layer], named: Seque
         own = [layer for layer in layers if layer.part == part and layer.kind == "linear"]
         if own and getattr(parts, part) and not any(layer.part == part for layer in named):
             warn_once(
-                f"The {part} encoder stays frozen, because target_modules names none of its layers, {_endings(own)}. "
+                f"The {part} encoder stays frozen, because target_modules names none of its layers, {_suffixes(own)}. "
                 f"Add some of those, or pass finetune_{part}_layers=False."
             )
 
 
-def _endings(layers: Iterable[Layer]) -> list[str]:
+def _suffixes(layers: Iterable[Layer]) -> list[str]:
     return sorted({layer.name.removesuffix(".linear").rpartition(".")[2] for layer in layers})

@@ -101,7 +101,7 @@ def test_an_mlp_that_does_more_than_gating_is_not_fused(checkpoint):
     vars(mlp).pop("forward", None)
     for sparsity, expected in ((0.0, "gelu_tanh"), (0.95, None)):
         mlp.activation_sparsity = sparsity
-        assert projections.gating(mlp) == expected
+        assert projections.gated_activation(mlp) == expected
 
 
 @pytest.mark.every_family

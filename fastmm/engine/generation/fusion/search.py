@@ -28,7 +28,7 @@ from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.types import MODEL_ERRORS
 from fastmm.kernels.autotune import is_close
 from fastmm.models.layers.norms import as_rms_norm
-from fastmm.models.layers.projections import gating
+from fastmm.models.layers.projections import gated_activation
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import Override, override_attrs
 
@@ -116,7 +116,7 @@ def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, prob
     if len(call.args) == 1 and not call.kwargs:
         if as_rms_norm(module) is not None:
             return partial(FusedNorm, module)
-        activation = gating(module)
+        activation = gated_activation(module)
         return None if activation is None else partial(FusedMLP, module, activation)
 
     mixer: Any = getattr(module, "self_attn", getattr(module, "linear_attn", None))

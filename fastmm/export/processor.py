@@ -1,4 +1,4 @@
-"""The processor of an export, which has the run's settings as its own defaults and so needs no fastmm."""
+"""The processor that is saved with an export. The run's settings become its defaults, so it needs no fastmm."""
 
 import copy
 from collections.abc import Mapping
@@ -10,34 +10,34 @@ from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
 
 
-def as_served(processor: Processor) -> Processor:
+def exported_processor(processor: Processor) -> Processor:
     """Return a copy that, called with no options, makes the prompts that the model was trained on."""
     settings = recorded_inputs(processor)
-    served = copy.copy(processor)
+    exported = copy.copy(processor)
     if hasattr(processor, "tokenizer"):
-        served.tokenizer = copy.copy(processor.tokenizer)
-    to_pass = _state_template_options(served, dict(settings.chat_template_kwargs or {}))
+        exported.tokenizer = copy.copy(processor.tokenizer)
+    unstored = _store_template_options(exported, dict(settings.chat_template_kwargs or {}))
     if settings.video_tokens is not None and getattr(processor, "video_processor", None) is not None:
-        to_pass += _state_video_settings(served, settings)
+        unstored += _store_video_settings(exported, settings)
     if settings.resize is not None:
-        to_pass.append(f"pictures at the collator's resize={settings.resize}")
-    if to_pass:
+        unstored.append(f"pictures at the collator's resize={settings.resize}")
+    if unstored:
         warn_once(
-            f"The model was trained with {', and with '.join(to_pass)}, which {type(processor).__name__} cannot "
+            f"The model was trained with {', and with '.join(unstored)}, which {type(processor).__name__} cannot "
             "store. fastmm applies that to this export by itself. Pass it wherever you call the processor directly."
         )
-    return served
+    return exported
 
 
-def _state_template_options(served: Processor, options: dict[str, Any]) -> list[str]:
-    """Make the options the chat template's defaults. Return those that are for the processor instead."""
-    tokenizer = tokenizer_of(served)
+def _store_template_options(exported: Processor, options: dict[str, Any]) -> list[str]:
+    """Make the options the chat template's defaults. Return a description of those that cannot be stored."""
+    tokenizer = tokenizer_of(exported)
     if options.pop("sanitize_control_tokens", False):
         tokenizer.sanitize_control_tokens = True
         tokenizer.init_kwargs = {**tokenizer.init_kwargs, "sanitize_control_tokens": True}
     for_the_call = options.pop("processor_kwargs", None)
     chosen = options.pop("chat_template", None)
-    for owner in {id(owner): owner for owner in (served, tokenizer)}.values():
+    for owner in {id(owner): owner for owner in (exported, tokenizer)}.values():
         templates = owner.chat_template
         if isinstance(templates, Mapping):
             default = templates.get(chosen or "default", chosen)
@@ -49,7 +49,7 @@ def _state_template_options(served: Processor, options: dict[str, Any]) -> list[
 
 
 def _with_defaults(template: str, options: Mapping[str, Any]) -> str:
-    """Set each of the template's variables that a caller leaves out. Python's literals for JSON are Jinja's too."""
+    """Return the template with a default for each option. Jinja reads the `repr` of any JSON value."""
     for name, value in options.items():
         # Jinja drops the line break after a block, so the template's own text starts as it did.
         line = f"{{% if {name} is not defined or {name} is none %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
@@ -58,22 +58,22 @@ def _with_defaults(template: str, options: Mapping[str, Any]) -> str:
     return template
 
 
-def _state_video_settings(served: Processor, settings: InputSettings) -> list[str]:
-    """Give the video processor the run's settings. Return those that it has no setting for."""
+def _store_video_settings(exported: Processor, settings: InputSettings) -> list[str]:
+    """Give the video processor the run's settings. Return a description of those that it cannot store."""
     assert settings.video_tokens is not None
     bounds = VideoBounds(
         settings.video_fps, settings.video_max_frames, settings.video_max_pixels, settings.video_tokens
     )
-    sampling = VideoSampling(served, bounds)
-    served.video_processor = sampling.for_export()
-    to_pass = []
+    sampling = VideoSampling(exported, bounds)
+    exported.video_processor = sampling.for_export()
+    unstored = []
     if "max_frames" in sampling.unstated:
-        to_pass.append(f"at most {sampling.max_frames} frames of a video")
+        unstored.append(f"at most {sampling.max_frames} frames of a video")
     if "max_pixels" in sampling.unstated:
         pixels = bounds.max_pixels
-        to_pass.append(f"frames of at most {pixels} pixels" if pixels else f"videos within {bounds.tokens:.0f} tokens")
-    if hasattr(served, "audio_token") and "Omni" in type(served).__name__:  # it times frames by its argument alone
-        to_pass.append(f"fps={sampling.fps:g}")
+        unstored.append(f"frames of at most {pixels} pixels" if pixels else f"videos within {bounds.tokens:.0f} tokens")
+    if hasattr(exported, "audio_token") and "Omni" in type(exported).__name__:  # it reads fps only from the call
+        unstored.append(f"fps={sampling.fps:g}")
     if settings.use_audio_in_video:
-        to_pass.append("use_audio_in_video=True")
-    return to_pass
+        unstored.append("use_audio_in_video=True")
+    return unstored
