@@ -24,7 +24,7 @@ from fastmm.models.layers.linear import (
     unsupported_feature,
 )
 from fastmm.models.layers.norms import RMSNormForward, as_rms_norm
-from fastmm.models.layers.projections import MIXER_INPUTS, MLP_LAYERS, StackedProjection, find_stack
+from fastmm.models.layers.projections import MIXER_INPUTS, MLP_LAYERS, StackedProjection, find_stack, gated_activation
 from fastmm.models.layers.wide import in_float16, is_wide
 from fastmm.models.loading.quantization import stored_weight
 from fastmm.models.structure import ModelStructure
