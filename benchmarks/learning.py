@@ -10,8 +10,6 @@ import argparse
 import runpy
 import sys
 import tempfile
-from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +48,6 @@ def with_fastmm(target: float, dynamic: bool) -> tuple[int, float, list[float]]:
     demo["use_small_tiles"](processor)
     model = fastmm.FastModel.get_peft_model(model, finetune_vision_layers=False, random_state=demo["SEED"])
     reward = fastmm.rewards.number()
-    generation = import_module("fastmm.api.generation")
-    vars(generation)["Engine"] = cache(generation.Engine)  # so that measuring encodes the held-out pictures only once
     stop = Target(lambda: fastmm.evaluate(model, processor, held_out, reward, **demo["LENGTH"]).mean["number"], target)
     args = demo["GRPOConfig"](tempfile.mkdtemp(), dynamic_sample=dynamic, **demo["SETTINGS"])
     trainer = demo["GRPOTrainer"](model, reward, args, rows, processing_class=processor, callbacks=[stop])

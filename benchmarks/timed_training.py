@@ -23,7 +23,8 @@ from profiles import StepProfiler
 from workloads import Workload, make_rows, reward
 from zoom_tool import Zoom, force_calls, let_stock_run
 
-RELEASE = "ed22be7"
+RELEASE, RELEASE_TRL = "ed22be7", "1.20.0"  # the commit, and the newest TRL that it accepts
+ROOT = Path(__file__).parents[1]
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -79,12 +80,16 @@ class Notices(logging.Handler):
         self.text += f"{record.getMessage()}\n"
 
 
-def check_out(commit: str, folder: Path) -> str:
-    """Extract a commit's files into a new folder, and return its path."""
+def use_release(folder: Path) -> None:
+    """Extract the release into a new folder, and have this process import it and its TRL."""
+    sys.path.append(str(ROOT / "tests"))
+    from support.stacks import package_folder
+
     folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return str(folder)
+    sys.path[:0] = [str(folder), str(package_folder("trl", RELEASE_TRL))]
+    print(f"The side release is {RELEASE}, on TRL {RELEASE_TRL}.")
 
 
 def train(
@@ -100,7 +105,7 @@ def train(
         cap_gpu_memory(workload.memory_cap)
     release_source = adapter.folder / "source"
     if side == "release":
-        sys.path.insert(0, check_out(RELEASE, release_source))
+        use_release(release_source)
     model, processor = LOADERS[side](workload, adapter)
     notices = Notices()
     if workload.images:

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from fastmm.media.video import MIN_FRAMES
 from fastmm.prompts.budget import VIDEO_SHARE, Budget
@@ -40,7 +41,7 @@ class Findings:
     @property
     def tokens(self) -> dict[str, tuple[int, int]]:
         """The median and the largest count, for each medium among the rows that have it, and for the "total"."""
-        return {kind: (_median(counts), max(counts)) for kind, counts in self._histograms.items()}
+        return {kind: (median_low(counts.elements()), max(counts)) for kind, counts in self._histograms.items()}
 
     @property
     def suggestions(self) -> list[dict[str, int]]:
@@ -105,10 +106,10 @@ class Findings:
 
     def _token_table(self) -> str:
         lines = [f"{'Tokens':<8}{'rows':>8}{'median':>9}{'largest':>9}"]
-        media = sorted(self._histograms.keys() - {"total"})
-        for kind in (*media, "total"):
-            counts = self._histograms[kind]
-            lines.append(f"{kind:<8}{counts.total():>8}{_median(counts):>9}{max(counts):>9}")
+        tokens = self.tokens
+        for kind in (*sorted(tokens.keys() - {"total"}), "total"):
+            median, largest = tokens[kind]
+            lines.append(f"{kind:<8}{self._histograms[kind].total():>8}{median:>9}{largest:>9}")
         return "\n".join(lines)
 
     def _budget_paragraph(self) -> str:
@@ -118,13 +119,3 @@ class Findings:
             rows = "them all" if "max_seq_length" in settings else "those with images or video"
             lines.append(f"  This would fit {rows}: {assignments}")
         return "\n".join(lines)
-
-
-def _median(histogram: Counter[int]) -> int:
-    """The lower median of the values that `histogram` counts."""
-    seen = 0
-    for value in sorted(histogram):
-        seen += histogram[value]
-        if 2 * seen >= histogram.total():
-            break
-    return value

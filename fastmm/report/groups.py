@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 from PIL import Image, ImageOps
 
+from fastmm.data.parts import text_of
 from fastmm.media.sources import describe
 from fastmm.media.video import Clip
 from fastmm.prompts.decoded import Decoded
@@ -65,9 +66,7 @@ def transcript(messages: Any) -> str:
         return str(messages)
     turns = []
     for message in messages:
-        content = message.get("content") or ""
-        if not isinstance(content, str):
-            content = "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
+        content = text_of(message.get("content"))
         for call in message.get("tool_calls") or ():
             function = call.get("function", call)
             content += f" {function.get('name')}({function.get('arguments')})"

@@ -12,6 +12,7 @@ from transformers import integrations
 from trl import GRPOConfig, TrlParser
 
 from fastmm.cli.flags import DATA_HELP, KINDS, REWARD_HELP, Loading, Lora, names_of
+from fastmm.data.parts import without_none
 
 USAGE = "fastmm train --model NAME --data FILE --reward NAME --output_dir FOLDER [--config FILE.yaml] [settings]"
 
@@ -174,4 +175,4 @@ def _fields_of(kind: Any, flags: Flags) -> dict[str, Any]:
 
 def _arguments_of(kind: Any, flags: Flags) -> dict[str, Any]:
     """The keyword arguments for the function that `kind` describes: the given flags over its defaults, without None."""
-    return {name: value for name, value in vars(kind(**_fields_of(kind, flags))).items() if value is not None}
+    return without_none(vars(kind(**_fields_of(kind, flags))))

@@ -54,21 +54,19 @@ def of_model(name: str) -> str | None:
 
 def of_reward_code(names: Sequence[str]) -> str:
     """The digest of the user's reward files, and of the neighbouring files that they import, less comments."""
-    modules = [name.rpartition(":")[0] for name in names if "(" not in name]
-    found = [
-        module if module.endswith(".py") else getattr(sys.modules.get(module), "__file__", "") for module in modules
-    ]
+    sources = [name.rpartition(":")[0] for name in names if "(" not in name]
+    found = [name if name.endswith(".py") else getattr(sys.modules.get(name), "__file__", "") for name in sources]
     files = [Path(file).expanduser() for file in found if file and file.endswith(".py")]
-    sources = []
+    texts = []
     for file in files:  # the loop appends each neighbour that it finds
         tree = ast.parse(file.read_bytes())
-        sources.append(ast.unparse(tree))
+        texts.append(ast.unparse(tree))
         for node in ast.walk(tree):
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 imported = [getattr(node, "module", None) or alias.name for alias in node.names]
                 neighbours = {file.parent / f"{name.replace('.', '/')}.py" for name in imported}
                 files += sorted(filter(Path.is_file, neighbours.difference(files)))
-    return _of_texts(sources)
+    return _of_texts(texts)
 
 
 def _of_file(path: str | Path) -> str:

@@ -90,14 +90,12 @@ class RecordCallback(TrainerCallback):
 def digests_of(config: RunConfig, rows: Any, held_out: Any) -> dict[str, str]:
     """The digests of the files that a command reads. Held-out rows count only if a metric of them steers the run."""
     job = config.job
-    contents = {
-        "model": digests.of_model(job.model),
-        "data": digests.of_data(rows, job.data),
-        "reward_code": digests.of_reward_code(job.reward),
-    }
+    contents = {"data": digests.of_data(rows, job.data), "reward_code": digests.of_reward_code(job.reward)}
+    if of_model := digests.of_model(job.model):
+        contents["model"] = of_model
     if job.eval_data and config.args.metric_for_best_model:
         contents["eval_data"] = digests.of_data(held_out, job.eval_data)
-    return {name: digest for name, digest in contents.items() if digest is not None}
+    return contents
 
 
 def record_of(config: RunConfig, row_count: int, contents: dict[str, str]) -> RunRecord:

@@ -19,7 +19,6 @@ from fastmm.utils.logging import logger
 
 _LOCK = "_run.lock"  # transformers uploads no name that begins with an underscore
 
-_PROMPT_SETTINGS = set(names_of(Prompting))
 _ROW_ORDER = {"seed", "data_seed", "shuffle_dataset", "num_generations", "num_iterations", "dataloader_drop_last"}
 _ROW_ORDER |= {"generation_batch_size", "completions_per_step"}
 
@@ -27,17 +26,7 @@ _ROW_ORDER |= {"generation_batch_size", "completions_per_step"}
 _FIXED = {*names_of(Lora), "full_finetuning", "optim", "optim_args", "optim_target_modules"} - {"lora_dropout"}
 _FIXED_BY_ADAPTIVE_SCHEDULE = {"lr_scheduler_type", "lr_scheduler_kwargs", "metric_for_best_model"}
 # These define a run, and change only with --resume_from_checkpoint. Any other setting may change freely.
-_DEFINING = {
-    "model",
-    "data",
-    "rows",
-    "eval_data",
-    "reward",
-    "precision",
-    *names_of(Loading),
-    *_PROMPT_SETTINGS,
-    *_ROW_ORDER,
-}
+_DEFINING = {"model", "data", "rows", "eval_data", "reward", "precision", *names_of(Loading, Prompting), *_ROW_ORDER}
 _RUN_LENGTH = {"max_steps", "num_train_epochs"}
 # These follow from the machine or from other settings, unless they are given.
 _DERIVED = {"bf16", "fp16", "generation_batch_size", "steps_per_generation", "completions_per_step"}
@@ -110,7 +99,7 @@ def _inherited_flags(earlier: RunRecord, now: RunRecord) -> dict[str, Any]:
     given = {*now.given, *(_RUN_LENGTH if _RUN_LENGTH & set(now.given) else ())}  # either one sets the length
     flags = {}
     for name in earlier.differences(now):
-        is_left_out = name not in given and (name not in earlier.given or name in _PROMPT_SETTINGS)
+        is_left_out = name not in given and (name not in earlier.given or name in names_of(Prompting))
         if is_left_out and name == "precision":
             flags[PRECISIONS[earlier.settings[name]]] = True
         elif is_left_out and name not in _DERIVED | _NOT_FLAGS:
