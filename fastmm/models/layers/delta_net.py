@@ -1,8 +1,9 @@
-"""Keeping the backward of a gated delta net, the linear attention of Qwen3.5, in proportion to the length.
+"""Two corrections to transformers' PyTorch version of the gated delta rule, the linear attention of Qwen3.5.
 
-Without flash-linear-attention, transformers loops over chunks, and takes each by indexing the whole sequence. Autograd
-answers each such index with a gradient of the whole sequence's size. So the rule is run a segment at a time instead,
-and each segment starts from the state that the one before has left.
+- It loops over chunks, and indexes the whole sequence for each. The backward of each index allocates a gradient of the
+  whole sequence, so the cost is quadratic. Here the rule runs in segments, each from the state of the one before.
+- It upcasts its inputs to fp32, but autocast turns its products back into fp16, and some releases normalise the
+  queries and keys before the upcast. Under fp16 autocast, the whole rule runs in fp32 here.
 """
 
 import functools
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastmm.models.layers.wide import in_float16
 from fastmm.utils import gpu
 
 SEGMENT = 512  # tokens: 8 chunks
@@ -35,9 +37,14 @@ def avoid_quadratic_delta_rule(model: nn.Module) -> None:
 
 
 def _in_segments(rule: DeltaRule, *tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
-    """The query, key and value, and the options `g` and `beta`, are `(rows, tokens, ...)`."""
-    is_long = len(tensors) == 3 and tensors[0].shape[1] > SEGMENT and torch.is_grad_enabled()
-    if not is_long or options.get("cu_seqlens") is not None or (gpu.is_gpu(tensors[0].device) and find_spec("fla")):
+    """Run `rule`. The query, key and value, and the options `g` and `beta`, are `(rows, tokens, ...)`."""
+    if len(tensors) != 3 or _is_fused_kernel(rule, tensors[0].device):
+        return rule(*tensors, **options)
+    if in_float16(tensors[0]):
+        with torch.autocast(tensors[0].device.type, enabled=False):
+            output, final_state = _in_segments(rule, *(tensor.float() for tensor in tensors), **options)
+        return output.to(tensors[0].dtype), final_state
+    if tensors[0].shape[1] <= SEGMENT or not torch.is_grad_enabled() or options.get("cu_seqlens") is not None:
         return rule(*tensors, **options)
     segments = [tensor.split(SEGMENT, 1) for tensor in (*tensors, options["g"], options["beta"])]
     state: Any = options.get("initial_state")
@@ -47,3 +54,8 @@ def _in_segments(rule: DeltaRule, *tensors: Tensor, **options: Any) -> tuple[Ten
         output, state = rule(query, key, value, **options)
         outputs.append(output)
     return torch.cat(outputs, 1), state
+
+
+def _is_fused_kernel(rule: DeltaRule, device: torch.device) -> bool:
+    """Whether flash-linear-attention serves the rule, as a package or as a Hub kernel, which replaces `forward`."""
+    return gpu.is_gpu(device) and (find_spec("fla") is not None or "forward" in vars(rule))

@@ -1,5 +1,7 @@
 """The gated delta rule in segments, beside transformers' own."""
 
+import inspect
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -48,3 +50,17 @@ def test_segments_change_neither_the_output_nor_the_gradient(backward, tokens):
 def test_the_backward_costs_in_proportion_to_the_length(backward):
     short, long, long_and_whole = (backward(*sizes)[2] for sizes in ((1024, 512), (4096, 512), (4096, 4096)))
     assert long < 4.2 * short and long_and_whole > 2 * long
+
+
+def test_fp16_autocast_leaves_the_rule_in_fp32(checkpoint):
+    model, _ = oracle.load_plain(checkpoint("qwen3_5"))
+    delta_net.avoid_quadratic_delta_rule(model)
+    layer = next(module for module in model.modules() if type(module).__name__.endswith("GatedDeltaNet"))
+    rule = getattr(layer, "chunk_gated_delta_rule", None) or inspect.getmodule(layer).torch_chunk_gated_delta_rule
+    inputs = torch.randn(3, 1, 100, 2, 16, generator=torch.Generator().manual_seed(0)).half()
+    gates = {"g": torch.full((1, 100, 2), -0.01), "beta": torch.full((1, 100, 2), 0.5)}
+    options = {**gates, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    expected, expected_state = rule(*inputs.float(), **options)
+    with torch.autocast("cpu", torch.float16):
+        output, state = rule(*inputs, **options)
+    assert torch.equal(output, expected.half()) and torch.equal(state, expected_state)
