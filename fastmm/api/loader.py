@@ -27,10 +27,11 @@ from fastmm.models.modes import generate_in_eval_mode
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.image_sizing import set_image_size
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs, stored_inputs
+from fastmm.training.engines import release_decoding_memory
 from fastmm.unsloth_compat import arguments
 from fastmm.unsloth_compat.chat_calls import accept_chat_calls
 from fastmm.unsloth_compat.names import unavailable
-from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.hf_compat import Processor, drop_device_map, tokenizer_of
 from fastmm.utils.logging import begin_run
 
 _GENERATING_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForVision2Seq")
@@ -71,6 +72,7 @@ class FastModel:
         Other keyword arguments are settings of the model's config, or go to transformers' `from_pretrained`.
         """
         begin_run()
+        release_decoding_memory()
         bits = _requested_bits(load_in_4bit, load_in_8bit, load_in_16bit or full_finetuning)
         kwargs["fast_inference"] = fast_inference
         arguments.drop_unused(kwargs, arguments.LOADING)
@@ -101,7 +103,8 @@ class FastModel:
         if full_finetuning and (dtype == torch.float16 or source.is_speech):
             weight_dtype = torch.float32
         device_map = arguments.without_device_planner(device_map)
-        if device_map is None:
+        on_default_device = device_map is None
+        if on_default_device:
             device_map = hardware.default_device_map()
         attention = hardware.choose_attention(attn_implementation, dtype)
 
@@ -110,6 +113,8 @@ class FastModel:
         inputs = stored_inputs(source.adapter or source.weights).overridden(max_seq_length=max_seq_length)
         record_inputs(processor, inputs)
         model = source.load_model(dtype=weight_dtype, device_map=device_map, attn_implementation=attention, **kwargs)
+        if on_default_device:
+            drop_device_map(model)
         model.max_seq_length = inputs.max_seq_length or DEFAULT_MAX_SEQ_LENGTH
         model.fastmm_full_finetuning = full_finetuning
         model.fastmm_source = source

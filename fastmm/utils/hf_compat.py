@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
+from fastmm.utils import patching
 from fastmm.utils.scoped import override_attr
 
 Processor: TypeAlias = ProcessorMixin | PreTrainedTokenizerBase  # what TRL calls a processing class
@@ -99,6 +100,24 @@ def register_thinker(config: PretrainedConfig) -> None:
     if type(config) not in mapping:
         name = type(config).__name__.replace("Config", "ForConditionalGeneration")
         mapping._extra_content[type(config)] = getattr(transformers, name)
+
+
+def register_thinker_config(stored: Mapping[str, Any]) -> None:
+    """Let `AutoConfig` read the config.json of a thinker that was saved alone, if it knows only the whole model."""
+    model_type = stored.get("model_type", "")
+    if model_type.endswith("_thinker") and model_type not in transformers.CONFIG_MAPPING:
+        config_class = getattr(transformers, stored["architectures"][0]).config_class
+        reason = "A fully trained Omni model is saved as its thinker alone, whose model type this release lacks."
+        patching.put(transformers.CONFIG_MAPPING._extra_content, model_type, reason, config_class, label="AutoConfig")
+
+
+def drop_device_map(model: PreTrainedModel) -> None:
+    """Remove `hf_device_map` from a model on one device, unless it is quantised, when accelerate needs the map.
+
+    With one, transformers 4.53 cannot save a multimodal model whose head is tied to its embeddings.
+    """
+    if not getattr(model, "is_quantized", False):
+        vars(model).pop("hf_device_map", None)
 
 
 def is_remote_code(model: PreTrainedModel) -> bool:

@@ -139,6 +139,7 @@ def test_a_source_in_the_models_own_layout_keeps_that(checkpoint, tmp_path):
         assert_merged(model, processor, tmp_path / f"{family}-merged")
 
 
+@pytest.mark.every_family
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_omni"])
 def test_a_fully_trained_checkpoint_merges_under_its_own_names(checkpoint, tmp_path, family):
     for part in FastModel.from_pretrained(checkpoint(family), full_finetuning=True, dtype=torch.float32):

@@ -74,7 +74,9 @@ def _mllama():
 
 
 def _paligemma():
-    tokenizer = _tokenizer(image_token="<image>")
+    needs_gemmas = "GemmaTokenizerFast" in getattr(tf.PaliGemmaProcessor, "tokenizer_class", ())  # transformers 4
+    cls = tf.GemmaTokenizerFast if needs_gemmas else tf.PreTrainedTokenizerFast
+    tokenizer = _tokenizer(cls=cls, image_token="<image>")
     config = tf.PaliGemmaConfig(
         text_config=_text(tokenizer, model_type="gemma", head_dim=16),
         vision_config={**VIT, "image_size": 32, "patch_size": 8, "vision_use_head": False},

@@ -20,7 +20,7 @@ from transformers.utils import cached_file, extract_commit_hash, find_adapter_co
 
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord, BaseWeights
 from fastmm.models.loading.quiet import load_config_quietly, transient_progress_bars
-from fastmm.utils.hf_compat import Processor, dtype_keyword, register_thinker
+from fastmm.utils.hf_compat import Processor, dtype_keyword, register_thinker, register_thinker_config
 from fastmm.utils.logging import warn_once
 from fastmm.utils.modalities import MEDIA
 
@@ -112,10 +112,13 @@ class ModelSource:
             )
 
     @cached_property
+    def _config_json(self) -> dict[str, Any]:
+        return PretrainedConfig.get_config_dict(self.weights.name, **self.weights.given_access)[0]
+
+    @property
     def is_speech(self) -> bool:
         """Whether this is Qwen3-TTS, which transformers does not have."""
-        stored, _ = PretrainedConfig.get_config_dict(self.weights.name, **self.weights.given_access)
-        if stored.get("model_type") != "qwen3_tts":
+        if self._config_json.get("model_type") != "qwen3_tts":
             return False
         if not hasattr(transformers, "PreTrainedConfig"):  # the class that its config is built on
             raise ValueError(f"{self.weights.name} is a speech model, which fastmm trains on transformers 5. Upgrade.")
@@ -145,6 +148,7 @@ class ModelSource:
         """The whole of config.json."""
         if self.is_speech:
             return self._load(self.model_class.config_class, self.weights)
+        register_thinker_config(self._config_json)
         return load_config_quietly(partial(self._load, transformers.AutoConfig, self.weights))
 
     @cached_property
@@ -157,6 +161,7 @@ class ModelSource:
                     f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade."
                 )
             config = config.thinker_config
+        if config.model_type.endswith("_thinker"):
             register_thinker(config)
         if hasattr(self.stored_config, "quantization_config"):
             config.quantization_config = self.stored_config.quantization_config
