@@ -47,7 +47,7 @@ class PrefillPerRow(transformers.TrainerCallback):
         self._active = False
         self._copies: dict[tuple[int, ...], Prompt] = {}  # by the row's completion
         self._generate, self._score = engine.generate, engine.score
-        vars(engine.prefix_tree).update(find=lambda prompts: None)  # or the copies would share their beginning
+        vars(engine.prefix_tree).update(find=lambda prompts: None)  # or the copies would share their prefix
         vars(engine).update(generate=self.generate, score=self.score)
 
     def on_step_end(self, args: object, state: transformers.TrainerState, *_: object, **__: object) -> None:
@@ -62,11 +62,11 @@ class PrefillPerRow(transformers.TrainerCallback):
         self._copies = {tuple(done.tokens): prompt for done, prompt in zip(completions, prompts, strict=True)}
         return completions
 
-    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
+    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = ()) -> Scores:
         if not self._active:
-            return self._score(rows, keep, routers)
+            return self._score(rows, keep)
         copies = [self._copies[tuple(tokens)] for tokens in rows.tokens.tolist()]
-        return self._score(replace(rows, prompts=copies), (), routers)
+        return self._score(replace(rows, prompts=copies), ())
 
 
 def build_model(folder: Path) -> None:
@@ -111,7 +111,7 @@ def train(model_folder: Path, films: list[str]) -> tuple[list[float], int]:
     rows = [{"prompt": [{"role": "user", "content": "What happens?"}], "video": film} for film in films]
     stopwatch = Stopwatch()
     trainer = GRPOTrainer(model, reward, args, rows, processing_class=processor, callbacks=[stopwatch])
-    per_row = PrefillPerRow(trainer.fastmm.policy)
+    per_row = PrefillPerRow(trainer.fastmm.policy.engine)
     trainer.add_callback(per_row)
     trainer.train()
     assert trainer.fastmm.policy.path == "shared"

@@ -12,9 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from fastmm.api.generation import Generator, RowOutput
+from fastmm.api.generation import RowOutput, generate_in_chunks, policy_and_settings
 from fastmm.data.rows import Rows, without_media
-from fastmm.models.structure import ModelStructure
 from fastmm.report import page
 from fastmm.report.groups import Group, add_completion, new_group, without_thumbnails
 from fastmm.rewards.calling import RewardFunction, call_reward, name_of, trl_arguments, unique_names
@@ -86,24 +85,30 @@ def evaluate(
     rows: Rows,
     reward_funcs: RewardFunction | Sequence[RewardFunction],
     n: int = 1,
-    **settings: Any,
+    *,
+    progress: bool = True,
+    **others: Any,
 ) -> Evaluation:
     """Generate `n` replies for each row, and call the reward functions on them as the trainer does.
 
-    `settings` are the other arguments of `generate`.
+    `others` are the other arguments of `generate`.
     """
     rewards = _by_name(reward_funcs)
-    generator = Generator(model, processor, n, **settings)
-    rows = generator.rows(rows)
+    policy, settings = policy_and_settings(model, processor, n=n, **others)
+    rows = policy.dataset(rows)
     check_references(without_media(rows), list(rewards.values()))
-    base = ModelStructure(model).base
+    base = policy.structure.base
     reader = CompletionReader(base.config, processor)
-    groups = [group for chunk in generator.answer(rows) for group in _scored(chunk, rewards, reader)]
+    groups = [
+        group
+        for chunk in generate_in_chunks(policy, rows, settings, progress)
+        for group in _scored(chunk, rewards, reader)
+    ]
     if not groups:
         raise ValueError("The dataset is empty. Give it at least one row.")
 
     reasons = [reason for group in groups for reason in group["finish_reasons"]]
-    if reasons.count("length") > len(reasons) / 2 and not settings.get("min_new_tokens"):
+    if reasons.count("length") > len(reasons) / 2 and not settings.min_new_tokens:
         cut = f"{reasons.count('length')} of {len(reasons)} replies were cut at max_new_tokens"
         warn_once(f"{cut}, so the rewards judge unfinished answers.", "evaluation cut")
     return Evaluation.of(base.name_or_path, groups)
@@ -131,20 +136,20 @@ def _by_name(given: RewardFunction | Sequence[RewardFunction]) -> dict[str, Rewa
 
 def _scored(chunk: Sequence[RowOutput], rewards: dict[str, RewardFunction], reader: CompletionReader) -> list[Group]:
     rows, completions, ids = [], [], []
-    for answered in chunk:
-        for reply in answered.replies:
-            rows.append(answered.row)
-            completions.append(reader.from_text(reply.text, reply.token_ids, answered.prompt, answered.row))
+    for output in chunk:
+        for reply in output.replies:
+            rows.append(output.row)
+            completions.append(reader.from_text(reply.text, reply.token_ids, output.prompt, output.row))
             ids.append(reply.token_ids)
     arguments = trl_arguments(rows, completions, ids)
     pending = {name: call_reward(name, function, arguments) for name, function in rewards.items()}
     values = {name: iter(future.result()) for name, future in pending.items()}
 
     groups = []
-    for answered in chunk:
-        reference = reference_of(answered.row, list(rewards.values()))
-        group = new_group(answered.number, answered.row["prompt"], answered.prompt.parts, reference)
-        for reply in answered.replies:
+    for output in chunk:
+        reference = reference_of(output.row, list(rewards.values()))
+        group = new_group(output.number, output.row["prompt"], output.prompt.parts, reference)
+        for reply in output.replies:
             add_completion(group, reply.text, reply.finish_reason, {name: next(own) for name, own in values.items()})
         groups.append(group)
     return groups

@@ -27,13 +27,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(model: str, data: str, reward: list[str], output: str | None = None, **settings: Any) -> int:
     from fastmm import FastModel
     from fastmm.api.evaluation import checked_output, evaluate
-    from fastmm.api.generation import check_sampling
     from fastmm.models.loading.precision import stored_precision
     from fastmm.models.loading.source import Location
     from fastmm.prompts.settings import stored_inputs
+    from fastmm.training.types import GenerationSettings
 
     loading = {name: settings.pop(name) for name in _LOADING if name in settings}
-    check_sampling(**settings)
+    GenerationSettings.taken_from(dict(settings))  # which checks them
     if output is not None and checked_output(output).resolve() == Path(data).expanduser().resolve():
         raise ValueError(f"--output {output} is the data file, which would be lost. Choose another name.")
     reward_funcs = list(map(reward_named, reward))

@@ -2,20 +2,22 @@
 
 Each runs on one of two paths:
 
-- The **shared path** prefills a prompt once (`prefill.py`), and then runs only its completions: token by token to
-  generate them (`generation/`), or whole to score them (`scoring/`). Prompts that begin alike share that beginning
-  too (`beginnings.py`), and a conversation goes on from its last turn (`generation/prefixes.py`).
+- The **shared path** prefills a prompt once (`prefill/`), and then runs only its completions: token by token to
+  generate them (`generation/`), or whole to score them (`scoring/`). Prompts with a shared prefix read that once too
+  (`prefill/prefix_tree.py`), and a conversation goes on from its last turn (`generation/prefix_cache.py`).
 - The **transformers fallback** calls the model's own `generate` and `forward` on whole rows (`hf_fallback.py`). It is
   slower, and right for any model.
 
-A comparison on first use chooses between them (`parity_check.py`).
+A comparison on first use chooses between them (`parity_check.py`). The engine's one client is `fastmm.Policy`.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from itertools import count
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from fastmm.engine.attention.backend import AttentionDispatcher
@@ -26,35 +28,42 @@ from fastmm.engine.generation.sequence import StopChecker
 from fastmm.engine.hf_fallback import forward_with_transformers, generate_with_transformers
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import PathSelector
-from fastmm.engine.phases import PREFILL, PhaseTracker
+from fastmm.engine.prefill.encoder_cache import EncoderCache
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.scoring.lm_head import batch_logprobs
 from fastmm.engine.scoring.shared_forward import SharedForward
-from fastmm.engine.types import Completion, Prefix, Scores, ScoringBatch
+from fastmm.engine.types import BatchStates, Completion, Prefix, Scores, ScoringBatch
 from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils.logging import warn_once
-from fastmm.utils.scoped import evaluating
+from fastmm.utils.phases import PREFILL, PhaseTracker
+from fastmm.utils.scoped import evaluating, override_attr, override_attrs
 
 
 class Engine:
-    """Generates and scores completions with one model.
+    """Generates and scores completions with one model, which `role` names in notices."""
 
-    `temperature` divides the logits of every log-prob that is reported. `role` names the model in notices.
-    """
-
-    def __init__(
-        self, model: nn.Module, temperature: float = 1.0, head_in_fp32: bool = False, role: str = "policy"
-    ) -> None:
+    def __init__(self, model: nn.Module, role: str = "policy", phases: PhaseTracker | None = None) -> None:
         self.runner = ModelRunner(model)
-        self.phases = PhaseTracker()
-        self._temperature = temperature
-        self._head_in_fp32 = head_in_fp32
+        self.phases = phases or PhaseTracker()
         self._dispatcher = AttentionDispatcher(self.runner.structure)
         self._selector = PathSelector(self.runner, self._dispatcher, role)
         self.prefix_tree = PrefixTree(self.runner, self._dispatcher, self._selector.can_split)
         self.scheduler = Scheduler(self.runner, self._dispatcher, self.prefix_tree, self.phases)
-        self._forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
-        self._peek_forward = SharedForward(self.runner, self._dispatcher, self.prefix_tree)
+        self._new_forward = partial(SharedForward, self.runner, self._dispatcher, self.prefix_tree)
+        self._forward = self._new_forward(defers_backward=True)
+        self._no_grad_forward = self._new_forward()
+        self._no_grad_encoder_cache = EncoderCache(self.runner.structure, includes_trainable=True)
+
+    @property
+    def path(self) -> str | None:
+        """The path that runs: "shared" or "fallback", or None before first use."""
+        return self._selector.path
+
+    def announce(self, role: str) -> None:
+        """Name the model by `role` from now on, and tell the user the path, now or as soon as it is chosen."""
+        self._selector.announce(role)
+
+    # Generation
 
     def generate(
         self,
@@ -73,7 +82,6 @@ class Engine:
         if not prompts:
             return []
         turns = list(map(Continuation.of, prompts))
-        sampling = replace(sampling, logprob_temperature=self._temperature)
         first = None
         with self.phases.running(PREFILL):
             if train_next:
@@ -98,7 +106,7 @@ class Engine:
             return self.scheduler.generate(turns, sampling, stop_checker, self.prefilled, may_continue)
 
     def can_continue(self, rows: Sequence[Continuation]) -> bool:
-        """Say whether each row's own tokens and images can be read on top of its prompt's prefix."""
+        """Whether each row's own tokens and images can be read on top of its prompt's prefix."""
         self._selector.check([row.prompt for row in rows])
         example = next((row for row in rows if row.images), None)
         if self.path != "shared" or example is None:
@@ -107,33 +115,58 @@ class Engine:
         text = segment.media_span(self.runner.structure.never_sampled).start
         return text > 0 and self._selector.can_split(segment, text)
 
-    def end_conversations(self) -> None:
-        """Drop what `generate` has kept for a next turn."""
-        self.scheduler.prefix_cache.clear()
+    def reporting_to(
+        self, on_prompt_read: Callable[[], object], on_row_end: Callable[[], object]
+    ) -> AbstractContextManager[None]:
+        """Within the block, `generate` calls these as it goes. The fallback calls neither."""
+        callbacks = {"on_prompt_read": on_prompt_read, "on_row_end": on_row_end}
+        return override_attrs((self.scheduler, name, callback) for name, callback in callbacks.items())
 
-    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = (), routers: bool = False) -> Scores:
-        """Compute each completion token's log-prob and entropy, and with `routers` the router logits of the experts.
+    # Scoring
+
+    def score(self, rows: ScoringBatch, keep: Collection[Prompt] = ()) -> Scores:
+        """Compute each completion token's log-prob and entropy, in one micro-batch of a policy pass.
 
         The prompts in `keep` stay prefilled for a later call, which must come before any weight changes. Their share
         of this call's gradient arrives with the backward of the first call that does not keep them.
         """
-        return self._score(self._forward, rows, keep, routers)
+        return self._score(self._forward, rows, keep)
 
     @torch.no_grad()
     def score_no_grad(self, rows: ScoringBatch) -> Scores:
         """Score without gradients in the middle of a policy pass, and leave that pass's kept prompts alone."""
-        return self._score(self._peek_forward, rows, keep=rows.prompts[-1:], routers=False)
+        return self._score(self._no_grad_forward, rows, keep=rows.prompts[-1:])
 
-    def reset_prefix_cache(self) -> None:
-        """Drop every prefill that is still held."""
-        self._forward.clear()
-        self._peek_forward.clear()
-        self.end_conversations()
+    def score_alone(self, rows: ScoringBatch, chunk_size: int) -> Scores:
+        """Score rows a chunk at a time, with no prefill from another call, and leave none behind."""
+        self.prefix_tree.find(rows.prompts)
+        forward = self._new_forward()
+        chunks = []
+        for end, chunk in zip(count(chunk_size, chunk_size), rows.chunks(chunk_size), strict=False):
+            next_prompt = rows.prompts[end : end + 1]  # its group may straddle the two chunks
+            chunks.append(self._score(forward, chunk, keep=next_prompt))
+        return Scores.joined(chunks)
 
-    @property
-    def path(self) -> str | None:
-        """The path that runs: "shared" or "fallback", or None before first use."""
-        return self._selector.path
+    def hidden_states(self, rows: ScoringBatch) -> Tensor:
+        """Compute the `(tokens, width)` states that predict the rows' tokens, with no prefill from another call."""
+        self.prefix_tree.find(rows.prompts)
+        self._selector.check(rows.prompts)
+        pieces = self._states(self._new_forward(), rows, keep=(), as_logits=False).predicting
+        return torch.cat(pieces) if pieces else torch.empty(0, self.runner.structure.head.in_features)
+
+    def prompts_to_keep(self, prompts: Sequence[Prompt], upcoming: Sequence[Prompt]) -> list[Prompt]:
+        """The prompts and shared prefixes that are prefilled once `prompts` are scored, and that `upcoming` ones need.
+
+        With each group's rows together, that is at most one prompt with its shared prefixes. It is never more than a
+        micro-batch has rows, which is how many prompts a plain forward would hold.
+        """
+        self.prefix_tree.find([*prompts, *upcoming])
+        ancestors = self.prefix_tree.ancestors
+        available = {*self.kept, *(node for prompt in prompts for node in ancestors(prompt))}
+        needed = [node for prompt in upcoming for node in ancestors(prompt) if node in available]
+        return list(dict.fromkeys(needed))[: len(prompts)]
+
+    # What is held between calls
 
     @property
     def prefilled(self) -> dict[Prompt, Prefix]:
@@ -142,29 +175,64 @@ class Engine:
 
     @property
     def kept(self) -> Collection[Prompt]:
-        """The prompts that `score` was told to keep, and their beginnings, whose backward is still to come."""
+        """The prompts that `score` was told to keep, and their shared prefixes, whose backward is still to come."""
         return self._forward.kept
 
-    @property
-    def precision(self) -> torch.dtype:
-        """The coarsest floating-point type that the model computes in, under the current autocast setting."""
-        return self.runner.precision
+    @contextmanager
+    def caching_any_encoder(self) -> Iterator[None]:
+        """For a block without gradients: cache even an encoder that trains, for as long as its weights are the same."""
+        cache = self.runner.encoder_cache
+        if not cache.is_active:
+            cache = self._no_grad_encoder_cache
+            cache.refresh()
+        with override_attr(self.runner, "encoder_cache", cache):
+            yield
 
-    def _score(self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt], routers: bool) -> Scores:
+    def drop_features(self, prompts: Sequence[Prompt]) -> None:
+        """Free the encoder outputs that these prompts hold on the device. The host's cache keeps its copies."""
+        for prompt in set(prompts):
+            for node in self.prefix_tree.ancestors(prompt):
+                node.encoded.clear()
+
+    def end_conversations(self) -> None:
+        """Drop what `generate` has kept for a next turn."""
+        self.scheduler.prefix_cache.clear()
+
+    def reset_prefix_cache(self) -> None:
+        """Drop every prefill that is still held."""
+        self._forward.clear()
+        self._no_grad_forward.clear()
+        self.end_conversations()
+
+    def reset_encoder_cache(self) -> None:
+        self.runner.encoder_cache.clear()
+        self._no_grad_encoder_cache.clear()
+
+    def _score(self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt]) -> Scores:
         self._selector.check(rows.prompts)
         head = self._selector.head
-        if head is not None:
-            transform = replace(head.transform, temperature=self._temperature)
-            head = replace(head, transform=transform, in_fp32=self._head_in_fp32)
-        if self._scores_on_shared_path(rows):
-            states = forward.run(rows, keep, routers)
-        else:
-            states = forward_with_transformers(self.runner, rows, routers, as_logits=head is None)
-
-        logprobs, entropy = batch_logprobs(head, states, rows, self._temperature)
+        states = self._states(forward, rows, keep, as_logits=head is None)
+        logprobs, entropy = batch_logprobs(head, states, rows)
         self._require_finite(logprobs, rows)
         logprobs = forward.release_unused(keep, logprobs)
-        return Scores(logprobs, entropy, states.router_logits(logprobs.device))
+        return Scores(logprobs, entropy, self._aux_loss(states, logprobs.device) if rows.with_aux_loss else None)
+
+    def _states(
+        self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt], as_logits: bool
+    ) -> BatchStates:
+        if self._scores_on_shared_path(rows):
+            return forward.run(rows, keep)
+        return forward_with_transformers(self.runner, rows, rows.with_aux_loss, as_logits)
+
+    def _aux_loss(self, states: BatchStates, device: torch.device) -> Tensor:
+        """The experts' load-balancing loss over each row's prompt and completion, as if every row had run whole."""
+        from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+        routers = states.router_logits(device)
+        if not routers:
+            return torch.zeros((), device=device)
+        experts_per_token = self.runner.structure.text_config.num_experts_per_tok
+        return load_balancing_loss_func(routers, routers[0].shape[1], experts_per_token).to(device)
 
     def _generates_on_shared_path(self, sampling: SamplingParams) -> bool:
         if self.path == "shared" and sampling.other:
@@ -177,7 +245,7 @@ class Engine:
             return True
         return self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
 
-    def _require_finite(self, logprobs: torch.Tensor, rows: ScoringBatch) -> None:
+    def _require_finite(self, logprobs: Tensor, rows: ScoringBatch) -> None:
         if not logprobs.isfinite().all():
             row = int(logprobs.isfinite().all(1).int().argmin())
             if row in rows.segments:

@@ -1,7 +1,5 @@
-"""Stopping at NaN or infinity, and finding where it comes from."""
+"""The error for logits that are NaN or infinite, which names the weight or the module where that begins."""
 
-from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -11,58 +9,14 @@ from torch import Tensor, nn
 
 from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.prompts.prompt import Prompt
-
-
-class NotFinite(FloatingPointError):
-    """A weight, logit or gradient is NaN or infinite, and going on would damage the weights."""
-
-
-def require_finite_weights(model: nn.Module) -> None:
-    names = _damaged_weights(model)
-    if names:
-        raise _bad_weights_error(names)
-
-
-def require_finite_gradients(model: nn.Module) -> None:
-    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
-    names = not_finite(gradients)
-    if names:
-        raise NotFinite(
-            f"The gradient of {names[0]} is NaN or infinite ({len(names)} of {len(gradients)} are), so this step was "
-            "not applied. Lower learning_rate, and in float16 set fp16=True or load with dtype=torch.bfloat16."
-        )
-
-
-def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Return the names of the tensors that hold NaN or infinity. Only the largest magnitude of each is looked at."""
-    groups: defaultdict[object, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and tensor.numel():
-            groups[tensor.device, tensor.dtype][name] = tensor.detach()
-    bad: set[str] = set()
-    for group in groups.values():  # a few launches and one wait for all of them
-        are_finite = torch.stack(torch._foreach_norm(list(group.values()), torch.inf)).isfinite().tolist()
-        bad.update(name for name, is_finite in zip(group, are_finite, strict=True) if not is_finite)
-    return [name for name in tensors if name in bad]
-
-
-def _damaged_weights(model: nn.Module) -> list[str]:
-    return not_finite({name: weight for name, weight in model.named_parameters() if not weight.is_meta})
-
-
-def _bad_weights_error(names: list[str]) -> NotFinite:
-    return NotFinite(
-        f"The weight {names[0]} holds NaN or infinity ({len(names)} tensor(s) do). If the checkpoint is whole, it "
-        "overflowed on loading: use dtype=torch.bfloat16 or torch.float32. Otherwise load an earlier checkpoint."
-    )
+from fastmm.utils.finite import NotFinite, damaged_weights_error, not_finite
 
 
 def bad_logits_error(runner: ModelRunner, prompt: Prompt, completion: Tensor | None = None) -> NotFinite:
     """Build the error for a row whose logits are not finite. It names the weight or the module where that begins."""
     base = runner.structure.base
-    names = _damaged_weights(base)
-    if names:
-        return _bad_weights_error(names)
+    if error := damaged_weights_error(base):
+        return error
     where = _first_bad_output(runner, prompt, completion)
     if torch.float16 in (base.dtype, compute_dtype(base.get_input_embeddings().weight)):
         remedy = (

@@ -33,6 +33,7 @@ class PathSelector:
         self._runner = runner
         self._dispatcher = dispatcher
         self._role = role
+        self._fallback_reason = ""
         self._checked_media: set[frozenset[str]] = set()
         self._checked_splits: dict[tuple[frozenset[str], ...], bool] = {}  # by the media before and after the cut
 
@@ -42,21 +43,26 @@ class PathSelector:
         with self._without_side_effects():
             return LMHead.measure(self._runner)
 
+    def announce(self, role: str) -> None:
+        """Name the model by `role` from now on, and tell the user the path if it is already chosen."""
+        self._role = role
+        self._tell_path()
+
     def check(self, prompts: Sequence[Prompt]) -> None:
         """Run the parity check on each new combination of media. A model that fails once stays on the fallback."""
         for prompt in prompts:
             if not self._is_due(prompt):
                 continue
-            self._checked_media.add(frozenset(prompt.media))
             try:
                 self._require_parity(prompt)
             except NotShareable as reason:
                 self._choose_fallback(reason)
             else:
                 self._choose_shared_path()
+            self._checked_media.add(frozenset(prompt.media))  # not before, since the check may be interrupted
 
     def check_while_prefilling(self, prompt: Prompt) -> Prefix | None:
-        """Check a prompt by the prefill that training will use, with its graph, which saves the check its own.
+        """Run the parity check on a prefill with gradients, and return that for training, which saves a prefill.
 
         Return None if no check is due or this one fails, as it may under dropout. `check` then decides.
         """
@@ -78,7 +84,7 @@ class PathSelector:
         return prefix
 
     def can_split(self, prompt: Prompt, index: int) -> bool:
-        """Say whether the tokens from `index` on may be read as a segment. Each arrangement of media is tried once."""
+        """Whether the tokens from `index` on may be read as a segment. Each arrangement of media is tried once."""
         parts = prompt.split(index, self._runner.structure.never_sampled)
         kind = tuple(frozenset(part.media) for part in parts)
         if kind not in self._checked_splits:
@@ -88,8 +94,8 @@ class PathSelector:
             except NotShareable as reason:
                 name = type(self._runner.structure.base).__name__
                 warn_once(
-                    f"The {self._role} ({name}) cannot read a prompt in segments, because {reason}. Prompts that begin "
-                    "alike, and conversations with such media, are read whole, which is slower."
+                    f"The {self._role} ({name}) cannot read a prompt in segments, because {reason}. Prompts that "
+                    "share a prefix, and conversations with such media, are read whole, which is slower."
                 )
                 self._checked_splits[kind] = False
             else:
@@ -109,17 +115,23 @@ class PathSelector:
             require_parity(self._runner, self._dispatcher, encoded)
 
     def _choose_shared_path(self) -> None:
-        if self.path is None and self._role == "policy":
-            name = type(self._runner.structure.base).__name__
-            logger.info(f"The policy ({name}) runs on the shared path: each prompt is prefilled once for its group.")
-        self.path = "shared"
+        if self.path is None:
+            self.path = "shared"
+            self._tell_path()
 
     def _choose_fallback(self, reason: NotShareable) -> None:
-        name = type(self._runner.structure.base).__name__
         if self._runner.structure.frames:
+            name = type(self._runner.structure.base).__name__
             raise RuntimeError(f"{name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
-        logger.warning(f"The {self._role} ({name}) runs on the slower transformers fallback, because {reason}.")
-        self.path = "fallback"
+        self.path, self._fallback_reason = "fallback", str(reason)
+        self._tell_path()
+
+    def _tell_path(self) -> None:
+        model = f"The {self._role} ({type(self._runner.structure.base).__name__})"
+        if self.path == "fallback":
+            logger.warning(f"{model} runs on the slower transformers fallback, because {self._fallback_reason}.")
+        elif self.path == "shared" and self._role == "policy":
+            logger.info(f"{model} runs on the shared path: each prompt is prefilled once for its group.")
 
     @contextmanager
     def _without_side_effects(self) -> Iterator[None]:
@@ -165,10 +177,10 @@ def require_parity_in_segments(
     runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, index: int
 ) -> None:
     """Raise `NotShareable` unless the prompt gives the same states when it is read in two parts."""
-    beginning, rest = prompt.split(index, runner.structure.never_sampled)
+    first, rest = prompt.split(index, runner.structure.never_sampled)
     with _errors_as_not_shareable():
         whole = forward_segment(runner, dispatcher, prompt).hidden[0, index - 1 :]
-        earlier = prefill(runner, dispatcher, beginning)
+        earlier = prefill(runner, dispatcher, first)
         later = forward_segment(runner, dispatcher, rest, [earlier]).hidden[0]
     _require_close(runner, "the first part", earlier.hidden, whole[:1].float())
     _require_close(runner, "the second part", later, whole[1:].float())
@@ -200,7 +212,7 @@ def _score(runner: ModelRunner, dispatcher: AttentionDispatcher, prefix: Prefix,
 def _decode(
     runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, prefix: Prefix, completion: Tensor
 ) -> Tensor:
-    """Return the same states as decoding computes them."""
+    """Return the hidden states from the prompt's last token on, as decoding computes them."""
     states = [prefix.hidden]
     cache = KVCache(runner, BatchShape.for_all({prompt: 1}, CHECK_TOKENS, 1, runner.device), prefix)
     cache.add(prompt, prefix, 1)

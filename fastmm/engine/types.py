@@ -1,6 +1,6 @@
 """The engine's core types: what prefill, generation and scoring take and return."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -89,13 +89,32 @@ class ScoringBatch:
     frames: Tensor | None = None  # (rows, columns, codes): what a `FrameModel` is fed in place of `tokens`
     # By row: a completion in which a tool returned images, as a prompt that holds those.
     segments: Mapping[int, Prompt] = field(default_factory=dict)
+    temperature: float = 1.0  # divides the logits
+    head_in_fp32: bool = False
+    with_aux_loss: bool = False  # also compute the load-balancing loss of a mixture of experts
+
+    def __len__(self) -> int:
+        return len(self.prompts)
 
     def __getitem__(self, span: slice) -> "ScoringBatch":
-        candidates = _rows_of(self.candidates, span)
-        frames = _rows_of(self.frames, span)
-        rows = range(len(self.prompts))[span]
-        segments = {rows.index(row): segment for row, segment in self.segments.items() if row in rows}
-        return ScoringBatch(self.prompts[span], self.tokens[span], self.lengths[span], candidates, frames, segments)
+        rows = range(len(self))[span]
+        return replace(
+            self,
+            prompts=self.prompts[span],
+            tokens=self.tokens[span],
+            lengths=self.lengths[span],
+            candidates=None if self.candidates is None else self.candidates[span],
+            frames=None if self.frames is None else self.frames[span],
+            segments={rows.index(row): segment for row, segment in self.segments.items() if row in rows},
+        )
+
+    def chunks(self, size: int) -> Iterator["ScoringBatch"]:
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    @property
+    def is_token(self) -> Tensor:
+        """The `(rows, columns)` mask that is False on padding. It is on the host."""
+        return torch.arange(self.tokens.shape[1]) < torch.tensor(self.lengths)[:, None]
 
     @property
     def decoder_inputs(self) -> Tensor:
@@ -128,10 +147,14 @@ class Scores:
 
     logprobs: Tensor  # (rows, columns), 0 on padding
     entropy: Tensor  # the same shape
-    routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer: all rows' prompts and tokens
+    aux_loss: Tensor | None = None
 
-
-def _rows_of(tensor: Tensor | None, span: slice) -> Tensor | None:
-    if tensor is None:
-        return None
-    return tensor[span]
+    @classmethod
+    def joined(cls, chunks: Sequence["Scores"]) -> "Scores":
+        """The scores of a batch, from those of its chunks. The auxiliary loss is their mean, as in TRL."""
+        aux_losses = [chunk.aux_loss for chunk in chunks if chunk.aux_loss is not None]
+        return cls(
+            torch.cat([chunk.logprobs for chunk in chunks]),
+            torch.cat([chunk.entropy for chunk in chunks]),
+            torch.stack(aux_losses).mean() if aux_losses else None,
+        )

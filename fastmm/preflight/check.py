@@ -17,12 +17,13 @@ from fastmm.models.loading.source import Location, ModelSource
 from fastmm.preflight import preview as previews
 from fastmm.preflight.findings import Findings
 from fastmm.preflight.image_advice import ImageAdvice, with_image_size
-from fastmm.preflight.trial import Example, try_reward
+from fastmm.preflight.trial import try_reward
 from fastmm.prompts.budget import OverBudget
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import RowReader, read_row
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, InputSettings, recorded_inputs, stored_inputs
 from fastmm.rewards.comparison import check_reference
+from fastmm.training.types import EncodedRow
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
 
@@ -67,7 +68,7 @@ def check(
         return findings
 
     drawn: list[tuple[int, Prompt]] = []
-    tried: list[Example] = []
+    tried: list[EncodedRow] = []
     generator = random.Random(0)
     advice = ImageAdvice(reader.builder, min_pixels)
     for count, example in enumerate(_examples(as_dataset(rows), reader, reward, findings, advice)):
@@ -92,7 +93,7 @@ def _with_default_lengths(trained: InputSettings) -> InputSettings:
     )
 
 
-def _add_to_reservoir(sample: list[Example], example: Example, seen: int, generator: random.Random) -> None:
+def _add_to_reservoir(sample: list[EncodedRow], example: EncodedRow, seen: int, generator: random.Random) -> None:
     """Keep a uniform sample of the rows, and not the first few: files are often sorted by difficulty."""
     if seen < TRIAL_GROUPS:
         sample.append(example)
@@ -104,7 +105,7 @@ def _add_to_reservoir(sample: list[Example], example: Example, seen: int, genera
 
 def _examples(
     rows: Rows, reader: RowReader, reward: object, findings: Findings, advice: ImageAdvice
-) -> Iterator[Example]:
+) -> Iterator[EncodedRow]:
     """The rows that can be trained on, read by the calls that the trainer makes. Every row is added to `findings`."""
     forms = set()
     total = None if isinstance(rows, IterableDataset) else len(rows)
@@ -126,7 +127,7 @@ def _examples(
             forms.add(isinstance(row["prompt"], str))
             findings.add_prompt(prompt)
             advice.add_row(row["prompt"], prompt)
-            yield Example(number, row, prompt)
+            yield EncodedRow(number, row, prompt)
         findings.add_notes(number, notes)
     if len(forms) > 1:
         findings.remarks.append(MIXED_FORMS)

@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import inspect
-from functools import wraps
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +10,16 @@ import torch
 from transformers import TrainingArguments
 
 from fastmm.models.loading.hardware import is_bfloat16_supported
-from fastmm.patches.trainer.arguments import best_by_reward, translating, whole_groups, whole_groups_in_evaluation
+from fastmm.patches.trainer.arguments import (
+    best_by_reward,
+    translate_keywords,
+    whole_groups,
+    whole_groups_in_evaluation,
+)
 from fastmm.prompts.settings import MediaSettings
 from fastmm.unsloth_compat.vllm_params import vllm_sampling_params
-from fastmm.utils import gpu
+from fastmm.utils import gpu, patching
+from fastmm.utils.patching import Function
 
 
 def _option(default: object, text: str) -> Any:
@@ -23,6 +28,8 @@ def _option(default: object, text: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class _Additions(MediaSettings):
+    """The fields that `GRPOConfig` gains. Building one checks their values."""
+
     use_vision: bool | None = _option(
         None, "None follows the data, True needs a processor, False trains on text alone."
     )
@@ -42,38 +49,40 @@ class _Additions(MediaSettings):
             raise ValueError(f"on_bad_row={self.on_bad_row!r} is not known. Use 'raise' or 'skip'.")
 
 
+_REASON = "Adds fastmm's settings, such as use_vision, to GRPOConfig as ordinary fields."
+
+
 def patch(module: ModuleType) -> None:
     config = module.GRPOConfig
-    if "use_vision" in config.__dataclass_fields__:
-        return
     added = {field.name: copy.copy(field) for field in dataclasses.fields(_Additions)}
-    already_known = added.keys() & config.__dataclass_fields__.keys()  # some releases have a max_prompt_length of 512
     for name, field in added.items():
         field.kw_only = True
-        setattr(config, name, field.default)
-        config.__dataclass_fields__[name] = field
-        config.__annotations__[name] = field.type
-    original_init = config.__init__
-    original_post_init = config.__post_init__
+        patching.put(config, name, _REASON, field.default)
+    types = {name: field.type for name, field in added.items()}
+    patching.put(config, "__dataclass_fields__", _REASON, {**config.__dataclass_fields__, **added})
+    patching.put(config, "__annotations__", _REASON, {**config.__annotations__, **types})
+    own_init = inspect.unwrap(config.__init__)
+    patching.put(own_init, "__signature__", _REASON, _with_additions(inspect.signature(own_init)))
+    patching.patch(config, "__init__", _REASON, _init)
+    reason = "Checks fastmm's settings, and defaults to a mixed precision that this machine has."
+    patching.patch(config, "__post_init__", reason, _post_init)
+    translate_keywords(config, vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward)
 
-    @wraps(original_init)
-    def __init__(self: TrainingArguments, *args: object, **kwargs: object) -> None:
-        for name, field in added.items():
-            vars(self)[name] = kwargs.pop(name, field.default)
-        for name in already_known:
-            kwargs[name] = getattr(self, name)
-        original_init(self, *args, **kwargs)
 
-    @wraps(original_post_init)
-    def __post_init__(self: TrainingArguments) -> None:
-        _Additions(**{name: getattr(self, name) for name in added})  # which checks them
-        _default_precision(self)
-        original_post_init(self)
+def _init(config: TrainingArguments, init: Function, /, *args: object, **kwargs: object) -> None:
+    """Set the added fields, which the `__init__` that the dataclass generated does not take."""
+    own_parameters = inspect.unwrap(init).__code__.co_varnames
+    for field in dataclasses.fields(_Additions):
+        vars(config)[field.name] = kwargs.pop(field.name, field.default)
+        if field.name in own_parameters:  # some releases have a max_prompt_length of their own, whose default is 512
+            kwargs[field.name] = getattr(config, field.name)
+    init(*args, **kwargs)
 
-    vars(__init__)["__signature__"] = _with_additions(inspect.signature(original_init))
-    config.__init__ = __init__
-    config.__post_init__ = __post_init__
-    translating(config, vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward)
+
+def _post_init(config: TrainingArguments, post_init: Function) -> None:
+    _Additions(**{field.name: getattr(config, field.name) for field in dataclasses.fields(_Additions)})
+    _default_precision(config)
+    post_init()
 
 
 def _with_additions(signature: inspect.Signature) -> inspect.Signature:

@@ -17,8 +17,8 @@ from torch.nn.functional import pad
 from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.rows import LoadedRow
 from fastmm.patches.online.state import SAMPLES, Rollout, RunState
-from fastmm.patches.trainer.dataloader import PENDING, PrefetchingDataset
 from fastmm.rewards.calling import varies
+from fastmm.training.prefetch import PENDING, PrefetchingDataset
 
 MakeRollout = Callable[[list[Batch]], Batch]  # TRL's own method
 

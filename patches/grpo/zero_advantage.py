@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fastmm.engine.engine import Engine, Scores, ScoringBatch
-from fastmm.engine.types import Completion
 from fastmm.models.lora.targets import is_audio
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import TrlAdapter
 from fastmm.patches.online.state import Microbatch, RunState
+from fastmm.training.policy import Policy
+from fastmm.training.types import Completion, Scores, ScoringBatch
 
 
 def rows_to_skip(trl: TrlAdapter, microbatch: Microbatch, batch: ScoringBatch) -> list[int]:
@@ -31,7 +31,7 @@ def without(batch: ScoringBatch, rows: Collection[int]) -> ScoringBatch:
 
 
 def scores_for_metrics(
-    engine: Engine, batch: ScoringBatch, skipped: Sequence[int], as_sampled: Sequence[Completion | None]
+    policy: Policy, batch: ScoringBatch, skipped: Sequence[int], as_sampled: Sequence[Completion | None]
 ) -> Scores:
     """The skipped rows' values, and 0 for the others. Sampling found them, unless the weights have changed since."""
     values = torch.zeros(2, *batch.tokens.shape)
@@ -39,10 +39,10 @@ def scores_for_metrics(
         completion = as_sampled[row]
         if completion is None or completion.entropies is None:
             others = set(range(len(batch.prompts))) - set(skipped)
-            return engine.score_no_grad(without(batch, others))
+            return policy.score_no_grad(without(batch, others))
         values[:, row, : batch.lengths[row]] = torch.tensor([completion.logprobs, completion.entropies])
     logprobs, entropy = values.to(batch.tokens.device)
-    return Scores(logprobs, entropy, ())
+    return Scores(logprobs, entropy)
 
 
 def with_zero_gradients(run: RunState, computed: ScoringBatch, logprobs: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ def with_zero_gradients(run: RunState, computed: ScoringBatch, logprobs: Tensor)
     if not run.skipped_inputs or not run.trl.accelerator.sync_gradients:
         return logprobs
 
-    weights = _weights_that_read(run.policy.runner.structure, run.skipped_inputs)
+    weights = _weights_that_read(run.policy.structure, run.skipped_inputs)
     run.skipped_inputs.clear()
     if not weights:
         return logprobs

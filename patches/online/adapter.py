@@ -16,9 +16,8 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase
 
-from fastmm.engine.generation.sampling_params import end_tokens
-from fastmm.engine.types import Completion
 from fastmm.models.structure import ModelStructure
+from fastmm.training.types import Completion, end_tokens
 from fastmm.utils.hf_compat import Processor, checkpointing_field, tokenizer_of
 
 if TYPE_CHECKING:

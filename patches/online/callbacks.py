@@ -6,14 +6,15 @@ from types import MethodType
 from torch.optim import Optimizer
 from transformers import TrainerCallback
 
-from fastmm.engine import phases
-from fastmm.engine.finite import require_finite_weights
 from fastmm.patches.online import diagnosis
 from fastmm.patches.online.state import RunState
+from fastmm.training.engines import release_decoding_memory
+from fastmm.utils import phases
+from fastmm.utils.finite import require_finite_weights
 
 
 class StepCallback(TrainerCallback):
-    """Refuses damaged weights, drops what the old weights made before they change, and times each phase."""
+    """Refuses damaged weights, frees the prefills before each optimizer step, and times each phase."""
 
     def __init__(self, run: RunState) -> None:
         self._run = run
@@ -21,8 +22,8 @@ class StepCallback(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         run = self._run
-        require_finite_weights(run.policy.runner.structure.base)
-        run.weights_will_change()  # an interrupted run may have left prompts prefilled
+        require_finite_weights(run.policy.structure.base)
+        run.end_policy_pass()  # an interrupted run may have left prompts prefilled
         optimizer = run.trl.optimizer
         if optimizer is not self._optimizer:
             self._optimizer = optimizer
@@ -36,7 +37,7 @@ class StepCallback(TrainerCallback):
         self._run.sampled_tokens = 0
 
     def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
-        self._run.weights_will_change()
+        self._run.end_policy_pass()
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         """This process's own figures, which TRL averages over the steps between two logs."""
@@ -50,7 +51,7 @@ class StepCallback(TrainerCallback):
             metrics["tokens_per_second/step"].append(run.sampled_tokens / sum(seconds.values()))
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
-        self._run.policy.scheduler.release()  # saving and merging need the memory
+        release_decoding_memory()  # saving and merging need the memory
 
 
 class DiagnosisCallback(TrainerCallback):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fastmm.engine.types import Completion
 from fastmm.patches.online.state import Rollout, RunState
 from fastmm.training.diagnosis import Diagnosis, Generation, Run
+from fastmm.training.types import Completion
 
 
 def start(run: RunState) -> Diagnosis:
@@ -33,10 +33,7 @@ def observe_rewards(run: RunState, rollout: Rollout, completions: Sequence[Any],
     rewards = rewards.cpu().view(-1, trl.group_size, rewards.shape[1])
 
     tokens = [completion.tokens for completion in rollout.completions]
-    if run.policy.runner.structure.frames:
-        texts = completions
-    else:
-        texts = trl.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    texts = completions if run.policy.structure.frames else trl.tokenizer.batch_decode(tokens, skip_special_tokens=True)
     truncated = list(map(trl.is_truncated, rollout.completions))
     step = trl.finished_steps + 1
     run.diagnosis.generated(Generation(step, rollout.prompts, tokens, texts, truncated, rewards, totals))

@@ -107,7 +107,7 @@ _BUILDING_THE_TRAINER = (
     Edit(
         "copy the reference model from the policy",
         INIT,
-        Replace(_LOADS_THE_REFERENCE, "self.ref_model = _fastmm.reference.copy_of(model)"),
+        Replace(_LOADS_THE_REFERENCE, "self.ref_model = _fastmm.setup.frozen_copy(model)"),
     ),
     Edit("add no reference adapter", INIT, Replace(_adds_a_reference_adapter, ""), when=calls("add_adapter")),
     Edit(

@@ -4,13 +4,14 @@
 
 Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes a
 function, such as `calculate` or `split`, stands where TRL would have called that function. The stages are numbered as
-in docs/design.md.
+in docs/design/step.md.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +20,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from fastmm.engine import phases
-from fastmm.engine.generation.sampling_params import sampling_params
 from fastmm.models.loading.source import Location
 from fastmm.patches.grpo import dynamic_sampling
 from fastmm.patches.grpo.dynamic_sampling import MakeRollout, ScoredRollout
@@ -39,11 +38,14 @@ from fastmm.patches.online.adapter import Batch
 from fastmm.patches.online.evaluation import Prediction
 from fastmm.patches.online.prompt_lookup import Images
 from fastmm.patches.online.rows import Messages
-from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Sample, Tokenized, TokenScores, Turn, holds_samples
+from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Tokenized, TokenScores, Turn, holds_samples
 from fastmm.patches.online.token_ids import CompletionIds, completion_of
 from fastmm.patches.trainer import dataloader
 from fastmm.patches.trainer.recovery import loop
 from fastmm.prompts.settings import stored_inputs
+from fastmm.training.scoring import as_forward_of
+from fastmm.training.types import Sample
+from fastmm.utils import phases
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
 
@@ -117,7 +119,7 @@ def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
 
 def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
     """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
-    run.refresh_encoder_caches()
+    run.refresh_policies()
     run.first_turn = []
     with run.policy.phases.running(phases.MEDIA):
         run.rows = run.row_loader.load(rows)
@@ -143,9 +145,15 @@ def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> 
         turns = prompt_lookup.for_sampling(run.row_loader.builder, prompt_ids, images, budget)
     train_next = not run.first_turn and microbatches.can_reuse_prefill(run)
     run.first_turn = run.first_turn or [turn.prompt for turn in turns]
-    sampling = sampling_params(trl.model, trl.generation_settings, trl.eos_token_ids)
     with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast():
-        completions = run.policy.generate(turns, sampling, trl.tokenizer, train_next, has_tools)
+        completions = run.policy.roll_out(
+            turns,
+            trl.generation_settings,
+            trl.eos_token_ids,
+            trl.temperature,
+            train_next=train_next,
+            may_continue=has_tools,
+        )
 
     run.sampled_tokens += sum(len(completion.tokens) for completion in completions)
     frames = [completion.frames for completion in completions if completion.frames]
@@ -181,20 +189,12 @@ def collect_rollout(
     images: Images,
 ) -> tuple[Batch, Images]:
     """Returns what TRL passes to `score`, and the images to log. `logprobs` are vLLM's or a `rollout_func`'s."""
-    run.policy.end_conversations()
     rows = prompt_lookup.for_scoring(run.row_loader.builder, prompts, prompt_ids, completion_ids, images)
-    with run.trl.accelerator.autocast():
-        is_shared = any(row.images for row in rows) and all(engine.can_continue(rows) for engine in run.scorers)
+    completions = [completion_of(ids, logprobs[row] if logprobs else None) for row, ids in enumerate(completion_ids)]
     is_repeatable = run.trl.is_training and not run.trl.tools and not run.has_dropout
-    version = run.weights_version if is_repeatable else None
-    samples = []
-    with run.policy.phases.running(phases.MEDIA):
-        for index, row in enumerate(rows):
-            completion = completion_of(completion_ids[index], logprobs[index] if logprobs else None)
-            samples.append(Sample.of(row, completion, version, is_shared))
-
+    with run.policy.phases.running(phases.MEDIA), run.trl.accelerator.autocast():
+        samples = run.policy.end_rollout(rows, completions, run.reference_policies, is_repeatable)
     run.rollout = Rollout(samples)
-    run.policy.prefix_tree.find(run.rollout.prompts)  # another sampler has not
     return {SAMPLES: samples}, prompt_lookup.images_to_log(sample.segments for sample in samples)
 
 
@@ -205,9 +205,9 @@ def use_reference(
     run: RunState, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
 ) -> AbstractContextManager[None]:
     """The reference is the adapter that training started from. `switch` is TRL's way to turn an adapter off."""
-    if not run.starting_weights:  # `beta` was 0 when the trainer was built
+    if not run.policy.reference_weights:  # `beta` was 0 when the trainer was built
         return switch(*args, **kwargs)
-    return reference.holding(run.starting_weights)
+    return run.policy.reference()
 
 
 # 5. TRL runs the reward functions, and makes advantages of their results.
@@ -224,7 +224,7 @@ def compute_rewards(
     """Returns `(rows of all processes, reward functions)`."""
     assert run.rollout is not None
     with run.policy.phases.running(phases.REWARD):
-        sound = speech.listen(run.policy.runner.structure, run.rollout.completions, completions)
+        sound = speech.listen(run.policy.structure, run.rollout.completions, completions)
         given = completions if sound else rewards.read_completions(run, run.rollout, completions)
         with override_attr(run, "reward_inputs", sound):
             run.rewards = calculate(rows, prompts, given, list(map(list, completion_ids)))
@@ -249,7 +249,7 @@ def split_into_microbatches(
 
 
 def begin_microbatch(run: RunState) -> None:
-    run.microbatch = microbatches.current(run.trl, run.policy.prefix_tree)
+    run.microbatch = microbatches.current(run.trl)
 
 
 # 7. The engine scores a micro-batch's completions on top of their prompts' keys and values.
@@ -280,20 +280,22 @@ def score(
     sampling_mask: Tensor | None = None,
 ) -> TokenScores:
     """Score the last `logits_to_keep` tokens of each row. The parameters have the names of TRL's own."""
-    engine = run.engine(model)
-    engine.prefix_tree.find(sample.prompt for sample in pixel_values)
+    policy = run.policy_of(model)
     lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
-    batch = scoring.scoring_batch(engine, pixel_values, input_ids[:, -logits_to_keep:], lengths, sampling_mask)
-    chunk_size = scoring.chunk_size(batch_size or len(pixel_values), input_ids.shape[1], compute_aux_loss)
+    batch = scoring.scoring_batch(run, policy, pixel_values, input_ids[:, -logits_to_keep:], lengths)
+    batch = replace(
+        batch, candidates=None if policy.structure.frames else sampling_mask, with_aux_loss=compute_aux_loss
+    )
 
-    def compute() -> TokenScores:
-        return scoring.score_in_chunks(run, engine, pixel_values, batch, chunk_size, compute_aux_loss)
+    def compute() -> tuple[Tensor, Tensor, Tensor | None]:
+        scores = scoring.score(run, policy, pixel_values, batch, batch_size or len(batch))
+        return scores.logprobs, scores.entropy, scores.aux_loss  # DDP looks for tensors in a tuple
 
     is_reference_pass = run.trl.is_training and run.trl.beta and not torch.is_grad_enabled()
     phase = phases.REFERENCE if is_reference_pass else phases.POLICY
     with run.policy.phases.running(phase), run.trl.accelerator.autocast():
-        scores = scoring.as_forward_of(model, compute, input_ids)
-    return TokenScores(scores.logps, scores.entropies if compute_entropy else None, scores.aux_loss)
+        logprobs, entropy, aux_loss = as_forward_of(model, compute, input_ids)
+    return TokenScores(logprobs, entropy if compute_entropy else None, aux_loss)
 
 
-# The optimizer steps. Just before it does, `callbacks.StepCallback` drops everything that the old weights made.
+# The optimizer steps. Just before it does, `callbacks.StepCallback` frees the prefills that are still held.

@@ -119,6 +119,6 @@ class RunLogCallback(TrainerCallback):
         groups, run.logged_groups = run.logged_groups, []
         if args.log_completions and state.is_world_process_zero and "train_runtime" not in logs:
             diagnosis = run.diagnosis.messages if run.diagnosis else []
-            model = run.policy.runner.structure.base.name_or_path
+            model = run.policy.structure.base.name_or_path
             entry = run_log.Entry(state.global_step, run_log.finite(logs), groups, diagnosis, model)
             run_log.append(Path(args.output_dir), entry)

@@ -10,12 +10,10 @@ from dataclasses import replace
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastmm.engine.engine import Scores, ScoringBatch
-from fastmm.engine.scoring.prefix_grad import DeferredBackward
 from fastmm.patches.grpo import zero_advantage
-from fastmm.patches.online import microbatches
 from fastmm.patches.online.adapter import Batch
 from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, ScoredAhead
+from fastmm.training.types import DeferredBackward, Scores, ScoringBatch
 from fastmm.utils import gpu
 
 MAX_TOKENS = 1024  # in one pass. That is about a prompt's length, so it needs no more memory than a prefill.
@@ -36,15 +34,15 @@ def score(run: RunState, microbatch: Microbatch, batch: ScoringBatch) -> Scores 
     logprobs, entropy = ahead.scores.release() if is_last else ahead.scores.borrow()
     columns = slice(batch.tokens.shape[1])  # TRL may have cut a micro-batch's padding
     if ahead.rows.lengths[rows] == batch.lengths and torch.equal(ahead.rows.tokens[rows, columns], batch.tokens):
-        return Scores(logprobs[rows, columns], entropy[rows, columns], ())
-    own = run.policy.score(batch, microbatches.prompts_to_keep(microbatch, run.policy))  # a subclass changed the rows
+        return Scores(logprobs[rows, columns], entropy[rows, columns])
+    own = run.policy.score(batch, len(batch), microbatch.upcoming_prompts)  # a subclass changed the rows
     return replace(own, logprobs=own.logprobs + 0 * logprobs.sum())  # which still passes the others' gradient on
 
 
 def _score_with_later_ones(run: RunState, first: Microbatch, batch: ScoringBatch) -> ScoredAhead | None:
-    trl, engine = run.trl, run.policy
+    trl = run.trl
     is_plain = batch.candidates is None and batch.frames is None and not trl.has_own_loss
-    if not (is_plain and gpu.is_gpu(engine.runner.device) and trl.accelerator.num_processes == 1):
+    if not (is_plain and gpu.is_gpu(batch.tokens.device) and trl.accelerator.num_processes == 1):
         return None
     later = _as_many_as_fit(first, sum(batch.lengths))
     if not later:
@@ -56,10 +54,12 @@ def _score_with_later_ones(run: RunState, first: Microbatch, batch: ScoringBatch
     tokens = pad_sequence([*batch.tokens, *(row for each in later for row in each["completion_ids"])], batch_first=True)
     lengths = [*batch.lengths, *torch.cat([each["completion_mask"].sum(1) for each in later]).tolist()]
     segments = {row: sample.segment for row, sample in enumerate(samples) if sample.segment is not None}
-    rows = ScoringBatch([sample.prompt for sample in samples], tokens, lengths, segments=segments)
+    rows = replace(
+        batch, prompts=[sample.prompt for sample in samples], tokens=tokens, lengths=lengths, segments=segments
+    )
 
     computed = zero_advantage.without(rows, zero_advantage.rows_to_skip(trl, joint, rows))
-    scores = engine.score(computed, microbatches.prompts_to_keep(joint, engine))
+    scores = run.policy.score(computed, len(computed), joint.upcoming_prompts)
     return ScoredAhead(samples, rows, DeferredBackward([scores.logprobs, scores.entropy]))
 
 

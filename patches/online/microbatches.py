@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from fastmm.engine.engine import Engine
-from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.patches.online.adapter import Batch, TrlAdapter
-from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, Sample, holds_samples
-from fastmm.prompts.prompt import Prompt
+from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, holds_samples
+from fastmm.training.policy import Policy
+from fastmm.training.types import Sample
 from fastmm.utils.logging import warn_once
 
 
@@ -39,14 +38,13 @@ def with_groups_together(run: RunState, batch: Batch) -> Batch:
     return {name: _reordered(entry, order) for name, entry in batch.items()}
 
 
-def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], engine: Engine) -> list[int]:
+def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], policy: Policy) -> list[int]:
     """A permutation that brings each prompt's rows together, and leaves every row in its optimizer steps."""
     microbatches = trl.args.steps_per_generation
     rows_each = len(samples) // microbatches
     first_micro_step = trl.micro_step - trl.micro_step % trl.microbatches_per_rollout
 
-    # A prompt that sampling has prefilled with its graph goes first.
-    prompts = engine.prefix_tree.in_order([*engine.prefilled, *(sample.prompt for sample in samples)])
+    prompts = policy.in_scoring_order([sample.prompt for sample in samples])
     prompt_ranks = {prompt: rank for rank, prompt in enumerate(prompts)}
 
     def place(row: int) -> tuple[list[int], int]:
@@ -67,13 +65,12 @@ def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor 
     return entry[order]
 
 
-def current(trl: TrlAdapter, prefix_tree: PrefixTree) -> Microbatch | None:
+def current(trl: TrlAdapter) -> Microbatch | None:
     """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
     batches = trl.microbatches
     batch = batches[trl.micro_step % len(batches)]
     if not holds_samples(batch.get(SAMPLES)):
         return None
-    prefix_tree.find(sample.prompt for each in batches for sample in each[SAMPLES])  # a resumed rollout's are new
 
     upcoming: list[Batch] = []
     if not trl.accelerator.sync_gradients:
@@ -83,18 +80,6 @@ def current(trl: TrlAdapter, prefix_tree: PrefixTree) -> Microbatch | None:
             upcoming.append(batches[step % len(batches)])
             step += 1
     return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)
-
-
-def prompts_to_keep(microbatch: Microbatch, engine: Engine) -> list[Prompt]:
-    """The prompts and beginnings that are prefilled by this micro-batch, and needed again before the weights change.
-
-    With groups together that is one prompt at most, with its beginnings. It is never more than a micro-batch has rows,
-    which is how many prompts TRL itself would hold.
-    """
-    ancestors = engine.prefix_tree.ancestors
-    available = {*engine.kept, *(node for sample in microbatch.samples for node in ancestors(sample.prompt))}
-    needed = [node for prompt in microbatch.upcoming_prompts for node in ancestors(prompt) if node in available]
-    return list(dict.fromkeys(needed))[: len(microbatch.samples)]
 
 
 def keep_media_whole(reshape_media: Callable[[Batch], Batch], batch: Batch) -> Batch:

@@ -11,7 +11,7 @@ from fastmm.patches import online
 from fastmm.patches.online import edits
 from fastmm.patches.rewriter import apply
 from fastmm.patches.rewriter.ast_edits import NoMatch, triggered
-from fastmm.patches.trainer.recovery.readme import keep_users_readme
+from fastmm.patches.trainer.recovery.loop import keep_users_readme
 from fastmm.utils.logging import warn_once
 from fastmm.utils.patching import PatchError
 

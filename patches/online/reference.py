@@ -4,9 +4,7 @@ For an adapter, that is a copy of the trainable weights, which stand in for the 
 For full fine-tuning it is a copy of the model, which TRL holds as its `ref_model`. A checkpoint stores either.
 """
 
-import copy
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,35 +22,13 @@ FILE = "kl_reference.safetensors"
 _TRLS_ADAPTER = "ref"  # where checkpoints of format version 1 have the reference, if they have it
 
 
-def copy_of(model: nn.Module) -> nn.Module:
-    """TRL's `ref_model`. TRL would load it from the disk, and so miss whatever has been done to the model since."""
-    reference = copy.deepcopy(model)
-    for module in reference.modules():
-        if inspect.isroutine(vars(module).get("forward")):  # a trainer's wrapper, which would still run the policy
-            del module.forward
-    return reference.requires_grad_(False).eval()
-
-
-def starting_weights(trl: TrlAdapter) -> dict[Tensor, Tensor]:
-    """A copy of each trainable weight, if there is a KL term and no `ref_model`."""
+def needs_starting_weights(trl: TrlAdapter) -> bool:
+    """Whether there is a KL term and no `ref_model`, so that the policy must keep a copy of its trainable weights."""
     if not trl.beta or trl.reference_model is not None:
-        return {}
+        return False
     if trl.args.sync_ref_model:
         warn_once("sync_ref_model=True has no effect on an adapter: its KL reference stays where training began.")
-    return {weight: weight.detach().clone() for weight in trl.model.parameters() if weight.requires_grad}
-
-
-@contextmanager
-def holding(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Give each weight its value in `values` for the length of the block."""
-    trained = {weight: weight.data for weight in values}
-    try:
-        for weight, value in values.items():
-            weight.data = value.to(weight)
-        yield
-    finally:
-        for weight, value in trained.items():
-            weight.data = value
+    return True
 
 
 def save(run: RunState, checkpoint: Path) -> None:
@@ -71,8 +47,8 @@ def restore(run: RunState, checkpoint: Path) -> None:
         stored = load_file(checkpoint / FILE)
         for name in weights.keys() & stored.keys():
             weights[name].copy_(stored[name])
-    elif run.starting_weights and (checkpoint / _TRLS_ADAPTER / CONFIG_NAME).exists():
-        with holding(run.starting_weights):
+    elif run.policy.reference_weights and (checkpoint / _TRLS_ADAPTER / CONFIG_NAME).exists():
+        with run.policy.reference():
             set_peft_model_state_dict(run.trl.model, load_peft_weights(str(checkpoint / _TRLS_ADAPTER), "cpu"))
     elif all(torch.equal(weight, run.trl.model.get_parameter(name)) for name, weight in weights.items()):
         warn_once(
@@ -108,8 +84,8 @@ def _by_name(run: RunState) -> dict[str, Tensor]:
     separate = run.trl.reference_model
     weights = {}
     for name, weight in run.trl.model.named_parameters():
-        if weight in run.starting_weights:
-            weights[name] = run.starting_weights[weight]
+        if weight in run.policy.reference_weights:
+            weights[name] = run.policy.reference_weights[weight]
         elif separate is not None and weight.requires_grad:
             weights[name] = separate.get_parameter(name).detach()
     return weights

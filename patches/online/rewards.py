@@ -23,7 +23,7 @@ def attach(run: RunState) -> None:
 
 def read_completions(run: RunState, rollout: Rollout, completions: Sequence[Any]) -> list[Any]:
     """Return TRL's completions as every caller gives them to a reward function."""
-    reader = CompletionReader(run.policy.runner.structure.base.config, run.trl.processor)
+    reader = CompletionReader(run.policy.structure.base.config, run.trl.processor)
     return [
         reader.from_trl(completion, sample.completion.tokens, sample.prompt)
         for completion, sample in zip(completions, rollout.samples, strict=True)

@@ -12,7 +12,6 @@ from fastmm.data.columns import column_media, same
 from fastmm.data.rows import MIXED_FORMS, has_raw_prompts
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
-from fastmm.patches.trainer.dataloader import PENDING, PendingRow, Prefetched
 from fastmm.patches.trainer.failures import failing_together
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.decoded import LargeImage
@@ -20,6 +19,7 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import Messages, RowReader
 from fastmm.prompts.settings import InputSettings, MediaSettings, recorded_inputs
 from fastmm.rewards.comparison import check_reference
+from fastmm.training.prefetch import PENDING, PendingRow, Prefetched
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import logger, warn_once
 

@@ -31,14 +31,16 @@ from fastmm.patches.online.rows import RowLoader
 from fastmm.patches.online.speech import SpeechRowLoader
 from fastmm.patches.online.state import RunState
 from fastmm.patches.online.summary import summary
-from fastmm.patches.trainer.gradient_guard import GradientCallback
+from fastmm.patches.trainer.failures import GradientCallback
+from fastmm.training.policy import Policy
+from fastmm.training.weights import frozen_copy
 from fastmm.utils.hf_compat import checkpointing_field, switch_checkpointing
 from fastmm.utils.logging import logger, warn_once
 
 if TYPE_CHECKING:
     from trl import GRPOConfig, GRPOTrainer
 
-__all__ = ["as_dataset", "default_processor"]  # the edited code calls these here as well
+__all__ = ["as_dataset", "default_processor", "frozen_copy"]  # the edited code calls these here as well
 
 # Settings that would send TRL around the engine, and what fastmm does in their place.
 _REPLACED_FEATURES = {
@@ -119,7 +121,9 @@ def attach(trainer: GRPOTrainer) -> None:
             "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
         )
     row_loader = SpeechRowLoader(trl) if ModelStructure(trl.model).frames else RowLoader(trl)
-    run = RunState(trl, row_loader, has_dropout, reference.starting_weights(trl))
+    policy = Policy(trl.model, trl.processor, keep_reference=reference.needs_starting_weights(trl))
+    policy.announce("policy")
+    run = RunState(trl, policy, row_loader, has_dropout)
     trainer.fastmm = run
     rewards.attach(run)
     trainer.add_callback(ResumeCallback(trl))

@@ -7,10 +7,6 @@ A speech model makes a frame of several codes at each step. TRL sees code 0 as t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fastmm.engine.types import Completion
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
 from fastmm.patches.online.rows import Messages, RowLoader, announced
@@ -18,11 +14,8 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder, Utterance
 from fastmm.speech.evaluation import describe_waveform
 from fastmm.speech.speaking import waveform
-
-_FRAMES_LOST = (
-    "The frames that are replayed do not begin with the codes that were sampled. A subclass must pass on the "
-    "completion_ids of a speech model as they are."
-)
+from fastmm.training.scoring import FRAMES_LOST
+from fastmm.training.types import Completion
 
 
 class SpeechRowLoader(RowLoader):
@@ -58,7 +51,7 @@ def listen(structure: ModelStructure, completions: Sequence[Completion], texts: 
     if not structure.frames:
         return {}
     if any(completion.frames is None for completion in completions):
-        raise RuntimeError(_FRAMES_LOST)
+        raise RuntimeError(FRAMES_LOST)
     sample_rate = structure.base.vocoder.sample_rate
     waveforms = [waveform(structure.base, completion) for completion in completions]
     texts[:] = [describe_waveform(sound, sample_rate) for sound in waveforms]
@@ -68,15 +61,3 @@ def listen(structure: ModelStructure, completions: Sequence[Completion], texts: 
 def texts_to_log(trl: TrlAdapter, given_to_rewards: list[Any], decoded: list[str]) -> list[Any]:
     """For releases that decode the tokens once more for their logs. A speech model's codes are no words."""
     return given_to_rewards if ModelStructure(trl.model).frames else decoded
-
-
-def padded_frames(completions: Sequence[Completion], tokens: Tensor, lengths: Sequence[int]) -> Tensor:
-    """`(rows, columns, codes)`: the frames behind `tokens`, which has the shape `(rows, columns)`."""
-    rows = []
-    for completion, row_tokens, length in zip(completions, tokens.tolist(), lengths, strict=True):
-        if not completion.frames or completion.tokens[:length] != row_tokens[:length]:
-            raise RuntimeError(_FRAMES_LOST)
-        frames = torch.full((tokens.shape[1], len(completion.frames[0])), -1)
-        frames[:length] = torch.tensor(completion.frames)[:length]
-        rows.append(frames)
-    return torch.stack(rows).to(tokens.device)

@@ -2,22 +2,21 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeGuard
 
 from torch import Tensor, nn
 
-from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.engine.scoring.prefix_grad import DeferredBackward
-from fastmm.engine.types import Completion
 from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.prompt_lookup import Images
 from fastmm.patches.online.rows import LoadedRow, RowLoader
 from fastmm.patches.online.token_ids import CompletionIds, PromptIds
-from fastmm.prompts.prompt import Continuation, Prompt
+from fastmm.prompts.prompt import Prompt
 from fastmm.report.groups import Group
 from fastmm.training.diagnosis import Diagnosis
+from fastmm.training.policy import Policy
+from fastmm.training.types import Completion, DeferredBackward, Sample, ScoringBatch
 
 # The entry of TRL's batch that holds each row's `Sample`. TRL shuffles and splits it with the rows, and passes it back
 # whenever it needs log-probs, and so does any subclass that was written for images.
@@ -43,30 +42,6 @@ class Turn:
     logprobs: None = None  # TRL would take any for another sampler's, and correct for the difference
     extra_fields: Batch = field(default_factory=dict)
     forward_kwargs: Batch = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Sample:
-    """One row of a rollout. The rows of a group hold the same `prompt` object."""
-
-    prompt: Prompt
-    completion: Completion
-    weights_version: int | None  # of the weights whose log-probs `completion` holds; None if scoring may find others
-    segment: Prompt | None = None  # the completion with the images that tools returned in it, if any did
-
-    @classmethod
-    def of(cls, row: Continuation, completion: Completion, weights_version: int | None, is_shared: bool) -> "Sample":
-        """A model that cannot read a tool's images after a shared prompt gets them among the prompt's own."""
-        if not row.images:
-            return cls(row.prompt, completion, weights_version)
-        if is_shared:
-            return cls(row.prompt, completion, weights_version, row.segment())
-        return cls(replace(row.whole, ids=row.prompt.ids, media_in_completion=True), completion, weights_version)
-
-    @property
-    def segments(self) -> list[Prompt]:
-        """All that holds the row's media."""
-        return [self.prompt] if self.segment is None else [self.prompt, self.segment]
 
 
 @dataclass(frozen=True)
@@ -124,9 +99,9 @@ class RunState:
     """What lives beside one trainer, as `trainer.fastmm`. The edited methods pass it to each hook."""
 
     trl: TrlAdapter
+    policy: Policy
     row_loader: RowLoader
     has_dropout: bool
-    starting_weights: dict[Tensor, Tensor]  # of the adapter, if there is a KL term
 
     # The latest result of each stage that TRL gives no way to pass on.
     rows: list[LoadedRow] = field(default_factory=list)
@@ -138,21 +113,10 @@ class RunState:
     scored_ahead: ScoredAhead | None = None
     reward_inputs: Batch = field(default_factory=dict)  # while the rewards run: what they get besides TRL's arguments
 
-    weights_version: int = 0  # rises whenever the weights may have changed
     sampled_tokens: int = 0  # in this step
     skipped_inputs: set[str] = field(default_factory=set)  # "text", and the media, of this step's skipped rows
     diagnosis: Diagnosis | None = None
-    _engines: dict[nn.Module, Engine] = field(default_factory=dict)
-
-    @property
-    def policy(self) -> Engine:
-        return self.engine(self.trl.model)
-
-    @property
-    def scorers(self) -> list[Engine]:
-        """The engines that score a rollout."""
-        reference = self.trl.reference_model
-        return [self.policy] if reference is None else [self.policy, self.engine(reference)]
+    _other_policies: dict[nn.Module, Policy] = field(default_factory=dict)
 
     @cached_property
     def modules(self) -> list[nn.Module]:
@@ -164,32 +128,31 @@ class RunState:
         """All the data loaders decode on these. Unlike worker processes, they share frames without copying them."""
         return ThreadPoolExecutor(max(1, self.trl.args.dataloader_num_workers), thread_name_prefix="fastmm-media")
 
-    def engine(self, wrapped: nn.Module) -> Engine:
-        """The engine of the policy or of a separate reference model, however accelerate has wrapped it."""
-        model = self._unwrapped(wrapped)
-        if model not in self._engines:
-            role = "policy" if model is self._unwrapped(self.trl.model) else "reference"
-            head_in_fp32 = getattr(self.trl.args, "cast_lm_head_to_fp32", False)
-            self._engines[model] = Engine(model, self.trl.temperature, head_in_fp32, role)
-            self.refresh_encoder_caches()
-        return self._engines[model]
+    @property
+    def reference_policies(self) -> list[Policy]:
+        """The policy of the separate reference model, if there is one."""
+        model = self.trl.reference_model
+        return [] if model is None else [self.policy_of(model)]
 
-    def refresh_encoder_caches(self) -> None:
-        """Drop the results of an encoder that has changed, and let the reference model share the policy's."""
-        shared = self.policy.runner.encoder_cache
-        shared.refresh()
-        for engine in self._engines.values():
-            if engine.runner.encoder_cache is not shared:
-                engine.runner.encoder_cache.share_with(shared)
+    def policy_of(self, wrapped: nn.Module) -> Policy:
+        """The policy of the model that trains or of another that TRL scores with, however accelerate has wrapped it."""
+        if wrapped is self.policy.model:  # accelerate would search every module for compiled ones
+            return self.policy
+        model = self.trl.accelerator.unwrap_model(wrapped, keep_torch_compile=False)
+        if model is self.policy.model:
+            return self.policy
+        if model not in self._other_policies:
+            other = self._other_policies[model] = Policy(model, self.trl.processor, keep_reference=False)
+            other.announce("reference")
+            other.refresh(share_encoder_with=self.policy)
+        return self._other_policies[model]
 
-    def weights_will_change(self) -> None:
-        """No keys, values or log-probs may outlive the weights that made them."""
-        self.weights_version += 1
+    def refresh_policies(self) -> None:
+        self.policy.refresh()
+        for other in self._other_policies.values():
+            other.refresh(share_encoder_with=self.policy)
+
+    def end_policy_pass(self) -> None:
+        """Free the prefills and the scores that were held for further micro-batches."""
         self.scored_ahead = None
-        for engine in self._engines.values():
-            engine.reset_prefix_cache()
-
-    def _unwrapped(self, model: nn.Module) -> nn.Module:
-        if model in self._engines:  # accelerate would search every module for compiled ones
-            return model
-        return self.trl.accelerator.unwrap_model(model, keep_torch_compile=False)
+        self.policy.reset_prefix_cache()

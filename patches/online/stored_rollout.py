@@ -17,10 +17,10 @@ from pathlib import Path
 import torch
 from accelerate.utils import send_to_device
 
-from fastmm.engine.types import Completion
 from fastmm.patches.online.adapter import Batch
-from fastmm.patches.online.state import SAMPLES, Sample, holds_samples
+from fastmm.patches.online.state import SAMPLES, holds_samples
 from fastmm.prompts.prompt import Prompt
+from fastmm.training.types import Completion, Sample
 
 FORMAT = 2
 

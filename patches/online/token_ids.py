@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from fastmm.engine.types import Completion
 from fastmm.prompts.prompt import Prompt
+from fastmm.training.types import Completion
 
 
 class _TokenIds(list[int]):

@@ -50,7 +50,7 @@ def test_each_prompt_is_read_once_for_all_its_samples(checkpoint):
 
 def test_the_progress_bar_moves_while_prompts_are_read(llava, monkeypatch):
     shown = []
-    monkeypatch.setattr(generation.tqdm, "display", lambda bar, *_, **__: shown.append(str(bar)))
+    monkeypatch.setattr(generation.ProgressBar, "display", lambda bar, *_, **__: shown.append(str(bar)))
     fastmm.generate(*llava, image_rows(1, 2, 1)[0], n=2, max_new_tokens=3, min_new_tokens=3, temperature=1.0)
     assert any("0/6" in line and "prompts read: 3" in line for line in shown)
 

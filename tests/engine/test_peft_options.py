@@ -45,7 +45,7 @@ def test_an_adapter_samples_trains_and_merges(checkpoint, tmp_path, monkeypatch,
     step.assert_exact()
     assert step.expected.keys() == step.change.keys()
 
-    engine, merged_layers = step.trainer.fastmm.policy, set()
+    engine, merged_layers = step.trainer.fastmm.policy.engine, set()
     spy(monkeypatch, MergedProjection, "multiply", lambda product, _: merged_layers.update(product.layers))
     table_copies = []
     spy(monkeypatch, TrainableTokensLayer, "get_merged_weights", lambda *_: table_copies.append(1))

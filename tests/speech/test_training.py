@@ -70,16 +70,19 @@ def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_c
     model, tokenizer = load(speech_checkpoints / "base")
     nudge(model, 1)
     prompts = [SpeechPromptBuilder(tokenizer, model.config).utterance(row).encoded for row in rows_of(SENTENCES[:2])]
-    prompts, engine = [prompts[0]] * 6 + [prompts[1]] * 6, Engine(model, 0.8)
+    prompts, engine = [prompts[0]] * 6 + [prompts[1]] * 6, Engine(model)
     torch.manual_seed(0)
-    done = engine.generate(prompts, sampling_params(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8}))
+    done = engine.generate(
+        prompts,
+        sampling_params(model.get_base_model(), {"max_new_tokens": 24, "temperature": 0.8, "logprob_temperature": 0.8}),
+    )
     lengths = [len(row.tokens) for row in done]
     frames = torch.nn.utils.rnn.pad_sequence([torch.tensor(row.frames) for row in done], True, -1)
     assert min(lengths) > 2 and any(row.tokens[-1] == END for row in done) and frames.shape[2] == 16
     assert all(token < 32 or token == END for row in done for token in row.tokens)
 
     def replay(frames):
-        return engine.score(ScoringBatch(prompts, frames[:, :, 0], lengths, None, frames))
+        return engine.score(ScoringBatch(prompts, frames[:, :, 0], lengths, None, frames, temperature=0.8))
 
     scores = replay(frames)
     assert scores.entropy.isfinite().all()

@@ -86,7 +86,7 @@ class TokensRead:
 
     def __init__(self, trainer):
         self.sampling = self.scoring = 0
-        engine = trainer.fastmm.policy
+        engine = trainer.fastmm.policy.engine
         self._stage = None
         self._watch(engine, "generate", "sampling")
         self._watch(engine, "score", "scoring")

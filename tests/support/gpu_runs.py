@@ -42,7 +42,7 @@ def run(folder, case, dtype, steps=2, graphs=True):
         kernel.chosen.clear()
         kernel.problems.clear()
     trainer = _trainer(folder, case, dtype, steps)
-    engine, gaps = trainer.fastmm.policy, []
+    engine, gaps = trainer.fastmm.policy.engine, []
     engine.scheduler.uses_graphs = graphs
     generate = engine.generate
 

@@ -142,7 +142,7 @@ class Step:
         run = self.trainer.fastmm
         allowed = {length + extra for length in self.prompt_lengths for extra in (0, 4)}
         allowed |= {
-            len(node) for prompt in run.rollout.prompts for node in run.policy.prefix_tree.ancestors(prompt)[1:]
+            len(node) for prompt in run.rollout.prompts for node in run.policy.engine.prefix_tree.ancestors(prompt)[1:]
         }
         assert all(length == 2 or length in allowed for length in self.work.lengths)  # 2: measuring the head
         checks = sum(

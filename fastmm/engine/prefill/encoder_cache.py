@@ -24,12 +24,17 @@ from fastmm.utils.modalities import MEDIA
 from fastmm.utils.scoped import in_eval_mode, override_attr
 
 CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
+_ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
 
 
 class EncoderCache:
-    """Keeps what the frozen part of a model makes of each prompt's media."""
+    """Keeps what the frozen part of a model makes of each prompt's media.
 
-    def __init__(self, structure: ModelStructure) -> None:
+    With `includes_trainable`, every part counts as frozen. Such a cache is only for passes without gradients.
+    """
+
+    def __init__(self, structure: ModelStructure, includes_trainable: bool = False) -> None:
+        self._includes_trainable = includes_trainable
         self._structure = structure
         self._owner = self  # models with the same encoders have the same owner, and share results
         self._host_cache = HostCache()
@@ -39,16 +44,25 @@ class EncoderCache:
         self._unjoinable: set[str] = set()  # the methods whose results for single media could not be joined
         self.refresh()
 
-    def refresh(self) -> None:
-        """Look again at what is frozen, and at whether its weights have changed. A callback may change either."""
-        if self._made_with is not None and self._made_with != self._fingerprint():
-            self._host_cache = HostCache()
-            self._made_with = None
-            self.generation += 1
+    @property
+    def is_active(self) -> bool:
+        """Whether the model has an encoder that this caches."""
+        return bool(self._methods)
 
-        self._methods = self._feature_methods() if all(map(_is_frozen, self._parts())) else []
+    def refresh(self) -> None:
+        """Find the frozen parts again, and drop their results if their weights have changed."""
+        if self._made_with is not None and self._made_with != self._fingerprint():
+            self.clear()
+
+        self._owner = self
+        self._methods = self._feature_methods() if all(map(self._is_cached, self._parts())) else []
         if not self._methods:
-            self._methods = [(encoder, "forward") for encoder in self._structure.encoders if _is_frozen(encoder)]
+            self._methods = [(encoder, "forward") for encoder in self._structure.encoders if self._is_cached(encoder)]
+
+    def clear(self) -> None:
+        self._host_cache = HostCache()
+        self._made_with = None
+        self.generation += 1
 
     def share_with(self, policy: "EncoderCache") -> None:
         """Let a separate reference model use the policy's results, if its encoders have the same weights."""
@@ -112,18 +126,24 @@ class EncoderCache:
         """List what a result may depend on. Some models embed image codes with the text embeddings."""
         return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
 
+    def _is_cached(self, part: nn.Module) -> bool:
+        return self._includes_trainable or _is_frozen(part)
+
     def _frozen_modules(self) -> list[nn.Module]:
         parts = {*self._structure.media_modules.values(), *self._structure.encoders}
-        return list({module for part in parts if _is_frozen(part) for module in part.modules() if module.training})
+        return list({module for part in parts if self._is_cached(part) for module in part.modules() if module.training})
 
     def _fingerprint(self) -> bytes:
-        """Hash the frozen weights, and the buffers of the parts that have any."""
+        """Hash the weights that results depend on, the buffers beside them, and the adapters' switches."""
         tensors: list[Tensor] = []
+        switches = []
         for part in self._parts():
-            frozen = [weight for weight in part.parameters() if not weight.requires_grad]
-            if frozen:
-                tensors += [*frozen, *part.buffers()]
-        return fingerprint(tensors)
+            weights = [weight for weight in part.parameters() if self._includes_trainable or not weight.requires_grad]
+            if weights:
+                tensors += [*weights, *part.buffers()]
+            if self._includes_trainable:
+                switches += [[getattr(layer, name, None) for name in _ADAPTER_SWITCHES] for layer in _adapters(part)]
+        return fingerprint(tensors) + repr(switches).encode()
 
     def _feature_methods(self) -> list[CachedMethod]:
         """Find `get_image_features` and its like, which cover an encoder together with its projector."""
@@ -181,10 +201,13 @@ def _input_shape(arguments: Mapping[str, object]) -> torch.Size | None:
     return None
 
 
+def _adapters(part: nn.Module) -> list[nn.Module]:
+    return [module for module in part.modules() if isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper))]
+
+
 def _is_frozen(part: nn.Module) -> bool:
-    """Even a frozen adapter counts as training, since it can be switched off without a change in any weight."""
-    has_adapter = any(isinstance(module, (BaseTunerLayer, AuxiliaryTrainingWrapper)) for module in part.modules())
-    return not has_adapter and not any(weight.requires_grad for weight in part.parameters())
+    """Whether a part has no trainable weight and no adapter. An adapter can be switched off with no weight changed."""
+    return not any(weight.requires_grad for weight in part.parameters()) and not _adapters(part)
 
 
 def _same_weights(left: nn.Module, right: nn.Module) -> bool:

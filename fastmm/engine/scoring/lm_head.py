@@ -1,6 +1,6 @@
 """From hidden states to log-probs, through the chunked kernel that never holds all the logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -99,11 +99,9 @@ def _as_one_product(layer: LinearLayer, hidden: Tensor) -> tuple[Tensor, Tensor,
     return torch.cat(inputs, 1), torch.cat(weights, 1), bias
 
 
-def batch_logprobs(
-    head: LMHead | None, states: BatchStates, rows: ScoringBatch, temperature: float
-) -> tuple[Tensor, Tensor]:
+def batch_logprobs(head: LMHead | None, states: BatchStates, rows: ScoringBatch) -> tuple[Tensor, Tensor]:
     """Return `(rows, columns)` log-probs and entropies, with 0 on padding. Without a head, `states` holds logits."""
-    is_token = torch.arange(rows.tokens.shape[1]) < torch.tensor(rows.lengths)[:, None]
+    is_token = rows.is_token
     zeros = torch.zeros(is_token.shape, device=rows.tokens.device)
     if not is_token.any():
         return zeros, zeros
@@ -113,8 +111,9 @@ def batch_logprobs(
     targets = rows.tokens[where]
     candidates = None if rows.candidates is None else rows.candidates[where]
     if head is None:
-        logprobs, entropy = _logprobs_from_logits(predicting, targets, candidates, temperature)
+        logprobs, entropy = _logprobs_from_logits(predicting, targets, candidates, rows.temperature)
     else:
+        head = replace(head, transform=replace(head.transform, temperature=rows.temperature), in_fp32=rows.head_in_fp32)
         logprobs, entropy = head.logprobs(predicting, targets, candidates, columns=where[1])
 
     def padded(values: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ Every micro-batch but the last borrows the prefix: its backward stops there, and
 one releases it: its backward adds the accumulated gradient to its own, and goes on through the prompt. That is still an
 ordinary `loss.backward()`, so DDP's reduction and the fp16 gradient scaler see nothing unusual.
 
-The prompts that share a beginning all borrow it, so their backward and its own may fall in the same pass. Of the nodes
+Prompts with a shared prefix all borrow it, so their backward and its own may fall in the same pass. Of the nodes
 that are ready, autograd runs the newest first. The node that releases a prefix is therefore made before any that
 borrows it, and runs after them.
 """
@@ -57,19 +57,22 @@ class DeferredBackward:
 
 
 class OpenPrefix:
-    """A prefix whose autograd graph is waiting for its backward."""
+    """A prefix whose autograd graph is waiting for its backward.
 
-    def __init__(self, prefix: Prefix) -> None:
+    Unless that `is_deferred`, all its uses are in one backward pass, and autograd needs no help.
+    """
+
+    def __init__(self, prefix: Prefix, is_deferred: bool = True) -> None:
         self.prefix = prefix
-        self._tensors = DeferredBackward(prefix.tensors())
+        self._tensors = DeferredBackward(prefix.tensors()) if is_deferred else None
 
     def borrow(self) -> Prefix:
         """Return the prefix for a micro-batch or a longer prompt, whose backward stops at it."""
-        return self.prefix.with_tensors(self._tensors.borrow())
+        return self.prefix.with_tensors(self._tensors.borrow()) if self._tensors else self.prefix
 
     def release(self) -> Prefix:
         """Return the prefix for the last micro-batch, whose backward goes on through the prompt."""
-        return self.prefix.with_tensors(self._tensors.release())
+        return self.prefix.with_tensors(self._tensors.release()) if self._tensors else self.prefix
 
 
 class _AccumulateGradients(torch.autograd.Function):

@@ -31,9 +31,19 @@ class _RowStates:
 
 
 class SharedForward:
-    """Runs scoring batches, and holds the prefills that outlast one batch."""
+    """Runs scoring batches, and holds the prefills that outlast one batch.
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree) -> None:
+    With `defers_backward`, each batch may have a backward pass of its own, and the last goes through the prompt.
+    """
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        dispatcher: AttentionDispatcher,
+        prefix_tree: PrefixTree,
+        defers_backward: bool = False,
+    ) -> None:
+        self._defers_backward = defers_backward
         self._runner = runner
         self._dispatcher = dispatcher
         self._prefix_tree = prefix_tree
@@ -42,7 +52,7 @@ class SharedForward:
 
     @property
     def kept(self) -> Collection[Prompt]:
-        """The prompts and beginnings that an earlier batch has left prefilled."""
+        """The prompts and shared prefixes that an earlier batch has left prefilled."""
         return self._open.keys()
 
     @torch.enable_grad()
@@ -52,8 +62,9 @@ class SharedForward:
             self.ahead[prompt] = OpenPrefix(prefix)
         self._opened(prompt, self.ahead, routers=False)
 
-    def run(self, batch: ScoringBatch, keep: Collection[Prompt], routers: bool) -> BatchStates:
+    def run(self, batch: ScoringBatch, keep: Collection[Prompt]) -> BatchStates:
         """Compute the states of a batch. The prompts in `keep` stay prefilled for a later one."""
+        routers = batch.with_aux_loss
         rows = _rows_to_compute(batch, routers)
         prefixes: dict[Prompt, Prefix] = {}
         for row in rows:
@@ -73,7 +84,7 @@ class SharedForward:
         return BatchStates(predicting, router_pieces)
 
     def release_unused(self, keep: Collection[Prompt], logprobs: Tensor) -> Tensor:
-        """Release what is still prefilled, apart from the prompts in `keep` and their beginnings.
+        """Release what is still prefilled, apart from the prompts in `keep` and their shared prefixes.
 
         Each is added to `logprobs` with a weight of 0, so that the next backward carries the gradient that it is owed.
         """
@@ -97,11 +108,11 @@ class SharedForward:
         return opened.borrow() if keep else self._release(prompt)
 
     def _opened(self, prompt: Prompt, held: dict[Prompt, OpenPrefix], routers: bool) -> OpenPrefix:
-        def borrow(beginning: Prompt) -> Prefix:
-            return self._opened(beginning, held, routers).borrow()
+        def borrow(parent: Prompt) -> Prefix:
+            return self._opened(parent, held, routers).borrow()
 
         if prompt not in held:
-            held[prompt] = OpenPrefix(self._prefix_tree.prefill(prompt, borrow, routers))
+            held[prompt] = OpenPrefix(self._prefix_tree.prefill(prompt, borrow, routers), self._defers_backward)
         return held[prompt]
 
     def _release(self, prompt: Prompt) -> Prefix:

@@ -30,7 +30,7 @@ def questions(*media, system=()):
 
 
 def depths(step):
-    ancestors = step.trainer.fastmm.policy.prefix_tree.ancestors
+    ancestors = step.trainer.fastmm.policy.engine.prefix_tree.ancestors
     return {len(ancestors(prompt)) for prompt in step.trainer.fastmm.rollout.prompts}
 
 
@@ -56,7 +56,7 @@ def test_questions_on_two_pictures_after_one_system_message_give_the_exact_updat
 def test_however_the_rows_are_split_each_beginning_gets_its_whole_gradient(checkpoint, settings):
     rows, meanings = questions(picture(0), picture(1), system=[SYSTEM])
     step = one_step(checkpoint("qwen3_5"), rows, meanings, num_generations=2, **settings)
-    assert step.error < 1e-4 and depths(step) == {3} and not step.trainer.fastmm.policy.kept
+    assert step.error < 1e-4 and depths(step) == {3} and not step.trainer.fastmm.policy.engine.kept
     assert step.trainer.fastmm.policy.path == "shared"
 
 
@@ -68,7 +68,7 @@ def test_a_video_with_three_questions_is_read_once_in_each_pass(checkpoint):
     read = TokensRead(trainer)
     trainer.train()
     prompts = list(dict.fromkeys(trainer.fastmm.rollout.prompts))
-    (beginning,) = {trainer.fastmm.policy.prefix_tree.ancestors(prompt)[1] for prompt in prompts}
+    (beginning,) = {trainer.fastmm.policy.engine.prefix_tree.ancestors(prompt)[1] for prompt in prompts}
     assert len(beginning) > prompts[0].tokens["video"]
     once = len(beginning) + sum(len(prompt) - len(beginning) for prompt in prompts) + 6 * 5
     assert (read.sampling, read.scoring) == (once, 2 * once)

@@ -129,7 +129,7 @@ def test_one_prompts_graph_is_alive_at_a_time(checkpoint):
     class Watching(GRPOTrainer):
         def training_step(self, *args):
             loss = super().training_step(*args)
-            alive.append(len(self.fastmm.policy.kept))
+            alive.append(len(self.fastmm.policy.engine.kept))
             return loss
 
     make_trainer(
@@ -147,10 +147,10 @@ def test_a_run_interrupted_inside_a_group_starts_clean(checkpoint):
     trainer = make_trainer(model, processor, image_rows(1)[0], extra={"callbacks": [Interrupt]})
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert trainer.fastmm.policy.kept
+    assert trainer.fastmm.policy.engine.kept
     trainer.remove_callback(Interrupt)
     trainer.train()
-    assert len(trainer.reward_funcs[0].seen) == 8 and not trainer.fastmm.policy.kept
+    assert len(trainer.reward_funcs[0].seen) == 8 and not trainer.fastmm.policy.engine.kept
 
 
 def test_dropout_is_announced(checkpoint, said):

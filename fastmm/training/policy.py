@@ -1,0 +1,360 @@
+"""`Policy`, the one way to a model's engine: for a loop of your own, for the trainers, and for `generate`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+
+from fastmm.data.loading import load_data
+from fastmm.data.rows import Rows, as_dataset, each_row
+from fastmm.engine.engine import Engine
+from fastmm.engine.generation.sampling_params import sampling_params
+from fastmm.models.modes import mixed_precision
+from fastmm.models.structure import ModelStructure
+from fastmm.prompts.prompt import Continuation, Prompt
+from fastmm.prompts.reader import RowReader, read_row
+from fastmm.prompts.settings import InputSettings, recorded_inputs
+from fastmm.prompts.utterance import SpeechPromptBuilder
+from fastmm.training import scoring, weights
+from fastmm.training.engines import EngineSlot
+from fastmm.training.scoring import Groups
+from fastmm.training.types import (
+    DEFAULT_MAX_NEW_TOKENS,
+    Completion,
+    EncodedRow,
+    GenerationSettings,
+    ProgressBar,
+    Reply,
+    Sample,
+    Scores,
+    ScoringBatch,
+    end_tokens,
+)
+from fastmm.utils import gpu
+from fastmm.utils.errors import RowError
+from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import warn_once
+from fastmm.utils.phases import PhaseTracker
+
+
+class Policy:
+    """Samples from a model and scores its completions, and reads each prompt once for all of them.
+
+        policy = Policy(model, processor)
+        prompts = policy.encode(rows)
+        groups = policy.generate(prompts, n=8, temperature=1.0)
+        logprobs = policy.logprobs(prompts, groups)
+
+    Every `Policy` of a model uses the model's one engine, so its checks, CUDA graphs and encoder cache outlive a call.
+    No keys or values do, and weights may change between any two calls.
+
+    `keep_reference=False` saves the copy of the trainable weights that `reference` needs. Prompts are built as the
+    model was trained, except for the `inputs` that are given: the video settings, `use_vision`, `chat_template_kwargs`,
+    `max_prompt_length` and `max_completion_length`, as in `GRPOConfig`.
+    """
+
+    def __init__(self, model: nn.Module, processor: Processor, *, keep_reference: bool = True, **inputs: Any) -> None:
+        unknown = inputs.keys() - {field.name for field in fields(InputSettings)}
+        if unknown:
+            raise TypeError(f"{sorted(unknown)} are not known. docs/generation.md lists the settings.")
+        self.model = extract_model_from_parallel(model, keep_torch_compile=False)
+        self.processor = processor
+        self.tokenizer = tokenizer_of(processor)
+        self.structure = ModelStructure(self.model)
+        self.reference_weights: dict[Tensor, Tensor] = {}  # the value that each trainable weight began with
+        self.weights_version = 0  # rises when a trainer's call finds that the weights have changed
+        self._wrapped = model
+        self._inputs = inputs
+        self._keeps_reference = keep_reference
+        self._slot = EngineSlot.of(self.model)
+        self._engine: Engine | None = None
+        self._role: str | None = None
+        self._checksum = ""
+        self._has_recorded_inputs = False
+        self._note_trainable_weights()
+
+    @torch.inference_mode(False)
+    def encode(self, rows: Rows) -> list[Prompt]:
+        """Return a `Prompt` for each row. `rows` is anything that the trainer takes, or a data file's path."""
+        return [row.prompt for row in self.read(self.dataset(rows))]
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        n: int = 1,
+        max_new_tokens: int | None = DEFAULT_MAX_NEW_TOKENS,
+        temperature: float = 0.0,
+        *,
+        progress: bool = False,
+        **others: Any,
+    ) -> list[list[Reply]]:
+        """Return `n` replies for each prompt. The arguments are those of `fastmm.generate`."""
+        scoring.require_prompts(prompts)
+        settings = GenerationSettings(n, max_new_tokens, temperature, **others)
+        with ProgressBar(len(prompts) * settings.distinct_replies, progress) as bar:
+            return self.replies(prompts, settings, bar)
+
+    def logprobs(self, prompts: Sequence[Prompt], groups: Groups, temperature: float = 1.0) -> list[list[Tensor]]:
+        """Return the log-prob of each token of each completion, as `result[row][sample]`.
+
+        A group holds replies or lists of token ids. `temperature` divides the logits, which are never held all at once.
+        """
+        if not temperature > 0:
+            raise ValueError(f"temperature={temperature} must be above 0. The model's own log-probs are those at 1.")
+
+        def compute(engine: Engine, batch: ScoringBatch) -> Tensor:
+            chunk_size = len(batch) if torch.is_grad_enabled() else scoring.no_grad_chunk_size(batch)
+            return engine.score_alone(replace(batch, temperature=temperature), chunk_size).logprobs[batch.is_token]
+
+        return self._for_each_token(prompts, groups, compute)
+
+    def hidden_states(self, prompts: Sequence[Prompt], groups: Groups) -> list[list[Tensor]]:
+        """Return the `(tokens, width)` input of the head that predicts each completion, as `result[row][sample]`."""
+        return self._for_each_token(prompts, groups, Engine.hidden_states)
+
+    @contextmanager
+    def reference(self) -> Iterator[None]:
+        """Within the block, the model has the weights that it had when this was made, and takes no gradients."""
+        if not self._keeps_reference:
+            raise RuntimeError(
+                "This Policy was made with keep_reference=False, so it has no reference. Leave that out."
+            )
+        with torch.no_grad(), weights.swapped_in(self.reference_weights):
+            yield
+
+    def release(self) -> None:
+        """Free all that the engine has cached, on the GPU and on the host. Its checks stay done."""
+        self._slot.release_decoding_batch()
+        self.engine.reset_encoder_cache()
+
+    @property
+    def path(self) -> str | None:
+        """The path that the model runs on: "shared" or "fallback", or None before its first use."""
+        return self.engine.path
+
+    # The steps behind those, for `generate`, `evaluate`, `check` and `speak`
+
+    @cached_property
+    def reader(self) -> RowReader:
+        """The reader of rows, under the model's recorded settings and the given ones."""
+        base, trained = self.structure.base, recorded_inputs(self.processor)
+        if trained.max_completion_length is None:
+            trained = replace(trained, max_completion_length=DEFAULT_MAX_NEW_TOKENS)
+        trained = trained.overridden(max_seq_length=getattr(base, "max_seq_length", None))
+        return RowReader.of(base.config, self.processor, trained.overridden(**self._inputs))
+
+    def dataset(self, rows: Rows) -> Rows:
+        """Return the rows, which may be in a file, as a dataset."""
+        if isinstance(rows, (str, os.PathLike)):
+            return as_dataset(load_data(rows, raw_prompts=recorded_inputs(self.processor).raw_prompts))
+        if isinstance(rows, Mapping):
+            raise TypeError(
+                f"rows is a dict with the keys {list(rows)}. Give a list of rows, or one split of a dataset."
+            )
+        return as_dataset(list(rows) if isinstance(rows, Iterator) else rows)
+
+    def read(self, dataset: Rows) -> Iterator[EncodedRow]:
+        """Yield each row with its prompt, one at a time."""
+        for number, fetched in enumerate(each_row(dataset)):
+            if isinstance(fetched, RowError):
+                raise fetched
+            notes: dict[str, str] = {}
+            try:
+                if self.structure.frames:
+                    builder = SpeechPromptBuilder(self.tokenizer, self.structure.base.config)
+                    row, prompt = dict(fetched), builder.utterance(fetched).encoded
+                else:
+                    row, prompt = read_row(self.reader, fetched, notes)
+            except RowError as error:
+                raise RowError(f"Row {number}: {error}") from error
+            for topic, note in {**notes, **prompt.notes}.items():
+                warn_once(note, topic)
+            yield EncodedRow(number, row, prompt)
+
+    def replies(self, prompts: Sequence[Prompt], settings: GenerationSettings, bar: ProgressBar) -> list[list[Reply]]:
+        """Return the replies to each prompt. A seeded or a greedy call leaves the program's random numbers alone."""
+        distinct = settings.distinct_replies
+        config = {"pad_token_id": self.tokenizer.pad_token_id or 0, **settings.as_generation_config()}
+        with ExitStack() as stack:
+            if settings.seed is not None or settings.is_greedy:
+                stack.enter_context(gpu.keeping_random_state(self.structure.embedding_weight.device))
+                torch.manual_seed(settings.seed or 0)
+            completions = self.sample([prompt for prompt in prompts for _ in range(distinct)], config, bar)
+        replies = [self._reply(completion, settings.stop) for completion in completions]
+        starts = range(0, len(replies), distinct)
+        return [replies[start : start + distinct] * (settings.n // distinct) for start in starts]
+
+    def sample(self, prompts: Sequence[Prompt], config: Mapping[str, Any], bar: ProgressBar) -> list[Completion]:
+        """Sample one completion for each prompt, under settings that are named as in `GenerationConfig`."""
+        sampling = sampling_params(self.model, config, end_tokens(self.model, self.tokenizer))
+        done = bar.n + len(prompts)
+        with torch.no_grad(), self._call(prompts) as engine, engine.reporting_to(bar.count_prompt, bar.update):
+            completions = engine.generate(prompts, sampling, self.tokenizer)
+        bar.update(done - bar.n)  # the fallback reports no row
+        return completions
+
+    # For a trainer, whose step is many calls. Here prefills do outlive a call, for as long as the weights are the same.
+
+    @property
+    def engine(self) -> Engine:
+        """The engine, as of the last `refresh`. Only tests and benchmarks use it from outside."""
+        return self._engine or self.refresh()
+
+    @property
+    def phases(self) -> PhaseTracker:
+        """The timer of a step's phases."""
+        return self._slot.phases
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarsest floating-point type that the model computes in, under the current autocast setting."""
+        return self.engine.runner.precision
+
+    def announce(self, role: str) -> None:
+        """Have the engine tell the user which path it runs on, and call the model by this `role`."""
+        self._role = role
+        self.refresh().announce(role)
+
+    def refresh(self, share_encoder_with: "Policy | None" = None) -> Engine:
+        """Catch up with whatever has been done to the model. A trainer calls this before each rollout."""
+        earlier, self._engine = self._engine, self._slot.engine_for(self.model)
+        if self._role and earlier not in (None, self._engine):
+            self._engine.announce(self._role)
+        if share_encoder_with is not None:
+            self._engine.runner.encoder_cache.share_with(share_encoder_with.engine.runner.encoder_cache)
+        self._note_trainable_weights()
+        return self._engine
+
+    def roll_out(
+        self,
+        turns: Sequence[Continuation],
+        config: Mapping[str, Any],
+        eos_token_ids: Sequence[int],
+        temperature: float,
+        *,
+        train_next: bool,
+        may_continue: bool,
+    ) -> list[Completion]:
+        """Sample one turn for each row, with its log-probs at `temperature`.
+
+        With `train_next`, the first prompt is prefilled with its graph, for `score` to reuse. With `may_continue`, the
+        next turn reads only what is new.
+        """
+        self._notice_weights()
+        sampling = replace(sampling_params(self.model, config, eos_token_ids), logprob_temperature=temperature)
+        return self.engine.generate(turns, sampling, self.tokenizer, train_next, may_continue)
+
+    def end_rollout(
+        self,
+        rows: Sequence[Continuation],
+        completions: Sequence[Completion],
+        other_scorers: Iterable["Policy"],
+        is_repeatable: bool,
+    ) -> list[Sample]:
+        """Return finished rows as samples. `is_repeatable` says that scoring would find the log-probs of sampling."""
+        self._notice_weights()
+        self.engine.end_conversations()
+        has_tool_images = any(row.images for row in rows)
+        is_shared = has_tool_images and all(policy.engine.can_continue(rows) for policy in (self, *other_scorers))
+        version = self.weights_version if is_repeatable else None
+        return [Sample.of(row, done, version, is_shared) for row, done in zip(rows, completions, strict=True)]
+
+    def in_scoring_order(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Return each prompt once: any that is prefilled comes first, and those that share a prefix stand together."""
+        self.engine.prefix_tree.find(prompts)
+        return self.engine.prefix_tree.in_order([*self.engine.prefilled, *prompts])
+
+    def score(self, batch: ScoringBatch, chunk_size: int, upcoming: Sequence[Prompt] = ()) -> Scores:
+        """Score a micro-batch, `chunk_size` rows at a time.
+
+        Prompts that the `upcoming` micro-batches also need stay prefilled. Their share of the gradient arrives with the
+        backward pass of the last one.
+        """
+        if not torch.is_grad_enabled():
+            if not batch.with_aux_loss:  # which is a mean over chunks, and so depends on their size
+                chunk_size = max(chunk_size, scoring.no_grad_chunk_size(batch))
+            return self.engine.score_alone(batch, chunk_size)
+        self._notice_weights()
+        keep = self.engine.prompts_to_keep(batch.prompts, upcoming)
+        return Scores.joined([self.engine.score(chunk, keep) for chunk in batch.chunks(chunk_size)])
+
+    def score_no_grad(self, batch: ScoringBatch) -> Scores:
+        """Score rows that get no gradient. The last prompt stays prefilled for the next micro-batch's."""
+        self._notice_weights()
+        return self.engine.score_no_grad(batch)
+
+    def reset_prefix_cache(self) -> None:
+        """Free every prefill that is held, as before an optimizer step or after an interrupted one."""
+        self.engine.reset_prefix_cache()
+
+    def _notice_weights(self) -> None:
+        """Drop the keys and values that other weights made."""
+        checksum = weights.checksum(self._trainable)
+        if checksum == self._checksum:
+            return
+        if self.engine.kept:
+            raise RuntimeError(
+                "The weights changed between two micro-batches that share a prompt, so that prompt's gradient would be "
+                "wrong. Change weights only between optimizer steps, such as in a callback's on_step_end."
+            )
+        self._checksum = checksum
+        self.weights_version += 1
+        self.reset_prefix_cache()
+
+    def _note_trainable_weights(self) -> None:
+        """A weight that is unfrozen later joins the reference here, before it has had a gradient from this policy."""
+        self._trainable = weights.trainable_weights(self.model)
+        if self._keeps_reference:
+            for weight in self._trainable:
+                if weight not in self.reference_weights:
+                    self.reference_weights[weight] = weight.detach().clone()
+
+    @contextmanager
+    def _call(self, prompts: Sequence[Prompt]) -> Iterator[Engine]:
+        """One call that stands alone: it uses no prefill of another, and leaves none."""
+        with_gradients = torch.is_grad_enabled()
+        with ExitStack() as stack:
+            stack.enter_context(self._slot.in_use())
+            stack.enter_context(torch.inference_mode(False))  # training could not use tensors that were cached in it
+            stack.enter_context(torch.set_grad_enabled(with_gradients))
+            stack.enter_context(mixed_precision(self.structure.base))
+            torch.clear_autocast_cache()  # within a user's autocast, it would outlive an optimizer step
+            engine = self.refresh()
+            if not with_gradients:
+                stack.enter_context(engine.caching_any_encoder())
+            stack.callback(engine.drop_features, prompts)  # a user may hold the prompts of a whole dataset
+            yield engine
+
+    def _for_each_token(
+        self, prompts: Sequence[Prompt], groups: Groups, compute: Callable[[Engine, ScoringBatch], Tensor]
+    ) -> list[list[Tensor]]:
+        """Run `compute`, which returns an entry for each token of a batch, and cut its result into completions."""
+        batch = scoring.batch_of_groups(self.structure, prompts, groups)
+        if not batch:
+            return [[] for _ in groups]
+        if torch.is_grad_enabled() and not self.structure.frames:
+            self._record_inputs(prompts)
+        with self._call(prompts) as engine:
+            (values,) = scoring.as_forward_of(self._wrapped, lambda: (compute(engine, batch),), batch.tokens)
+        rows = iter(values.split(batch.lengths))
+        return [[next(rows) for _ in group] for group in groups]
+
+    def _record_inputs(self, prompts: Sequence[Prompt]) -> None:
+        """Store the settings that the model trains with, so that its adapter and its export build the same prompts."""
+        if not self._has_recorded_inputs:
+            self.reader.record()
+            self._has_recorded_inputs = True
+        self.reader.record_media([{"role": "user", "content": list(prompt.parts)} for prompt in prompts])
+
+    def _reply(self, completion: Completion, stop: str | Sequence[str] | None) -> Reply:
+        text = "" if completion.frames else self.tokenizer.decode(completion.tokens, skip_special_tokens=True)
+        for string in [stop] if isinstance(stop, str) else stop or ():
+            text = text.partition(string)[0]
+        logprobs, reason = completion.logprobs or [], completion.finish_reason or "length"
+        return Reply(text, completion.tokens, logprobs, reason, completion.frames)
