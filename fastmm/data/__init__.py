@@ -1,1 +1,1 @@
-"""Turns files and datasets in any known layout into TRL's rows. Start at `loading.py`."""
+"""Files and datasets -> TRL's rows -> messages with their media, without a model. Start at `loading.py`."""

@@ -1,27 +1,31 @@
-"""Puts the options of a multiple-choice question, which data sets keep in columns of their own, into its prompt."""
+"""Reads a multiple-choice question's options from their columns, and appends them to its prompt."""
 
 import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from string import ascii_uppercase
+from typing import Any
 
 import numpy as np
+import torch
 
-from fastmm.data.literals import unpacked
+from fastmm.data.literals import unpacked, whole_as_int
 from fastmm.data.messages import Conversation, Row
-from fastmm.data.parts import is_given, text_of
+from fastmm.data.parts import is_given, text_of, without_spaces
 from fastmm.utils.errors import RowError
 
-_LISTS = ("options", "choices", "candidates", "answer_choices")
-_ONE_EACH = ("{}", "option_{}", "option {}", "option{}", "choice_{}", "choice {}", "choice{}", "op{}")  # as `option_a`
-_LETTERED = r"\(?{}\s*[.):\N{{FULLWIDTH COLON}}\N{{IDEOGRAPHIC COMMA}}]\s*"
-_SEPARATORS = (r"\n", r"\|", r";", r", ")  # of options in one cell. The first that is there counts.
+OPTION_COLUMNS = ("options", "choices")  # where the rewards look for a row's options
+_LIST_COLUMNS = (*OPTION_COLUMNS, "candidates", "answer_choices")
+# The names of columns that hold one option each, such as `option_a` or `choice 1`.
+_COLUMN_PATTERNS = ("{}", "option_{}", "option {}", "option{}", "choice_{}", "choice {}", "choice{}", "op{}")
+_LABEL = r"\(?{}\s*[.):\N{{FULLWIDTH COLON}}\N{{IDEOGRAPHIC COMMA}}]\s*"  # as in "(A) " or "A. "
+_SEPARATORS = (r"\n", r"\|", r";", r", ")  # between options in one cell, in order of preference
 
 
 def take_options(row: Row, stored_names: Sequence[object]) -> list[str]:
     """Return the options' texts without their letters, and leave them in `row` as a list, for the rewards."""
-    for name in _LISTS:
-        options = _listed(row.get(name))
+    for name in _LIST_COLUMNS:
+        options = _in_cell(row.get(name))
         if len(options) > 1:
             break
     else:
@@ -33,31 +37,31 @@ def take_options(row: Row, stored_names: Sequence[object]) -> list[str]:
             f"Option {options.index('') + 1} of {options!r:.80} is empty. Fill it in. pandas reads the texts None and "
             "N/A as empty cells, unless it is given keep_default_na=False."
         )
-    marks = [re.match(_LETTERED.format(letter), text) for letter, text in zip(ascii_uppercase, options, strict=False)]
+    marks = [re.match(_LABEL.format(letter), text) for letter, text in zip(ascii_uppercase, options, strict=False)]
     if len(marks) == len(options) and all(marks):
         options = [mark.string[mark.end() :] for mark in marks if mark]
-    if name in ("options", "choices"):
+    if name in OPTION_COLUMNS:
         row[name] = options
     elif not is_given(row.get("options")):
         row["options"] = options
     return options
 
 
-def with_options(messages: Conversation, options: Sequence[str]) -> Conversation:
-    """Return the messages with the options after the last user's turn, unless a turn has them with their letters."""
+def append_options(messages: Conversation, options: Sequence[str]) -> Conversation:
+    """Return the messages with the lettered options after the last user turn, unless a turn already lists them."""
     if len(options) > len(ascii_uppercase):
         lines = [f"- {option}" for option in options]
-        patterns = [re.escape(_no_spaces(option)) for option in options]
+        patterns = [re.escape(without_spaces(option)) for option in options]
     else:
         lettered = list(zip(ascii_uppercase, options, strict=False))
         lines = [f"{letter}. {option}" for letter, option in lettered]
-        patterns = [rf"{letter}\W{{1,4}}{re.escape(_no_spaces(option))}" for letter, option in lettered]
-    asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
-    shown = _no_spaces("".join(text_of(message["content"]) for message in messages))
-    if not asked or all(re.search(pattern, shown, re.IGNORECASE) for pattern in patterns):
+        patterns = [rf"{letter}\W{{1,4}}{re.escape(without_spaces(option))}" for letter, option in lettered]
+    user_turns = [message for message in messages if message["role"] == "user"]
+    shown = without_spaces("".join(text_of(message["content"]) for message in messages))
+    if not user_turns or all(re.search(pattern, shown, re.IGNORECASE) for pattern in patterns):
         return messages
 
-    turn, text = messages[asked[-1]], "\n" + "\n".join(lines)
+    turn, text = user_turns[-1], "\n" + "\n".join(lines)
     content = turn["content"]
     if isinstance(content, str):
         content = content.rstrip("\n") + text
@@ -66,34 +70,39 @@ def with_options(messages: Conversation, options: Sequence[str]) -> Conversation
     return [{**turn, "content": content} if message is turn else message for message in messages]
 
 
-def _listed(cell: object) -> list[str]:
-    """Read a list, a dict by letter, ARC's dict of `text` and `label`, or a cell of text that holds any of those."""
+def option_entries(cell: object) -> list[Any]:
+    """Return the entries of a list of options, a dict by letter, or ARC's dict of `text` and `label`."""
+    if isinstance(cell, Mapping):
+        letters = sorted(cell) if all(len(str(key)) == 1 for key in cell) else []
+        cell = cell.get("text", [cell[letter] for letter in letters])
+    entries = list(cell) if isinstance(cell, (list, tuple, np.ndarray, torch.Tensor)) else []
+    while entries and not is_given(entries[-1]):  # a question with fewer options than the others
+        entries.pop()
+    return entries
+
+
+def _in_cell(cell: object) -> list[str]:
+    """Return the texts of the options that one cell holds, as a collection or as a string with separators."""
     cell = unpacked(cell)
     if isinstance(cell, str):
         return _split(cell)
-    if isinstance(cell, Mapping):
-        by_letter = sorted(cell) if all(len(str(key)) == 1 for key in cell) else []
-        cell = cell.get("text", [cell[letter] for letter in by_letter])
-    if not isinstance(cell, (list, tuple, np.ndarray)):
-        return []
-    items = [item.get("text") if isinstance(item, Mapping) else item for item in cell]
-    return _texts(items)
+    return _texts([entry.get("text") if isinstance(entry, Mapping) else entry for entry in option_entries(cell)])
 
 
 def _texts(items: list[object]) -> list[str]:
     """Return the options, with "" for one that is missing, or none if they are not all text or numbers."""
-    while items and not is_given(items[-1]):  # a question with fewer options than the others
-        items.pop()
+    items = option_entries(items)
     if not all(item is None or np.isscalar(item) for item in items):
         return []
     return [_as_text(item) if is_given(item) else "" for item in items]
 
 
 def _split(text: str) -> list[str]:
-    if re.match(_LETTERED.format("A"), text):
+    """Split "A. cat B. dog" at its letters, and any other text at the first of `_SEPARATORS` that it contains."""
+    if re.match(_LABEL.format("A"), text):
         options, rest = [], text
         for letter in ascii_uppercase[1:]:
-            following = re.search(rf"[\s,;|]+(?={_LETTERED.format(letter)})", rest)
+            following = re.search(rf"[\s,;|]+(?={_LABEL.format(letter)})", rest)
             if following is None:
                 break
             options.append(rest[: following.start()])
@@ -105,8 +114,11 @@ def _split(text: str) -> list[str]:
 
 
 def _in_columns(row: Row, stored_names: Sequence[object]) -> list[str]:
-    """Columns named `a` and `b` may as well hold a sum's terms, so the answer must be one of their letters or texts."""
-    for spelling in _ONE_EACH:
+    """Return the options of a row that has a column for each. `stored_names` are its column names, in their own case.
+
+    Columns named just `a` and `b` may instead hold the terms of a sum, so those count only if the answer fits them.
+    """
+    for spelling in _COLUMN_PATTERNS:
         for marks in (ascii_uppercase.lower(), map(str, range(1, 27) if spelling != "{}" else ())):
             names = takewhile(row.__contains__, (spelling.format(mark) for mark in marks))
             options = _texts([row[name] for name in names])
@@ -121,9 +133,4 @@ def _in_columns(row: Row, stored_names: Sequence[object]) -> list[str]:
 
 
 def _as_text(value: object) -> str:
-    """A data frame makes floats of a column of whole numbers that has a gap."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-
-
-def _no_spaces(text: str) -> str:
-    return "".join(text.split())
+    return str(whole_as_int(value)).strip()

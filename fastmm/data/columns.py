@@ -20,7 +20,7 @@ from fastmm.utils.modalities import MEDIA
 
 MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 
-_AXES = {"image": 3, "video": 4}  # of one medium's numbers
+_AXES = {"image": 3, "video": 4}  # the dimensions of one medium's array
 _SUFFIXES = {
     "image": "jpe?g|png|bmp|webp|tiff?|gif|hei[cf]|avif",
     "video": "mp4|m4v|mov|mkv|webm|avi|mpe?g",
@@ -46,7 +46,7 @@ _REWARD_WORDS |= {"mask", "output", "response", "completion", "chosen", "rejecte
 
 @dataclass(frozen=True)
 class OtherColumn:
-    """A column that holds media under a name of the data's own, such as `image_path` or `chart`."""
+    """A column that holds media under a non-standard name, such as `image_path` or `chart`."""
 
     name: str
     kind: str
@@ -59,19 +59,19 @@ class OtherColumn:
 
     @property
     def is_for_rewards(self) -> bool:
-        """Whether its name says that it is what the answer is compared with."""
+        """Whether the name marks the column as a reference for the reward functions, as `target_image` does."""
         return not _words(self.name).isdisjoint(_REWARD_WORDS)
 
     @property
     def is_provenance(self) -> bool:
-        """Whether, beside another medium of its kind, it only says which file that came from."""
+        """Whether the column may only record which file another medium came from, as `image_id` or `file_name` may."""
         words = _words(self.name) - _KIND_WORDS[self.kind]
         is_numbered = re.search(r"\d", self.name) is not None
         return isinstance(self.cell, str) and bool(words) and words <= _FILLER_WORDS and not is_numbered
 
     @property
     def can_be_shown(self) -> bool:
-        """A file's name under a heading such as `source`, or in a sentence, is a remark unless the file is there."""
+        """Whether the model may be given these media. A missing file in a sentence or under `source` is a remark."""
         if self.is_nested or self.is_for_rewards:
             return False
         if self.is_named_for_its_kind or self.is_found:
@@ -86,20 +86,20 @@ class OtherColumn:
 
     @property
     def is_found(self) -> bool:
-        """False only for the path of a file that is not there."""
+        """Whether the first medium exists. Only a local path is checked."""
         first = self.sources[0]
         return not isinstance(first, str) or not is_path(first) or os.path.exists(os.path.expanduser(first))
 
     @property
     def rank(self) -> tuple[bool, ...]:
-        """Lowest for the column to prefer: one that is named for its kind, and pixels before a path before a URL."""
+        """A sort key that is lowest for the best column: one named for its kind, and then pixels, path, URL."""
         first = self.sources[0]
         is_text, is_unnamed = isinstance(first, str), not self.is_named_for_its_kind
         return is_unnamed, is_unnamed and not self.is_found, is_text, is_text and "://" in first
 
 
 def column_media(row: Mapping[str, object]) -> dict[str, list[Source]]:
-    """Return the sources for each kind that the row has a column of. Either spelling may hold one source or a list."""
+    """Return the sources in the standard columns, by kind. `image` and `images` may each hold one source or a list."""
     found = {}
     for kind in MEDIA:
         plural = sources_in(kind, row.get(f"{kind}s"))
@@ -126,8 +126,8 @@ def other_columns(row: Mapping[str, object]) -> Iterator[OtherColumn]:
                     yield OtherColumn(f"{name}.{field}", kind, value, is_nested=True)
 
 
-def stand_ins(others: Sequence[OtherColumn], kind: str) -> list[OtherColumn]:
-    """Return the columns whose media to use in a row that lacks this kind. Each medium is used once."""
+def substitute_columns(others: Sequence[OtherColumn], kind: str) -> list[OtherColumn]:
+    """Return the best of the `others` to use in a row that has no standard column of this kind."""
     usable = [column for column in others if column.kind == kind and column.can_be_shown]
     best = min((column.rank for column in usable), default=None)
     chosen: list[OtherColumn] = []
@@ -160,7 +160,7 @@ def same(left: Source, right: Source) -> bool:
 
 
 def _is_one_medium(kind: str, items: Sequence[object]) -> bool:
-    """Return whether a list is one medium, as its numbers or its frames, and not a list of media."""
+    """Return whether a list holds one medium's samples, pixels or frames, as opposed to several media."""
     if kind == "audio":  # samples, or an array and its rate. Stereo lists must be wrapped in one more list.
         return any(isinstance(item, numbers.Number) for item in items[:2])
     depth = 0

@@ -24,10 +24,10 @@ _TURN_KEYS = ("role", "from")
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines: a spreadsheet may put a title above the header
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")  # `str.splitlines` also breaks at characters that a cell may hold
-_TOTAL = re.compile(
+_TOTAL_LABEL = re.compile(
     r"\W*((grand |sub-?)?total(s|e|en)?|sum(me|a)?|average|gesamt\w*|合计|总计|合計|итого)(\W+\d+)?\W*", re.IGNORECASE
 )
-_AMOUNT = re.compile(r"[\W\d]*|[A-Z]{2,3}\W*\d[\W\d]*|=.*")  # or a formula
+_AMOUNT = re.compile(r"[\W\d]*|[A-Z]{2,3}\W*\d[\W\d]*|=.*")  # as in "$1,200" or "USD 5", or a formula
 _ONE_OBJECT = re.compile(r"\s*\{.*\}\s*")
 
 
@@ -59,9 +59,9 @@ def without_totals(records: list[Record], name: str) -> list[Record]:
 
 
 def _is_total(fields: Any) -> bool:
-    """Such a line has a label such as "Total", and otherwise only numbers. So it has no question, and no medium."""
+    """Return whether a record is a line of totals: one label such as "Total", and otherwise only numbers."""
     texts = [cell for cell in fields.values() if is_given(cell) and not _is_number(cell)]
-    return len(texts) == 1 and isinstance(texts[0], str) and _TOTAL.fullmatch(texts[0]) is not None
+    return len(texts) == 1 and isinstance(texts[0], str) and _TOTAL_LABEL.fullmatch(texts[0]) is not None
 
 
 def _is_number(cell: object) -> bool:
@@ -132,12 +132,12 @@ def _entries(document: object, path: Path) -> Sequence[object]:
 
 
 def _column(cells: object) -> object:
-    """pandas would make floats of a column's integers where it lacks a row that another has."""
+    """Return a column's cells for `DataFrame`, which would turn the integers of a dict with gaps into floats."""
     return pd.Series(cells, dtype=object) if isinstance(cells, dict) else cells
 
 
 def _holds_columns(document: dict[str, object]) -> bool:
-    """Return whether the prompt's entry holds the prompts of many rows, and not the turns of one."""
+    """Return whether the document is a table by columns, as opposed to one row whose prompt is a list of turns."""
     if not all(isinstance(value, (list, dict)) for value in document.values()):
         return False
     for name, value in document.items():
@@ -198,7 +198,7 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str]:
 
 
 def _cell_value(name: str, text: str) -> object:
-    """Return the cell's text, or the dict that it spells in a column that must hold one."""
+    """Return the cell's text, or None if it is empty. In a column of `_RECORD_KEYS`, return the parsed dict."""
     text = text.strip().replace("\r\n", "\n")
     if normal_key(name) in _RECORD_KEYS:
         return unpacked(text or None)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fastmm.data.columns import column_media
-from fastmm.data.literals import unpacked
+from fastmm.data.literals import unpacked, whole_as_int
 from fastmm.data.parts import media_part
 from fastmm.media.images import image_size
 from fastmm.media.sizes import Size
@@ -20,9 +20,9 @@ _TAG = re.compile(r"<ref-object>|<bbox>(?![^<]*</bbox>)")  # `<bbox>...</bbox>` 
 
 
 class Grounding:
-    """The objects of one row. Each tag takes the next entry of its list, through all the texts that are filled.
+    """The `objects` of one row. Each tag takes the next entry of its list, counting across all calls of `fill`.
 
-    A box is written in its picture's own pixels, which is how a reward reads a reference.
+    Boxes are written in the pixels of the stored image, which is how `box_iou` reads a reference.
     """
 
     def __init__(self, row: Mapping[str, object]) -> None:
@@ -32,7 +32,7 @@ class Grounding:
         self._used = dict.fromkeys(_LISTS, 0)
 
     def branch(self) -> "Grounding":
-        """Return a copy that goes on from the same entries, for another text in the same place."""
+        """Return a copy that counts tags separately, to fill an alternative to the next text."""
         other = copy.copy(self)
         other._used = dict(self._used)
         return other
@@ -42,15 +42,15 @@ class Grounding:
         return _substituted(value, _TAG, self._entry) if self._objects else value
 
     def rescaled(self, value: object, rescale: Callable[[Sequence[float], Size], Sequence[float]]) -> Any:
-        """Return a filled `value` with each of its boxes as `rescale` makes it from the box and its picture's size."""
+        """Return a filled `value` with each box replaced by `rescale(box, size of its image)`."""
         is_ms_swifts = self._objects.keys() <= {"ref", "bbox", "bbox_type", "image_id", "width", "height"}
         if not is_ms_swifts or not len(self._entries("bbox")) or not column_media(self._row).get("image"):
             return value
-        numbers = {_written(self._box(number)): number for number in range(len(self._entries("bbox")))}
+        numbers = {_as_json(self._box(number)): number for number in range(len(self._entries("bbox")))}
 
         def rewrite(match: re.Match[str]) -> str:
             number = numbers[match.group()]
-            return _written(rescale(self._box(number), self._picture_size(number)))
+            return _as_json(rescale(self._box(number), self._picture_size(number)))
 
         return _substituted(value, re.compile("|".join(map(re.escape, numbers))), rewrite)
 
@@ -64,7 +64,7 @@ class Grounding:
         if index >= len(self._entries(name)):
             raise RowError(f"The text has more {tag} tags than `objects` has entries in its list `{name}`. Add them.")
         self._used[tag] += 1
-        return str(self._entries(name)[index]) if name == "ref" else _written(self._box(index))
+        return str(self._entries(name)[index]) if name == "ref" else _as_json(self._box(index))
 
     def _box(self, number: int) -> list[float]:
         """Return a box or a point in pixels."""
@@ -100,6 +100,5 @@ def _substituted(value: object, pattern: re.Pattern[str], replace: Callable[[re.
     return value
 
 
-def _written(corners: Sequence[float]) -> str:
-    """Arrow makes every number of a column a float if one is."""
-    return json.dumps([int(number) if float(number).is_integer() else number for number in corners])
+def _as_json(corners: Sequence[float]) -> str:
+    return json.dumps(list(map(whole_as_int, corners)))

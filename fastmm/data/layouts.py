@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastmm.data.choices import take_options, with_options
+from fastmm.data.choices import append_options, take_options
 from fastmm.data.columns import MEDIA_KEYS, other_columns
 from fastmm.data.grounding import Grounding
 from fastmm.data.literals import stored_turns, unpacked, with_stored_parts
@@ -20,7 +20,7 @@ from fastmm.utils.errors import RowError
 from fastmm.utils.modalities import MEDIA
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
-TRAINED_TURNS = "trained_turns"  # of a whole chat: the places in `prompt` of the earlier turns that are answers too
+TRAINED_TURNS = "trained_turns"  # a column: the indices in `prompt` of earlier assistant turns that SFT trains on
 
 _REPLY_KEYS = ("completion", "chosen", "rejected")
 _PATH_KEYS = {key for kind in MEDIA for key in source_keys(kind)} - {"data", "base64"}
@@ -54,13 +54,13 @@ def to_row(record: object, folder: Path | None, raw_prompts: bool) -> Row:
 
     grounding = Grounding(row)
     prompt = grounding.fill(prompt)
-    for key in ("answer", "solution"):  # each of these stands in the response's place
+    for key in ("answer", "solution"):  # alternatives to the response, so their tags take the same objects
         if isinstance(row.get(key), str):
             row[key] = grounding.branch().fill(row[key])
     _set_answer(row, grounding.fill(response))
     options = take_options(row, list(record))
     if options and not isinstance(prompt, str):
-        prompt = with_options(prompt, options)
+        prompt = append_options(prompt, options)
     return {"prompt": prompt, **row}
 
 
@@ -77,7 +77,7 @@ def has_media(record: object, folder: Path | None) -> bool:
 
 def as_messages(turns: object) -> Conversation:
     """Return a conversation from a list of turns, one turn, a dict of lists, or any of those stored as text."""
-    turns = _plain(unpacked(turns))
+    turns = _with_lists(unpacked(turns))
     if isinstance(turns, Mapping):
         turns = _transposed(turns)
     if not isinstance(turns, (list, tuple)):
@@ -126,7 +126,7 @@ def _pop_prompt(row: Row, raw_prompts: bool) -> tuple[Conversation | str, object
         if key == "instruction" and is_given(row.get("input")):
             text = f"{text}\n{row['input']}"
         messages = [*_history(row.pop("history", None)), {"role": "user", "content": text}]
-        for name in _REPLY_KEYS if key == "prompt" else ():  # TRL wants a prompt and its replies in one form
+        for name in _REPLY_KEYS if key == "prompt" else ():  # TRL needs both as messages, or both as strings
             if isinstance(row.get(name), str):
                 row[name] = [{"role": "assistant", "content": row[name]}]
 
@@ -139,7 +139,7 @@ def _pop_prompt(row: Row, raw_prompts: bool) -> tuple[Conversation | str, object
 
 
 def _has_loss(turn: Message) -> bool:
-    """ms-swift leaves a turn out of training with `loss`, and OpenAI with `weight`."""
+    """Return whether a turn is trained on. ms-swift excludes one with `loss`, and OpenAI with `weight`."""
     return bool(turn.get("loss", True) and turn.get("weight", True))
 
 
@@ -159,7 +159,7 @@ def _set_answer(row: Row, response: object) -> None:
     reward_model = unpacked(row.get("reward_model"))  # verl
     if isinstance(reward_model, Mapping):
         ground_truth = _with_normal_keys(reward_model).get("ground_truth")
-    for answer in (row.get("answer"), ground_truth, response, _plain(row.get("answers")), row.get("solution")):
+    for answer in (row.get("answer"), ground_truth, response, _with_lists(row.get("answers")), row.get("solution")):
         if answer is not None:
             break
     else:
@@ -174,7 +174,7 @@ def _set_answer(row: Row, response: object) -> None:
 def _prepare_media(row: Row, folder: Path | None) -> None:
     """In each column whose media the model may be shown, read a list that is stored as text and resolve the paths."""
     for key, cell in row.items():
-        value = _plain(unpacked(cell))
+        value = _with_lists(unpacked(cell))
         if key in MEDIA_KEYS:
             row[key] = _resolved(value, folder)
             continue
@@ -213,7 +213,7 @@ def _resolved(source: Source, folder: Path | None) -> Source:
 
 
 def _find_file(name: str, folder: Path) -> Path:
-    """Look in `folder` and then in the working directory, for the name as it is and as one written on Windows."""
+    """Return the absolute path of `name` in `folder`, or else in the working directory. Windows separators work too."""
     for base in (folder, Path()):
         for spelling in (name, name.strip().replace("\\", "/")):
             path = (base / Path(spelling).expanduser()).absolute()
@@ -222,19 +222,19 @@ def _find_file(name: str, folder: Path) -> Path:
     return (folder / Path(name).expanduser()).absolute()
 
 
-def _plain(value: object) -> Any:
-    """pandas gives each list in a Parquet file as an array of objects."""
+def _with_lists(value: object) -> Any:
+    """Return the value with NumPy arrays of objects as lists. pandas reads the lists of a Parquet file that way."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "OU":
         value = value.tolist()
-    if isinstance(value, list) and value and not isinstance(value[0], (int, float)):  # samples can be many
-        return list(map(_plain, value))
+    if isinstance(value, list) and value and not isinstance(value[0], (int, float)):  # a list of numbers may be long
+        return list(map(_with_lists, value))
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _with_lists(item) for key, item in value.items()}
     return value
 
 
 def _transposed(turns: Mapping[str, Any]) -> list[object]:
-    """Return the turns of `{"role": [...], "content": [...]}`, which is a `datasets.Sequence`, or the one turn."""
+    """Return the turns of a `datasets.Sequence`, `{"role": [...], "content": [...]}`. Any other dict is one turn."""
     if not all(isinstance(column, list) for column in turns.values()):
         return [turns]
     if len(set(map(len, turns.values()))) > 1:
@@ -266,7 +266,7 @@ def _history(cell: object) -> Conversation:
     """Return the turns of Alpaca's `history`."""
     if not is_given(cell):
         return []
-    pairs = _plain(unpacked(cell))
+    pairs = _with_lists(unpacked(cell))
     messages = []
     for pair in pairs if isinstance(pairs, (list, tuple)) else [pairs]:
         if not isinstance(pair, (list, tuple)) or len(pair) != 2:

@@ -1,4 +1,4 @@
-"""Reads lists and dicts that were stored as text: as JSON, as Python prints them, or as NumPy does."""
+"""Recovers values that storage has changed: lists and dicts stored as text, and numbers stored in another type."""
 
 import ast
 import json
@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fastmm.utils.errors import RowError
 
-MAX_TOKENS = 200_000  # Python's parser takes about a kilobyte for each
+MAX_TOKENS = 200_000  # Python's parser takes about a kilobyte of memory for each token
 
 _TOKEN = re.compile(
     r"""b?'[^'\\]*(?:\\.[^'\\]*)*' | b?"[^"\\]*(?:\\.[^"\\]*)*" | array\( | ,\s*dtype=[^)]* | [\w.+-]+ | \S""",
@@ -22,7 +24,7 @@ _PART_TYPES = ("text", "image", "video", "audio", "image_url", "video_url", "aud
 
 
 def unpacked(value: object) -> object:
-    """Return the list or dict that a string spells. Any other value comes back as it is."""
+    """Parse a string that holds a list or dict, as JSON, Python or NumPy print it. Return other values unchanged."""
     if not isinstance(value, str) or not _OPENING.match(value):
         return value
     for parse in (json.loads, _python_literal):
@@ -33,8 +35,23 @@ def unpacked(value: object) -> object:
     return value
 
 
+def whole_as_int(value: Any) -> Any:
+    """Return 3.0 as 3, and any other value as it is. Arrow and pandas make floats of an integer column with gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def float32_as_decimal(value: Any) -> Any:
+    """Return the value with each widened float32 in it as its shortest decimal, such as 2.7 for 2.700000047683716."""
+    if isinstance(value, list):
+        return list(map(float32_as_decimal, value))
+    if isinstance(value, dict):
+        return {key: float32_as_decimal(item) for key, item in value.items()}
+    is_float32 = isinstance(value, float) and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_float32 else value
+
+
 def stored_turns(text: str) -> object | None:
-    """Return the turns that `text` spells, or None if it is ordinary text."""
+    """Return the messages that are serialized in `text`, or None if it is ordinary text."""
     value = unpacked(text)
     if isinstance(value, str) and _TURNS.match(text) and not _TEXT_AFTER_LIST.search(text):
         raise RowError(f"The prompt looks like a list of messages, but is not valid JSON: {text!r:.80}. Repair it.")
@@ -51,7 +68,7 @@ def stored_turns(text: str) -> object | None:
 
 
 def with_stored_parts(turn: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the turn with the content parts that its text spells, if it does. An answer or a tool's result is text."""
+    """Return a user or system turn with its content parsed, if that is a list of parts serialized as text."""
     parts = unpacked(turn.get("content"))
     if turn["role"] in ("user", "system") and _are_parts(parts):
         return {**turn, "content": parts}
@@ -65,7 +82,7 @@ def _are_parts(value: object) -> bool:
 
 
 def _python_literal(text: str) -> object:
-    """NumPy prints no commas between items, and wraps a nested list in `array(..., dtype=object)`."""
+    """Parse a list or dict as Python or NumPy prints it. NumPy omits commas, and writes `array(..., dtype=object)`."""
     tokens: list[str] = []
     for match in _TOKEN.finditer(text):
         token = match.group()

@@ -8,16 +8,19 @@ from pathlib import Path
 import pandas as pd
 from datasets import Audio, Dataset, Image, IterableDataset, Value, Video
 
+from fastmm.data.choices import OPTION_COLUMNS
 from fastmm.data.files import Record, frame_records, read_records, without_totals
 from fastmm.data.layouts import PROMPT_KEYS, has_media, to_row
+from fastmm.data.literals import float32_as_decimal
 from fastmm.data.messages import Row
 from fastmm.data.parts import normal_key
 from fastmm.data.placement import prompt_with_media
-from fastmm.data.rows import narrow_float_columns, with_decimals, without_decoding
+from fastmm.data.rows import without_decoding
 from fastmm.data.storage import store
 from fastmm.utils.errors import RowError
 
 _REWRITTEN_COLUMNS = (*PROMPT_KEYS, "answer", "solution")
+_REFERENCE_COLUMNS = ("answer", "answers", "solution", "reward_model", "objects")
 
 
 def load_data(
@@ -62,7 +65,7 @@ class _Converter:
         return self.path.parent if self.path else None
 
     def suited_to(self, records: Iterable[Record]) -> "_Converter":
-        """Media need a turn to stand in, so data with any have no raw prompts."""
+        """Return this converter, without `raw_prompts` if any record has media, which need a chat template."""
         if self.raw_prompts and any(has_media(record.fields, self.folder) for record in records):
             return replace(self, raw_prompts=False)
         return self
@@ -101,34 +104,45 @@ def _from_file(path: Path, converter: _Converter) -> Dataset | list[Row]:
 
 
 def _from_dataset(dataset: Dataset, converter: _Converter) -> Dataset | list[Row]:
-    """Columns other than the prompt and the answer keep their types, so an image column still gives images."""
+    """Convert a `Dataset`. Columns that are not rewritten keep their types, so an image column still gives images."""
     if dataset.format["type"] == "custom":
         raise TypeError("load_data cannot carry a set_transform over. Call it first, or pass list(dataset).")
-    path, narrow = converter.path, narrow_float_columns(dataset)
+    path, float32_columns = converter.path, _float32_columns(dataset)
     features = {}
     for column, feature in dataset.features.items():
         is_text = isinstance(feature, Value) and "string" in feature.dtype  # which may spell a list of media
-        has_options = normal_key(column) in ("options", "choices") and "decode=" not in repr(feature)  # and no media
-        if normal_key(column) not in _REWRITTEN_COLUMNS and not (is_text or has_options or column in narrow):
+        has_options = normal_key(column) in OPTION_COLUMNS and "decode=" not in repr(feature)  # and no media
+        if normal_key(column) not in _REWRITTEN_COLUMNS and not (is_text or has_options or column in float32_columns):
             features[normal_key(column)] = feature
     undecoded = without_decoding(dataset.with_format(None), (Image, Audio, Video))
 
     def records() -> Iterator[Record]:
-        return (Record(with_decimals(fields, narrow)) for fields in undecoded)
+        return (_record(fields, float32_columns) for fields in undecoded)
 
     converter = converter.suited_to(records())
     name, identity = str(path or "The dataset"), [dataset._fingerprint, str(path)]
     stored = store(lambda: converter.rows(records()), name, identity, features)
-    if isinstance(stored, list):
-        return stored
-    return without_decoding(stored)
+    return stored if isinstance(stored, list) else without_decoding(stored)
 
 
 def _from_stream(stream: IterableDataset, converter: _Converter) -> IterableDataset:
-    narrow = narrow_float_columns(stream)
+    float32_columns = _float32_columns(stream)
 
     def convert(fields: Row, number: int) -> Row:
-        record = Record(with_decimals(fields, narrow))
+        record = _record(fields, float32_columns)
         return converter.suited_to([record]).row(record, number)
 
     return without_decoding(stream).map(convert, with_indices=True)
+
+
+def _float32_columns(dataset: Dataset | IterableDataset) -> list[str]:
+    """Return the columns that may hold a reference as float32. Other lists of floats may be samples or pixels."""
+    return [
+        name
+        for name, feature in (dataset.features or {}).items()
+        if "'float32'" in repr(feature) and (isinstance(feature, Value) or name.lower() in _REFERENCE_COLUMNS)
+    ]
+
+
+def _record(fields: Row, float32_columns: list[str]) -> Record:
+    return Record({**fields, **{name: float32_as_decimal(fields[name]) for name in fields.keys() & float32_columns}})

@@ -1,7 +1,7 @@
 """Conversations: lists of messages, in which a medium is a part such as `{"type": "image", "image": source}`."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastmm.data.columns import MEDIA_KEYS, column_media
@@ -14,18 +14,24 @@ Row = dict[str, Any]  # a prompt, its media columns, and any columns for the rew
 Message = dict[str, Any]  # a `role` and a `content`, which is a string or a list of parts
 Conversation = list[Message]
 
-# Marks that chat templates leave: ChatML's and its kin's, Gemma's, Mistral's, DeepSeek's, GLM's, LLaVA's and SmolVLM's.
+# Turn markers of chat templates: ChatML and the like, Gemma, Mistral, DeepSeek, GLM, LLaVA and SmolVLM.
 _RENDERED = re.compile(
     r"<\|\w+\|>|<start_of_turn>|<\|turn>|\[INST\]|<\N{FULLWIDTH VERTICAL LINE}|\[gMASK\]|\bUSER: |<end_of_utterance>"
 )
 
-MAX_CHARACTERS = 1_000_000  # about 250,000 tokens. A tokenizer takes some hundred bytes for each character.
+MAX_CHARACTERS = 1_000_000  # about 250,000 tokens. A tokenizer needs hundreds of bytes for each character.
 
 
 class RenderedPrompt(str):
     """A prompt string, and the media from its row's columns."""
 
     parts: Sequence[Part] = ()
+
+    @classmethod
+    def of(cls, text: str, parts: Sequence[Part]) -> "RenderedPrompt":
+        prompt = cls(text)
+        prompt.parts = parts
+        return prompt
 
 
 def is_rendered(text: str) -> bool:
@@ -83,7 +89,9 @@ def place_media(conversation: Conversation, columns: Mapping[str, list[Source]])
             for placeholder, part in zip(empty, as_parts(kind, sources), strict=True):
                 placeholder.update(with_options(part, placeholder))
     if leading:
-        first = _first_user_turn(messages)
+        first = next((message for message in messages if message.get("role") == "user"), None)
+        if first is None:
+            raise RowError("The row has media, but its prompt has no user turn to put them in. Add one.")
         first["content"] = leading + first["content"]
     return messages
 
@@ -93,6 +101,15 @@ def media_parts(prompt: Conversation | str) -> list[Any]:
     if isinstance(prompt, str):
         return list(getattr(prompt, "parts", ()))
     return [part for part in parts_of(with_parts(prompt)) if part["type"] in MEDIA]
+
+
+def replace_media(messages: Conversation, parts: Iterable[Part]) -> Conversation:
+    """Return a copy of `with_parts`' result in which `parts` replace the media parts, in order."""
+    remaining = iter(parts)
+    return [
+        {**message, "content": [next(remaining) if part["type"] in MEDIA else part for part in message["content"]]}
+        for message in messages
+    ]
 
 
 def ends_in_answer(prompt: Conversation | str) -> bool:
@@ -113,13 +130,6 @@ def text_only(conversation: Conversation) -> Conversation:
 
 def _is_message(value: object) -> bool:
     return isinstance(value, Mapping) and "role" in value
-
-
-def _first_user_turn(messages: Conversation) -> Message:
-    for message in messages:
-        if message.get("role") == "user":
-            return message
-    raise RowError("The row has media, but its prompt has no user turn to put them in. Add one.")
 
 
 def as_parts(kind: str, sources: Sequence[Source]) -> list[Part]:
@@ -154,7 +164,7 @@ def parts_of(messages: Conversation) -> Iterator[Part]:
 
 
 def check_text(prompt: Conversation | str) -> None:
-    """Raise a `RowError` for text that no tokenizer should be given. A conversation must have its parts."""
+    """Raise a `RowError` for text that is too long to tokenize, or invalid Unicode. Call `with_parts` first."""
     texts = list(texts_of(prompt))
     length = sum(map(len, texts))
     if length > MAX_CHARACTERS:
@@ -172,7 +182,7 @@ def check_text(prompt: Conversation | str) -> None:
 
 
 def texts_of(value: object) -> Iterator[str]:
-    """Yield every string that a chat template may write. Text parts in a row come as one, as they are written."""
+    """Yield every string that a chat template may write. Adjacent text parts are joined, as a template joins them."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, Mapping) and value.get("type") not in MEDIA:
@@ -191,4 +201,5 @@ def texts_of(value: object) -> Iterator[str]:
 
 
 def excerpt(text: str, position: int) -> str:
+    """Return the text around `position`, quoted for an error message."""
     return ascii(text[max(0, position - 20) : position + 30])

@@ -1,6 +1,7 @@
-"""The options that may stand beside a medium, and the values that each may have."""
+"""The options of a media part, such as `max_pixels` or `fps`, and their validation."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -29,8 +30,7 @@ class PartOptions:
     resized_width: int | None = None
     resized_height: int | None = None
     fps: float | None = None
-    nframes: int | None = None
-    num_frames: int | None = None
+    nframes: int | None = None  # also given as `num_frames`
     max_frames: int | None = None
     video_start: float = 0.0
     video_end: float | None = None
@@ -41,13 +41,14 @@ class PartOptions:
 
     @classmethod
     def of(cls, part: Part) -> "PartOptions":
-        """Read the options of the part's kind. A senseless value is a `RowError`."""
+        """Read the options of the part's kind. An invalid value is a `RowError`."""
         kind = part["type"]
         given: dict[str, Any] = {name: _value(kind, name, part[name]) for name in OPTIONS[kind] if name in part}
         for low, high in _ORDERED:
             if given.get(low, 0) > given.get(high, math.inf):
                 raise RowError(f"One {kind} has {low}={given[low]}, which is above its {high}={given[high]}. Lower it.")
-        if "nframes" in given and given.get("num_frames", given["nframes"]) != given["nframes"]:
+        count = given.pop("num_frames", None)
+        if count is not None and given.setdefault("nframes", count) != count:
             raise RowError("One video has both nframes and num_frames, which mean the same. Remove one.")
         return cls(**given)
 
@@ -56,14 +57,14 @@ class PartOptions:
         """The options that were given for the size of an image or a frame."""
         return {name: getattr(self, name) for name in SIZE_OPTIONS if getattr(self, name)}
 
-    @property
-    def spelled_sizes(self) -> str:
-        """Those options as the user wrote them, for use in messages."""
-        return ", ".join(f"{name}={value}" for name, value in self.sizes.items())
-
     def resized(self, size: Size) -> Size:
         """Return `size`, with the width and height that were given in place of its own."""
         return self.resized_width or size[0], self.resized_height or size[1]
+
+
+def as_keywords(options: Mapping[str, int]) -> str:
+    """Return options as a user writes them, such as "max_pixels=1024", for use in messages."""
+    return ", ".join(f"{name}={value}" for name, value in options.items())
 
 
 def unknown_options(part: Part) -> list[str]:

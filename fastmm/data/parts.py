@@ -1,14 +1,17 @@
-"""The content part, which is the one carrier of a medium and its options.
+"""The content part, which carries a medium and its options.
 
-A row may give a medium in a part, in a column or in a dict beside its options. Each of those becomes
+A row may give a medium in a part, in a column, or in a dict beside its options. Each of those becomes
 
     {"type": "video", "video": source, "fps": 1}
 
-in which the source holds no option. The media loader applies each of the other keys, or names it in a notice.
+in which the source holds no option. `MediaLoader` applies each of the other keys, or warns that it has no effect.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
 
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
@@ -18,7 +21,7 @@ Part = dict[str, Any]  # a `type`, the text or the medium under that name, and t
 
 _SAMPLE_KEYS = ("array", "sampling_rate", "sample_rate", "path")  # of a sound that `datasets` has decoded
 _FILE_KEYS = ("bytes", "path")  # of a file that `datasets` holds
-_ENCODING_KEYS = ("format", "mime_type", "media_type")  # these say what the file's own header says
+_ENCODING_KEYS = ("format", "mime_type", "media_type")  # ignored, since the file's header gives the format
 
 
 def source_keys(kind: str) -> tuple[str, ...]:
@@ -27,12 +30,12 @@ def source_keys(kind: str) -> tuple[str, ...]:
 
 
 def normal_part(part: object) -> Part:
-    """Return a part of a message's content in the one spelling."""
+    """Return a content part in the form shown above, from a string or from any library's form of a part."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise RowError(f"A message's content holds {part!r:.80}. Use a string, or a list of parts with a `type`.")
-    if isinstance(part, dict) and hasattr(part, "medium"):  # a decoded part has this spelling already
+    if isinstance(part, dict) and hasattr(part, "medium"):  # a `Decoded` part is already normalized
         return part
     fields = without_none(part)
     kind = _kind_of(fields)
@@ -66,7 +69,7 @@ def media_part(kind: str, given: Source) -> Part:
 
 
 def with_options(part: Part, options: Mapping[str, object]) -> Part:
-    """Return the part with these keys too. A key that it has already must have the same value."""
+    """Return the part with `options` added. A key that it already has must have the same value."""
     for name in part.keys() & options.keys():
         if part[name] is not options[name] and repr(part[name]) != repr(options[name]):
             raise RowError(
@@ -77,10 +80,15 @@ def with_options(part: Part, options: Mapping[str, object]) -> Part:
 
 
 def text_of(content: object) -> str:
-    """Return the text of a message's content, which is a string, a part or a list of those."""
+    """Return the text of a message's content, which is a string, a part, a list of those, or None."""
     if isinstance(content, list):
         return "".join(map(text_of, content))
-    return str((content.get("text") or "") if isinstance(content, Mapping) else content)
+    text = content.get("text") if isinstance(content, Mapping) else content
+    return "" if text is None else str(text)
+
+
+def without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def normal_key(key: object) -> str:
@@ -97,8 +105,8 @@ def is_given(cell: object) -> bool:
     """Return whether a cell holds something. An array has no truth value, so `bool` cannot tell."""
     if isinstance(cell, str):
         return cell != ""
-    if isinstance(cell, float):
-        return cell == cell  # pandas fills an empty cell with NaN
+    if isinstance(cell, (float, np.floating)):
+        return not math.isnan(cell)  # pandas fills an empty cell with NaN
     return cell is not None
 
 
@@ -116,7 +124,7 @@ def _kind_of(fields: Part) -> str:
 
 
 def _type_name(name: object) -> str:
-    """OpenAI's APIs write `image_url`, `input_audio` and `output_text`."""
+    """Return a part's type without the affixes of OpenAI's `image_url`, `input_audio` and `output_text`."""
     short = normal_key(name).removesuffix("_url").removeprefix("input_").removeprefix("output_")
     if short in (*MEDIA, "text"):
         return short
@@ -132,7 +140,7 @@ def _check_text(fields: Part) -> None:
 
 
 def _check_frames(kind: str, source: Source) -> None:
-    """The frames of a video share its options, and have none of their own."""
+    """Raise a `RowError` if a frame of a video has options of its own."""
     if kind != "video" or not isinstance(source, (list, tuple)):
         return
     for frame in source:

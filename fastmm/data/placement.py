@@ -1,10 +1,10 @@
-"""Turns a dataset row into a prompt in which every medium stands where it belongs, with its options."""
+"""Returns a row's prompt with the media of its columns in place, each with its options."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastmm.data.columns import column_media, other_columns, same, stand_ins
+from fastmm.data.columns import column_media, other_columns, same, substitute_columns
 from fastmm.data.grounding import Grounding
 from fastmm.data.literals import stored_turns, with_stored_parts
 from fastmm.data.messages import (
@@ -22,15 +22,22 @@ from fastmm.data.options import OPTIONS
 from fastmm.data.parts import Part, is_given, normal_key, without_none
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
+from fastmm.utils.logging import warn_once
 from fastmm.utils.modalities import MEDIA
 
-Notes = dict[str, str]  # what the user should be told, by topic
+Notes = dict[str, str]  # warnings by topic, which `check` reports and other callers give to `warn_notes`
 
-# A column with an option's name sets it for the media of its row. But these as often describe the file, or hold the
-# answer, so they are named and not applied.
-_FACTS = ("fps", "num_frames", "video_start", "video_end", "audio_start", "audio_end")
-_VIDEO_LOOKALIKES = ("video_fps", "video_max_frames", "video_max_pixels", "min_frames", "total_pixels")  # nor are these
-_OPTION_DICTS = ("chat_template_kwargs", "mm_processor_kwargs")  # of ms-swift and vLLM. Whatever is in them is meant.
+# A column with an option's name sets that option for the row's media. These names as often describe the file or hold
+# the answer, so they only cause a warning, as do the names that merely resemble a video's options.
+_AMBIGUOUS_OPTIONS = ("fps", "num_frames", "video_start", "video_end", "audio_start", "audio_end")
+_VIDEO_LOOKALIKES = ("video_fps", "video_max_frames", "video_max_pixels", "min_frames", "total_pixels")
+_OPTION_DICTS = ("chat_template_kwargs", "mm_processor_kwargs")  # ms-swift's and vLLM's columns, which always apply
+
+
+def warn_notes(notes: Mapping[str, str]) -> None:
+    """Give each warning, unless this run has had one on its topic."""
+    for topic, note in notes.items():
+        warn_once(note, topic)
 
 
 def prompt_with_media(
@@ -52,12 +59,8 @@ def prompt_with_media(
     text = Grounding(row).fill(prompt)
     columns = _columns(row, text, kinds, notes)
     parts = [part for kind in MEDIA for part in as_parts(kind, columns.get(kind, []))]
-    if not parts:
-        return text
     _apply_options(row, parts, notes)
-    rendered = RenderedPrompt(text)
-    rendered.parts = parts
-    return rendered
+    return RenderedPrompt.of(text, parts) if parts else text
 
 
 def _conversation_with_media(
@@ -81,7 +84,7 @@ def _conversation_with_media(
 def _columns(
     row: Mapping[str, Any], prompt: Conversation | str, kinds: Sequence[str], notes: Notes
 ) -> dict[str, list[Source]]:
-    """Return the media to place. A column of another name is used if the row has no media, or a place for its kind."""
+    """Return the sources by kind. Non-standard columns are used if the row has no media, or an unfilled placeholder."""
     columns = column_media(row)
     others = list(other_columns(row))
     if not others:
@@ -89,14 +92,14 @@ def _columns(
     parts = media_parts(prompt)
     present = {kind for kind, sources in columns.items() if sources}
     present |= {part["type"] for part in parts if part["type"] in part}
-    awaited = {kind for kind in MEDIA if _has_tag(prompt, kind)}
-    awaited |= {part["type"] for part in parts if part["type"] not in part}
+    has_placeholder = {kind for kind in MEDIA if _has_tag(prompt, kind)}
+    has_placeholder |= {part["type"] for part in parts if part["type"] not in part}
 
     used = set()
     for kind in kinds:
-        if columns.get(kind) or (present and kind not in awaited):
+        if columns.get(kind) or (present and kind not in has_placeholder):
             continue
-        chosen = stand_ins(others, kind)
+        chosen = substitute_columns(others, kind)
         if chosen:
             columns[kind] = [source for column in chosen for source in column.sources]
         for column in chosen:
@@ -127,10 +130,10 @@ def _has_tag(prompt: Conversation | str, kind: str) -> bool:
 def _apply_options(fields: Mapping[str, Any], parts: Sequence[Part], notes: Notes) -> None:
     """Give each medium among `parts` the options that stand in its row or its turn, unless it has its own."""
     given = {normal_key(name).replace(" ", "_"): value for name, value in fields.items() if is_given(value)}
-    meant = {}
+    explicit = {}
     for name in _OPTION_DICTS:
         if isinstance(given.get(name), Mapping):
-            meant.update(without_none(given[name]))
+            explicit.update(without_none(given[name]))
     for part in parts:
         kind = part["type"]
         names = OPTIONS.get(kind, ())
@@ -139,9 +142,9 @@ def _apply_options(fields: Mapping[str, Any], parts: Sequence[Part], notes: Note
         for name in names:
             if name in part:
                 continue
-            if name in meant:
-                part[name] = meant[name]
-            elif name in given and name in _FACTS + _VIDEO_LOOKALIKES:
+            if name in explicit:
+                part[name] = explicit[name]
+            elif name in given and name in _AMBIGUOUS_OPTIONS + _VIDEO_LOOKALIKES:
                 notes[f"unused option {name}"] = (
                     f"The column `{name}` is taken as data, and does not change how the {kind} is read. An option "
                     "takes effect beside the path, as in {'video': {'path': 'a.mp4', 'fps': 1}}."
@@ -151,7 +154,7 @@ def _apply_options(fields: Mapping[str, Any], parts: Sequence[Part], notes: Note
 
 
 def _cell_value(name: str, cell: object) -> object:
-    """CSV gives every cell as text. A point that separates thousands must not pass for a decimal one."""
+    """Return an option's value from a cell, which CSV gives as text. "1.000" is refused, since it may mean 1000."""
     if not isinstance(cell, str):
         return cell
     if cell.lower() in ("true", "false"):

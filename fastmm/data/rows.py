@@ -1,14 +1,13 @@
-"""Prepares a user's rows for the trainer's data loader."""
+"""Wraps a user's rows as a dataset for TRL, and reads them without decoding more media than is needed."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any, TypeAlias, TypeVar
 
 import datasets
-import numpy as np
 import torch
-from datasets import Audio, Dataset, IterableDataset, Value, Video
+from datasets import Audio, Dataset, IterableDataset, Video
 from datasets.features.features import FeatureType
 from datasets.table import InMemoryTable
 from PIL import Image
@@ -22,7 +21,7 @@ from fastmm.utils.errors import RowError
 # A list, a `Dataset`, an `IterableDataset`, a torch dataset, or a dict of those by the name of the split.
 Rows: TypeAlias = Any
 
-NUMBER = "fastmm_row"  # the entry that tells a row's place in its dataset
+NUMBER = "fastmm_row"  # the key under which a row carries its index in the dataset
 _IMAGE_COLUMNS = "fastmm_pictures"  # in a stream's row: the columns that are still to be decoded
 MIXED_FORMS = (
     "Some prompts are strings and others are messages. A string gets no chat template, and TRL gives the reward "
@@ -31,7 +30,6 @@ MIXED_FORMS = (
 READ_ERRORS = (OSError, SyntaxError, Image.DecompressionBombError)  # from an image column, which decodes as it is read
 
 AnyDataset = TypeVar("AnyDataset", Dataset, IterableDataset)
-_REFERENCES = ("answer", "answers", "solution", "reward_model", "objects")
 
 
 class ListDataset(Dataset):
@@ -54,8 +52,7 @@ class ListDataset(Dataset):
         return [self[index] for index in indices]
 
     def __iter__(self) -> Iterator[Row]:
-        for index in range(len(self)):
-            yield self[index]
+        return (self[index] for index in range(len(self)))
 
 
 def as_dataset(rows: Rows) -> Rows:
@@ -87,16 +84,16 @@ def each_row(rows: Rows) -> Iterator[Mapping[str, Any] | RowError]:
 
 
 def without_media(rows: Rows) -> Iterable[Mapping[str, Any]]:
-    """Return the rows for a look at their other columns, with no picture decoded where that can be avoided."""
+    """Return the rows with their media undecoded, for reading other columns. A stream or a transform gives none."""
     if isinstance(rows, (ListDataset, list)):
         return rows
     if _can_be_recast(rows):
         return without_decoding(rows, (datasets.Image, datasets.Audio, datasets.Video))
-    return ()  # a stream or a transform is read once, when its rows are used
+    return ()  # those are read only once, for training
 
 
 def has_raw_prompts(rows: Rows) -> bool:
-    """Return whether the first row's prompt is a plain string, which no chat template has rendered or will."""
+    """Return whether the first row's prompt is a plain string, which gets no chat template."""
     prompt = next(iter(without_media(rows)), {}).get("prompt")
     return isinstance(prompt, str) and not is_rendered(prompt)
 
@@ -123,19 +120,19 @@ def unreadable(rows: Rows, number: int, error: Exception) -> RowError:
 
 
 def _numbered_stream(stream: IterableDataset) -> IterableDataset:
-    """Number the rows, and leave their images to `with_pictures`: one that failed inside the stream would end it."""
+    """Return the stream with numbered rows and undecoded images, since a decoding error inside it would end it."""
     undecoded = without_decoding(stream, (datasets.Image,))
     columns = [name for name, feature in (stream.features or {}).items() if feature != undecoded.features[name]]
     return undecoded.map(lambda _, number: {NUMBER: number, _IMAGE_COLUMNS: columns}, with_indices=True)
 
 
 def _can_be_recast(rows: Rows) -> bool:
-    """A dataset with a `set_transform` cannot be, since the transform expects the types that it was written for."""
+    """Return whether the column types may be changed. A `set_transform` expects those that it was written for."""
     return isinstance(rows, Dataset) and rows.format["type"] != "custom"
 
 
 def without_decoding(dataset: AnyDataset, kinds: tuple[type[FeatureType], ...] = (Audio, Video)) -> AnyDataset:
-    """Return the dataset with its columns of these kinds giving `{bytes, path}`. Decoding sound needs torchcodec."""
+    """Return the dataset with columns of these kinds giving `{bytes, path}`. Decoding them would need torchcodec."""
     for name, feature in (dataset.features or {}).items():
         item: FeatureType = getattr(feature, "feature", feature)  # a column may hold a list of media
         if not isinstance(item, kinds) or not item.decode:
@@ -145,25 +142,3 @@ def without_decoding(dataset: AnyDataset, kinds: tuple[type[FeatureType], ...] =
             undecoded = type(feature)(undecoded)
         dataset = dataset.cast_column(name, undecoded)
     return dataset
-
-
-def narrow_float_columns(dataset: Dataset | IterableDataset) -> list[str]:
-    """Return the columns that may hold a reference in 32 bits. Other lists of floats may be samples or pixels."""
-    return [
-        name
-        for name, feature in (dataset.features or {}).items()
-        if "'float32'" in repr(feature) and (isinstance(feature, Value) or name.lower() in _REFERENCES)
-    ]
-
-
-def with_decimals(fields: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
-    """Return the fields with each 32-bit float in `columns` as the decimal that it stands for, such as 2.7."""
-    return {name: _decimal(value) if name in columns else value for name, value in fields.items()}
-
-
-def _decimal(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_decimal, value))
-    if isinstance(value, dict):
-        return {key: _decimal(item) for key, item in value.items()}
-    return float(str(np.float32(value))) if isinstance(value, float) and float(np.float32(value)) == value else value

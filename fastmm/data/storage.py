@@ -23,9 +23,9 @@ _SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
 def store(
     rows: Callable[[], Iterable[Row]], name: str, identity: object, known_features: Mapping[str, FeatureType]
 ) -> datasets.Dataset | list[Row]:
-    """Go through `rows()` once to learn each column's type, and again to write them.
+    """Return the rows as a `Dataset` on disk. `rows()` is read once to learn each column's type, and again to write.
 
-    `name` is what errors call the source. `identity` changes whenever the source does, and so renews the cached copy.
+    `name` is what errors call the source. `identity` changes whenever the source does, which invalidates the cache.
     """
     types: defaultdict[str, set[type]] = defaultdict(set)
     digest = Hasher()  # of the converted values, whose paths depend on where media were found
@@ -71,7 +71,7 @@ def _type_of(value: object) -> type:
 
 
 def _feature(types: set[type]) -> FeatureType:
-    """A column of one scalar type keeps that type. Any other holds JSON."""
+    """Return the feature for a column with values of these types: their one scalar type, or else JSON."""
     if not types:
         return datasets.Value("string")
     if len(types) == 1 and types <= _SCALARS.keys():

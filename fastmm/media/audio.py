@@ -40,9 +40,9 @@ def load_audio(
     may_be_silent: bool = False,
     array_rate: int | None = None,
 ) -> Sound:
-    """Load the first `max_seconds` of the stretch from `start` to `end`. No more than that is decoded.
+    """Load the first `max_seconds` of the span from `start` to `end`. No more than that is decoded.
 
-    A stretch that lies beyond the sound is an error, unless it `may_be_silent`, as the end of a video may.
+    A span that lies beyond the sound is an error, unless it `may_be_silent`, as the end of a video may.
     `array_rate` is the rate of samples that do not state their own.
     """
     source = getattr(source, "_hf_encoded", source)  # what a `datasets` Audio column decodes to
@@ -57,8 +57,8 @@ def load_audio(
             source_rate = stated_rate or array_rate
             own_rate = source_rate or rate
             length = channels.shape[1] / own_rate
-            stretch = channels[:, round(start * own_rate) :].mean(0)
-            samples = _mono(_frames(stretch, own_rate), rate, 0, seconds)
+            span = channels[:, round(start * own_rate) :].mean(0)
+            samples = _mono(_frames(span, own_rate), rate, 0, seconds)
         if not len(samples) and not may_be_silent:
             raise ValueError(f"it has nothing after {start:g} s")
         if not np.abs(samples).max(initial=0) <= MAX_SAMPLE:
@@ -92,7 +92,7 @@ def _from_file(source: Source, rate: int, start: float, seconds: float) -> tuple
 
 
 def _origin(container: av.container.InputContainer) -> float:
-    """Return the time that counts as 0. In a video it is that of the first frame, wherever the sound starts."""
+    """Return the timestamp that counts as time 0. In a video it is the first frame's, wherever the sound starts."""
     for stream in container.streams.video[:1]:
         if stream.start_time is not None and not stream.disposition & av.stream.Disposition.attached_pic:
             return float(stream.start_time * (stream.time_base or 0))

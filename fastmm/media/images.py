@@ -26,7 +26,7 @@ def load_image(
 ) -> Image.Image:
     """Load a file, a PIL image, an array or a tensor. Any failure is a `RowError` that names the source.
 
-    `resized` gives the size to return, from the image's own.
+    `resized` maps the image's own size to the size to return.
     """
     if _is_unread_file(source):  # reading it would leave its pixels in the user's dataset for the rest of the run
         source = source.filename
@@ -84,7 +84,7 @@ def _decode(file: IO[bytes]) -> Image.Image:
 
 
 def _with_low_bits(file: IO[bytes], image: Image.Image) -> Image.Image:
-    """Decode 16-bit colour again. Pillow keeps the top 8 bits, which in a scan of 10 to 14 bits are all but empty."""
+    """Decode a 16-bit colour image with PyAV. Pillow keeps the top 8 bits, which are nearly empty in a 12-bit scan."""
     file.seek(0)
     with opened_container(file.read()) as container:
         frame = next(container.decode(video=0))

@@ -1,4 +1,4 @@
-"""The sizes of images and frames: their bounds, their padding, and the limits beyond which they are refused."""
+"""The geometry of images and frames: bounds on their size, padding, limits, and each family's box coordinates."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from PIL import Image
 
 Size: TypeAlias = tuple[int, int]  # width and height
 
-MAX_SIDE = 65_535  # as in JPEG. Padding makes the memory of a sliver grow with the square of its length.
+MAX_SIDE = 65_535  # as in JPEG. Padding makes the memory of a thin image grow with the square of its length.
 MIN_SIDE, MAX_ASPECT = 8, 150  # thinner images are padded: Qwen's processors refuse 200 to 1, and others round to 0
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-# By the beginning of `config.model_type`.
+# The coordinates in which each family writes a box, by the prefix of `config.model_type`.
 _IN_SEEN_PIXELS = ("qwen2_5_vl", "qwen2_5_omni")
 _IN_THOUSANDTHS = ("qwen2_vl", "qwen3_vl", "qwen3_5", "qwen3_omni", "glm4v", "glm46v", "internvl", "minicpmv")
 _IN_THOUSANDTHS_Y_FIRST = ("gemma4",)
@@ -27,7 +27,7 @@ class TooLarge(Exception):
 
 @dataclass(frozen=True)
 class Bounds:
-    """The least and the most pixels of one image or frame. Where both cannot hold, the most does."""
+    """The minimum and maximum area of one image or frame. If they conflict, the maximum wins."""
 
     min_pixels: int | None = None
     max_pixels: int | None = None
@@ -45,7 +45,7 @@ class Bounds:
 
 
 def padded(size: Size) -> Size:
-    """Return the size to which an image is padded, which for all but slivers is its own."""
+    """Return the size to which an image is padded, which is its own unless it is very thin."""
     least = max(MIN_SIDE, math.ceil(max(size) / MAX_ASPECT))
     return max(size[0], least), max(size[1], least)
 
@@ -66,14 +66,14 @@ def checked(size: Size) -> Size:
 
 @dataclass(frozen=True)
 class BoxCoordinates:
-    """The width and height that the whole picture has in a model's boxes, and the order of the axes."""
+    """A coordinate system for boxes: the width and height of the whole image in it, and the order of its axes."""
 
     extent: tuple[float, float]
     y_first: bool = False
 
     @classmethod
     def of(cls, config: "PretrainedConfig", seen: Size | None) -> "BoxCoordinates | None":
-        """The family's coordinates for a picture that the processor scales to `seen`. None means its own pixels."""
+        """Return the family's system for an image that the processor scales to `seen`, or None for plain pixels."""
         if config.model_type.startswith(_IN_SEEN_PIXELS):
             return cls(seen) if seen else None
         if config.model_type.startswith(_IN_THOUSANDTHS):

@@ -24,12 +24,11 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{256,}=*\s*")
 _SECRETS = re.compile(r"(?P<scheme>\w://)(?:[^/\s]*@)?(?P<place>[^?#]*)(?:[?#]\S*)?")
 # Pillow raises SyntaxError for a bad header, and the decoders of HEIC and AVIF raise RuntimeError.
 _DECODING_ERRORS = (OSError, ValueError, TypeError, SyntaxError, EOFError, RuntimeError, HTTPException, av.FFmpegError)
-# PyAV fails on a tag that is not UTF-8 unless it is told otherwise. Releases without that option need no telling.
+# PyAV fails on a tag that is not UTF-8 unless it is told otherwise. Releases without the option do not fail.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if hasattr(av.container.Container, "metadata_errors") else {}
 
-Source: TypeAlias = (
-    Any  # a medium as a row gives it: a path, a URL, bytes, a dict of those, an array, a list or an image
-)
+# A medium as a row gives it: a path, a URL, bytes, a dict of those, an array, a list or an image.
+Source: TypeAlias = Any
 
 
 def is_file(source: Source) -> bool:
@@ -57,13 +56,13 @@ def describe(source: Source) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Return the text without the query and the password of any link in it, which is where a signature stands."""
+    """Return the text with the credentials, query and fragment removed from its URLs, since those may be secret."""
     return _SECRETS.sub(lambda link: link["scheme"] + link["place"], text)
 
 
 @contextmanager
 def reading(kind: str, source: Source) -> Iterator[None]:
-    """Name the file, and the remedy, in any failure to fetch or decode it."""
+    """Turn any failure to fetch or decode `source` into a `RowError` that names the file and the remedy."""
     try:
         yield
     except RowError:

@@ -20,13 +20,13 @@ from fastmm.media.sources import Source, is_file, opened_container, reading
 
 MIN_FRAMES, MAX_FRAMES = 2, 2048  # Qwen's vision encoders take frames in pairs
 MAX_CLIP_PIXELS = 1 << 29  # in all the sampled frames of one video, which then take 1.5 GiB
-SEEK_SECONDS = 5.0  # without an index of key frames: a nearer frame is reached by decoding, and a farther by seeking
+SEEK_SECONDS = 5.0  # in a file without a key frame index, a longer gap is crossed by seeking
 MAX_DRIFT_SECONDS = 0.5  # between a frame's own time and the one that its number and the average rate give
 
 
 @dataclass(frozen=True)
 class Footage:
-    """What a video holds, which is known before its frames are chosen."""
+    """The length, rate and frame size of a video, which are known before its frames are chosen."""
 
     frames: int
     fps: float
@@ -38,7 +38,7 @@ class Footage:
         return self.frames / self.fps
 
     def metadata(self, indices: Sequence[int] | None = None) -> VideoMetadata:
-        """Return this as processors take it, with the frames that were chosen."""
+        """Return transformers' `VideoMetadata` for this video, with `indices` as its chosen frames."""
         metadata = VideoMetadata(
             total_num_frames=self.frames, fps=self.fps, duration=self.seconds, video_backend="pyav"
         )
@@ -46,8 +46,8 @@ class Footage:
         return metadata
 
 
-Resize: TypeAlias = Callable[[np.ndarray], np.ndarray]  # of one (height, width, 3) frame
-Plan: TypeAlias = Callable[[Footage], tuple[Sequence[int], Resize]]  # gives the frames to take, which ascend
+FrameResizer: TypeAlias = Callable[[np.ndarray], np.ndarray]  # of one (height, width, 3) frame
+Plan: TypeAlias = Callable[[Footage], tuple[Sequence[int], FrameResizer]]  # -> ascending frame indices
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,9 +60,9 @@ class Clip:
     sound: Sound | None = None
     has_sound_track: bool = False
     is_sized: bool = False  # the frames have the size that the model sees, so the processor must not scale them
-    token_side: int = 0  # in pixels, where a frame's tokens go by its area
-    share: float = 1.0  # of its pixels that the token budget left it
-    tokens_needed: int = 0  # a budget that would have left it all of them, if this one did not
+    token_side: int = 0  # the side of one token in pixels, or 0 if a frame's tokens do not depend on its area
+    share: float = 1.0  # the share of its pixels that was kept to fit the token budget
+    tokens_needed: int = 0  # the budget that would keep all of them, or 0 if all were kept
 
     @property
     def size(self) -> Size:
@@ -94,7 +94,7 @@ def is_frames(source: Source) -> bool:
 
 
 def load_video(source: Source, plan: Plan, fps: float, start: float = 0.0, end: float | None = None) -> Clip:
-    """Load the stretch from `start` to `end` of a file, or of a sequence of frames, which is taken to run at `fps`."""
+    """Load the span from `start` to `end` of a file, or of a sequence of frames, which is taken to run at `fps`."""
     source = getattr(source, "_hf_encoded", source)  # what a `datasets` Video column decodes to
     with reading("video", source):
         if is_frames(source):
@@ -105,34 +105,34 @@ def load_video(source: Source, plan: Plan, fps: float, start: float = 0.0, end: 
             return _from_file(container, plan, start, end)
 
 
-def _stretch(frames: int, fps: float, start: float, end: float | None) -> range:
+def _frame_range(frames: int, fps: float, start: float, end: float | None) -> range:
     """Return the frames that begin from `start` on, and before `end`."""
     last = frames if end is None else min(frames, math.ceil(end * fps - 1e-6))
-    stretch = range(math.ceil(start * fps - 1e-6), last)
-    if not stretch:
+    span = range(math.ceil(start * fps - 1e-6), last)
+    if not span:
         raise ValueError(f"it has nothing after {start:g} s")
-    return stretch
+    return span
 
 
 def _from_frames(frames: Sequence[Source], plan: Plan, fps: float, start: float, end: float | None) -> Clip:
-    stretch = _stretch(len(frames), fps, start, end)
-    footage = Footage(len(stretch), fps, load_image(frames[stretch[0]]).size, is_file=False)
+    span = _frame_range(len(frames), fps, start, end)
+    footage = Footage(len(span), fps, load_image(frames[span[0]]).size, is_file=False)
     indices, resize = plan(footage)
-    pictures = (load_image(frames[stretch[index]]) for index in indices)
-    return Clip(_stacked(pictures, footage.size, resize, len(indices)), tuple(indices), footage)
+    images = (load_image(frames[span[index]]) for index in indices)
+    return Clip(_stacked(images, footage.size, resize, len(indices)), tuple(indices), footage)
 
 
 def _from_file(container: av.container.InputContainer, plan: Plan, start: float, end: float | None) -> Clip:
     stream = container.streams.video[0]
     checked((stream.width, stream.height))
     times, fps = _frame_times(container, stream)
-    stretch = _stretch(len(times), fps, start, end)
+    span = _frame_range(len(times), fps, start, end)
     pixel_aspect = float(stream.sample_aspect_ratio or 1)
-    first, decoded = _seek(container, stream, times[stretch[0]] + 1e-4)
-    footage = Footage(len(stretch), fps, _picture(first, pixel_aspect).size, is_file=True)
+    first, decoded = _seek(container, stream, times[span[0]] + 1e-4)
+    footage = Footage(len(span), fps, _to_image(first, pixel_aspect).size, is_file=True)
     indices, resize = plan(footage)
-    chosen = _frames_at(container, stream, chain([first], decoded), [times[stretch[index]] for index in indices])
-    frames = _stacked((_picture(frame, pixel_aspect) for frame in chosen), footage.size, resize, len(indices))
+    chosen = _frames_at(container, stream, chain([first], decoded), [times[span[index]] for index in indices])
+    frames = _stacked((_to_image(frame, pixel_aspect) for frame in chosen), footage.size, resize, len(indices))
     return Clip(frames, tuple(indices), footage, has_sound_track=bool(container.streams.audio))
 
 
@@ -169,7 +169,7 @@ def _frame_times(container: av.container.InputContainer, stream: av.VideoStream)
     return [times[bisect_left(times, time + 1e-4) - 1] for time in steady], fps
 
 
-def _picture(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
+def _to_image(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
     """Return the frame upright, with square pixels."""
     size = checked((round(frame.width * pixel_aspect), frame.height))
     # PyAV's own scaler outlives the call, with threads that a forked process would wait on for ever.
@@ -223,10 +223,10 @@ def _seek(
         margin = max(1.0, 2 * margin)
 
 
-def _stacked(pictures: Iterable[Image.Image], size: Size, resize: Resize, count: int) -> np.ndarray:
-    """Return `count` pictures as one array. Any that lacks the video's `size` is given it first."""
+def _stacked(images: Iterable[Image.Image], size: Size, resize: FrameResizer, count: int) -> np.ndarray:
+    """Return `count` images as one array of resized frames. Any image of another `size` is scaled to it first."""
     frames = None
-    for index, picture in enumerate(pictures):
+    for index, picture in enumerate(images):
         frame = resize(np.array(picture if picture.size == size else picture.resize(size, Image.Resampling.BICUBIC)))
         if frames is None:
             height, width, _ = frame.shape

@@ -1,1 +1,1 @@
-"""Turns a dataset row into messages, and those into a `Prompt`. Start at `builder.py`."""
+"""Messages -> `Prompt`, with a model's processor. Start at `reader.py`, the one way from a row to a `Prompt`."""

@@ -1,4 +1,4 @@
-"""Joins the model inputs of rows that were processed alone, in the way that each family's processor makes a batch."""
+"""Batches the model inputs of rows that were processed one at a time, as each family's processor would."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -38,7 +38,7 @@ def batched(
 
 
 def _with_audio_mask(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Phi-4-multimodal's processor gives a single sound no mask, and its padding in a batch needs one."""
+    """Return the row with an `audio_attention_mask`. Phi-4-multimodal omits it for one sound, but a batch needs it."""
     if "audio_input_features" not in row:
         return row
     return {"audio_attention_mask": torch.ones_like(row["audio_input_features"][..., 0], dtype=torch.bool), **row}

@@ -14,7 +14,7 @@ from fastmm.utils.logging import warn_once
 
 Build = Callable[[Sequence[Decoded]], Prompt]  # makes the same prompt again, with these media
 
-# Of a prompt's room. It does not depend on the row's text, so that an export's processor can state it.
+# The share of a prompt's tokens that one video may take. It is fixed, so that an exported processor can apply it too.
 VIDEO_SHARE = 7 / 8
 _LEAST_VIDEO_ROOM = 32
 
@@ -24,9 +24,9 @@ class Budget:
     """The limits on the number of tokens in a prompt."""
 
     context: int | None = None  # the model's own limit
-    completion: int = 0
-    max_prompt_length: int | None = None  # a limit, like the context
-    max_seq_length: int | None = None  # a wish: video shrinks to meet it, but no row is refused for it
+    completion: int = 0  # the tokens reserved for the completion
+    max_prompt_length: int | None = None  # a hard limit, like the context
+    max_seq_length: int | None = None  # a soft limit: video shrinks to meet it, but no row is refused for it
 
     def within(self, context: int | None) -> "Budget":
         """Return this budget for a model with that context."""
@@ -55,12 +55,12 @@ class Budget:
 
     @property
     def video_tokens(self) -> float:
-        """The most tokens that one video may take. A `target` that no video could meet is passed over."""
+        """The most tokens that one video may take. A `target` too small for any video is ignored."""
         room = self.target if self.target >= _LEAST_VIDEO_ROOM else self.limit
         return VIDEO_SHARE * min(room, 10**9)
 
     def explain(self, room: float) -> str:
-        """Say which setting gives `room`, which is either `limit` or `target`."""
+        """Return the phrase for a message that names the setting behind `room`, which is `limit` or `target`."""
         if room == self.max_prompt_length:
             return f"max_prompt_length is {room}"
         if room == self.limit:
@@ -76,7 +76,7 @@ class OverBudget(RowError):
     def __init__(self, message: str, prompt: Prompt) -> None:
         super().__init__(message)
         self.prompt = prompt
-        self.messages: Conversation | str = ""  # that it was made of, which the builder fills in
+        self.messages: Conversation | str = ""  # the prompt's source, set by `PromptBuilder.encode`
 
 
 def fit(prompt: Prompt, budget: Budget, build: Build) -> Prompt:
@@ -108,7 +108,7 @@ def _last_tokens(prompt: Prompt, count: int) -> Prompt:
 
 
 def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Prompt | None:
-    """Return the prompt with its videos lowered to fit `room` and a notice of that, or None if they cannot be."""
+    """Return the prompt with its videos made small enough for `room` and a note of that, or None if impossible."""
     smaller = _largest_that_fits(prompt, room, build)
     if smaller is None:
         return None
@@ -123,7 +123,7 @@ def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Promp
 
 
 def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | None:
-    """Bisect over the share of its pixels that a video keeps, since each processor rounds in its own way."""
+    """Return the longest version that fits `room`, or None. It is found by bisection, since processors round."""
     clips = clips_of(prompt.parts)
     if not clips:
         return None
@@ -131,7 +131,7 @@ def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | No
     def version(share: float) -> Prompt:
         return build([_reduced(part, share) for part in prompt.parts])
 
-    low, high = 1 / len(prompt), 1.0  # the first leaves the least that a video can be
+    low, high = 1 / len(prompt), 1.0  # shares of the pixels to keep. `low` gives the smallest video
     best = version(low)
     if len(best) > room:
         return None

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from fastmm.data.messages import Conversation, check_text, media_parts, parts_of, text_only, with_parts
+from fastmm.data.messages import Conversation, check_text, media_parts, parts_of, replace_media, text_only, with_parts
 from fastmm.data.parts import Part
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget, fit
@@ -34,7 +34,7 @@ from fastmm.utils.hf_compat import Processor
 from fastmm.utils.modalities import MEDIA
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
-_FEW_IMAGES = 4  # a row with no more is decoded without a look at its length
+_FEW_IMAGES = 4  # a row with at most this many is decoded without checking its length on the way
 _PER_TOKEN_SUFFIXES = ("type_ids", "cross_attention_mask", "image_attention_mask", "position_mask")
 
 
@@ -67,10 +67,7 @@ class PromptBuilder:
             return prompt, self._decode_all(media_parts(prompt))
         messages = with_parts(prompt)
         parts = self._decode_all(media_parts(messages))
-        remaining = iter(parts)
-        for message in messages:
-            message["content"] = [next(remaining) if part["type"] in MEDIA else part for part in message["content"]]
-        return messages, parts
+        return replace_media(messages, parts), parts
 
     def encode(self, prompt: Conversation | str, **template_options: object) -> Prompt:
         """Process one prompt, within the budget. A string is taken as it is, without the chat template."""
@@ -118,9 +115,10 @@ class PromptBuilder:
         return replace(media_alone, ids=tokens, per_token_inputs=per_token_inputs, tokens=counts)
 
     def _decode_all(self, parts: Sequence[Part]) -> list[Decoded]:
-        """Decode the parts in turn, and stop as soon as far too many images are known not to fit.
+        """Decode the parts in order. Raise a `RowError` early if a row's first images already exceed the budget.
 
-        The images so far are processed whenever their area suggests that, at the rate that was last measured.
+        To find out, the images so far are processed whenever their area times the last measured tokens per pixel
+        exceeds the limit. That keeps a row with hundreds of images from filling memory.
         """
         loader, limit = self.media_loader, self.budget.limit
         total = sum(part["type"] == "image" and not isinstance(part, Decoded) for part in parts)
@@ -146,7 +144,7 @@ class PromptBuilder:
     def _check(self, source: Conversation | str, parts: Sequence[Decoded], template_options: Options) -> None:
         """Refuse text that the model would misread, and parts that the chat template would leave out."""
         check_text(source)
-        with self._refusals_named(parts):
+        with self._as_row_errors(parts):
             if isinstance(source, str):
                 self._check_rendered(source, parts)
                 return
@@ -160,7 +158,7 @@ class PromptBuilder:
                     )
 
     def _check_rendered(self, text: str, parts: Sequence[Decoded]) -> None:
-        """A string must hold the placeholders that the chat template would write for its media."""
+        """Raise a `RowError` unless the text has the placeholders that the chat template writes for its media."""
         if not parts:
             check_spells_no_token(text, self.media_tokens)
         elif getattr(self.processor, "chat_template", None):
@@ -182,13 +180,14 @@ class PromptBuilder:
         return whole != render(self.processor, without, chat_template=template)
 
     def _process(self, source: Conversation | str, parts: Sequence[Decoded], template_options: Options) -> Features:
-        with self._refusals_named(parts):
+        with self._as_row_errors(parts):
             if isinstance(source, str):
                 return process_text(self.processor, str(source), parts, {})
             return process_conversation(self.processor, source, parts, template_options)
 
     @contextmanager
-    def _refusals_named(self, parts: Sequence[Decoded]) -> Iterator[None]:
+    def _as_row_errors(self, parts: Sequence[Decoded]) -> Iterator[None]:
+        """Turn an error of the processor or the chat template into a `RowError`."""
         try:
             yield
         except RowError:
@@ -216,9 +215,7 @@ class PromptBuilder:
                 per_token_fill[name] = self._completion_value(name, value[0])
             else:
                 media[name] = value
-        notes: dict[str, str] = {}
-        for part in parts:
-            notes.update(part.notes)
+        notes = {topic: note for part in parts for topic, note in part.notes.items()}
         tokens = self._count_tokens(ids, parts)
         return Prompt(
             ids,
@@ -269,7 +266,7 @@ class PromptBuilder:
 
 
 def _before_lowering(tokens: Mapping[str, int], parts: Sequence[Decoded]) -> dict[str, int] | None:
-    """Return the tokens that the prompt would have without a budget, or None if its videos are whole."""
+    """Return the token counts that the prompt would have without a budget, or None if no video was made smaller."""
     clips = clips_of(parts)
     if "video" not in tokens or not any(clip.tokens_needed for clip in clips):
         return None

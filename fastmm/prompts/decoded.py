@@ -1,30 +1,31 @@
 """A content part together with its decoded medium."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL.Image import Image
 
-from fastmm.data.messages import Conversation
+from fastmm.data.messages import Conversation, replace_media
 from fastmm.data.parts import Part
+from fastmm.data.placement import Notes
 from fastmm.media.audio import Sound
 from fastmm.media.sizes import Size
 from fastmm.media.video import Clip
 
-Medium: TypeAlias = Image.Image | Clip | Sound
+Medium: TypeAlias = Image | Clip | Sound
 
 
 class Decoded(dict[str, Any]):
-    """A part as the row gave it, which also holds its decoded medium and the notices that decoding gave rise to."""
+    """A part as the row gave it, with its decoded medium and the warnings from decoding it as attributes."""
 
-    def __init__(self, part: Part, medium: Medium, notes: Mapping[str, str]) -> None:
+    def __init__(self, part: Part, medium: Medium, notes: Notes) -> None:
         super().__init__(part)
         self.medium = medium
-        self.notes = notes  # topic -> message
+        self.notes = notes
 
     @property
-    def array(self) -> Image.Image | np.ndarray:
+    def array(self) -> Image | np.ndarray:
         """The image, frames or samples, as a processor takes them."""
         if isinstance(self.medium, Clip):
             return self.medium.frames
@@ -39,10 +40,10 @@ class Decoded(dict[str, Any]):
         return self.medium.size
 
     def release(self) -> None:
-        """Let go of whatever only the processor needs."""
+        """Free the data that only the processor needs."""
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Decoded":
-        """TRL copies prompts, and the copies share the medium."""
+        """Return the same object, so that the copies that TRL makes of a prompt share its media."""
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -51,23 +52,16 @@ class Decoded(dict[str, Any]):
 
 
 class LargeImage(Decoded):
-    """An image whose `medium` is a small copy. Its own pixels are kept only until the processor has had them."""
+    """An image whose `medium` is a small copy. The full image is kept until `release`, and reloaded after that."""
 
-    def __init__(
-        self,
-        part: Part,
-        whole: Image.Image,
-        small: Image.Image,
-        load: Callable[[], Image.Image],
-        notes: Mapping[str, str],
-    ) -> None:
+    def __init__(self, part: Part, whole: Image, small: Image, load: Callable[[], Image], notes: Notes) -> None:
         super().__init__(part, small, notes)
-        self._whole: Image.Image | None = whole
+        self._whole: Image | None = whole
         self._size = whole.size
         self._load = load
 
     @property
-    def array(self) -> Image.Image:
+    def array(self) -> Image:
         return self._whole or self._load()
 
     @property
@@ -85,18 +79,4 @@ def clips_of(parts: Iterable[Decoded]) -> list[Clip]:
 
 def with_arrays(messages: Conversation, parts: Sequence[Decoded]) -> Conversation:
     """Return `messages` as a processor takes them, with the pixels and samples of `parts` in place of their media."""
-    remaining = iter(parts)
-    result = []
-    for message in messages:
-        if not isinstance(message.get("content"), list):
-            result.append(message)
-            continue
-        content = []
-        for part in message["content"]:
-            if isinstance(part, Decoded):
-                medium = next(remaining)
-                content.append({"type": medium["type"], medium["type"]: medium.array})
-            else:
-                content.append(part)
-        result.append({**message, "content": content})
-    return result
+    return replace_media(messages, ({"type": part["type"], part["type"]: part.array} for part in parts))

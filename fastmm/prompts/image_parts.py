@@ -1,6 +1,5 @@
-"""Gives each image part its size: what its own options ask for, or else its own, for the processor to scale."""
+"""Decodes an image part at the size that its options ask for, and applies the SFT collator's `resize`."""
 
-import copy
 import math
 from collections.abc import Sequence
 from functools import partial
@@ -9,26 +8,27 @@ from PIL import Image
 from transformers import ProcessorMixin
 
 from fastmm.data.messages import Conversation
-from fastmm.data.options import PartOptions
+from fastmm.data.options import PartOptions, as_keywords
 from fastmm.data.parts import Part
+from fastmm.data.placement import Notes
 from fastmm.media.images import load_image
 from fastmm.media.sizes import Bounds, Size, checked, padded
 from fastmm.media.sources import describe
 from fastmm.prompts.decoded import Decoded, LargeImage
-from fastmm.prompts.image_sizing import Sizing, apply_settings, remaining_bounds, sizing_of
+from fastmm.prompts.image_sizing import Sizing, copy_with, remaining_bounds, sizing_of
 from fastmm.utils.logging import warn_once
 
 LARGE_PIXELS = 1 << 20  # a larger image is not kept once it has been processed
 SMALL_PIXELS = 256 * 256  # of the copy that is kept for the logs, unless the model sees more
-_ORIGINAL = "fastmm_original"  # an attribute of that copy, which TRL may hand back: its source
+_ORIGINAL = "fastmm_original"  # an attribute of that copy: the image's source, in case TRL passes the copy back
 
 
-def decode_image(processor: ProcessorMixin, part: Part, notes: dict[str, str]) -> Decoded:
-    """Load the part's image. Without options or bounds that only fastmm applies, the processor gets all its pixels."""
+def decode_image(processor: ProcessorMixin, part: Part, notes: Notes) -> Decoded:
+    """Load the part's image. It keeps its own size unless it has options, or `remaining_bounds` apply."""
     sizing, options, remaining = sizing_of(processor), PartOptions.of(part), remaining_bounds(processor)
     if not options.sizes:
         source = getattr(part["image"], _ORIGINAL, part["image"])
-        load = partial(load_image, source, partial(_within_remaining, sizing, remaining), _filter(processor))
+        load = partial(load_image, source, partial(_within_remaining, sizing, remaining), _resample_filter(processor))
         image = load()
         if math.prod(image.size) <= LARGE_PIXELS:
             return Decoded(part, image, notes)
@@ -42,10 +42,10 @@ def decode_image(processor: ProcessorMixin, part: Part, notes: dict[str, str]) -
         asked = _asked(options, size)
         unmet = _unmet(sizing, asked, size, remaining)
         if unmet:
-            notes["image size"] = f"The image {describe(part['image'])} has {options.spelled_sizes}, but {unmet}"
+            notes["image size"] = f"The image {describe(part['image'])} has {as_keywords(options.sizes)}, but {unmet}"
         return sizing.seen(size, _within(asked, remaining, sizing))
 
-    return Decoded(part, load_image(part["image"], resized, _filter(processor)), notes)
+    return Decoded(part, load_image(part["image"], resized, _resample_filter(processor)), notes)
 
 
 def as_seen(processor: ProcessorMixin, part: Decoded) -> Image.Image:
@@ -54,28 +54,26 @@ def as_seen(processor: ProcessorMixin, part: Decoded) -> Image.Image:
     assert isinstance(image, Image.Image)
     if PartOptions.of(part).sizes:
         return image
-    return image.resize(sizing_of(processor).seen(image.size), _filter(processor))
+    return image.resize(sizing_of(processor).seen(image.size), _resample_filter(processor))
 
 
 def for_processing(processor: ProcessorMixin, parts: Sequence[Decoded]) -> tuple[ProcessorMixin, Sequence[Decoded]]:
-    """Return the processor and the parts for one call, such that an image with options keeps the size that it has.
+    """Return the processor and the parts to use in one call, so that images with size options are not scaled again.
 
-    A processor has one setting for all the images of a call. So it is told not to scale, and the rest are scaled here.
+    A processor has one setting for all images of a call. So its scaling is switched off, and the other images are
+    scaled here.
     """
     if not any(PartOptions.of(part).sizes for part in parts if part["type"] == "image"):
         return processor, parts
     sized = [Decoded(part, as_seen(processor, part), part.notes) if part["type"] == "image" else part for part in parts]
-    settings = sizing_of(processor).keeping([part.size for part in sized if part["type"] == "image"])
+    settings = sizing_of(processor).no_resize_settings([part.size for part in sized if part["type"] == "image"])
     if not settings:
         return processor, parts
-    keeping = copy.copy(processor)  # the original is shared between threads
-    keeping.image_processor = copy.copy(processor.image_processor)
-    apply_settings(keeping.image_processor, settings)
-    return keeping, sized
+    return copy_with(processor, image_processor=copy_with(processor.image_processor, **settings)), sized
 
 
 def _within_remaining(sizing: Sizing, remaining: Bounds, size: Size) -> Size:
-    """Return `size`, unless the bounds that the processor cannot state change what the model sees of it."""
+    """Return `size`, unless the bounds that the processor cannot express change what the model sees of it."""
     bounded = sizing.seen(size, remaining)
     return size if bounded == sizing.seen(size) else bounded
 
@@ -93,7 +91,7 @@ def _most_pixels(sizing: Sizing, remaining: Bounds) -> float:
 
 
 def _within(asked: Bounds, remaining: Bounds, sizing: Sizing) -> Bounds:
-    """Return the bounds for one image. Its own come first, but the model's most pixels hold for every image."""
+    """Return the bounds for one image: its own `asked` bounds, capped by the maximum that holds for every image."""
     least = asked.min_pixels or remaining.min_pixels
     most = min(asked.max_pixels or math.inf, _most_pixels(sizing, remaining))
     if most == math.inf:
@@ -102,6 +100,7 @@ def _within(asked: Bounds, remaining: Bounds, sizing: Sizing) -> Bounds:
 
 
 def _unmet(sizing: Sizing, asked: Bounds, size: Size, remaining: Bounds) -> str | None:
+    """Return the reason why the `asked` bounds cannot be met, or None."""
     most = _most_pixels(sizing, remaining)
     if asked.max_pixels and asked.max_pixels < sizing.least_pixels:
         return f"this model sees an image at no fewer than {sizing.least_pixels} pixels."
@@ -111,15 +110,16 @@ def _unmet(sizing: Sizing, asked: Bounds, size: Size, remaining: Bounds) -> str 
     return None
 
 
-def _filter(processor: ProcessorMixin) -> Image.Resampling:
+def _resample_filter(processor: ProcessorMixin) -> Image.Resampling:
     """Return the filter with which the processor itself would scale."""
     resample = getattr(processor.image_processor, "resample", None)
     return Image.Resampling(resample) if isinstance(resample, int) else Image.Resampling.BICUBIC
 
 
 class Resize:
-    """`size` is `(width, height)`, or the most pixels on one side, or `"max"` to leave images as they are.
+    """The SFT collator's `resize`, which scales images before the processor sees them.
 
+    `size` is `(width, height)`, or the most pixels on one side, or `"max"` to leave images as they are.
     `dimension` chooses that side: 0 is the width, 1 the height, `"max"` the longer and `"min"` the shorter.
     """
 

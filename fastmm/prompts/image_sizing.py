@@ -1,18 +1,24 @@
-"""How each family's image processor chooses the size at which the model sees an image, and which settings decide it."""
+"""The size at which a model sees an image: each family's rule, and `set_image_size`, which bounds it.
 
+The bounds are written into the image processor's own settings wherever possible, so they are saved with it.
+"""
+
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from transformers import BaseImageProcessor, ProcessorMixin
 from transformers.image_processing_utils import select_best_resolution
 
+from fastmm.data.options import as_keywords
 from fastmm.media.sizes import Bounds, Size
 from fastmm.utils.hf_compat import Processor
 from fastmm.utils.logging import warn_once
 
-Settings: TypeAlias = dict[str, Any]  # attributes of an image processor
+Settings: TypeAlias = dict[str, Any]  # attributes of an image or video processor
+Component = TypeVar("Component")  # a processor, or its image or video processor
 
 UNBOUNDED = Bounds()
 
@@ -21,11 +27,13 @@ _RECORD = "fastmm_image_size"
 
 
 class Sizing:
-    """The rule of an image processor that fastmm does not know. Images are scaled to the bounds before it gets them."""
+    """How an image processor sizes images. This base class serves unknown ones: fastmm scales their images first."""
 
-    native: tuple[str, ...] = ()  # the bounds that the processor's own settings can state
-    least_pixels: float = 1  # that the model can be given of an image
-    most_pixels: float = math.inf  # under the present settings
+    families: tuple[str, ...] = ()  # the image processors' class names, without "ImageProcessor" and the backend
+    native_bounds: tuple[str, ...] = ()  # the bounds that the processor's own settings can express
+    least_pixels: float = 1  # the smallest area at which the model sees an image
+    most_pixels: float = math.inf  # the largest, under the current settings
+    can_skip_resize = False  # `do_resize=False` works for images that already have their `seen` size
 
     def __init__(self, processor: ProcessorMixin) -> None:
         self.image_processor: BaseImageProcessor = processor.image_processor
@@ -38,15 +46,16 @@ class Sizing:
         """Return the settings under which the processor keeps to `bounds`."""
         return {}
 
-    def keeping(self, sizes: Sequence[Size]) -> Settings:
+    def no_resize_settings(self, sizes: Sequence[Size]) -> Settings:
         """Return the settings under which the processor does not scale images that have their `seen` sizes."""
-        return {}
+        return {"do_resize": False} if self.can_skip_resize else {}
 
 
 class FixedSize(Sizing):
     """CLIP and SigLIP, as in LLaVA, Gemma 3 and PaliGemma: every image has the encoder's one size."""
 
-    native = ("min_pixels", "max_pixels")
+    families = ("CLIP", "Siglip", "Llava", "Gemma3")
+    native_bounds = ("min_pixels", "max_pixels")
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)
@@ -62,9 +71,11 @@ class FixedSize(Sizing):
 
 
 class ByArea(Sizing):
-    """Qwen: an image keeps its own size, within a least and a most area."""
+    """Qwen: an image keeps its own size, within a minimum and a maximum area."""
 
-    native = ("min_pixels", "max_pixels")
+    families = ("Qwen2VL",)
+    native_bounds = ("min_pixels", "max_pixels")
+    can_skip_resize = True
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)
@@ -82,15 +93,7 @@ class ByArea(Sizing):
         return width, height
 
     def settings(self, bounds: Bounds) -> Settings:
-        least, most = self._areas(bounds)
-        settings: Settings = {"size": {"shortest_edge": least, "longest_edge": most}}
-        for name, value in (("min_pixels", least), ("max_pixels", most)):
-            if getattr(self.image_processor, name, None):
-                settings[name] = value
-        return settings
-
-    def keeping(self, sizes: Sequence[Size]) -> Settings:
-        return {"do_resize": False}
+        return area_settings(self.image_processor, *self._areas(bounds))
 
     def _areas(self, bounds: Bounds) -> tuple[int, int]:
         least = bounds.min_pixels or self.min_pixels
@@ -103,7 +106,8 @@ class ByArea(Sizing):
 class ByLongestEdge(Sizing):
     """Pixtral and Mistral 3: an image keeps its own size, unless an edge is too long."""
 
-    native = ("max_pixels",)
+    families = ("Pixtral",)
+    native_bounds = ("max_pixels",)
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)
@@ -129,7 +133,9 @@ class ByLongestEdge(Sizing):
 class TilesByEdge(Sizing):
     """SmolVLM and Idefics3: every image is scaled, up or down, to one longest edge, and cut into tiles."""
 
-    native = ("min_pixels", "max_pixels")
+    families = ("SmolVLM", "Idefics3")
+    native_bounds = ("min_pixels", "max_pixels")
+    can_skip_resize = True
     MAX_TILES_ALONG = 6  # the tokenizer has names for no more rows and columns
 
     def __init__(self, processor: ProcessorMixin) -> None:
@@ -151,14 +157,12 @@ class TilesByEdge(Sizing):
     def settings(self, bounds: Bounds) -> Settings:
         return {"size": {"longest_edge": _nearest(self.edge, self.areas, bounds)}}
 
-    def keeping(self, sizes: Sequence[Size]) -> Settings:
-        return {"do_resize": False}
-
 
 class TilesByCount(Sizing):
     """InternVL: every image is stretched to the grid of tiles that is nearest its shape."""
 
-    native = ("min_pixels", "max_pixels")
+    families = ("GotOcr2",)
+    native_bounds = ("min_pixels", "max_pixels")
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)
@@ -178,14 +182,16 @@ class TilesByCount(Sizing):
         areas = {count: count * math.prod(self.tile) for count in range(1, most + 1)}
         return {"min_patches": _nearest(least, areas, bounds), "max_patches": _nearest(most, areas, bounds)}
 
-    def keeping(self, sizes: Sequence[Size]) -> Settings:
+    def no_resize_settings(self, sizes: Sequence[Size]) -> Settings:
         return {"min_patches": 1, "max_patches": max(map(math.prod, sizes)) // math.prod(self.tile)}
 
 
 class ByTokens(Sizing):
     """Gemma 4: every image is scaled, up or down, to fill one of five numbers of tokens."""
 
-    native = ("min_pixels", "max_pixels")
+    families = ("Gemma4",)
+    native_bounds = ("min_pixels", "max_pixels")
+    can_skip_resize = True
     TOKENS = (70, 140, 280, 560, 1120)
 
     def __init__(self, processor: ProcessorMixin) -> None:
@@ -206,15 +212,14 @@ class ByTokens(Sizing):
     def settings(self, bounds: Bounds) -> Settings:
         return {"max_soft_tokens": _nearest(self.image_processor.max_soft_tokens, self.areas, bounds)}
 
-    def keeping(self, sizes: Sequence[Size]) -> Settings:
-        return {"do_resize": False}
-
 
 class ByCanvas(Sizing):
     """LLaVA-NeXT and Llama 3.2 Vision: an image goes on the smallest canvas of tiles that holds it.
 
-    The model must agree with the processor on the list of canvases, so that list cannot state a bound.
+    The model must agree with the processor on the list of canvases, so that list cannot express a bound.
     """
+
+    families = ("LlavaNext", "LlavaOnevision", "Mllama")
 
     def __init__(self, processor: ProcessorMixin) -> None:
         super().__init__(processor)
@@ -238,7 +243,7 @@ class ByCanvas(Sizing):
 
 
 def _nearest(current: int, areas: dict[int, int], bounds: Bounds) -> int:
-    """Return `current`, or the nearest value of a setting that is within the bounds. `areas` has each value's."""
+    """Return the value of a setting that is nearest to `current` within the bounds. `areas` maps values to pixels."""
     if bounds.min_pixels and areas[current] < bounds.min_pixels:
         large_enough = [value for value, area in areas.items() if area >= bounds.min_pixels]
         current = min(large_enough, default=max(areas))
@@ -248,29 +253,11 @@ def _nearest(current: int, areas: dict[int, int], bounds: Bounds) -> int:
     return current
 
 
-# By the name of the image processor's class, less "ImageProcessor" and its backend.
-_RULES: dict[str, type[Sizing]] = {
-    "CLIP": FixedSize,
-    "Siglip": FixedSize,
-    "Llava": FixedSize,
-    "Gemma3": FixedSize,
-    "Qwen2VL": ByArea,
-    "Pixtral": ByLongestEdge,
-    "SmolVLM": TilesByEdge,
-    "Idefics3": TilesByEdge,
-    "GotOcr2": TilesByCount,
-    "Gemma4": ByTokens,
-    "LlavaNext": ByCanvas,
-    "LlavaOnevision": ByCanvas,
-    "Mllama": ByCanvas,
-}
-
-
 def sizing_of(processor: ProcessorMixin) -> Sizing:
     """Return the rule of the processor's family, under the settings that it has now."""
     images = processor.image_processor
     family = type(images).__name__.partition("ImageProcessor")[0]
-    rule = _RULES.get(family)
+    rule = next((rule for rule in Sizing.__subclasses__() if family in rule.families), None)
     if rule is None or not images.do_resize:
         return Sizing(processor)
     if rule in (ByLongestEdge, TilesByEdge) and not images.size.get("longest_edge"):  # it was given a height and width
@@ -293,7 +280,7 @@ def set_image_size(processor: Processor, min_pixels: int | None = None, max_pixe
         raise ValueError(f"min_pixels={min_pixels} is above max_pixels={max_pixels}. Lower it, or leave it out.")
     images = getattr(processor, "image_processor", None)
     if images is None:
-        warn_once(f"{_spelled(given)} has no effect: {type(processor).__name__} takes no images.")
+        warn_once(f"{as_keywords(given)} has no effect: {type(processor).__name__} takes no images.")
         return
 
     record = getattr(images, _RECORD, {"bounds": {}, "original": {}})
@@ -305,27 +292,43 @@ def set_image_size(processor: Processor, min_pixels: int | None = None, max_pixe
     original = {name: as_json(getattr(images, name)) for name in settings}
     apply_settings(images, settings)
     setattr(images, _RECORD, {"bounds": asked, "original": original})
-    _say_what_is_unmet(sizing_of(processor), given)
+    _warn_of_unmet_bounds(sizing_of(processor), given)
 
 
 def has_image_bounds(processor: ProcessorMixin) -> bool:
-    """Return whether the processor sizes images otherwise than its checkpoint's own does."""
+    """Return whether `set_image_size` has changed how the processor sizes images."""
     return hasattr(processor.image_processor, _RECORD)
 
 
 def remaining_bounds(processor: ProcessorMixin) -> Bounds:
-    """Return the bounds that the processor's own settings cannot state. Images are scaled to these beforehand."""
+    """Return the bounds that the processor's settings cannot express. fastmm scales images to these first."""
     asked = getattr(processor.image_processor, _RECORD, {}).get("bounds", {})
-    native = sizing_of(processor).native
-    return Bounds(**{name: value for name, value in asked.items() if name not in native})
+    native_bounds = sizing_of(processor).native_bounds
+    return Bounds(**{name: value for name, value in asked.items() if name not in native_bounds})
 
 
-def apply_settings(images: BaseImageProcessor, settings: Settings) -> None:
-    """Replace attributes of an image or a video processor."""
+def apply_settings(component: object, settings: Settings) -> None:
+    """Replace attributes of a processor, or of its image or video processor."""
     for name, value in settings.items():
         if isinstance(value, Mapping):  # `size` is a dict in some releases, and a SizeDict in others
-            value = type(getattr(images, name))(**value)
-        setattr(images, name, value)
+            value = type(getattr(component, name))(**value)
+        setattr(component, name, value)
+
+
+def copy_with(component: Component, **settings: object) -> Component:
+    """Return a shallow copy with these attributes replaced. The original is shared between threads, so it stays."""
+    changed = copy.copy(component)
+    apply_settings(changed, settings)
+    return changed
+
+
+def area_settings(component: BaseImageProcessor, least: float, most: float) -> Settings:
+    """Return the settings that bound the area in an image or video processor of Qwen's kind."""
+    settings: Settings = {"size": {"shortest_edge": int(least), "longest_edge": int(most)}}
+    for name, value in (("min_pixels", least), ("max_pixels", most)):
+        if getattr(component, name, None):  # where a release has these attributes, they override `size`
+            settings[name] = int(value)
+    return settings
 
 
 def as_json(setting: Any) -> Any:
@@ -333,7 +336,7 @@ def as_json(setting: Any) -> Any:
     return setting if setting is None or isinstance(setting, Real) else dict(setting)
 
 
-def _say_what_is_unmet(sizing: Sizing, given: Mapping[str, int]) -> None:
+def _warn_of_unmet_bounds(sizing: Sizing, given: Mapping[str, int]) -> None:
     if given.get("max_pixels", math.inf) < sizing.least_pixels:
         warn_once(
             f"max_pixels={given['max_pixels']} cannot be met: this model sees an image at no fewer than "
@@ -344,13 +347,10 @@ def _say_what_is_unmet(sizing: Sizing, given: Mapping[str, int]) -> None:
             f"min_pixels={given['min_pixels']} cannot be met: this model sees an image at no more than "
             f"{sizing.most_pixels} pixels, and is set to that."
         )
-    beforehand = {name: value for name, value in given.items() if name not in sizing.native}
+    beforehand = {name: value for name, value in given.items() if name not in sizing.native_bounds}
     if beforehand:
         warn_once(
-            f"{type(sizing.image_processor).__name__} has no setting that fastmm can use for {_spelled(beforehand)}, "
-            "so fastmm scales each row's images first. Scale them yourself wherever you call the processor directly."
+            f"{type(sizing.image_processor).__name__} has no setting that fastmm can use for "
+            f"{as_keywords(beforehand)}, so fastmm scales each row's images first. Scale them yourself wherever you "
+            "call the processor directly."
         )
-
-
-def _spelled(bounds: Mapping[str, int]) -> str:
-    return ", ".join(f"{name}={value}" for name, value in bounds.items())

@@ -2,9 +2,11 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fastmm.data.options import OPTIONS, PartOptions, unknown_options
 from fastmm.data.parts import Part
+from fastmm.data.placement import Notes
 from fastmm.media.audio import Sound, load_audio
 from fastmm.media.sources import Source, describe
 from fastmm.media.video import Clip
@@ -23,7 +25,7 @@ class MediaLoader:
 
     processor: Processor
     settings: MediaSettings = field(default_factory=MediaSettings)
-    video_tokens: float = math.inf  # the most that one video may take
+    video_tokens: float = math.inf  # the token budget of one video
 
     @property
     def kinds(self) -> list[str]:
@@ -38,7 +40,7 @@ class MediaLoader:
         processors.check_takes(self.processor, kind)
         if kind not in part:
             raise RowError(f"The prompt has a placeholder for {kind}, but nothing to fill it. Add a `{kind}s` column.")
-        notes: dict[str, str] = {}
+        notes: Notes = {}
         unknown = unknown_options(part)
         if unknown:
             message = f"{unknown} on {kind} parts have no effect. {sorted(OPTIONS[kind])} do."
@@ -49,13 +51,13 @@ class MediaLoader:
             return Decoded(part, self._video(part["video"], PartOptions.of(part), notes), notes)
         return Decoded(part, self._audio(part["audio"], PartOptions.of(part), notes), notes)
 
-    def _video(self, source: Source, options: PartOptions, notes: dict[str, str]) -> Clip:
+    def _video(self, source: Source, options: PartOptions, notes: Notes) -> Clip:
         clip = decode_video(self.processor, source, options, self.settings, self.video_tokens, notes)
         hears_video = processors.hears_video(self.processor)
-        heard = options.use_audio_in_video
-        if heard is None:
-            heard = self.settings.use_audio_in_video
-        if not heard:
+        uses_audio = options.use_audio_in_video
+        if uses_audio is None:
+            uses_audio = self.settings.use_audio_in_video
+        if not uses_audio:
             if clip.has_sound_track and hears_video:
                 notes["unheard"] = f"The sound of {describe(source)} is not used. use_audio_in_video=True adds it."
             return clip
@@ -69,10 +71,11 @@ class MediaLoader:
                 "either in GRPOConfig or for this video alone with {'type': 'video', 'use_audio_in_video': False, ...}."
             )
         end = options.video_start + clip.footage.seconds
-        return replace(clip, sound=self._sound(source, notes, options.video_start, end, may_be_silent=True))
+        return replace(clip, sound=self._sound(source, notes, start=options.video_start, end=end, may_be_silent=True))
 
-    def _audio(self, source: Source, options: PartOptions, notes: dict[str, str]) -> Sound:
-        sound = self._sound(source, notes, options.audio_start, options.audio_end, array_rate=options.sampling_rate)
+    def _audio(self, source: Source, options: PartOptions, notes: Notes) -> Sound:
+        start, end = options.audio_start, options.audio_end
+        sound = self._sound(source, notes, start=start, end=end, array_rate=options.sampling_rate)
         if options.sampling_rate not in (None, sound.source_rate):
             notes["audio rate differs"] = (
                 f"The audio {describe(source)} has sampling_rate={options.sampling_rate}, but states a rate of "
@@ -80,18 +83,11 @@ class MediaLoader:
             )
         return sound
 
-    def _sound(
-        self,
-        source: Source,
-        notes: dict[str, str],
-        start: float,
-        end: float | None,
-        may_be_silent: bool = False,
-        array_rate: int | None = None,
-    ) -> Sound:
+    def _sound(self, source: Source, notes: Notes, **arguments: Any) -> Sound:
+        """Call `load_audio` with the processor's rate and window, and note what was cut or assumed."""
         window = processors.audio_window(self.processor)
         rate = processors.sampling_rate(self.processor)
-        sound = load_audio(source, rate, window, start, end, may_be_silent, array_rate)
+        sound = load_audio(source, rate, window, **arguments)
         if sound.seconds_cut >= 0.05:
             notes["audio cut"] = (
                 f"The model hears at most {window:g} s of a sound, so the last {sound.seconds_cut:.1f} s "

@@ -3,11 +3,10 @@
 Each difference is settled by asking the processor what it offers, so that a row gives the same tokens on each release.
 """
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from transformers import ProcessorMixin
@@ -17,6 +16,7 @@ from fastmm.data.messages import Conversation, Message
 from fastmm.media.video import Clip
 from fastmm.prompts.decoded import Decoded, clips_of, with_arrays
 from fastmm.prompts.image_parts import for_processing
+from fastmm.prompts.image_sizing import copy_with
 from fastmm.prompts.video_settings import default_options
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
@@ -24,7 +24,6 @@ from fastmm.utils.modalities import MEDIA
 
 Options: TypeAlias = Mapping[str, Any]  # keyword arguments for a processor or a chat template
 Features: TypeAlias = Mapping[str, Any]  # a processor's output: `input_ids`, `pixel_values` and so on
-Component = TypeVar("Component")
 
 MAX_AUDIO_SECONDS = 3600.0  # for a model whose feature extractor has no window of its own
 
@@ -36,7 +35,7 @@ _COMPONENTS = {
 _ARGUMENTS = {"image": "images", "video": "videos", "audio": "audio"}
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template", "tools", "documents"}
 _READS_FRAME_TIMES = hasattr(VideoMetadata, "timestamps")
-_DERIVES_FRAME_RATE = hasattr(VideoMetadata, "sampled_fps")  # from those times. Otherwise Qwen2.5-VL must be told it.
+_DERIVES_FRAME_RATE = hasattr(VideoMetadata, "sampled_fps")  # otherwise Qwen2.5-VL must be given `fps`
 
 
 def media_kinds(processor: Processor) -> list[str]:
@@ -87,7 +86,7 @@ def audio_window(processor: ProcessorMixin) -> float:
 
 
 def sanitizes(processor: Processor, template_options: Options) -> bool:
-    """Return whether transformers was asked to read the special tokens that a message spells as plain text."""
+    """Return whether `sanitize_control_tokens` is on, which tokenizes special tokens in a message as plain text."""
     default = getattr(tokenizer_of(processor), "sanitize_control_tokens", False)
     return bool(template_options.get("sanitize_control_tokens", default))
 
@@ -106,7 +105,6 @@ def process_conversation(
     """Apply the chat template to `messages`, with `parts` in place of its media, and process the result."""
     template = {"add_generation_prompt": not template_options.get("continue_final_message"), **template_options}
     if not media_kinds(processor):
-        messages = with_arrays(messages, parts)
         return processor.apply_chat_template(messages, **template, tokenize=True, return_dict=True, return_tensors="pt")
 
     options = template.pop("processor_kwargs", None) or {}
@@ -196,21 +194,13 @@ def _call_options(processor: Processor, clips: Sequence[Clip], given: Options) -
     return {**options, **timing}
 
 
-def _copy_with(component: Component, **attributes: object) -> Component:
-    """Return a shallow copy with these attributes replaced. The original is shared between threads, so it stays."""
-    changed = copy.copy(component)
-    for name, value in attributes.items():
-        setattr(changed, name, value)
-    return changed
-
-
 def _for_clips(processor: Processor, clips: Sequence[Clip]) -> Processor:
     """Return the processor, or a copy that treats these videos alike on every release."""
     if not clips:
         return processor
     if clips[0].is_sized:  # as an option of the call, this would apply to images too
-        videos = _copy_with(processor.video_processor, do_resize=False, cap_pixels_per_frame=False)
-        processor = _copy_with(processor, video_processor=videos)
+        videos = copy_with(processor.video_processor, do_resize=False, cap_pixels_per_frame=False)
+        processor = copy_with(processor, video_processor=videos)
     counts = [len(clip.frames) for clip in clips]
     if len(set(counts)) > 1 and hasattr(processor, "fake_image_token"):
         return _counting_own_frames(_padding_frames(processor), counts)
@@ -239,7 +229,7 @@ def _without_outer_markers(processor: ProcessorMixin) -> ProcessorMixin:
         bare = [text.replace(marked, processor.video_token) for text in texts]
         return processor.get_text_with_replacements(bare, *args, **options)
 
-    return _copy_with(processor, get_text_with_replacements=fill)
+    return copy_with(processor, get_text_with_replacements=fill)
 
 
 def _padding_frames(processor: ProcessorMixin) -> ProcessorMixin:
@@ -251,14 +241,11 @@ def _padding_frames(processor: ProcessorMixin) -> ProcessorMixin:
         lengthened = torch.nn.functional.pad(videos, [0, 0, 0, 0, 0, 0, 0, missing])
         return video_processor.pad(lengthened, max_num_frames=max_num_frames, **options)
 
-    return _copy_with(processor, video_processor=_copy_with(video_processor, pad=pad))
+    return copy_with(processor, video_processor=copy_with(video_processor, pad=pad))
 
 
 def _counting_own_frames(processor: ProcessorMixin, counts: Sequence[int]) -> ProcessorMixin:
-    """Return a copy that announces each video with its own number of frames.
-
-    Older processors of SmolVLM write the padded length before each video.
-    """
+    """Return a copy that writes each video's own frame count, where older SmolVLM processors write the padded one."""
 
     def unpadded(inputs: Features, index: int) -> dict[str, Any]:
         pixels = inputs["pixel_values"][index : index + 1, : counts[index]]
@@ -275,8 +262,8 @@ def _counting_own_frames(processor: ProcessorMixin, counts: Sequence[int]) -> Pr
         return [text]
 
     if hasattr(processor, "expand_text_with_video_tokens"):
-        return _copy_with(processor, expand_text_with_video_tokens=expand_all)
-    return _copy_with(processor, replace_video_token=replace_one)
+        return copy_with(processor, expand_text_with_video_tokens=expand_all)
+    return copy_with(processor, replace_video_token=replace_one)
 
 
 def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded], arguments: Options) -> Features:
@@ -285,8 +272,8 @@ def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded]
     Their processors assume one frame rate for all videos and ignore the metadata, so each true rate is put in.
     """
     clips = clips_of(parts)
-    heard = clips[0].sound is not None
-    if any((clip.sound is not None) != heard for clip in clips):
+    uses_audio = clips[0].sound is not None
+    if any((clip.sound is not None) != uses_audio for clip in clips):
         raise RowError(
             "The model takes use_audio_in_video once for a whole prompt. Give all its videos the same value."
         )
@@ -297,21 +284,21 @@ def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded]
         return processor.replace_video_token(inputs, *args, **options)
 
     def expand_all(*args: object, **options: object) -> list[str]:
-        options.update(video_second_per_grid=iter(seconds_per_grid), use_audio_in_video=heard)
+        options.update(video_second_per_grid=iter(seconds_per_grid), use_audio_in_video=uses_audio)
         return processor.replace_multimodal_special_tokens(*args, **options)
 
     arguments = dict(arguments)
-    if heard:
+    if uses_audio:
         arguments["audio"], video_numbers = _sounds_in_order(parts)
     if hasattr(processor, "replace_video_with_audio_token"):
-        timed = _copy_with(processor, replace_video_token=replace_one)
-        if heard:
+        timed = copy_with(processor, replace_video_token=replace_one)
+        if uses_audio:
             arguments.update(load_audio_from_video=True, audio_from_video_indices=video_numbers)
     else:
-        timed = _copy_with(processor, replace_multimodal_special_tokens=expand_all)
+        timed = copy_with(processor, replace_multimodal_special_tokens=expand_all)
 
     features = {**timed(text=[text], **arguments), "video_second_per_grid": torch.tensor(seconds_per_grid)}
-    if heard:  # the model needs the flag too, in every pass, to give sound and frames the same positions
+    if uses_audio:  # the model needs the flag too, in every pass, to give sound and frames the same positions
         features["use_audio_in_video"] = True
     return features
 

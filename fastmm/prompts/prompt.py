@@ -1,4 +1,4 @@
-"""The `Prompt`: the tokens and media of one conversation, processed alone and kept whole."""
+"""`Prompt`, the tokens and media of one conversation, and `Continuation`, a prompt with later turns after it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from fastmm.data.parts import Part
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """What the processor made of one conversation. The rows of a group all hold the same object.
+    """The processor's output for one conversation. All samples of a group share the same object.
 
     Every family packs its media differently, so `media` is never sliced, padded or batched with another prompt's.
     """
@@ -23,10 +23,10 @@ class Prompt:
     per_token_inputs: Mapping[str, Tensor] = field(default_factory=dict)  # (tokens, ...) inputs such as token_type_ids
     per_token_fill: Mapping[str, Tensor] = field(default_factory=dict)  # each one's value for a sampled token
     parts: tuple[Any, ...] = ()  # the decoded media that it was made from
-    tokens: Mapping[str, int] = field(default_factory=dict)  # by medium, and "text"
-    wanted_tokens: Mapping[str, int] | None = None  # the same before its video was lowered to fit, if it was
-    notes: Mapping[str, str] = field(default_factory=dict)  # what its user should be told, by topic
-    media_in_completion: bool = False  # for the fallback, when a tool returned an image: the media cover the whole row
+    tokens: Mapping[str, int] = field(default_factory=dict)  # the number of tokens of each medium, and of "text"
+    wanted_tokens: Mapping[str, int] | None = None  # those numbers before a video was made smaller to fit
+    notes: Mapping[str, str] = field(default_factory=dict)  # warnings for the user, by topic
+    media_in_completion: bool = False  # `media` includes images that a tool returned in the completion
     encoded: dict[Any, Any] = field(default_factory=dict, repr=False)  # the encoder cache's entries for it
 
     def __len__(self) -> int:
@@ -52,7 +52,7 @@ class Prompt:
         return range(len(self) if self.media else 0)
 
     def split(self, index: int, media_tokens: Sequence[int]) -> tuple["Prompt", "Prompt"]:
-        """Cut before or after the `media_span`. The media stay whole, in the part that has their tokens."""
+        """Return the tokens before `index`, and the rest. Cut outside `media_span`, so the media stay whole."""
         has_media_first = index > self.media_span(media_tokens).start
         return self._part(slice(index), has_media_first), self._part(slice(index, None), not has_media_first)
 
@@ -88,7 +88,7 @@ def _moved(value: object, device: torch.device, dtype: torch.dtype | None) -> ob
     return value
 
 
-Adopt = Callable[[Sequence[int], Sequence[Part]], Prompt]  # makes a prompt of tokens and of the media they stand for
+Adopt = Callable[[Sequence[int], Sequence[Part]], Prompt]  # `PromptBuilder.adopt`: token ids and media -> prompt
 
 
 def _text_alone(ids: Sequence[int], parts: Sequence[Part]) -> Prompt:
@@ -97,20 +97,20 @@ def _text_alone(ids: Sequence[int], parts: Sequence[Part]) -> Prompt:
 
 @dataclass(frozen=True, eq=False)
 class Continuation:
-    """A group's prompt, and what one row has had since: its earlier turns, and the replies of its tools.
+    """A group's prompt, followed by one sequence's earlier turns and tool replies.
 
-    Nothing is processed until it is asked for, since the engine has usually read all but the last reply.
+    Media are processed only on demand, since the engine usually has all but the last reply in its prefix cache.
     """
 
     prompt: Prompt
     tokens: Sequence[int] = ()
-    images: Sequence[object] = ()  # among `tokens`, as the tools returned them
+    images: Sequence[object] = ()  # that the tools returned, whose placeholders are in `tokens`
     adopt: Adopt = _text_alone
     max_new_tokens: int | None = None  # what is left of the row's budget
 
     @classmethod
     def of(cls, row: "Prompt | Continuation") -> "Continuation":
-        """A first turn is a continuation with no tokens."""
+        """Return `row` as a continuation. A `Prompt` becomes one with no further tokens."""
         return row if isinstance(row, Continuation) else cls(row)
 
     def __len__(self) -> int:
@@ -118,16 +118,16 @@ class Continuation:
 
     @cached_property
     def ids(self) -> Tensor:
-        """The prompt's tokens, and the row's own."""
+        """The prompt's token ids, followed by `tokens`."""
         return self.prompt.continued(self.tokens).ids if self.tokens else self.prompt.ids
 
     def segment(self, known_tokens: int = 0, known_images: int = 0) -> Prompt:
-        """Return the row's own tokens and images as a prompt, without the first ones."""
+        """Return `tokens` and `images` as a prompt, without the leading ones that the engine already has."""
         return self.adopt(self.tokens[known_tokens:], _as_parts(self.images[known_images:]))
 
     @cached_property
     def whole(self) -> Prompt:
-        """All of it as one prompt, for a model that cannot go on from what it has read."""
+        """The prompt and the later turns as one `Prompt`, for a model that cannot extend its KV cache."""
         if self.images:
             return self.adopt(self.ids.tolist(), [*self.prompt.parts, *_as_parts(self.images)])
         return self.prompt.continued(self.tokens) if self.tokens else self.prompt

@@ -39,7 +39,7 @@ class RowReader:
 
     builder: PromptBuilder
     settings: InputSettings
-    control_tokens: tuple[str, ...]  # with which the chat template opens and closes turns
+    control_tokens: tuple[str, ...]  # the special tokens that open and close turns
     resize: Resize
     config: PretrainedConfig
 
@@ -53,27 +53,27 @@ class RowReader:
         return cls(builder, settings, control_tokens(processor), resize, config)
 
     def record(self) -> None:
-        """Make these the settings of the processor's model, which is about to be trained with them."""
+        """Store these settings in the processor, so that they are saved with the model that is about to be trained."""
         settings = self.settings
         record_inputs(self.builder.processor, settings)
         if settings.video_tokens or settings.video_fps or settings.video_max_frames or settings.video_max_pixels:
             self._record_video()
 
     def record_media(self, messages: Messages) -> None:
-        """Add what a row of the run shows. Only a run with video files changes how its export samples video."""
+        """Store the video budget too if these messages have a video file. An export samples video within it."""
         has_file = any(part["type"] == "video" and not is_frames(part.get("video")) for part in media_parts(messages))
         if has_file and recorded_inputs(self.builder.processor).video_tokens is None:
             self._record_video()
 
     def read(self, row: Mapping[str, Any], notes: Notes) -> tuple[Messages, Prompt]:
-        """Return the row's messages and their prompt. `notes` gains all that its user should be told."""
+        """Return the row's decoded messages and their `Prompt`. Any warnings are added to `notes`."""
         messages = self.decode(self.messages(row, notes))
         prompt = self.encode(messages, row)
         notes.update(prompt.notes)
         return messages, prompt
 
     def messages(self, row: Mapping[str, Any], notes: Notes) -> Messages:
-        """Return the row's `prompt` with its media in place, as rewards get it. One without media keeps its form."""
+        """Return the row's `prompt` with its media in place, as rewards get it. A text prompt keeps its form."""
         for name in _REWARD_ARGUMENTS:
             if name in row:
                 raise RowError(f"The column `{name}` has the name of an argument of the reward functions. Rename it.")
@@ -96,7 +96,7 @@ class RowReader:
         if not sanitizes(self.builder.processor, options):
             check_opens_no_turn(messages, self.control_tokens)
         if has_media:
-            return self.resize.apply(Grounding(row).rescaled(messages, self._in_own_coordinates))
+            return self.resize.apply(Grounding(row).rescaled(messages, self._in_model_coordinates))
         if not (self.builder.processor.chat_template or options.get("chat_template")) and len(messages) == 1:
             return text_only(messages)[0]["content"]  # a base model is given the question as it is
         return row["prompt"] if same(with_parts(messages), with_parts(row["prompt"])) else text_only(messages)
@@ -106,27 +106,23 @@ class RowReader:
         if not media_parts(messages):
             return messages
         decoded, parts = self.builder.decode(messages)
-        if not isinstance(messages, str):
-            return decoded
-        rendered = RenderedPrompt(messages)
-        rendered.parts = parts
-        return rendered
+        return RenderedPrompt.of(messages, parts) if isinstance(messages, str) else decoded
 
     def encode(self, messages: Messages, row: Mapping[str, Any], **defaults: object) -> Prompt:
-        """Process the messages, which come from `row`. A last turn of the assistant's is continued."""
+        """Return the `Prompt` for the messages of `row`. A final assistant turn is left open, to be continued."""
         options = {**defaults, **self.template_options(row)}
         if ends_in_answer(messages) and "add_generation_prompt" not in defaults:
             options["continue_final_message"] = True
         return self.builder.encode(messages, **options)
 
     def template_options(self, row: Mapping[str, Any]) -> Options:
-        """Return the run's options for the chat template, and over them the row's own."""
+        """Return the run's `chat_template_kwargs`, overridden by the row's own."""
         own = unpacked(row.get("chat_template_kwargs"))
         options = {**(self.settings.chat_template_kwargs or {}), **without_none(own if isinstance(own, dict) else {})}
         return {name: value for name, value in options.items() if name not in _NOT_FOR_THE_TEMPLATE}
 
-    def _in_own_coordinates(self, box: Sequence[float], size: Size) -> Sequence[float]:
-        """Return a box in the pixels of a picture of this `size` as the model's family writes it."""
+    def _in_model_coordinates(self, box: Sequence[float], size: Size) -> Sequence[float]:
+        """Convert a box from the pixels of an image of this `size` to the coordinates that the model writes."""
         coordinates = BoxCoordinates.of(self.config, sizing_of(self.builder.processor).seen(self.resize.of(size)))
         return box if coordinates is None else list(map(round, coordinates.from_pixels(box, size)))
 

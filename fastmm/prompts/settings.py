@@ -1,7 +1,7 @@
-"""The record of what a model sees: the settings that turn a row into its prompt.
+"""The settings that turn a row into its prompt, and how they are saved with a model and read back.
 
-It lives in the tokenizer's config, as the image size lives in the image processor's. So it goes wherever the
-processor is saved: into an adapter, a checkpoint, a fully trained model and an export.
+They are kept in the tokenizer's config, so they go wherever the processor is saved: into an adapter, a checkpoint, a
+fully trained model and an export. Adapter formats 1 and 2 kept them only in `training_args.bin`.
 """
 
 import json
@@ -21,7 +21,7 @@ from fastmm.utils.hf_compat import Processor, tokenizer_of
 
 RECORD_KEY = "fastmm_inputs"  # in tokenizer_config.json
 DEFAULT_MAX_SEQ_LENGTH = 2048
-_SPELLINGS_OF_HEARD = ("use_audio_in_video", "load_audio_from_video")
+_AUDIO_IN_VIDEO_KEYS = ("use_audio_in_video", "load_audio_from_video")
 
 
 def _setting(text: str) -> Any:
@@ -30,7 +30,7 @@ def _setting(text: str) -> Any:
 
 @dataclass(frozen=True)
 class MediaSettings:
-    """How video is sampled. These are also fields of `GRPOConfig`. None is as the model was last trained."""
+    """How video is sampled. These are also fields of `GRPOConfig`. None means as in the last training."""
 
     video_fps: float | None = _setting("Frames sampled per second of video. By default, the checkpoint's own rate.")
     video_max_frames: int | None = _setting("A longer video is sampled more sparsely.")
@@ -54,23 +54,23 @@ class InputSettings(MediaSettings):
     use_vision: bool | None = None
     max_prompt_length: int | None = None
     max_seq_length: int | None = None
-    max_completion_length: int | None = None  # the room that was left after a prompt, which is 0 in supervised training
-    resize: int | list[int] | str | None = None  # the collator's
+    max_completion_length: int | None = None  # the tokens reserved after the prompt, which is 0 in SFT
+    resize: int | list[int] | str | None = None  # the SFT collator's argument
     resize_dimension: int | str = 0
     raw_prompts: bool = False  # the prompts were plain strings, which got no chat template
-    video_tokens: float | None = None  # what the budget allowed one video, once a run has had or has set up video
+    video_tokens: float | None = None  # the token budget of one video, if the run had video or video settings
 
     def overridden(self, **given: Any) -> "InputSettings":
-        """Return these settings with each one that is given, and is not None, in its place."""
+        """Return a copy with the `given` settings replaced. A value of None changes nothing."""
         options = given.get("chat_template_kwargs")
         if options is not None:
-            given["chat_template_kwargs"] = {key: options[key] for key in options if key not in _SPELLINGS_OF_HEARD}
-            if any(map(options.get, _SPELLINGS_OF_HEARD)):
+            given["chat_template_kwargs"] = {key: options[key] for key in options if key not in _AUDIO_IN_VIDEO_KEYS}
+            if any(map(options.get, _AUDIO_IN_VIDEO_KEYS)):
                 given["use_audio_in_video"] = True
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
     def inherited(self) -> "InputSettings":
-        """Return what a further run on the same model starts from: the template's options, and the video's."""
+        """Return the settings that a later run on the same model inherits: the chat template's and the video's."""
         names = ["chat_template_kwargs", "video_tokens", *(setting.name for setting in fields(MediaSettings))]
         return InputSettings(**{name: getattr(self, name) for name in names})
 
@@ -89,24 +89,24 @@ def recorded_inputs(processor: Processor) -> InputSettings:
 
 
 def record_inputs(processor: Processor, settings: InputSettings) -> None:
-    """Have `settings` saved with the processor, and used by all that reads rows with it."""
+    """Store `settings` in the processor, where `recorded_inputs` finds them and `save_pretrained` saves them."""
     defaults = asdict(InputSettings())
     given = {name: value for name, value in vars(settings).items() if value != defaults[name]}
     tokenizer_of(processor).init_kwargs[RECORD_KEY] = json.loads(json.dumps(given, default=_as_json))
 
 
 def _as_json(value: object) -> object:
-    """A tool that is given as a function is stored as the schema that the chat template gets."""
+    """Return a JSON form of a setting. A tool function is stored as the schema that the chat template gets."""
     if isinstance(value, Mapping):
         return dict(value)
     return get_json_schema(value) if callable(value) else str(value)
 
 
-_ARGUMENTS = (
+_TRAINER_FIELDS = (
     *(setting.name for setting in fields(MediaSettings)),
     *("chat_template_kwargs", "use_vision", "max_prompt_length", "max_completion_length"),
 )
-_EARLIER_DEFAULTS = InputSettings(video_fps=2.0, video_max_frames=64, video_max_pixels=360 * 420)
+_FORMAT_2_DEFAULTS = InputSettings(video_fps=2.0, video_max_frames=64, video_max_pixels=360 * 420)
 
 
 def stored_inputs(location: Location) -> InputSettings:
@@ -118,8 +118,10 @@ def stored_inputs(location: Location) -> InputSettings:
 
     arguments = training_arguments(location.file("training_args.bin"))
     if "use_vision" in arguments:  # a GRPO run of fastmm's, in which a file's string prompts got no chat template
-        return _EARLIER_DEFAULTS.overridden(raw_prompts=True, **{name: arguments.get(name) for name in _ARGUMENTS})
-    return _EARLIER_DEFAULTS if location.file(RECORD_NAME) else InputSettings()
+        return _FORMAT_2_DEFAULTS.overridden(
+            raw_prompts=True, **{name: arguments.get(name) for name in _TRAINER_FIELDS}
+        )
+    return _FORMAT_2_DEFAULTS if location.file(RECORD_NAME) else InputSettings()
 
 
 def training_arguments(file: Path | None) -> dict[str, Any]:
@@ -153,7 +155,7 @@ class _Inert(dict[object, object]):
 
 
 class _InertUnpickler(pickle.Unpickler):
-    """Imports nothing, so the file runs no code, and opens whichever releases of the libraries wrote it."""
+    """An unpickler that imports nothing, so it runs no code from the file and needs no particular library release."""
 
     def find_class(self, module: str, name: str) -> type:
         return _Inert

@@ -1,4 +1,4 @@
-"""Refuses text that the model would take for a medium or a turn."""
+"""Refuses text that contains a special token, which the model would take for a medium or a turn boundary."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.modalities import MEDIA
 
-_OF_THINKING = ("<think>", "</think>", "<|channel>", "<channel|>")  # which instructions and answers may spell
+_THINKING_TOKENS = ("<think>", "</think>", "<|channel>", "<channel|>")  # allowed in any text
 _OPENERS = ("vision_start", "image_start", "video_start", "audio_start", "boi", "boa")
 
 
@@ -49,7 +49,7 @@ def control_tokens(processor: Processor) -> tuple[str, ...]:
         except (TemplateError, ValueError, TypeError):  # a template need not know every role
             continue
     special = (str(token) for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special)
-    return tuple(token for token in special if token.strip() and token in written and token not in _OF_THINKING)
+    return tuple(token for token in special if token.strip() and token in written and token not in _THINKING_TOKENS)
 
 
 def check_opens_no_turn(messages: Conversation, tokens: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.audio_utils import mel_filter_bank
 
 from fastmm.data.parts import is_given
+from fastmm.data.placement import Notes
 from fastmm.media.audio import load_audio
 from fastmm.media.sources import Source, describe
 from fastmm.prompts.budget import Budget, OverBudget
@@ -25,7 +26,7 @@ _TEMPLATE = "<|im_start|>assistant\n{}<|im_end|>\n<|im_start|>assistant\n"
 
 
 class Utterance(str):
-    """A row's text, which is all that TRL and the rewards see of it, and the prompt that speaks it."""
+    """A row's text, as TRL and the rewards see it, with its `Prompt` as an attribute."""
 
     encoded: Prompt
 
@@ -49,10 +50,8 @@ class SpeechPromptBuilder:
         text = row.get("prompt") or row.get("text")
         if not isinstance(text, str) or not text.strip():
             raise RowError(f"A speech row needs its sentence as a string in `prompt` or `text`, and has {text!r:.60}.")
-        recording = _recording(row)
-        speaker = None
-        if is_given(row.get("speaker")):
-            speaker = str(row["speaker"]).lower()
+        recording = next(filter(is_given, (row.get("ref_audio"), row.get("audio"))), None)
+        speaker = str(row["speaker"]).lower() if is_given(row.get("speaker")) else None
         notes = {}
         for key in ("ref_text", "instruct"):
             if row.get(key):
@@ -106,7 +105,7 @@ class SpeechPromptBuilder:
         return known.get(language)
 
     def _prompt(self, text: str, voice: int, language: int | None) -> Prompt:
-        """Lay out the positions, each of which has a text token and a code."""
+        """Return the prompt for a sentence. Each position has a text token and a codec token."""
         config = self.config
         ids = self.tokenizer(_TEMPLATE.format(text.strip()))["input_ids"]
         role, words = ids[:3], ids[3:-5]
@@ -132,14 +131,7 @@ class SpeechPromptBuilder:
         )
 
 
-def _recording(row: Mapping[str, object]) -> Source:
-    for key in ("ref_audio", "audio"):
-        if is_given(row.get(key)):
-            return row[key]
-    return None
-
-
-def _log_mel(source: Source, notes: dict[str, str]) -> Tensor:
+def _log_mel(source: Source, notes: Notes) -> Tensor:
     """Return the `(1, time, 128)` log-mel spectrogram that the speaker encoder was trained on."""
     sound = load_audio(source, RATE, MAX_REFERENCE_SECONDS)
     if sound.seconds_cut >= 0.05:

@@ -12,15 +12,16 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as transforms
 from transformers import ProcessorMixin
 
-from fastmm.data.options import PartOptions
+from fastmm.data.options import PartOptions, as_keywords
+from fastmm.data.placement import Notes
 from fastmm.media.sizes import Bounds, Size, checked
 from fastmm.media.sources import Source, describe
-from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, Footage, Resize, load_video
+from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, Footage, FrameResizer, load_video
 from fastmm.prompts.settings import MediaSettings
-from fastmm.prompts.video_settings import LEAST_TOKENS, VideoBounds, VideoSampling
+from fastmm.prompts.video_settings import MIN_PAIR_TOKENS, VideoBounds, VideoSampling
 from fastmm.utils.errors import RowError
 
-_UNCHANGED = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
+_RESIZE_ONLY = {"do_sample_frames": False, "do_rescale": False, "do_normalize": False}
 _LEAST_FRAMES = 4  # that Qwen's processors sample
 
 
@@ -30,9 +31,9 @@ def decode_video(
     options: PartOptions,
     settings: MediaSettings,
     tokens: float,
-    notes: dict[str, str],
+    notes: Notes,
 ) -> Clip:
-    """Load a video within a budget of `tokens`. A part's options come before the settings."""
+    """Load a video within a budget of `tokens`. A part's `options` override the run's `settings`."""
     if bool(options.resized_width) != bool(options.resized_height):
         raise RowError("One video has only one of resized_width and resized_height. Give it both.")
     has_own_size = bool(options.min_pixels or options.resized_width)
@@ -46,7 +47,7 @@ def decode_video(
     sampling = VideoSampling(processor, bounds)
     unbounded = VideoSampling(processor, replace(bounds, tokens=math.inf))
 
-    def plan(footage: Footage) -> tuple[Sequence[int], Resize]:
+    def plan(footage: Footage) -> tuple[Sequence[int], FrameResizer]:
         indices = _frame_indices(sampling, options, footage)
         return indices, _resizer(sampling, _frame_size(sampling, options, footage, len(indices)))
 
@@ -67,12 +68,12 @@ def decode_video(
 
 
 def lowered(clip: Clip, share: float) -> Clip:
-    """Keep `share` of a clip's tokens. Frames shrink first, where that saves tokens, and then fewer are kept."""
+    """Return the clip with about `share` of its tokens. Frames are shrunk, if that helps, before any are dropped."""
     side, count, size = clip.token_side, len(clip.frames), clip.size
     if side:
         tokens = clip.pixels / side**2
-        ample = min(tokens, LEAST_TOKENS)
-        wanted = share * tokens if share * tokens >= ample else math.sqrt(share * tokens * ample)
+        floor = min(tokens, MIN_PAIR_TOKENS)
+        wanted = share * tokens if share * tokens >= floor else math.sqrt(share * tokens * floor)
         wanted = min(wanted, share * tokens * count / MIN_FRAMES)
         width, height = (max(1, int(length / side * math.sqrt(wanted / tokens))) for length in size)
         size = (width * side, height * side)
@@ -85,14 +86,14 @@ def lowered(clip: Clip, share: float) -> Clip:
 
 def _frame_indices(sampling: VideoSampling, options: PartOptions, footage: Footage) -> Sequence[int]:
     """Return the processor's choice, or evenly spaced frames where it has no setting for what is asked."""
-    asked = options.num_frames or options.nframes
+    asked = options.nframes
     available = min(footage.frames, MAX_FRAMES)
     if asked:
         count = min(asked, available)
         count -= count % 2 if sampling.token_side and footage.is_file else 0
     elif footage.is_file:
         count = min(max(_LEAST_FRAMES, int(footage.seconds * sampling.fps)), available, sampling.max_frames) // 2 * 2
-    else:  # they have been sampled already
+    else:  # a list of frames has been sampled already
         count = min(available, sampling.max_frames)
     count = max(MIN_FRAMES, count)
 
@@ -121,26 +122,26 @@ def _processors_choice(sampling: VideoSampling, footage: Footage, count: int | N
 
 
 def _frame_size(sampling: VideoSampling, options: PartOptions, footage: Footage, count: int) -> Size:
-    """Return the size of the frames, which is the one that the model sees wherever their tokens go by their area."""
+    """Return the size to scale the frames to. If their tokens depend on their area, it is the one the model sees."""
     size = checked(Bounds(options.min_pixels).scaled(options.resized(footage.size)))
     if not sampling.token_side:
         return Bounds(max_pixels=sampling.bounds.max_pixels).scaled(size)
     # Processing a tensor on the meta device gives the shape, and costs nothing.
     shape = torch.empty(count, 3, size[1], size[0], dtype=torch.uint8, device="meta")
     videos = sampling.for_frames(count)
-    _, rows, columns = videos([shape], **_UNCHANGED, input_data_format="channels_first")["video_grid_thw"][0].tolist()
+    _, rows, columns = videos([shape], **_RESIZE_ONLY, input_data_format="channels_first")["video_grid_thw"][0].tolist()
     return columns * videos.patch_size, rows * videos.patch_size
 
 
-def _resizer(sampling: VideoSampling, size: Size) -> Resize:
-    """Return what scales one frame exactly as the processor would, so that no whole frame need be kept."""
+def _resizer(sampling: VideoSampling, size: Size) -> FrameResizer:
+    """Return a function that scales one frame exactly as the processor would, so no full-size frame is kept."""
     videos = sampling.videos
     if not sampling.has_one_size:
         return partial(_scaled, size=size, resample=videos.resample or Image.Resampling.BICUBIC)
 
     def processed(frame: np.ndarray) -> np.ndarray:
         video = torch.from_numpy(frame).permute(2, 0, 1)[None]
-        output = videos([video], **_UNCHANGED, input_data_format="channels_first", return_tensors="pt")
+        output = videos([video], **_RESIZE_ONLY, input_data_format="channels_first", return_tensors="pt")
         return output[videos.model_input_names[0]][0, 0].permute(1, 2, 0).to(torch.uint8).numpy()
 
     return processed
@@ -151,11 +152,9 @@ def _scaled(frame: np.ndarray, size: Size, resample: int) -> np.ndarray:
     return scaled.permute(1, 2, 0).numpy()
 
 
-def _note_frame_size(
-    source: Source, count: int, options: PartOptions, sampling: VideoSampling, notes: dict[str, str]
-) -> None:
-    """Say where the frames do not have the size that was asked for."""
-    given = f"The video {describe(source)} has {options.spelled_sizes or 'video_max_pixels'}"
+def _note_frame_size(source: Source, count: int, options: PartOptions, sampling: VideoSampling, notes: Notes) -> None:
+    """Add a note if the frames cannot have the size that was asked for."""
+    given = f"The video {describe(source)} has {as_keywords(options.sizes) or 'video_max_pixels'}"
     most = sampling.most_frame_pixels(count)
     if sampling.has_one_size and (options.sizes or sampling.bounds.max_pixels):
         notes["frame size"] = (
@@ -167,10 +166,10 @@ def _note_frame_size(
 
 
 def _note_frame_count(
-    source: Source, footage: Footage, count: int, options: PartOptions, sampling: VideoSampling, notes: dict[str, str]
+    source: Source, footage: Footage, count: int, options: PartOptions, sampling: VideoSampling, notes: Notes
 ) -> None:
-    """Say where the `count` frames that are taken are not those that were asked for."""
-    video, asked = f"The video {describe(source)}", options.num_frames or options.nframes
+    """Add a note if the `count` frames that are taken differ from what was asked for."""
+    video, asked = f"The video {describe(source)}", options.nframes
     if not footage.is_file and options.fps is None:
         notes["frame rate assumed"] = f"A video given as frames is taken to run at video_fps={footage.fps:g}."
     if asked:

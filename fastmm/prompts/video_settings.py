@@ -1,6 +1,6 @@
-"""States a run's video settings and token budget as settings of the checkpoint's own video processor.
+"""Expresses a run's video settings and token budget as settings of the checkpoint's own video processor.
 
-That processor then chooses the frames and their size, both in training and, from an export, in plain transformers.
+That processor then chooses the same frames and sizes in training and, after an export, in plain transformers.
 """
 
 import copy
@@ -14,10 +14,10 @@ from transformers import ProcessorMixin
 from transformers.video_processing_utils import BaseVideoProcessor
 
 from fastmm.media.video import MIN_FRAMES
-from fastmm.prompts.image_sizing import Settings, apply_settings, as_json
+from fastmm.prompts.image_sizing import Settings, apply_settings, area_settings, as_json, copy_with
 
 DEFAULT_FPS, DEFAULT_MAX_FRAMES = 2.0, 64  # for a checkpoint that states none
-LEAST_TOKENS = 64  # for a pair of frames. Under a budget, frames shrink to this before any are left out.
+MIN_PAIR_TOKENS = 64  # under a budget, a pair of frames shrinks to this before frames are dropped
 TIMESTAMP_TOKENS = 12  # of the text that some families write before each frame, or pair of frames
 
 _ORIGINAL = "fastmm_video_original"  # an attribute of an exported video processor: the settings that were replaced
@@ -25,14 +25,14 @@ _ORIGINAL = "fastmm_video_original"  # an attribute of an exported video process
 _AREA_OF_A_FRAME = ("Qwen2VL",)  # `size` bounds each frame
 _AREA_OF_A_VIDEO = ("Qwen3VL", "Glm4v", "Glm46V")  # `size` bounds all frames together
 _ONE_SIZE = ("SmolVLM", "InternVL", "LlavaOnevision", "LlavaNextVideo", "VideoLlava")
-# Of Qwen's reference rule, which its processors follow: the share of `max_video_tokens` that frames may fill, and how
-# far above `shortest_edge` their bound stays.
-_FILLED, _ABOVE_LEAST = 0.9, 1.05
+# Two constants of Qwen's video processors.
+_FILL_SHARE = 0.9  # frames fill this share of `max_video_tokens`
+_MIN_AREA_MARGIN = 1.05  # the bound on a frame's area stays this factor above `shortest_edge`
 
 
 @dataclass(frozen=True)
 class VideoBounds:
-    """What is asked of one video. None leaves it to the checkpoint."""
+    """The limits on one video. None means the checkpoint's own setting."""
 
     fps: float | None = None
     max_frames: int | None = None
@@ -52,12 +52,12 @@ class VideoSampling:
         self.has_one_size = family in _ONE_SIZE
         self.count_is_a_limit = family == "SmolVLM"  # for the others, `num_frames` is what every video gets
         self._bounds_whole_video = family in _AREA_OF_A_VIDEO
-        self.token_side = 0  # in pixels, where a frame's tokens go by its area
+        self.token_side = 0  # the side of one token in pixels, or 0 if a frame's tokens do not depend on its area
         self._most_pixels = math.inf  # as the checkpoint's `size` states it
-        self._frame_tokens = 0.0  # the least that a frame takes of the budget, where that is known
-        self._timestamp_share = 0.0  # of that
+        self._frame_tokens = 0.0  # the fewest tokens that a frame can take, or 0 if unknown
+        self._timestamp_share = 0.0  # the share of those that is the frame's timestamp
         self._original: Settings = {}
-        self.unstated: set[str] = set()  # the bounds that only fastmm keeps to
+        self.unstated: set[str] = set()  # the bounds that the processor has no setting for
 
         if family in (*_AREA_OF_A_FRAME, *_AREA_OF_A_VIDEO):
             self.token_side = self.videos.patch_size * self.videos.merge_size
@@ -69,7 +69,7 @@ class VideoSampling:
         self._bound_frames()
 
     def for_export(self) -> BaseVideoProcessor:
-        """Return the video processor, with a note from which a later run can start at the checkpoint's settings."""
+        """Return the video processor to save. It records the replaced settings, for a later run to restore."""
         videos = copy.copy(self.videos)
         setattr(videos, _ORIGINAL, self._original)
         return videos
@@ -83,9 +83,7 @@ class VideoSampling:
             most = min(most, count * (self.bounds.max_pixels or math.inf))
         else:
             most = min(most, max(least, self._pixels_in_budget() / count))
-        videos = copy.copy(self.videos)
-        apply_settings(videos, _area_settings(videos, min(least, most), most))
-        return videos
+        return copy_with(self.videos, **area_settings(self.videos, min(least, most), most))
 
     def most_frame_pixels(self, count: int) -> float:
         """Return the most pixels that the checkpoint lets the model see of each of `count` frames."""
@@ -100,31 +98,32 @@ class VideoSampling:
         return math.ceil((count + 1) * frame_tokens)
 
     def _bound_area(self, call_defaults: Mapping[str, Any]) -> None:
-        """An Omni processor's `call_defaults` override the size that is saved."""
+        """Set the bounds on the frames' area. An Omni processor's `call_defaults` override its saved `size`."""
         bounds, videos, token = self.bounds, self.videos, self.token_side**2
         given = {**vars(videos), **call_defaults}
         size = call_defaults.get("size") or videos.size
         own_least = given.get("min_pixels") or size["shortest_edge"]
         own_most = self._most_pixels = given.get("max_pixels") or size["longest_edge"]
         frame_most = min(own_most, bounds.max_pixels or math.inf)
-        least = own_least if bounds.enlarges and own_least * _ABOVE_LEAST <= frame_most else min(own_least, token)
+        least = own_least if bounds.enlarges and own_least * _MIN_AREA_MARGIN <= frame_most else min(own_least, token)
 
-        pair_tokens = max(1, min(LEAST_TOKENS, frame_most / token))
+        pair_tokens = max(1, min(MIN_PAIR_TOKENS, frame_most / token))
         if self._bounds_whole_video:
             self._frame_tokens = (pair_tokens + TIMESTAMP_TOKENS) / 2
             self._timestamp_share = TIMESTAMP_TOKENS / (pair_tokens + TIMESTAMP_TOKENS)
             most = min(own_most, max(MIN_FRAMES * token, self._pixels_in_budget()))
             cap, is_capped = max(1, frame_most // token), bool(bounds.max_pixels)
         else:
-            self._frame_tokens = max(pair_tokens, least * _ABOVE_LEAST / token) / 2
+            self._frame_tokens = max(pair_tokens, least * _MIN_AREA_MARGIN / token) / 2
             most = frame_most
-            cap, is_capped = bounds.tokens / _FILLED, bounds.tokens < math.inf
+            cap, is_capped = bounds.tokens / _FILL_SHARE, bounds.tokens < math.inf
 
-        self._set(_area_settings(videos, min(least, most), most))
+        self._set(area_settings(videos, min(least, most), most))
         if (least, most) != (own_least, own_most) and call_defaults.keys() & {"size", "max_pixels"}:
             self.unstated.add("max_pixels")
         if not hasattr(videos, "cap_pixels_per_frame"):
-            self.unstated |= {"max_pixels"} if is_capped else set()
+            if is_capped:
+                self.unstated.add("max_pixels")
         elif is_capped:
             own_cap = videos.max_video_tokens if videos.cap_pixels_per_frame else math.inf
             self._set({"cap_pixels_per_frame": True, "max_video_tokens": int(min(cap, own_cap))})
@@ -132,10 +131,11 @@ class VideoSampling:
             self._set({"cap_pixels_per_frame": bool(videos.cap_pixels_per_frame)})
 
     def _pixels_in_budget(self) -> float:
-        """Two frames share each token."""
+        """Return the pixels in all frames that the token budget allows. Two frames share each token."""
         return self.bounds.tokens * (1 - self._timestamp_share) * 2 * self.token_side**2
 
     def _bound_frames(self) -> None:
+        """Set the sampling rate and the most frames."""
         bounds, videos = self.bounds, self.videos
         own_fps, own_count = getattr(videos, "fps", None), getattr(videos, "num_frames", None) or 0
         limit_name = "num_frames" if self.count_is_a_limit else "max_frames"
@@ -178,12 +178,3 @@ def default_options(processor: ProcessorMixin, group: str) -> Mapping[str, Any]:
         if options_class is not None:
             return getattr(options_class, "_defaults", {}).get(group, {})
     return {}
-
-
-def _area_settings(videos: BaseVideoProcessor, least: float, most: float) -> Settings:
-    """Where a release has `min_pixels` and `max_pixels`, they override `size`."""
-    settings: Settings = {"size": {"shortest_edge": int(least), "longest_edge": int(most)}}
-    for name, value in (("min_pixels", least), ("max_pixels", most)):
-        if getattr(videos, name, None):
-            settings[name] = int(value)
-    return settings

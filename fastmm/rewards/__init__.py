@@ -1,7 +1,7 @@
 """Reward functions for common kinds of answer. Each factory returns an ordinary TRL reward function of its own name.
 
-Each finds the answer that a reply declares, and understands it whole or scores 0. A reference that is not understood
-whole is a `RowError`.
+Each finds the answer that a reply declares, and scores 0 unless it can parse all of that answer. A reference that
+cannot be parsed is a `RowError`.
 """
 
 import re
@@ -12,7 +12,7 @@ from fastmm.media.sizes import BoxCoordinates
 from fastmm.rewards import boxes, choices, json_leaves, numbers, texts
 from fastmm.rewards.answers import marked_answer, tagged_answer, without_thinking
 from fastmm.rewards.comparison import Comparison, Row
-from fastmm.rewards.completions import Written, written
+from fastmm.rewards.completions import FinalTurn, final_turn
 from fastmm.rewards.quantities import Number
 from fastmm.utils.errors import RowError
 
@@ -35,7 +35,7 @@ def number(tolerance: float = 0.0, column: str = "answer") -> Reward:
     if not 0 <= tolerance < float("inf"):
         raise ValueError(f"tolerance={tolerance!r} must be 0 or more. It is relative, so 0.05 allows 5%.")
 
-    def score(reply: Written, right: Number, _: Row) -> float:
+    def score(reply: FinalTurn, right: Number, _: Row) -> float:
         return any(numbers.agree(found, right, tolerance) for found in numbers.of_reply(reply.text))
 
     expected = "one number (written as in -1,234.5, or in LaTeX)"
@@ -45,13 +45,11 @@ def number(tolerance: float = 0.0, column: str = "answer") -> Reward:
 def choice(column: str = "answer") -> Reward:
     """1 for the same option, as in "B", "(b)" or "The answer is B.". With `options` in the row, also by its text."""
 
-    def read(reference: str, row: Row) -> str | None:
-        return choices.of_reference(reference, row)
-
-    def score(reply: Written, right: str, row: Row) -> float:
+    def score(reply: FinalTurn, right: str, row: Row) -> float:
         return choices.of_reply(reply.text, row) == right
 
-    return Comparison("choice", column, "an option letter, or the text of one of the row's `options`,", read, score)
+    expected = "an option letter, or the text of one of the row's `options`,"
+    return Comparison("choice", column, expected, choices.of_reference, score)
 
 
 def box_iou(scale: float | Literal["pixels"] | None = None, column: str = "answer") -> Reward:
@@ -64,7 +62,7 @@ def box_iou(scale: float | Literal["pixels"] | None = None, column: str = "answe
         raise ValueError(f"scale={scale!r} must be above 0, such as 1000 for thousandths, or 'pixels', or left out.")
     stated = None if scale is None or isinstance(scale, str) else BoxCoordinates((scale, scale))
 
-    def score(reply: Written, right: list[boxes.Box], row: Row) -> float:
+    def score(reply: FinalTurn, right: list[boxes.Box], row: Row) -> float:
         found = boxes.of_reply(reply.text)
         if found is None:
             return 0.0
@@ -81,12 +79,12 @@ def box_iou(scale: float | Literal["pixels"] | None = None, column: str = "answe
 
 
 def text_similarity(column: str = "answer") -> Reward:
-    """1 less the edit distance over the longer text's length, for transcripts and OCR. Spacing does not count."""
+    """1 minus the edit distance over the longer text's length, for transcripts and OCR. Spacing does not count."""
 
     def read(reference: str, _: Row) -> str | None:
         return texts.spaced_evenly(tagged_answer(reference)) or None
 
-    def score(reply: Written, right: str, _: Row) -> float:
+    def score(reply: FinalTurn, right: str, _: Row) -> float:
         return texts.similarity(reply.text, right)
 
     return Comparison("text_similarity", column, "text", read, score)
@@ -95,18 +93,18 @@ def text_similarity(column: str = "answer") -> Reward:
 def json_fields(column: str = "answer") -> Reward:
     """The F1 of the JSON's leaves, each of which is a path and a value. The JSON may stand in prose or a code fence."""
 
-    def read(reference: str, _: Row) -> json_leaves.Leaves | None:
-        return json_leaves.of_reference(reference)
-
-    def score(reply: Written, right: json_leaves.Leaves, _: Row) -> float:
+    def score(reply: FinalTurn, right: json_leaves.Leaves, _: Row) -> float:
         found = json_leaves.of_reply(reply.text)
         return 0.0 if found is None else json_leaves.f1(found, right)
+
+    def read(reference: str, _: Row) -> json_leaves.Leaves | None:
+        return json_leaves.of_reference(reference)
 
     return Comparison("json_fields", column, "JSON", read, score, list_is_answer=True)
 
 
 def pattern(regex: str | re.Pattern[str], column: str = "answer") -> Reward:
-    """1 if `regex` is found in the answer. It is shown the tags that it names itself. No `column` is needed."""
+    """1 if `regex` is found in the answer. Tags that it names, such as `<think>`, are kept. No column is read."""
     try:
         compiled = re.compile(regex, re.DOTALL) if isinstance(regex, str) else regex
     except re.error as error:
@@ -118,7 +116,7 @@ def pattern(regex: str | re.Pattern[str], column: str = "answer") -> Reward:
         return without_thinking(text) if re.search("answer>|boxed|_of_box", compiled.pattern) else marked_answer(text)
 
     def pattern(completions: Sequence[object], prompts: Sequence[object] | None = None, **_: object) -> list[float]:
-        replies = map(written, completions, prompts or [None] * len(completions))
+        replies = map(final_turn, completions, prompts or [None] * len(completions))
         return [float(compiled.search(shown(reply.text)) is not None) for reply in replies]
 
     return pattern

@@ -9,6 +9,7 @@ _TAGS = (("<answer>", "</answer>"), ("<|begin_of_box|>", "<|end_of_box|>"))  # t
 _BOX = re.compile(r"\\(?:boxed|fbox) ?\{")
 _BETWEEN_ALTERNATIVES = re.compile(r"(?:[\s$,]|\\[()\[\]]|\\q?quad|\\text\{|\}|\bor\b|\band\b|或|和){1,24}")
 _TEXT_COMMAND = re.compile(r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox) ?\{([^{}]*)\}")
+# "The answer is", "Final result:" and the like, in several languages.
 _DECLARATION = re.compile(
     r"""
     \b(?:answer|final\ (?:value|result)|antwort|réponse|respuesta|resposta|ответ)\b
@@ -44,7 +45,7 @@ def tagged_answer(text: str) -> str:
 def marked_answer(text: str) -> str:
     """Return what the last `\\boxed{}` of the tagged answer holds, or else all of that answer.
 
-    A box that was cut holds nothing. Two different boxes that stand side by side are joined by "or".
+    A box that is never closed counts as empty. Two different boxes that stand side by side are joined by "or".
     """
     text = tagged_answer(text)
     boxes = list(_BOX.finditer(text))
@@ -76,10 +77,16 @@ def first_sentence(text: str) -> str:
     return text[: end.end() if end else None].strip()
 
 
-def _inside_braces(text: str, start: int) -> str:
-    depth = 1
-    for brace in re.finditer(r"[{}]", text[start:]):
-        depth += 1 if brace[0] == "{" else -1
+def bracket_end(text: str, start: int, opening: str = "{", closing: str = "}") -> int | None:
+    """Return the index after the bracket that closes the one at `start`, or None if it is never closed."""
+    depth = 0
+    for bracket in re.compile(f"[{re.escape(opening + closing)}]").finditer(text, start):
+        depth += 1 if bracket[0] in opening else -1
         if depth == 0:
-            return text[start : start + brace.start()]
-    return ""
+            return bracket.end()
+    return None
+
+
+def _inside_braces(text: str, start: int) -> str:
+    end = bracket_end(text, start - 1)
+    return text[start : end - 1] if end else ""

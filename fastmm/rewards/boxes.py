@@ -43,8 +43,8 @@ class Box:
 
     corners: tuple[float, ...]
     label: str | None = None
-    lead_in: str = ""  # the text since the box before it, which may name it
-    coordinates: BoxCoordinates | None = None  # where its notation says which they are
+    lead_in: str = ""  # the text between the previous box and this one, which may name its label
+    coordinates: BoxCoordinates | None = None  # set if its notation implies them, as PaliGemma's does
 
 
 def of_reply(reply: str) -> list[Box] | None:
@@ -55,9 +55,9 @@ def of_reply(reply: str) -> list[Box] | None:
 
 
 def of_reference(reference: str) -> list[Box] | None:
-    """Return a reference's boxes, unless it also has other lists of numbers, or a box has no area.
+    """Return a reference's boxes, or None if it also has other lists of numbers, or a box has no area.
 
-    Boxes that are given as x, y, width and height seldom all have one.
+    The second check catches most references that are written as x, y, width and height.
     """
     answer = marked_answer(reference)
     boxes = _boxes_in(answer)
@@ -90,9 +90,9 @@ def in_pixels(boxes: Sequence[Box], coordinates: BoxCoordinates | None, size: Si
 
 
 def mean_iou(found: Sequence[Box], right: Sequence[Box]) -> float:
-    """Pair the boxes for the most IoU in all, and divide that by the size of the larger set.
+    """Return the total IoU of the best one-to-one matching, divided by the size of the larger set.
 
-    Where the reference has labels, a pair with different ones counts 0. Among several, so does a box without one.
+    A pair with different labels counts 0. So does an unlabelled box, if the reference has several labels.
     """
     labels = {box.label for box in right if box.label}
     found, right = _distinct([_labelled(box, labels) for box in found]), _distinct(right)
@@ -133,7 +133,7 @@ def _each_box(text: str) -> Iterator[Box]:
 
 
 def _label_in_object(text: str, position: int) -> str | None:
-    """The label in the JSON object around a box. Of a list of labels, the one in the box's own place."""
+    """The label in the JSON object around a box. From a list of labels, the one with the box's index."""
     start = text.rfind("{", max(0, position - 10 * _CONTEXT), position)
     if start < 0 or "}" in text[start:position]:
         return None
@@ -147,7 +147,7 @@ def _label_in_object(text: str, position: int) -> str | None:
 
 
 def _labelled(box: Box, labels: set[str]) -> Box:
-    """The box with the reference's label that the text before it names last, if it has none of its own."""
+    """The box with a label: its own, or else the last of the reference's `labels` that its `lead_in` names."""
     if not labels:
         return replace(box, label=None)
     if box.label:
@@ -158,7 +158,7 @@ def _labelled(box: Box, labels: set[str]) -> Box:
 
 
 def _distinct(boxes: Sequence[Box]) -> list[Box]:
-    """Each box once. One that is said again without its label is the same box."""
+    """The boxes without repeats. An unlabelled box repeats a labelled one with the same corners."""
     labelled = {box.corners for box in boxes if box.label}
     kept = {(box.corners, box.label): box for box in boxes if box.label or box.corners not in labelled}
     return list(kept.values())

@@ -70,12 +70,12 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_on_event_loop() -> bool:
-    """Whether the caller runs on `event_loop`, where to wait for a result would block the loop."""
+    """Whether the caller runs on `event_loop`, where waiting for a result would block the loop."""
     return threading.current_thread().name == _LOOP_THREAD
 
 
 def name_of(function: object) -> str:
-    """The name under which a reward function's figures stand."""
+    """The name under which a reward function's metrics are logged."""
     while isinstance(function, partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)
@@ -123,5 +123,5 @@ def _discard(*args: object, **kwargs: object) -> None:
 
 
 def varies(rewards: Tensor) -> Tensor:
-    """Whether the rewards along dimension 1 differ, leaving NaN aside."""
+    """Whether each group's rewards, along dimension 1, differ, and so give any advantage. NaN is ignored."""
     return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)

@@ -1,52 +1,43 @@
 """The reward function behind each factory: read a row's reference, and score a completion against it."""
 
 import json
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from fastmm.data.literals import unpacked
-from fastmm.rewards.completions import Written, written
+from fastmm.data.literals import float32_as_decimal, unpacked, whole_as_int
+from fastmm.data.parts import is_given
+from fastmm.rewards.completions import FinalTurn, final_turn
 from fastmm.utils.errors import RowError
 
 Parsed = TypeVar("Parsed")
 Row = Mapping[str, Any]
-REFERENCE_COLUMNS = ("answer", "solution")  # where a row's reference is, if no reward function says
-_FLOAT32_DIGITS = 9  # that a float32 needs at most. A float64 that holds one exactly prints more.
+REFERENCE_COLUMNS = ("answer", "solution")  # where a row's reference is, unless a reward names a column
+_FLOAT32_DIGITS = 9  # the most significant digits that a float32 needs
 
 
+@dataclass(eq=False, repr=False)
 class Comparison(Generic[Parsed]):
-    """`read` gives None for a reference that is not wholly what is `expected`.
+    """A reward function that parses each row's reference with `read`, and scores the completion with `score`."""
 
-    A list in the reference's column has the accepted answers, unless `list_is_answer`.
-    """
+    name: str
+    column: str
+    expected: str  # what the reference must be, as a phrase for the error message
+    read: Callable[[str, Row], Parsed | None]  # gives None for a reference that is not what is expected
+    score: Callable[[FinalTurn, Parsed, Row], float]
+    list_is_answer: bool = False  # otherwise, a list in the column holds several accepted answers
 
-    def __init__(
-        self,
-        name: str,
-        column: str,
-        expected: str,
-        read: Callable[[str, Row], Parsed | None],
-        score: Callable[[Written, Parsed, Row], float],
-        list_is_answer: bool = False,
-    ) -> None:
-        self.__name__ = name
-        self.column = column
-        self._expected = expected
-        self._read = read
-        self._score = score
-        self._list_is_answer = list_is_answer
+    def __post_init__(self) -> None:
+        self.__name__ = self.name  # TRL names the reward's metrics after it
 
     def __call__(self, completions: Sequence[object], **columns: Any) -> list[float]:
         by_row = {name: values for name, values in columns.items() if isinstance(values, (list, tuple))}
         rewards = []
         for index, completion in enumerate(completions):
             row = {name: values[index] for name, values in by_row.items()}
-            reply = written(completion, row.get("prompts"))
-            rewards.append(max(float(self._score(reply, right, row)) for right in self.references(row)))
+            reply = final_turn(completion, row.get("prompts"))
+            rewards.append(max(float(self.score(reply, right, row)) for right in self.references(row)))
         return rewards
 
     def references(self, row: Row) -> list[Parsed]:
@@ -54,23 +45,23 @@ class Comparison(Generic[Parsed]):
         if self.column not in row:
             others = ", ".join(name for name in row if name not in ("prompts", "completion_ids"))
             raise RowError(
-                f"The reward {self.__name__} reads the column `{self.column}`, and the row has only: {others}. "
-                f"Rename the column, or name it as in {self.__name__}(column=...)."
+                f"The reward {self.name} reads the column `{self.column}`, and the row has only: {others}. "
+                f"Rename the column, or name it as in {self.name}(column=...)."
             )
         value = row[self.column]
-        answers = [value] if self._list_is_answer else _accepted_answers(value)
-        texts = dict.fromkeys(as_text(answer) for answer in answers if not _is_missing(answer))
-        references = [parsed for text in texts if (parsed := self._read(text, row)) is not None]
+        answers = [value] if self.list_is_answer else _accepted_answers(value)
+        texts = dict.fromkeys(as_text(answer) for answer in answers if is_given(answer))
+        references = [parsed for text in texts if (parsed := self.read(text, row)) is not None]
         if not references:
             raise RowError(
-                f"The reward {self.__name__} needs {self._expected} in the column `{self.column}`, and finds "
+                f"The reward {self.name} needs {self.expected} in the column `{self.column}`, and finds "
                 f"{value!r:.200}. Correct that reference, or choose another reward."
             )
         return references
 
 
 def as_text(value: Any) -> str:
-    """Write a reference as a model would. A data file may have made a number or a list of it."""
+    """Return a reference as the text that a model would write. A data file may hold it as a number or a list."""
     return value if isinstance(value, str) else json.dumps(_plain(value), ensure_ascii=False, default=str)
 
 
@@ -99,7 +90,7 @@ def reference_of(row: Row, rewards: Sequence[object]) -> str | None:
 
 
 def _accepted_answers(value: Any) -> list[Any]:
-    """A list's items, which in VQA's files are objects. A cell of a CSV file may spell a list of texts."""
+    """Return the answers that a cell accepts: its value, or the items of its list, which VQA's files wrap in dicts."""
     spelled = unpacked(value)
     if isinstance(value, str):
         is_list = isinstance(spelled, list) and (len(spelled) == 1 or all(isinstance(item, str) for item in spelled))
@@ -108,10 +99,6 @@ def _accepted_answers(value: Any) -> list[Any]:
     if not isinstance(items, list):
         return [value]
     return [item.get("answer", item) if isinstance(item, dict) else item for item in items]
-
-
-def _is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, (float, np.floating)) and math.isnan(value))
 
 
 def _plain(value: Any) -> Any:
@@ -126,7 +113,6 @@ def _plain(value: Any) -> Any:
         return int(value) if value == value.to_integral() else float(value)
     if not isinstance(value, float) or not abs(value) < 2**53:
         return value
-    if value.is_integer():  # as a column of whole numbers with a gap becomes
-        return int(value)
-    is_widened = float(np.float32(value)) == value and len(Decimal(repr(value)).as_tuple().digits) > _FLOAT32_DIGITS + 1
-    return float(str(np.float32(value))) if is_widened else value
+    # No column type says that this was a float32, so only a value with more digits than people write counts as one.
+    is_long = len(Decimal(repr(value)).as_tuple().digits) > _FLOAT32_DIGITS + 1
+    return float32_as_decimal(value) if is_long and not value.is_integer() else whole_as_int(value)

@@ -1,4 +1,4 @@
-"""A completion as a reward function gets it: TRL's string or messages, which also carry what TRL's form leaves out."""
+"""Completions as reward functions get them: TRL's string or messages, with a `FinalTurn` attached."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from fastmm.data.parts import text_of
 from fastmm.media.sizes import BoxCoordinates, Size
 
 if TYPE_CHECKING:  # the rewards are imported without transformers' models
@@ -21,36 +22,36 @@ OPEN, CLOSE = "<think>", "</think>"
 _THINKING_TOKENS = {OPEN: OPEN, CLOSE: CLOSE, "[THINK]": OPEN, "[/THINK]": CLOSE}  # some tokenizers call them special
 _THINKING_FIELDS = ("reasoning_content", "thinking")  # of a parsed message
 _OPENING = re.compile(rf"{OPEN}\s*\Z")
-_PROMPT_TAIL = 16  # tokens, in which a template's opening of a think block is looked for
+_PROMPT_TAIL = 16  # the last tokens of a prompt, which are searched for an opening <think>
 
 
 @dataclass(frozen=True)
-class Written:
+class FinalTurn:
     """The model's last turn, as fastmm's own rewards read it."""
 
     text: str  # with its thinking between tags, even if the template opened those or a parser removed them
-    coordinates: BoxCoordinates | None = None  # of its boxes, if its family has its own
+    coordinates: BoxCoordinates | None = None  # the system in which the model writes boxes, or None for pixels
 
 
 class _Text(str):
-    written: Written
+    final_turn: FinalTurn
 
 
 class _Message(dict[str, Any]):
-    written: Written
+    final_turn: FinalTurn
 
 
-def written(completion: Any, prompt: object = None) -> Written:
-    """Return what a completion carries. Of one that fastmm did not make, return what it and its prompt show."""
+def final_turn(completion: Any, prompt: object = None) -> FinalTurn:
+    """Return the `FinalTurn` attached to a completion, or else build one from the completion and its prompt."""
     turn = completion if isinstance(completion, str) else _last_turn(completion)
     if isinstance(turn, (_Text, _Message)):
-        return turn.written
-    return Written(_opening(prompt if isinstance(prompt, str) else "") + _with_thinking(turn))
+        return turn.final_turn
+    return FinalTurn(_opening(prompt if isinstance(prompt, str) else "") + _with_thinking(turn))
 
 
 @dataclass(frozen=True)
 class CompletionReader:
-    """Makes one model's completions ready for the reward functions, for every caller of those."""
+    """Converts one model's completions to the form that reward functions get, in training and in evaluation."""
 
     config: PretrainedConfig
     processor: Processor
@@ -67,13 +68,13 @@ class CompletionReader:
         return self.from_trl(completion, ids, prompt)
 
     def from_trl(self, completion: Any, ids: Sequence[int], prompt: Prompt) -> Any:
-        """Return a copy of a completion that is parsed where the tokenizer can do so, and carries its `Written`."""
+        """Return a copy of a completion that is parsed where the tokenizer can do so, and carries its `FinalTurn`."""
         opening = _opening(self._decoded(prompt.ids[-_PROMPT_TAIL:].tolist()))
         decoded = opening + self._decoded(ids)
         coordinates = BoxCoordinates.of(self.config, self._seen_size(prompt))
         if isinstance(completion, str):
             text = _Text(completion)
-            text.written = Written(_whole_turn(completion, decoded, opening), coordinates)
+            text.final_turn = FinalTurn(_whole_turn(completion, decoded, opening), coordinates)
             return text
 
         turns = list(completion)
@@ -85,7 +86,7 @@ class CompletionReader:
             decoded = decoded[decoded.rfind(OPEN) :] if is_cut or _thinking(last) else ""
             opening = ""
         message = _Message(last)
-        message.written = Written(_whole_turn(last, decoded, opening), coordinates)
+        message.final_turn = FinalTurn(_whole_turn(last, decoded, opening), coordinates)
         return [message if turn is last else turn for turn in turns]
 
     def _parsed(self, ids: Sequence[int], prompt: Prompt) -> dict[str, Any] | None:
@@ -131,7 +132,7 @@ def _whole_turn(turn: str | Mapping[str, Any], decoded: str, opening: str) -> st
 
 
 def _with_thinking(turn: str | Mapping[str, Any]) -> str:
-    """A parser gives a block that was cut like any other, so one that nothing follows is left open."""
+    """The turn's text with its parsed thinking in tags. If nothing follows, the thinking was cut, and stays open."""
     content = _content(turn)
     if isinstance(turn, str) or not _thinking(turn):
         return content
@@ -144,10 +145,7 @@ def _last_turn(turns: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
 
 
 def _content(turn: str | Mapping[str, Any]) -> str:
-    content = turn if isinstance(turn, str) else turn.get("content")
-    if isinstance(content, list):
-        return "".join(part.get("text") or "" for part in content if isinstance(part, Mapping))
-    return content or ""
+    return turn if isinstance(turn, str) else text_of(turn.get("content"))
 
 
 def _thinking(turn: Mapping[str, Any]) -> str:

@@ -43,9 +43,8 @@ def value_of(latex: str) -> Fraction | None:
         return None
     try:
         value = parsed[0].evalf(DIGITS_KEPT)
-        return (
-            Fraction(str(value)) if value.is_Number and math.isfinite(value) and (value == 0 or float(value)) else None
-        )
+        fits_a_float = value.is_Number and math.isfinite(value) and (value == 0 or float(value))
+        return Fraction(str(value)) if fits_a_float else None
     except (ArithmeticError, TypeError, ValueError):  # as in a division by 0
         return None
 
@@ -63,6 +62,7 @@ def _explicit(latex: str) -> str:
 
 
 def _is_quick(latex: str) -> bool:
+    """Whether the expression has only known commands, and is small enough to evaluate without a time limit."""
     names = set(re.findall(r"[a-z]+", latex)) - {"e"}
     depths = list(accumulate((char in "({[") - (char in ")}]") for char in latex))
     exponents = [int(numerator or whole) + 1 for numerator, whole in _EXPONENT.findall(latex)]

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from itertools import islice
 
 from fastmm.data.literals import unpacked
-from fastmm.rewards.answers import declarations, tagged_answer
+from fastmm.rewards.answers import bracket_end, declarations, tagged_answer
 
 Leaves = frozenset[Hashable]  # each is a path and its value
 
@@ -55,24 +55,15 @@ def _values_in(text: str) -> Iterator[tuple[str, Leaves]]:
         try:
             value, reached = json.JSONDecoder(strict=False).raw_decode(text, start)
             yield text[start:reached], frozenset(_leaves(value, ()))
-        except json.JSONDecodeError as error:  # a part of JSON that is broken is not the answer
-            reached = _closing(text, start) if '"' in text[start : error.pos] else error.pos
+        except json.JSONDecodeError as error:  # skip broken JSON whole, so that no part of it counts as the answer
+            looks_like_json = '"' in text[start : error.pos]
+            reached = (bracket_end(text, start, "{[", "}]") or len(text)) if looks_like_json else error.pos
         except (ValueError, RecursionError):
             return
 
 
-def _closing(text: str, start: int) -> int:
-    """The end of the bracket that opens at `start`, or of the text."""
-    depth = 0
-    for bracket in re.compile(r"[{}\[\]]").finditer(text, start):
-        depth += 1 if bracket[0] in "{[" else -1
-        if depth == 0:
-            return bracket.end()
-    return len(text)
-
-
 def _leaves(value: object, path: tuple[str | int, ...]) -> Iterator[Hashable]:
-    """A null is no leaf, since a dataset fills each row's missing keys with one."""
+    """Yield each path with its value. Nulls are left out, since Arrow fills each row's missing keys with them."""
     if isinstance(value, (dict, list)):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _leaves(item, (*path, key))

@@ -10,12 +10,13 @@ from fastmm.rewards.expressions import DIGITS_KEPT
 from fastmm.rewards.quantities import Number, Quantity, quantities_in, respelled
 
 _ROUNDING_ERROR = Fraction(1, 10**13)  # of a float, or of an expression's value
-_APPROXIMATION = 0.01  # within which both sides of ≈ count
+_APPROXIMATION = 0.01  # the relative difference up to which both sides of ≈ count as the answer
 _CONTEXT = 40  # characters on each side of a quantity
 
 _ABOUT = r"(?:(?:about|approximately|approx\.|around|roughly|exactly|simply|just|equal to|clearly|therefore|[约約]) ?)*"
+# What may precede a declared number, as in "about" or "x =".
 _LEAD_IN = re.compile(rf"[\W_]*{_ABOUT}(?:[\w\\{{}}∠ ]{{1,12}}[=≈])?[\W_]*", re.IGNORECASE)
-# A quantity that is rejected, is a bound, or numbers something else is no answer.
+# An aside is a quantity that cannot be the answer, as in "not 5", "at least 5", "step 5" or "5 decimal places".
 _ASIDE_BEFORE = re.compile(
     r"(?:(?:\b(?:not|never|than|below|above|nor|instead of|out of|at least|at most|step|figure|fig\.|table|image|angle)"
     rf"|n't|not (?:be|equal to)|n't be|\d of(?: the)?) |不是|不等于|[图第∠]|\\angle ){_ABOUT}\Z",
@@ -23,8 +24,7 @@ _ASIDE_BEFORE = re.compile(
 )
 _PRECISION = re.compile(r"[ -]?(?:decimal|significant|sig\b|d\.p|位小数)", re.IGNORECASE)
 _ASIDE_AFTER = re.compile(
-    rf"{_PRECISION.pattern}| ?(?:is (?:wrong|incorrect|not)\b|or (?:more|less|fewer)\b)",
-    re.IGNORECASE,
+    rf"{_PRECISION.pattern}| ?(?:is (?:wrong|incorrect|not)\b|or (?:more|less|fewer)\b)", re.IGNORECASE
 )
 _UNIT = r"(?: ?[^\W\d]{1,12}(?:/[^\W\d]{1,4})?)?"
 _DOUBT = r"(?:(?:maybe|perhaps|possibly|probably|even|about|it is|it's|it could be) )*"
@@ -38,8 +38,8 @@ _JOINED = re.compile(
 _EQUALS = re.compile(rf"{_UNIT} ?[=≈] ?")
 _CONCLUSION = re.compile(r"(?:=|≈|\b(?:so|therefore|thus|hence|then|total)\b|所以|因此)[^\d]*\Z", re.IGNORECASE)
 _MONTH = r"(?:(?:jan|feb)(?:r?uary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|(?:sep|oct|nov|dec)(?:\w*ber)?)"
-# A spreadsheet's 1 234, its (3) and 3 CR for -3, its #DIV/0! and its dates, which only their author can tell apart.
-_UNCLEAR = re.compile(
+# Ambiguous references from spreadsheets: 1 234, (3) or 3 CR for -3, #DIV/0!, times and dates.
+_AMBIGUOUS = re.compile(
     rf"\d \d{{3}}(?!\d| ?/)|^\(? ?\([\d., ]+\)[^\d]*$|\d ?[CD]R$|^#[a-z]|\d!|\d ?[ap]\.?m\b"
     rf"|\b{_MONTH}\b[-. ]{{0,3}}\d|\d(?:st|nd|rd|th)?[-. ]{{0,3}}{_MONTH}\b",
     re.IGNORECASE,
@@ -48,9 +48,9 @@ _DOTTED_THOUSANDS = re.compile(r"(?:Rp|IDR|EUR|€)\.? ?[1-9]\d{0,2}\.\d{3}\b|\b
 
 
 def of_reply(reply: str) -> list[Number]:
-    """Return the number that a reply declares, or else its last. Of `1/3 ≈ 0.33` there are two, and of a hedge none."""
+    """Return the number that a reply declares, or else its last. `1/3 ≈ 0.33` gives two, and `3 or 4` none."""
     answer = marked_answer(re.sub(r"(?<=\d)!(?=[}$])", r"\\factorial", reply))  # elsewhere, `5!` exclaims
-    for passage in [*map(first_sentence, declarations(answer)), *_set_off(answer)]:
+    for passage in [*map(first_sentence, declarations(answer)), *_highlighted(answer)]:
         if (numbers := _Passage(passage).declared()) is not None:
             return numbers
     return _Passage(answer).last()
@@ -64,7 +64,7 @@ def of_reference(reference: str) -> Number | None:
         return None
     passage = _Passage(first_sentence(next(declarations(answer), "")) or answer)
     quantities = passage.quantities
-    if not quantities or passage.is_aside(len(quantities) - 1) or _UNCLEAR.search(passage.text):
+    if not quantities or passage.is_aside(len(quantities) - 1) or _AMBIGUOUS.search(passage.text):
         return None
     if len(quantities) > 1 and not _CONCLUSION.search(passage.text, quantities[-2].end, quantities[-1].start):
         return None
@@ -72,7 +72,7 @@ def of_reference(reference: str) -> Number | None:
 
 
 def agree(found: Number, right: Number, tolerance: float = 0.0) -> bool:
-    """Where only one of the two has a per cent sign, 50% agrees with both 50 and 0.5."""
+    """Return whether the numbers are equal within `tolerance`. If only one is a percentage, 50% equals 50 and 0.5."""
     readings = [found.value]
     if found.is_percent != right.is_percent:
         readings.append(found.value / 100 if found.is_percent else found.value * 100)
@@ -81,7 +81,7 @@ def agree(found: Number, right: Number, tolerance: float = 0.0) -> bool:
     return any(abs(value - right.value) <= allowed for value in readings)
 
 
-def _set_off(answer: str) -> list[str]:
+def _highlighted(answer: str) -> list[str]:
     """A number that is alone on the first line, before an explanation, or that is the only one in bold."""
     first, *rest = answer.split("\n", 1)
     bold = {text for text in re.findall(r"\*\*([^*\n]{1,40})\*\*(?!:)", answer) if re.search(r"\d", text)}
@@ -104,18 +104,18 @@ class _Passage:
         return not self.text[: quantity.start].strip() and bool(re.fullmatch(rf"{_UNIT}\.?", self.text[quantity.end :]))
 
     def declared(self) -> list[Number] | None:
-        """The quantity that opens the text, or the result of the sum that it opens, or else the last. None if none."""
+        """The number that opens the text, or its result if it opens an equation, or else `last`. None without any."""
         if not self.quantities:
             return None
         if not _LEAD_IN.fullmatch(self.text[: self.quantities[0].start][:80]) or self.is_aside(0):
             return self.last()
         index = 0
-        while index + 1 < len(self.quantities) and self._goes_on(index):
+        while index + 1 < len(self.quantities) and self._continues_equation(index):
             index += 1
         return self.numbers_at(index)
 
     def last(self) -> list[Number]:
-        """The last quantity that is no aside. One in brackets is a remark on another of its sentence."""
+        """The last number that is no aside. One in brackets yields to an earlier one in the same sentence."""
         index = self._previous(len(self.quantities))
         if index is None:
             return []
@@ -127,7 +127,7 @@ class _Passage:
         return self.numbers_at(index)
 
     def numbers_at(self, index: int) -> list[Number]:
-        """The value of a quantity, unless a neighbour makes it one of several. Then what it approximates."""
+        """A quantity's value, after the exact one if it follows ≈. Empty if it is part of a range or a hedge."""
         number = self.quantities[index].number
         if number is None:
             return []
@@ -151,7 +151,7 @@ class _Passage:
         """The text between a quantity and the next."""
         return self.text[self.quantities[index].end : self.quantities[index + 1].start]
 
-    def _goes_on(self, index: int) -> bool:
+    def _continues_equation(self, index: int) -> bool:
         """Whether the next quantity is a further term or side of the same equation."""
         following = self.text[self.quantities[index + 1].start :][:8]
         is_term = re.match(r"[-+*/]|\\times|\\cdot|\\div", following) and re.fullmatch(f"{_UNIT} ?", self._gap(index))

@@ -1,7 +1,11 @@
-"""Finding each quantity of a text with its whole extent, and reading its value whole or not at all."""
+"""Finding the numbers and expressions in a text, and parsing each completely or not at all.
+
+`respelled` first normalizes the notation. `quantities_in` then finds each run of digits, operators and brackets.
+"""
 
 import re
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
@@ -12,102 +16,119 @@ from fastmm.rewards import expressions
 from fastmm.rewards.answers import without_text_commands
 from fastmm.rewards.texts import plain_typography
 
-_SMALL = {num2words(value): value for value in (*range(20), *range(20, 100, 10))}
+_WORD_VALUES = {num2words(value): value for value in (*range(20), *range(20, 100, 10))}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SCALES |= {"lakh": 10**5, "crore": 10**7, "bn": 10**9, "百": 100, "千": 10**3, "万": 10**4, "萬": 10**4, "亿": 10**8}
 _MONEY_SCALES = {"k": "thousand", "m": "million", "b": "billion"}
-_PARTS = {"half": 2, "halves": 2, "quarter": 4} | {num2words(value, to="ordinal"): value for value in range(3, 11)}
+_DENOMINATORS = {"half": 2, "halves": 2, "quarter": 4}
+_DENOMINATORS |= {num2words(value, to="ordinal"): value for value in range(3, 11)}
 
-_UNITS, _TENS = ("|".join(num2words(value) for value in values) for values in (range(1, 10), range(20, 100, 10)))
-_BELOW_100 = rf"(?:(?:{_TENS})[ -](?:{_UNITS})|{'|'.join(_SMALL)})\b"
+_ONES, _TENS = ("|".join(num2words(value) for value in values) for values in (range(1, 10), range(20, 100, 10)))
+_BELOW_100 = rf"(?:(?:{_TENS})[ -](?:{_ONES})|{'|'.join(_WORD_VALUES)})\b"
 _SCALE = rf"(?:{'|'.join(_SCALES)})(?![a-z])"
-_WORDS = re.compile(
+# "two hundred and five", "three point one" or "one and a half".
+_NUMBER_IN_WORDS = re.compile(
     rf"""(?<![\w-])(?=[a-z])
     (?P<whole>(?:{_BELOW_100}|a(?=\ {_SCALE}))(?:\ {_SCALE}(?:(?:,|\ and)?\ {_BELOW_100})?)*)
-    (?: \ point(?P<decimals>(?:\ (?:zero|{_UNITS})\b)+)
-      | (?:\ and\ (?P<count>a|{_UNITS}))?[\ -](?P<part>{"|".join(_PARTS)})s?\b(?!\ (?:place|grade|floor))
+    (?: \ point(?P<decimals>(?:\ (?:zero|{_ONES})\b)+)
+      | (?:\ and\ (?P<count>a|{_ONES}))?[\ -](?P<part>{"|".join(_DENOMINATORS)})s?\b(?!\ (?:place|grade|floor))
     )?(?!-(?:first|second))""",
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
+# A number word that counts nothing, as in "this one", "one of" or "the two lines".
 _PRONOUN = re.compile(
     r"\b(?:this|that|the|each|every|which|any|no|other|another|first|second|last"
     r"|\w+est|\w+er(?<!answer)(?<!number)) one\b"
     r"|(?<=\d(?:st|nd|rd|th) )one\b|\bone(?= (?:of|another|can|could|must|might)\b)"
-    rf"|\b(?:the|these|those) (?:{_UNITS})(?= [a-z])",
+    rf"|\b(?:the|these|those) (?:{_ONES})(?= [a-z])",
     re.IGNORECASE,
 )
 
-_CURRENCY_CODES = (
-    "RM|Rs|Rp|kr|US|USD|EUR|GBP|JPY|CNY|RMB|INR|MYR|SGD|AUD|CAD|CHF|HKD|IDR|KRW|THB|PHP|VND|BRL|RUB|ZAR|AED"
-)
-_CURRENCY = rf"(?:(?<![A-Za-z])(?:(?:{_CURRENCY_CODES})\.?|[A-Z]{{1,3}}(?=\$|\d+\.\d\d\b))\$?|[$¢-¥₠-₿฿])"
+_CURRENCIES = "RM|Rs|Rp|kr|US|USD|EUR|GBP|JPY|CNY|RMB|INR|MYR|SGD|AUD|CAD|CHF|HKD|IDR|KRW|THB|PHP|VND|BRL|RUB|ZAR|AED"
+_CURRENCY = rf"(?:(?<![A-Za-z])(?:(?:{_CURRENCIES})\.?|[A-Z]{{1,3}}(?=\$|\d+\.\d\d\b))\$?|[$¢-¥₠-₿฿])"
 _SUPERSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻"
 _VARIABLES = "xyznabrt\u03b1-\u03b8"
 _NAME_WITH_DIGITS = (  # H2O, x_1, COVID-19
     r"(?<![\\A-Za-z\d])(?!is-)[A-Za-z]+(?:_\{?\d+\}?|(?:(?<=[A-Za-z]{2})-)?\d+(?:\.\d+)?)[A-Za-z\d]*"
 )
 _LIST_MARK = r" ?(?:[-*+•>] |\d{1,2}[.)] (?=[A-Za-z\u4e00-\u9fff]))"
-# From the spellings of people, spreadsheets and LaTeX to one spelling, in this order.
+
+_Rules = dict[str, str | Callable[[re.Match[str]], str]]
+# Tables of pattern -> replacement. They are applied in this order, and each from top to bottom.
+_MARKUP_RULES: _Rules = {
+    r"(?<=[\d)])\*\*(?=[\d(])|(?<=\d) \*\* (?=\d)": "^",  # 2**3, before ** is taken for bold
+    r"\*\*+|__+|`+|\\[()\[\]]|\\(?:left|right|displaystyle|rm|bf)(?![a-z])|\\!|\\(?=[%$])": "",  # bold, code, LaTeX
+    r"(?<![\w)}*])\*(?=\S)([^*\n]{1,40})\*(?!\w)|(?<![\w}])_([^_\n]{1,40})_(?!\w)": r"\1\2",  # italics
+    r"\{,\}|(?<=\d)\\,(?=\d{3}(?!\d))": ",",  # thousands separators in LaTeX
+    r"\\[,;: \\]|\\q?quad|&|[^\S\n]": " ",  # every kind of space
+    r"  +": " ",
+    r"\^ ?\{? ?\\circ(?:(?<!\^\\circ)(?<!\^ \\circ) ?\})?|\\degree": "°",
+    r"[-=]{1,3}>|[→⇒]|\\(?:to|[rR]ightarrow|implies|therefore)(?![a-z])": " so ",
+    r"</?[a-z]{1,12}>": " ",  # HTML tags
+}
+_OPERATOR_RULES: _Rules = {
+    r"\\[dtc]frac": r"\\frac",
+    r"\\approx|\\sim(?:eq)?|~|≅": "≈",
+    r"\\(?:[lg]eq?|[lg]t|neq?)(?![a-z])|[<>!]=|[≤≥≠]": "<",  # every inequality
+    r"\\pm(?![a-z])|\+/-": "±",
+    r"∛ ?(\d+)": r"\\sqrt[3]{\1}",
+    r"[∛∜∫∑⌊⌈]": r"\\unread ",  # no value is read with these
+    r"√|(?<![\\A-Za-z])sqrt": r"\\sqrt",
+    r"π|(?<![\\A-Za-z])pi(?![a-z])": r"\\pi ",
+    r"(?<![\\A-Za-z])(ln|log|sin|cos|tan)(?= ?[\d(_])": r"\\\1",
+    r"[\N{MULTIPLICATION SIGN}·⋅]|(?<=\d) ?x ?(?=10 ?\^)|(?<=\d) x (?=\d)": r"\\times ",
+    r"÷": r"\\div ",
+}
+_MONEY_RULES: _Rules = {
+    rf"{_CURRENCY} ?(?P<amount>\d[\d,.]*)(?P<scale>[kKmMB])(?![A-Za-z])": lambda match: (
+        f"{match['amount']} {_MONEY_SCALES[match['scale'].lower()]}"
+    ),
+    r"(?<=\d)k(?![A-Za-z])": " thousand",
+    rf"(?<=[-(]){_CURRENCY} ?(?=[-.\d\\])": "",  # -$5
+    rf"{_CURRENCY}(?= ?-?[.\d])|\$": " ",
+}
+_WORD_RULES: _Rules = {
+    r"(?i:\b(?:minus|negative) (?=[\d.]))|[负負](?=\d)": " -",
+    r"(?<![\\A-Za-z])([A-Za-z]{2,}|[ms]) ?\^ ?(?:\{ ?-?\d ?\}|-?\d)": r"\1",  # the power of a unit
+    r"(?<=[\d ])([cdkm]?m|ft)[23]\b": r"\1",  # m2, cm3
+    _NAME_WITH_DIGITS: "x",
+    rf"^{_LIST_MARK}(?=.*\n)|(?<=\n){_LIST_MARK}": "",
+    r" {2,}": " ",
+}
 _RESPELLINGS = [
     (re.compile(pattern, re.MULTILINE | re.ASCII), replacement)
-    for pattern, replacement in {
-        r"(?<=[\d)])\*\*(?=[\d(])|(?<=\d) \*\* (?=\d)": "^",
-        r"\*\*+|__+|`+|\\[()\[\]]|\\(?:left|right|displaystyle|rm|bf)(?![a-z])|\\!|\\(?=[%$])": "",
-        r"(?<![\w)}*])\*(?=\S)([^*\n]{1,40})\*(?!\w)|(?<![\w}])_([^_\n]{1,40})_(?!\w)": r"\1\2",
-        r"\{,\}|(?<=\d)\\,(?=\d{3}(?!\d))": ",",
-        r"\\[,;: \\]|\\q?quad|&|[^\S\n]": " ",
-        r"  +": " ",
-        r"\^ ?\{? ?\\circ(?:(?<!\^\\circ)(?<!\^ \\circ) ?\})?|\\degree": "°",
-        r"[-=]{1,3}>|[→⇒]|\\(?:to|[rR]ightarrow|implies|therefore)(?![a-z])": " so ",
-        r"</?[a-z]{1,12}>": " ",
-        r"\\[dtc]frac": r"\\frac",
-        r"\\approx|\\sim(?:eq)?|~|≅": "≈",
-        r"\\(?:[lg]eq?|[lg]t|neq?)(?![a-z])|[<>!]=|[≤≥≠]": "<",
-        r"\\pm(?![a-z])|\+/-": "±",
-        r"∛ ?(\d+)": r"\\sqrt[3]{\1}",
-        r"[∛∜∫∑⌊⌈]": r"\\unread ",
-        r"√|(?<![\\A-Za-z])sqrt": r"\\sqrt",
-        r"π|(?<![\\A-Za-z])pi(?![a-z])": r"\\pi ",
-        r"(?<![\\A-Za-z])(ln|log|sin|cos|tan)(?= ?[\d(_])": r"\\\1",
-        r"[\N{MULTIPLICATION SIGN}·⋅]|(?<=\d) ?x ?(?=10 ?\^)|(?<=\d) x (?=\d)": r"\\times ",
-        r"÷": r"\\div ",
-        rf"{_CURRENCY} ?(?P<amount>\d[\d,.]*)(?P<scale>[kKmMB])(?![A-Za-z])": lambda match: (
-            f"{match['amount']} {_MONEY_SCALES[match['scale'].lower()]}"
-        ),
-        r"(?<=\d)k(?![A-Za-z])": " thousand",
-        rf"(?<=[-(]){_CURRENCY} ?(?=[-.\d\\])": "",
-        rf"{_CURRENCY}(?= ?-?[.\d])|\$": " ",
-        r"(?i:\b(?:minus|negative) (?=[\d.]))|[负負](?=\d)": " -",
-        r"(?<![\\A-Za-z])([A-Za-z]{2,}|[ms]) ?\^ ?(?:\{ ?-?\d ?\}|-?\d)": r"\1",  # the power of a unit
-        r"(?<=[\d ])([cdkm]?m|ft)[23]\b": r"\1",
-        _NAME_WITH_DIGITS: "x",
-        rf"^{_LIST_MARK}(?=.*\n)|(?<=\n){_LIST_MARK}": "",
-        r" {2,}": " ",
-    }.items()
+    for rules in (_MARKUP_RULES, _OPERATOR_RULES, _MONEY_RULES, _WORD_RULES)
+    for pattern, replacement in rules.items()
 ]
 
 _NUMERAL = r"(?:\d+|(?<![\w.])(?=\.\d))(?:[.,:']\d+)*(?:[eE][-+]?\d+)?"
 _OPERATOR = r"[-+*/^_±<>]|\\(?:times|cdot|div)(?![a-z])"
-_RUN = re.compile(
+# An unbroken run of numerals, LaTeX commands, operators and brackets.
+_MATH_RUN = re.compile(
     rf"""(?:
         (?:{_NUMERAL}|\\[A-Za-z]+|(?<![A-Za-z])e(?=\^)|[-+*/^_±<>(){{}}\[\]°])
         (?:\ (?!(?<=[\d°]\ )\((?![^()\n]{{0,40}}\\)))?  # a bracket after `7 ` opens a remark, unless it holds LaTeX
     )+""",
     re.VERBOSE,
 )
-_DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d?(?:,\d\d)+,\d{3}|[1-9]\d{0,2}(?:[ ]\d{3})+|\d+)(?:\.\d+)?|\.\d+)"
-_PLAIN = re.compile(
+_WESTERN_GROUPS = r"[1-9]\d{0,2}(?:,\d{3})+"  # 1,234,567
+_INDIAN_GROUPS = r"[1-9]\d?(?:,\d\d)+,\d{3}"  # 12,34,567
+_SPACED_GROUPS = r"[1-9]\d{0,2}(?:[ ]\d{3})+"  # 1 234 567
+_DECIMAL = rf"(?:(?:{_WESTERN_GROUPS}|{_INDIAN_GROUPS}|{_SPACED_GROUPS}|\d+)(?:\.\d+)?|\.\d+)"
+# A decimal, a fraction or a mixed number, which needs no math-verify.
+_PLAIN_NUMBER = re.compile(
     rf"""(?P<sign>[-+]?)\ ?(?:
         (?P<decimal>{_DECIMAL}(?:[eE][-+]?\d{{1,3}})?)
       | (?:(?P<whole>\d+)\ )?(?P<numerator>\d+)\ ?/\ ?(?P<denominator>\d+)
     )\ ?°?""",
     re.VERBOSE,
 )
-_SUFFIX = re.compile(rf"(?P<scales>(?: ?{_SCALE})*)(?P<percent> ?(?:%|per ?cent\b))?", re.IGNORECASE)
-_TAIL = re.compile(r"(?:[ (\[{*_<>]|(?<= )-)+\Z")
+_SCALE_AND_PERCENT = re.compile(rf"(?P<scales>(?: ?{_SCALE})*)(?P<percent> ?(?:%|per ?cent\b))?", re.IGNORECASE)
+_TRAILING_PUNCTUATION = re.compile(r"(?:[ (\[{*_<>]|(?<= )-)+\Z")
+# What makes a number part of something larger, as in "2x", "5K" or "3 quarters".
 _SYMBOL_AFTER = re.compile(
     rf"(?:[{_VARIABLES}]|(?<=\d)[KMB])(?![A-Za-z])| ?[xyz](?![\w-])"
-    rf"|(?<=[}}i]) [{_VARIABLES}]\b(?! [a-z])| (?:{'|'.join(_PARTS)})s\b|‰|/[xyzn]\b|\\"
+    rf"|(?<=[}}i]) [{_VARIABLES}]\b(?! [a-z])| (?:{'|'.join(_DENOMINATORS)})s\b|‰|/[xyzn]\b|\\"
 )
 
 
@@ -121,7 +142,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Quantity:
-    """A stretch of a text that is one number or expression, or that only looks like one, as a time or a date does."""
+    """A span of text that is one number or expression, or that only looks like one, as a time or a date does."""
 
     start: int
     end: int  # after its scale word and per cent sign
@@ -131,7 +152,7 @@ class Quantity:
 
     @cached_property
     def number(self) -> Number | None:
-        """The whole value. Only an expression needs math-verify."""
+        """The value, or None if the span cannot be parsed completely."""
         try:
             value = _value_of(self.spelling)
         except (ValueError, ZeroDivisionError):  # Python also refuses thousands of digits
@@ -140,19 +161,19 @@ class Quantity:
 
 
 def respelled(text: str) -> str:
-    """Return the text with one spelling for each sign, without currencies and markup, and with digits for words."""
+    """Return the text with one notation for each operator, digits for number words, and no currency or markup."""
     text = re.sub(f"[{_SUPERSCRIPTS}]+", r"^{\g<0>}", without_text_commands(text))
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text).replace("º", "°")
     text = plain_typography(unicodedata.normalize("NFKC", text)).replace("\N{FRACTION SLASH}", "/")
-    text = _WORDS.sub(_in_digits, _PRONOUN.sub("it", text))
+    text = _NUMBER_IN_WORDS.sub(_in_digits, _PRONOUN.sub("it", text))
     for pattern, replacement in _RESPELLINGS:
-        text = pattern.sub(replacement, text)  # type: ignore[call-overload]
+        text = pattern.sub(replacement, text)
     return text.strip()
 
 
 def quantities_in(text: str) -> list[Quantity]:
     """Return the quantities of a `respelled` text, in order."""
-    runs = (run for run in _RUN.finditer(text) if re.search(r"\d|\\pi|\\infty", run[0]))
+    runs = (run for run in _MATH_RUN.finditer(text) if re.search(r"\d|\\pi|\\infty", run[0]))
     return [_quantity(text, *_trimmed(text, *run.span())) for run in runs]
 
 
@@ -163,7 +184,7 @@ def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
     follows_word = re.search(r"[A-Za-z]{3} ?\Z", text[max(0, start - 4) : start])
     if re.match(r"[)\]] -?[\d\\]", text[start:end]) or (follows_word and text.startswith("- ", start)):
         start += 2  # as in `(B) 5` and `Total - 5`, and not in `x - 5` or `is - 5`
-    if tail := _TAIL.search(text, start, end):
+    if tail := _TRAILING_PUNCTUATION.search(text, start, end):
         is_formula = re.search("[-*<>({]", tail[0]) and re.match(r"[A-Za-z](?![A-Za-z]| [a-z])", text[end : end + 3])
         end = end if is_formula else tail.start()
     if text[end - 1] in "-/" and re.match("[A-Za-z]{2}|[^\x00-\x7f]", text[end : end + 2]):  # 5-year, 5/hour
@@ -182,7 +203,7 @@ def _quantity(text: str, start: int, end: int) -> Quantity:
     is_attached = re.search(r"[A-Za-z]\Z", before) and not spelling.startswith("-")
     if (follows_symbol and not follows_article) or is_attached or _SYMBOL_AFTER.match(text, end):
         spelling = ""
-    suffix = _SUFFIX.match(text, end)
+    suffix = _SCALE_AND_PERCENT.match(text, end)
     assert suffix is not None
     scale = 1
     for word in re.findall(_SCALE, suffix["scales"].lower())[:4]:
@@ -193,11 +214,10 @@ def _quantity(text: str, start: int, end: int) -> Quantity:
 def _value_of(spelling: str) -> Fraction | None:
     if bracketed := re.fullmatch(r"[(\[{]([^(){}\[\]]*)[)\]}]", spelling):
         spelling = bracketed[1].strip()
-    plain = _PLAIN.fullmatch(spelling)
+    plain = _PLAIN_NUMBER.fullmatch(spelling)
     if plain is None:
-        is_formula = re.search(r"[\\^*+]", spelling) or re.search(
-            r"[(.].*/|/.*[(.]", spelling[: expressions.MAX_LENGTH]
-        )
+        is_division = re.search(r"[(.].*/|/.*[(.]", spelling[: expressions.MAX_LENGTH])
+        is_formula = is_division or re.search(r"[\\^*+]", spelling)
         return expressions.value_of(spelling) if is_formula else None  # 3-5 is a range, and 3/4/2020 a date
     if plain["decimal"]:
         value = Fraction(re.sub("[, ]", "", plain["decimal"]))
@@ -213,10 +233,10 @@ def _depth(text: str) -> int:
 def _in_digits(words: re.Match[str]) -> str:
     whole = _from_words(words["whole"])
     if words["decimals"]:
-        return f"{whole}." + "".join(str(_SMALL[digit]) for digit in words["decimals"].lower().split())
+        return f"{whole}." + "".join(str(_WORD_VALUES[digit]) for digit in words["decimals"].lower().split())
     if words["part"]:
         numerator = f"{whole} {_from_words(words['count'])}" if words["count"] else whole
-        return f"{numerator}/{_PARTS[words['part'].lower()]}"
+        return f"{numerator}/{_DENOMINATORS[words['part'].lower()]}"
     return str(whole)
 
 
@@ -228,5 +248,5 @@ def _from_words(words: str) -> int:
         elif word in _SCALES:
             total, group = total + group * _SCALES[word], 0
         else:
-            group += 1 if word == "a" else _SMALL.get(word, 0)  # or it is "and"
+            group += 1 if word == "a" else _WORD_VALUES.get(word, 0)  # or it is "and"
     return total + group

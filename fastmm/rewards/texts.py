@@ -1,4 +1,4 @@
-"""The forms in which two texts are compared."""
+"""Normalizing texts, and comparing them for `exact_match` and `text_similarity`."""
 
 import re
 import unicodedata
@@ -14,7 +14,7 @@ _TYPOGRAPHY = {
     **dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{SOFT HYPHEN}\N{WORD JOINER}")),
 }
 UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef"
-_IDLE_SPACE = re.compile(rf"(?<=[{UNSPACED_SCRIPTS}]) | (?=[{UNSPACED_SCRIPTS}])")
+_SPACE_IN_UNSPACED_SCRIPT = re.compile(rf"(?<=[{UNSPACED_SCRIPTS}]) | (?=[{UNSPACED_SCRIPTS}])")
 _CLOSING_PUNCTUATION = ".,;:!?\N{IDEOGRAPHIC FULL STOP}\N{IDEOGRAPHIC COMMA} "
 _WRAPPERS = (*(mark * 2 for mark in "*_`\"'$"), "「」", "『』", "《》")
 _WRAPPERS_REMOVED = 8
@@ -28,7 +28,7 @@ def plain_typography(text: str) -> str:
 def spaced_evenly(text: str) -> str:
     """Return the words with one space between them, and none in a script that is written without spaces."""
     words = unicodedata.normalize("NFC", plain_typography(text)).split()
-    return _IDLE_SPACE.sub("", " ".join(words))
+    return _SPACE_IN_UNSPACED_SCRIPT.sub("", " ".join(words))
 
 
 def plain_text(text: str) -> str:
@@ -53,7 +53,7 @@ def answers(reply: str) -> set[str]:
 
 
 def similarity(reply: str, transcript: str) -> float:
-    """Return 1 less the normalised edit distance. A reply's `\\boxed{}` counts only if the transcript has none."""
+    """Return 1 minus the normalised edit distance. A reply's `\\boxed{}` counts only if the transcript has none."""
     readings = {tagged_answer(reply)}
     if marked_answer(transcript) == transcript:
         readings.add(marked_answer(reply))

@@ -1,1 +1,1 @@
-"""Supervised fine-tuning before GRPO: helpers for TRL's `SFTTrainer`."""
+"""Supervised fine-tuning with TRL's `SFTTrainer`: the collator, response masking and chat templates."""

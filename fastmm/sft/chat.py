@@ -95,12 +95,9 @@ def standardize_data_formats(
 
     The aliases are further names of each role. `batch_size` rows are written at a time.
     """
+    aliases_by_role = {"system": aliases_for_system, "user": aliases_for_user, "assistant": aliases_for_assistant}
     roles = {}
-    for role, aliases in (
-        ("system", aliases_for_system),
-        ("user", aliases_for_user),
-        ("assistant", aliases_for_assistant),
-    ):
+    for role, aliases in aliases_by_role.items():
         roles.update(dict.fromkeys([aliases] if isinstance(aliases, str) else aliases, role))
     return _standardized(dataset, roles, {"writer_batch_size": batch_size, "num_proc": num_proc})
 

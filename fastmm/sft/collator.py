@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
-from itertools import groupby, islice
+from itertools import groupby, islice, takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from torch import Tensor, nn
 from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
-from fastmm.data.literals import stored_turns
+from fastmm.data.literals import stored_turns, whole_as_int
 from fastmm.data.messages import Conversation, Row, check_conversation, text_only, with_parts
-from fastmm.data.placement import Notes
+from fastmm.data.placement import Notes, warn_notes
 from fastmm.data.rows import with_pictures, without_media
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.batching import batched
@@ -29,7 +30,7 @@ from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
 
-_ROWS_SEEN = 200
+_ROWS_SEARCHED = 200  # the rows that the main process searches for video files
 _ANSWER_KEYS = ("completion", "response", "answer")
 
 
@@ -92,7 +93,7 @@ class VisionDataCollator:
         self._dtype = structure.base.dtype
 
     def train_on_responses_only(self, options: MaskOptions) -> None:
-        """Mask all but the responses from now on. The collator's own arguments stand where `options` has none."""
+        """Mask all but the responses from now on. Options that are not set keep the collator's own values."""
         given = {name: value for name, value in vars(options).items() if value}
         self._response_masker = ResponseMasker(self.processor, replace(self._mask_options, **given))
 
@@ -110,7 +111,7 @@ class VisionDataCollator:
         return batched(inputs, padding, self._length_unit)
 
     def read(self, row: Row, notes: Notes) -> tuple[Row, Conversation, Messages]:
-        """Return the row as it is formatted, the turns that are given, and all its turns with their media in place."""
+        """Return the formatted row, its question's turns, and the whole conversation with its media in place."""
         if self._formatting_func:
             row = self._formatting_func(row)
         question, answer = _split(row)
@@ -120,11 +121,10 @@ class VisionDataCollator:
 
     def _example(self, row: Row) -> tuple[Prompt, Tensor]:
         """Return one row's tokens and media, and its labels."""
-        notes: dict[str, str] = {}
+        notes: Notes = {}
         row, question, conversation = self.read(row, notes)
         example = self.reader.encode(conversation, row, add_generation_prompt=False)
-        for topic, note in {**notes, **example.notes}.items():
-            warn_once(note, topic)
+        warn_notes({**notes, **example.notes})
 
         trained = ~torch.isin(example.ids, self._media_token_ids)
         if self._response_masker is not None:
@@ -139,7 +139,7 @@ class VisionDataCollator:
         return example, example.ids.masked_fill(~trained, self._ignore_index)
 
     def _earlier_answers(self, example: Prompt, question: Conversation, turns: Sequence[int]) -> Tensor:
-        """Mark the tokens of these turns of the question, which are the assistant's."""
+        """Return a mask of the tokens of the assistant's turns in `question` whose indices are in `turns`."""
         marked = torch.zeros(len(example), dtype=torch.bool)
         if not turns:
             return marked
@@ -162,12 +162,8 @@ class VisionDataCollator:
         question = render(self.processor, conversation[:question_turns], **options, add_generation_prompt=True)
         whole = render(self.processor, conversation, **options, add_generation_prompt=False)
         question_ids, whole_ids = self._tokenizer([question, whole], add_special_tokens=False)["input_ids"]
-        shared = 0
-        for left, right in zip(question_ids, whole_ids, strict=False):
-            if left != right:
-                break
-            shared += 1
-        return len(whole_ids) - shared
+        shared_prefix = list(takewhile(bool, map(eq, question_ids, whole_ids)))
+        return len(whole_ids) - len(shared_prefix)
 
     def _nothing_to_train_on(self, example: Prompt) -> RowError:
         message = f"A row has no token to train on: {self._tokenizer.decode(example.ids[-60:])!r}."
@@ -177,11 +173,11 @@ class VisionDataCollator:
 
 
 def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
-    """Record what a supervised trainer's model is about to see. Only fastmm's collator has settings for that."""
+    """Store an SFT run's input settings in the processor. With another collator, only `max_seq_length` is known."""
     if isinstance(trainer.data_collator, VisionDataCollator):
         trainer.data_collator.reader.record()
-        if trainer.args.dataloader_num_workers:  # each has its own copy of the record, so some rows are read here too
-            for row in islice(without_media(trainer.train_dataset), _ROWS_SEEN):
+        if trainer.args.dataloader_num_workers:  # workers record into their own copies of the processor
+            for row in islice(without_media(trainer.train_dataset), _ROWS_SEARCHED):
                 with suppress(Exception):  # a formatting_func may need decoded media, and a fault shows in training
                     trainer.data_collator.read(dict(row), {})
     elif hasattr(tokenizer_of(processor), "init_kwargs"):
@@ -200,7 +196,7 @@ def _media_settings(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _split(row: Row) -> tuple[Conversation, Conversation]:
-    """Return the turns that are given, and those that answer them if the row holds them apart."""
+    """Return the question's turns and the answer's. A whole conversation in `messages` has no separate answer."""
     for key in ("messages", "conversations"):
         if row.get(key):
             return as_messages(row[key]), []
@@ -223,10 +219,10 @@ def _split(row: Row) -> tuple[Conversation, Conversation]:
 
 
 def _as_text(answer: Any) -> str:
-    """Write an answer as the model should. A list of texts holds accepted answers, of which the commonest is taught."""
+    """Return an answer as the text to train on. Of a list of accepted answers, that is the most common one."""
     answer = answer.tolist() if hasattr(answer, "tolist") else answer
     if isinstance(answer, (list, tuple)) and answer and all(isinstance(item, str) for item in answer):
         return Counter(answer).most_common(1)[0][0]
     if isinstance(answer, (Mapping, list, tuple)):
         return json.dumps(answer, ensure_ascii=False, default=lambda value: getattr(value, "tolist", value.__str__)())
-    return str(int(answer) if isinstance(answer, float) and answer.is_integer() else answer)
+    return str(whole_as_int(answer))

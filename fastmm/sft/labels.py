@@ -97,5 +97,5 @@ def _labels(row: Mapping[str, list[int]], masker: ResponseMasker) -> dict[str, l
 
 
 def _has_a_label(row: Mapping[str, list[int]]) -> bool:
-    """The first token is never predicted, so its label does not count."""
+    """Return whether any token has a loss. The first token is never predicted, so its label does not count."""
     return any(label != IGNORE_INDEX for label in row["labels"][1:])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 
+from fastmm.data.parts import without_spaces
 from fastmm.prompts.processors import render, text_message
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 
@@ -34,7 +35,7 @@ class ResponseMasker:
         left_out = options.mask_out_tokens or ()
         if isinstance(left_out, str):
             left_out = [left_out]
-        self._left_out = list(map(_no_spaces, left_out))
+        self._left_out = list(map(without_spaces, left_out))
         if not all(self._left_out):
             raise ValueError(f"Each of mask_out_tokens={left_out!r} must hold more than white space.")
         self._last_response_only = options.last_response_only
@@ -47,17 +48,17 @@ class ResponseMasker:
             raise ValueError("instruction_part and response_part must each hold more than white space.")
         self.response_part = response_part
         self._tokenizer = tokenizer_of(processor)
-        response, instruction = re.escape(_no_spaces(response_part)), re.escape(_no_spaces(instruction_part))
+        response, instruction = re.escape(without_spaces(response_part)), re.escape(without_spaces(instruction_part))
         self._marker = re.compile(f"(?P<response>{response})|{instruction}")
         self._token_texts: dict[int, str] = {}
 
     def mask(self, ids: Sequence[int]) -> list[bool]:
         """Return whether each token belongs to a response, its end token included.
 
-        Texts are compared, without white space, because the same words are other tokens beside other neighbours.
+        Markers are matched as text without white space, because their tokens depend on the text around them.
         """
         pieces = list(map(self._token_text, ids))
-        bare_pieces = list(map(_no_spaces, pieces))
+        bare_pieces = list(map(without_spaces, pieces))
         ends = list(accumulate(map(len, bare_pieces)))
         text = "".join(bare_pieces)
         markers = list(self._marker.finditer(text))
@@ -83,7 +84,7 @@ class ResponseMasker:
         return mask
 
     def _end_of_turn(self, ids: Sequence[int], bare_pieces: Sequence[str], start: int, stop: int) -> int:
-        """Return the place after the end token and its white space. A tool's turn may stand between it and `stop`."""
+        """Return the index after the end token and its white space. A tool's turn may lie between that and `stop`."""
         if self._tokenizer.eos_token_id not in ids[start:stop]:
             return stop
         end = ids.index(self._tokenizer.eos_token_id, start) + 1
@@ -124,10 +125,6 @@ def _markers_of_template(processor: Processor) -> tuple[str, str]:
 def _after_closing(text: str, closing: str) -> str:
     """Return what stands between the end of one turn and the words of the next."""
     return text.strip().removeprefix(closing).lstrip() + _trailing_spaces(text)
-
-
-def _no_spaces(text: str) -> str:
-    return "".join(text.split())
 
 
 def _trailing_spaces(text: str) -> str:

@@ -89,6 +89,7 @@ def test_the_pronoun_is_no_option():
         {"options": ["a cat", "A dog", "12"]},
         {"choices": ["A. a cat", "B. A dog", "C. 12"]},
         {"options": "['a cat', 'A dog', '12']"},
+        {"options": {"B": "A dog", "A": "a cat", "C": "12", "D": None}},
     ],
 )
 def test_a_reference_or_a_reply_may_be_an_options_text(columns):
