@@ -1,81 +1,60 @@
 """Fast, exact GRPO for multimodal models.
 
-Importing this package patches TRL's `GRPOTrainer`: now if it is loaded, and otherwise when it is. Nothing heavy is
-imported until a name below is used.
+Importing this package patches TRL, transformers and PEFT: now if they are loaded, and otherwise when they are.
+`fastmm doctor` lists the patches, `unpatch()` undoes them, and `FASTMM_PATCH=0` makes none. Nothing heavy is imported
+until a public name is used.
 """
 
 import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastmm.patches.import_hook import install
+from fastmm.patches import import_hook
 from fastmm.unsloth_compat.names import ALIASES, look_up
-from fastmm.utils.patching import PatchError
+from fastmm.utils import patching
+from fastmm.utils.patching import PatchError as PatchError
 
-if TYPE_CHECKING:
-    from fastmm import rewards
-    from fastmm.api.evaluation import evaluate
-    from fastmm.api.generation import generate
-    from fastmm.api.loader import FastLanguageModel, FastModel, FastVisionModel
-    from fastmm.api.new_tokens import add_new_tokens
-    from fastmm.chat_templates import (
-        get_chat_template,
-        standardize_data_formats,
-        standardize_sharegpt,
-        train_on_responses_only,
-    )
-    from fastmm.data.loading import load_data
-    from fastmm.models.loading.hardware import is_bfloat16_supported
-    from fastmm.preflight.check import check
-    from fastmm.trainer import UnslothTrainer, UnslothTrainingArguments, UnslothVisionDataCollator, VisionDataCollator
-    from fastmm.utils.errors import RowError
+if TYPE_CHECKING:  # type checkers cannot read the table below
+    from fastmm import rewards as rewards
+    from fastmm.api.evaluation import evaluate as evaluate
+    from fastmm.api.generation import generate as generate
+    from fastmm.api.loader import FastLanguageModel as FastLanguageModel
+    from fastmm.api.loader import FastModel as FastModel
+    from fastmm.api.loader import FastVisionModel as FastVisionModel
+    from fastmm.api.new_tokens import add_new_tokens as add_new_tokens
+    from fastmm.chat_templates import *  # noqa: F403
+    from fastmm.data.loading import load_data as load_data
+    from fastmm.models.loading.hardware import is_bfloat16_supported as is_bfloat16_supported
+    from fastmm.preflight.check import check as check
+    from fastmm.trainer import *  # noqa: F403
+    from fastmm.training.policy import Policy as Policy
+    from fastmm.utils.errors import RowError as RowError
 
 __version__ = "0.1.0"
-__all__ = [
-    "FastLanguageModel",
-    "FastModel",
-    "FastVisionModel",
-    "PatchError",
-    "RowError",
-    "UnslothTrainer",
-    "UnslothTrainingArguments",
-    "UnslothVisionDataCollator",
-    "VisionDataCollator",
-    "add_new_tokens",
-    "check",
-    "evaluate",
-    "generate",
-    "get_chat_template",
-    "is_bfloat16_supported",
-    "load_data",
-    "rewards",
-    "standardize_data_formats",
-    "standardize_sharegpt",
-    "train_on_responses_only",
-]
 
-# The submodule that defines each public name, which is imported on the name's first use.
-_MODULES = {
-    "FastLanguageModel": "api.loader",
-    "FastModel": "api.loader",
-    "FastVisionModel": "api.loader",
-    "RowError": "utils.errors",
-    "add_new_tokens": "api.new_tokens",
-    "check": "preflight.check",
-    "evaluate": "api.evaluation",
-    "generate": "api.generation",
-    "is_bfloat16_supported": "models.loading.hardware",
-    "load_data": "data.loading",
-    "UnslothTrainer": "trainer",
-    "UnslothTrainingArguments": "trainer",
-    "UnslothVisionDataCollator": "trainer",
-    "VisionDataCollator": "trainer",
-    "get_chat_template": "chat_templates",
-    "remove_special_tokens": "chat_templates",
-    "standardize_data_formats": "chat_templates",
-    "standardize_sharegpt": "chat_templates",
-    "train_on_responses_only": "chat_templates",
+# Each submodule and its public names. It is imported when one of them is first used.
+_EXPORTS = {
+    "api.evaluation": ["evaluate"],
+    "api.generation": ["generate"],
+    "api.loader": ["FastLanguageModel", "FastModel", "FastVisionModel"],
+    "api.new_tokens": ["add_new_tokens"],
+    "chat_templates": [
+        "get_chat_template",
+        "remove_special_tokens",
+        "standardize_data_formats",
+        "standardize_sharegpt",
+        "train_on_responses_only",
+    ],
+    "data.loading": ["load_data"],
+    "models.loading.hardware": ["is_bfloat16_supported"],
+    "preflight.check": ["check"],
+    "trainer": ["UnslothTrainer", "UnslothTrainingArguments", "UnslothVisionDataCollator", "VisionDataCollator"],
+    "training.policy": ["Policy"],
+    "utils.errors": ["RowError"],
 }
+_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = [*_MODULES, "PatchError", "rewards", "unpatch"]  # `patch` would shadow the one of `unittest.mock`
+
 # Unsloth's other modules, whose names are all looked up in this one.
 for _module in ("dataprep", "save", "tokenizer_utils"):
     sys.modules[f"{__name__}.{_module}"] = sys.modules[__name__]
@@ -94,4 +73,18 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-install()
+def patch() -> None:
+    """Make fastmm's patches after `unpatch()` or `FASTMM_PATCH=0`. Importing fastmm has otherwise made them."""
+    patching.apply_all()
+    import_hook.install()
+
+
+def unpatch() -> None:
+    """Undo every change that fastmm has made to another library, and make no more until `patch()` is called.
+
+    Loaded models go on working. A `GRPOTrainer` that was made with the patches refuses to run without them.
+    """
+    patching.revert_all()
+
+
+import_hook.install()

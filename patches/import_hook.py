@@ -9,7 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from fastmm.patches.upstream.unsloth import has_patched_trl
+from fastmm.patches.upstream.optional_packages import unsloth_has_patched_trl
+from fastmm.utils import patching
 
 # Each module, and the function under `fastmm.patches` that receives it once it is imported. The functions are named by
 # strings so that nothing heavy is imported early. The trainer comes first: if it is refused, nothing has changed.
@@ -20,31 +21,60 @@ PATCHES = {
     "trl.trainer.sft_config": "trainer.arguments.patch_sft_config",
     "trl.models.utils": "upstream.peft.patch_kbit_preparation",
     "transformers.training_args": "trainer.arguments.patch_training_arguments",
-    "transformers.utils.import_utils": "upstream.broken_packages.patch_availability_checks",
+    "transformers.utils.import_utils": "upstream.optional_packages.patch_availability_checks",
     "transformers.models.qwen2_vl.modeling_qwen2_vl": "upstream.mrope_mask.patch",
     "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl": "upstream.mrope_mask.patch",
     "transformers.models.glm4v.modeling_glm4v": "upstream.mrope_mask.patch",
     "peft": "upstream.peft.patch_torchao_check",
     "peft.utils.transformers_weight_conversion": "upstream.peft.patch_adapter_conversion",
-    "unsloth": "upstream.unsloth.imported_later",
+    "unsloth": "upstream.optional_packages.warn_of_unsloth",
 }
 
 # Each module, and the context manager inside which its code runs.
 IMPORT_CONTEXTS = {
-    "bitsandbytes.backends.cpu.ops": "upstream.bitsandbytes.without_kernel_download",
+    "bitsandbytes.backends.cpu.ops": "upstream.optional_packages.without_kernel_download",
 }
+
+# The modules that some supported releases lack, and whose patches those releases do not need.
+_OPTIONAL = {"peft.utils.transformers_weight_conversion"}
 
 
 def install() -> None:
-    """Patch the modules that are loaded, and watch for the others. Every patch is idempotent, and so is this."""
-    if has_patched_trl():
+    """Patch the modules that are loaded, and watch for the others. It does nothing while patching is off."""
+    if not patching.is_on() or unsloth_has_patched_trl():
         return
-    for name in PATCHES:
+    for name, function in PATCHES.items():
         module = sys.modules.get(name)
         if module is not None and name != "unsloth":
-            _resolve(PATCHES[name])(module)
-    other_finders = [finder for finder in sys.meta_path if type(finder).__module__ != __name__]
-    sys.meta_path[:] = [_Finder(), *other_finders]
+            _resolve(function)(module)
+    patching.change("sys.meta_path", "An import hook, which patches each module when it is imported.", _add_finder)
+
+
+def import_targets() -> list[Exception]:
+    """Import every module that has a patch, so that the registry is complete. Return the errors that this raised."""
+    errors: list[Exception] = []
+    for name, function in PATCHES.items():
+        if name == "unsloth":
+            continue
+        try:
+            _resolve(function)(import_module(name))  # while patching is off, this only records the patch
+        except (ImportError, patching.PatchError) as error:
+            if name in _OPTIONAL and getattr(error, "name", None) == name:
+                patching.skip(name, "The installed release has no such module.")
+            else:
+                errors.append(error)
+    return errors
+
+
+def _add_finder() -> patching.Undo:
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+
+    def remove() -> None:
+        if finder in sys.meta_path:
+            sys.meta_path.remove(finder)
+
+    return remove
 
 
 def _resolve(path: str) -> Callable[..., Any]:
@@ -81,6 +111,8 @@ class _PatchingLoader(importlib.abc.Loader):
         return self._loader.create_module(spec)
 
     def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader  # the module keeps no trace of this one
         context = nullcontext()
         if self._name in IMPORT_CONTEXTS:
             context = _resolve(IMPORT_CONTEXTS[self._name])()

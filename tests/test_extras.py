@@ -36,13 +36,13 @@ def without_a_kernel(*args, **kwargs):
 def test_xformers_is_chosen_only_after_a_real_call(checkpoint, monkeypatch, said, attention, reason):
     ops = SimpleNamespace(memory_efficient_attention=attention, LowerTriangularMask=object)
     monkeypatch.setitem(sys.modules, "xformers", SimpleNamespace(ops=ops))
-    xformers.try_to_register.cache_clear()
+    xformers._problem.cache_clear()
     by_hand.calls = 0
     folder = checkpoint("qwen2_5_vl")
     model, processor = FastModel.from_pretrained(
         folder, load_in_4bit=False, dtype="float32", attn_implementation="xformers"
     )
-    xformers.try_to_register.cache_clear()
+    xformers._problem.cache_clear()
     model = FastModel.get_peft_model(model)
     nudge(model, 1)
     one_step(folder, *image_rows(2, 1), model=model, processor=processor).assert_exact()
@@ -104,7 +104,7 @@ def test_a_trl_that_the_edits_do_not_fit_is_refused_by_name_and_sft_still_works(
     script = """
 import fastmm
 from trl import SFTTrainer
-assert SFTTrainer.__init__.fastmm_translates
+assert fastmm.utils.patching.is_applied(SFTTrainer, "__init__")
 try:
     import trl.trainer.grpo_trainer
 except fastmm.PatchError as error:

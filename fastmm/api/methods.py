@@ -1,7 +1,7 @@
 """The methods that the loader gives a model, as Unsloth's loader does."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import TypeVar
 
 from peft import PeftModel
@@ -13,9 +13,11 @@ from fastmm.models.lora.requests import load_lora
 from fastmm.models.modes import for_inference, for_training
 from fastmm.training.engines import release_decoding_memory
 from fastmm.unsloth_compat.names import EXPORT_METHODS, unavailable
+from fastmm.utils.patching import Function, on_demand, patch
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_REASON = on_demand("peft.PeftModel.__init__", "Gives a PeftModel the methods that fastmm has given its base model.")
 _EXPORTS = (
     saving.save_pretrained_merged,
     saving.push_to_hub_merged,
@@ -32,8 +34,7 @@ def add_methods(model: Model) -> Model:
     for export in _EXPORTS:
         setattr(model, export.__name__, partial(_export, export, model))
     vars(model).update({name: unavailable(name) for name in EXPORT_METHODS})
-    if not hasattr(PeftModel.__init__, "fastmm_wrapped"):
-        PeftModel.__init__ = _inheriting_methods(PeftModel.__init__)
+    patch(PeftModel, "__init__", _REASON, _inherit_methods)
     return model
 
 
@@ -42,14 +43,8 @@ def _export(export: Callable[..., object], /, *args: object, **kwargs: object) -
     return export(*args, **kwargs)
 
 
-def _inheriting_methods(init: Callable[..., None]) -> Callable[..., None]:
-    """PEFT would hand a call on to the base's own method, which knows nothing of the adapter."""
-
-    @wraps(init)
-    def __init__(wrapper: PeftModel, model: nn.Module, *args: object, **kwargs: object) -> None:
-        init(wrapper, model, *args, **kwargs)
-        if "save_lora" in vars(model):
-            add_methods(wrapper)
-
-    vars(__init__)["fastmm_wrapped"] = True
-    return __init__
+def _inherit_methods(wrapper: PeftModel, init: Function, model: nn.Module, *args: object, **kwargs: object) -> None:
+    """Bind the methods to a new wrapper. PEFT would forward a call to the base's, which ignores the adapter."""
+    init(model, *args, **kwargs)
+    if "save_lora" in vars(model):
+        add_methods(wrapper)

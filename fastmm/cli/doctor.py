@@ -1,12 +1,17 @@
 """`fastmm doctor`: the versions, devices, patches and kernel checks that a bug report needs."""
 
 import argparse
+import inspect
 import os
 import platform
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
+from typing import get_args
 
 import fastmm
+from fastmm.patches import import_hook
+from fastmm.utils import patching
 
 SUMMARY = "Print versions, patches and kernel checks, for a bug report."
 
@@ -81,24 +86,48 @@ def _devices() -> Section:
 
 
 def _patches() -> Section:
-    try:
-        from fastmm.patches.online.patch import applied_edits
+    """Every change to another library, grouped by status and reason."""
+    errors = import_hook.import_targets()
+    if not any(isinstance(error, ImportError) for error in errors):
+        import_module("fastmm.api.loader")  # whose modules declare the patches that wait for a model
+        import_module("fastmm.models.loading.hardware").avoid_quadratic_attention()
 
-        source_file, applied = applied_edits()
-    except (fastmm.PatchError, ImportError) as error:
-        return Section([f"Patches: NOT APPLIED. {error}"], healthy=False)
-    lines = [f"Patches, with their source in {source_file}"]
-    for name, in_effect in applied.items():
-        status = "applied" if in_effect else "NOT APPLIED"
-        lines.append(f"  {status}: {name}")
-    return Section(lines, healthy=all(applied.values()))
+    changes = patching.changes()
+    settled = {change.reason for change in changes if change.status != "on demand"}
+    targets: dict[tuple[str, str], list[str]] = {}
+    for change in changes:
+        if change.status != "on demand" or change.reason not in settled:
+            targets.setdefault((change.status, change.reason), []).append(change.target)
+
+    if patching.is_on():
+        lines = ["Patches, which fastmm.unpatch() undoes. One that is 'on demand' is made when it is first needed."]
+    else:
+        lines = ["Patches are switched off, by FASTMM_PATCH=0 or fastmm.unpatch(). These would be made:"]
+    lines += [f"  NOT APPLIED: {error}" for error in dict.fromkeys(map(str, errors))]
+    for status in get_args(patching.Status):
+        for (own_status, reason), names in targets.items():
+            if own_status == status:
+                lines += [f"  {status}: {reason}", *_by_owner(names)]
+    if patching.is_on() and not errors:
+        init = import_module("trl.trainer.grpo_trainer").GRPOTrainer.__init__
+        lines.append(f"  GRPOTrainer's edited source: {inspect.unwrap(init).__code__.co_filename}")
+    return Section(lines, healthy=not errors and all(change.status != "MISSING" for change in changes))
+
+
+def _by_owner(targets: list[str]) -> list[str]:
+    """A line for each module or class, as in `trl.SFTTrainer.train, save_model`."""
+    lines: dict[str, str] = {}
+    for target in dict.fromkeys(targets):
+        owner, _, name = target.rpartition(".")
+        lines[owner] = f"{lines[owner]}, {name}" if owner in lines else f"      {target}"
+    return list(lines.values())
 
 
 def _kernels() -> Section:
     import torch
 
     from fastmm.kernels import examples
-    from fastmm.kernels.autotune import KERNELS, TRITON, Unsuited
+    from fastmm.kernels.autotune import KERNELS, TRITON, Unsupported
     from fastmm.models.loading.hardware import choose_dtype
     from fastmm.utils import gpu
 
@@ -115,7 +144,7 @@ def _kernels() -> Section:
     for kernel in KERNELS:
         try:
             problem = kernel.check(TRITON, examples.arguments_for(kernel, device, dtype))
-        except Unsuited:
+        except Unsupported:
             lines.append(f"  {kernel.name}: not used on this device")
             continue
         lines.append(f"  {kernel.name}: {f'FAILED, it {problem}' if problem else 'matches PyTorch'}")

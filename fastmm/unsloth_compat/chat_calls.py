@@ -6,16 +6,21 @@ fastmm did not load behave as before.
 
 import inspect
 from collections.abc import Callable, KeysView, Mapping, Sequence
-from functools import wraps
+from functools import partial
 from typing import Any
 
 from transformers import BatchEncoding, PreTrainedTokenizerBase, ProcessorMixin
 
 from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.patching import on_demand, patch, put
 
 Method = Callable[..., Any]
 Messages = Sequence[Mapping[str, Any]]
 
+_REASON = on_demand(
+    "the classes of a loaded processor and tokenizer",
+    "Lets those that fastmm has loaded take messages, and give their special tokens, as Unsloth's do.",
+)
 _MARK = "fastmm_chat_calls"
 _MEDIA_ARGUMENTS = {"image": ("images",), "video": ("videos",), "audio": ("audio", "audios")}
 # With any of these, a batch is asked for as one padded whole.
@@ -33,7 +38,7 @@ def accept_chat_calls(processor: Processor) -> None:
         _wrap(type(processor), "__call__", _taking_messages)
         _wrap(type(processor), "apply_chat_template", _measuring_rows_alone)
         if not hasattr(type(processor), "__getattr__"):
-            type(processor).__getattr__ = _special_token
+            put(type(processor), "__getattr__", _REASON, _special_token)
 
 
 def _special_token(processor: ProcessorMixin, name: str) -> str | int | None:
@@ -43,28 +48,22 @@ def _special_token(processor: ProcessorMixin, name: str) -> str | int | None:
     raise AttributeError(f"{type(processor).__name__!r} object has no attribute {name!r}")
 
 
-def _wrap(owner: type, name: str, behaviour: Method) -> None:
-    """Have marked objects run `behaviour(original, self, ...)` in place of a method."""
-    original = getattr(owner, name)
-    if hasattr(original, _MARK):
-        return
-
-    @wraps(original)
-    def method(self: Processor, *args: object, **kwargs: object) -> object:
-        if _MARK in vars(tokenizer_of(self)):
-            return behaviour(original, self, *args, **kwargs)
-        return original(self, *args, **kwargs)
-
-    vars(method)[_MARK] = True
-    setattr(owner, name, method)
+def _wrap(owner: type, name: str, hook: Method) -> None:
+    patch(owner, name, _REASON, partial(_if_marked, hook))
 
 
-def _taking_messages(call: Method, processor: ProcessorMixin, *args: Any, **kwargs: Any) -> object:
+def _if_marked(hook: Method, processor: Processor, method: Method, /, *args: object, **kwargs: object) -> object:
+    if _MARK in vars(tokenizer_of(processor)):
+        return hook(processor, method, *args, **kwargs)
+    return method(*args, **kwargs)
+
+
+def _taking_messages(processor: ProcessorMixin, call: Method, /, *args: Any, **kwargs: Any) -> object:
     """`processor(image, messages)` applies the chat template first."""
     if not any(_is_conversation(value) or _is_batch(value) for value in (*args, kwargs.get("text"))):
-        return call(processor, *args, **kwargs)
+        return call(*args, **kwargs)
 
-    names = list(inspect.signature(call).parameters)[1:]
+    names = list(inspect.signature(call).parameters)
     given = dict(zip(names, args, strict=False), **kwargs)
     text: Any = given.get("text")
     conversations = [text] if _is_conversation(text) else text
@@ -80,11 +79,11 @@ def _taking_messages(call: Method, processor: ProcessorMixin, *args: Any, **kwar
     bos = processor.tokenizer.bos_token
     if bos and given["text"][0].startswith(bos):
         given.setdefault("add_special_tokens", False)
-    return call(processor, **given)
+    return call(**given)
 
 
 def _check_media_are_given(conversations: Sequence[Messages], given: Mapping[str, object]) -> None:
-    """Most processors take a placeholder without its medium, and the model then answers blind."""
+    """Refuse a media part whose data is not given. Most processors accept that, and the model then sees nothing."""
     kinds = {part.get("type") for messages in conversations for message in messages for part in message["content"]}
     for kind, names in _MEDIA_ARGUMENTS.items():
         if kind in kinds and all(given.get(name) is None for name in names):
@@ -94,20 +93,20 @@ def _check_media_are_given(conversations: Sequence[Messages], given: Mapping[str
             )
 
 
-def _measuring_rows_alone(apply: Method, processor: ProcessorMixin, *args: Any, **kwargs: Any) -> object:
+def _measuring_rows_alone(processor: ProcessorMixin, apply: Method, /, *args: Any, **kwargs: Any) -> object:
     """`apply_chat_template(conversations, tokenize=True)` gives each conversation's own ids, without padding."""
     if not _measures_a_batch(args, kwargs):
-        return apply(processor, *args, **kwargs)
+        return apply(*args, **kwargs)
     rows = []
     for messages in args[0]:
-        (ids,) = apply(processor, [_with_parts(messages)], *args[1:], **kwargs)
+        (ids,) = apply([_with_parts(messages)], *args[1:], **kwargs)
         rows.append(list(map(int, ids)))
     return rows
 
 
-def _returning_rows(apply: Method, tokenizer: PreTrainedTokenizerBase, *args: Any, **kwargs: Any) -> object:
+def _returning_rows(tokenizer: PreTrainedTokenizerBase, apply: Method, /, *args: Any, **kwargs: Any) -> object:
     """The same call on a tokenizer gives a list of ids for each conversation in transformers 4, and a dict in 5."""
-    result = apply(tokenizer, *args, **kwargs)
+    result = apply(*args, **kwargs)
     if _measures_a_batch(args, kwargs) and isinstance(result, BatchEncoding):
         return _IdsOfRows(result)
     return result

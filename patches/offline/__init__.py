@@ -1,1 +1,1 @@
-"""TRL's trainers of given completions."""
+"""Patches for TRL's trainers of given completions, which today means `SFTTrainer`. Start at `sft.py`."""

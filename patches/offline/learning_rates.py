@@ -1,6 +1,6 @@
 """`SFTConfig(embedding_learning_rate=, loraplus_lr_ratio=)`, which give some weights a learning rate of their own."""
 
-from functools import wraps
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -10,37 +10,28 @@ from fastmm.models.structure import ModelStructure
 from fastmm.utils.logging import warn_once
 
 
-def patch_create_optimizer(trainer_class: type[Trainer]) -> None:
-    """Have the trainer regroup the optimizer that it builds, before a scheduler reads the rates."""
-    original = trainer_class.create_optimizer
-
-    @wraps(original)
-    def create_optimizer(self: Trainer, *args: object, **kwargs: object) -> Optimizer:
-        is_new = self.optimizer is None
-        optimizer = original(self, *args, **kwargs)
-        if not is_new:
-            return optimizer
-        rate = getattr(self.args, "embedding_learning_rate", None)
-        if rate is not None and not _regroup(optimizer, _embedding_weights(self.model), rate):
-            warn_once(
-                "embedding_learning_rate has no effect, because the embeddings and the head are frozen. To train them, "
-                "give get_peft_model modules_to_save=['embed_tokens', 'lm_head']."
-            )
-        ratio = getattr(self.args, "loraplus_lr_ratio", None)
-        if ratio is not None and not _regroup(optimizer, _lora_b_weights(self.model), ratio * self.args.learning_rate):
-            warn_once("loraplus_lr_ratio has no effect, because no LoRA layer trains. Call get_peft_model first.")
+def create_optimizer(trainer: Trainer, create: Callable[..., Optimizer], *args: object, **kwargs: object) -> Optimizer:
+    """Regroup the optimizer that the trainer builds, before a scheduler reads the rates."""
+    is_new = trainer.optimizer is None
+    optimizer = create(*args, **kwargs)
+    if not is_new:
         return optimizer
-
-    trainer_class.create_optimizer = create_optimizer
+    rate = getattr(trainer.args, "embedding_learning_rate", None)
+    if rate is not None and not _regroup(optimizer, _embedding_weights(trainer.model), rate):
+        warn_once(
+            "embedding_learning_rate has no effect, because the embeddings and the head are frozen. To train them, "
+            "give get_peft_model modules_to_save=['embed_tokens', 'lm_head']."
+        )
+    ratio = getattr(trainer.args, "loraplus_lr_ratio", None)
+    lora_b_weights = {weight for name, weight in trainer.model.named_parameters() if ".lora_B." in name}
+    if ratio is not None and not _regroup(optimizer, lora_b_weights, ratio * trainer.args.learning_rate):
+        warn_once("loraplus_lr_ratio has no effect, because no LoRA layer trains. Call get_peft_model first.")
+    return optimizer
 
 
 def _embedding_weights(model: nn.Module) -> set[Tensor]:
     structure = ModelStructure(model)
     return {*structure.base.get_input_embeddings().parameters(), *structure.head.parameters()}
-
-
-def _lora_b_weights(model: nn.Module) -> set[Tensor]:
-    return {weight for name, weight in model.named_parameters() if ".lora_B." in name}
 
 
 def _regroup(optimizer: Optimizer, weights: set[Tensor], rate: float) -> bool:

@@ -3,31 +3,30 @@
 import copy
 import dataclasses
 import inspect
-from functools import wraps
+from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import TypeAlias
 
 import torch
 from datasets import Dataset, IterableDataset
-from transformers import PreTrainedModel, Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
 from fastmm.data.rows import as_dataset
-from fastmm.models.adapter.origin import default_processor, follow_trainer
+from fastmm.models.adapter.origin import default_processor, follow_trainer, origin_of
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.loading.hardware import is_bfloat16_supported, suit_arguments
 from fastmm.models.loading.precision import upcast_trainable_weights
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.offline import token_weights
-from fastmm.patches.offline.learning_rates import patch_create_optimizer
-from fastmm.patches.rewriter.apply import wrap_method
+from fastmm.patches.offline import learning_rates, token_weights
 from fastmm.patches.trainer.arguments import Keywords
-from fastmm.patches.trainer.recovery import loop, readme
+from fastmm.patches.trainer.recovery import loop
 from fastmm.patches.upstream.peft import patch_kbit_preparation
 from fastmm.sft.collator import VisionDataCollator, record_sft_inputs
-from fastmm.sft.padding import pad_as_stored
-from fastmm.utils import gpu
-from fastmm.utils.hf_compat import checkpointing_field, set_precision
+from fastmm.utils import gpu, patching
+from fastmm.utils.hf_compat import checkpointing_field, set_precision, tokenizer_of
 from fastmm.utils.logging import warn_once
+from fastmm.utils.scoped import override_attr
 
 Rows: TypeAlias = Dataset | IterableDataset
 
@@ -45,45 +44,67 @@ _MOVED_TO_CONFIG = {
 
 
 def patch(module: ModuleType) -> None:
-    """Wrap `SFTTrainer.__init__`. `module` is TRL's `sft_trainer`, here and below."""
-    original = module.SFTTrainer.__init__
-    if getattr(original, "fastmm_translates", False):
-        return
-    signature = inspect.signature(original)
-
-    @wraps(original)
-    def __init__(self: Trainer, *args: object, **kwargs: object) -> None:
-        settings = _take_moved_settings(kwargs)
-        if "tokenizer" in kwargs:
-            if kwargs.get("processing_class") is not None:
-                raise TypeError("tokenizer is the older name of processing_class. Give one of them.")
-            kwargs["processing_class"] = kwargs.pop("tokenizer")
-        given = signature.bind(self, *args, **kwargs).arguments
-        _translate_config(module, given, settings)
-        _translate_datasets(given)
-        collator = given.get("data_collator")
-        processor = given["processing_class"] = default_processor(given["model"], given.get("processing_class"))
-        if isinstance(collator, VisionDataCollator):
-            processor = collator.processor
-        _translate_processor(module, given)
-        original(**given)
-        if _loaded_by_fastmm(given["model"]) is not None and not (self.is_deepspeed_enabled or self.is_fsdp_enabled):
-            upcast_trainable_weights(self.model, self.args)
-            prevent_overflow(self.model, self.args.fp16)
-        record_sft_inputs(self, processor or self.processing_class)
-        follow_trainer(self, processor or self.processing_class)
-        if collator is not None:  # TRL's own collators pad on the right
-            pad_as_stored(self)
-
-    vars(__init__)["fastmm_translates"] = True
-    module.SFTTrainer.__init__ = __init__
-    patch_create_optimizer(module.SFTTrainer)
-    wrap_method(module.SFTTrainer, "get_batch_samples", token_weights.get_batch_samples)
-    wrap_method(module.SFTTrainer, "compute_loss", token_weights.compute_loss)
-    wrap_method(module.SFTTrainer, "train", loop.train)
-    wrap_method(module.SFTTrainer, "_save_checkpoint", loop.save_checkpoint)
-    readme.keep_users_readme(module.SFTTrainer)
+    """Patch `SFTTrainer`. `module` is TRL's `sft_trainer`, here and below."""
+    trainer = module.SFTTrainer
+    reason = "Accepts older arguments and plain lists of rows, and sets up fastmm's models and collator."
+    patching.patch(trainer, "__init__", reason, partial(_init, module))
+    reason = "Gives embedding_learning_rate and loraplus_lr_ratio their own parameter groups."
+    patching.patch(trainer, "create_optimizer", reason, learning_rates.create_optimizer)
+    reason = "Makes a step's loss the mean over all its tokens, however they are split into micro-batches."
+    patching.patch(trainer, "get_batch_samples", reason, token_weights.get_batch_samples)
+    patching.patch(trainer, "compute_loss", reason, token_weights.compute_loss)
+    reason = "Saves the finished steps however a run ends, and writes each checkpoint whole or not at all."
+    patching.patch(trainer, "train", reason, loop.train)
+    patching.patch(trainer, "_save_checkpoint", reason, loop.save_checkpoint)
+    loop.keep_users_readme(trainer)
     patch_kbit_preparation(module)
+
+
+def _init(module: ModuleType, trainer: Trainer, init: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+    settings = _take_moved_settings(kwargs)
+    if "tokenizer" in kwargs:
+        if kwargs.get("processing_class") is not None:
+            raise TypeError("tokenizer is the older name of processing_class. Give one of them.")
+        kwargs["processing_class"] = kwargs.pop("tokenizer")
+    given = inspect.signature(init).bind(*args, **kwargs).arguments
+    _translate_config(module, given, settings)
+    _translate_datasets(given)
+    collator = given.get("data_collator")
+    processor = given["processing_class"] = default_processor(given["model"], given.get("processing_class"))
+    if isinstance(collator, VisionDataCollator):
+        processor = collator.processor
+    _translate_processor(module, given)
+
+    init(**given)
+
+    is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+    if _loaded_by_fastmm(given["model"]) is not None and not is_sharded:
+        upcast_trainable_weights(trainer.model, trainer.args)
+        prevent_overflow(trainer.model, trainer.args.fp16)
+    record_sft_inputs(trainer, processor or trainer.processing_class)
+    follow_trainer(trainer, processor or trainer.processing_class)
+    if collator is not None:  # TRL's own collators pad on the right
+        _pad_as_stored(trainer)
+
+
+def _pad_as_stored(trainer: Trainer) -> None:
+    """Have a user's collator pad on the checkpoint's side, although the loader's tokenizer pads on the left.
+
+    After left padding, the loss would ask a padding token to predict the row's first token.
+    """
+    origin = origin_of(trainer.model)
+    if origin and origin.padding_side == "right" and not isinstance(trainer.data_collator, VisionDataCollator):
+        trainer.data_collator = _PadsRight(trainer.data_collator, tokenizer_of(origin.processor))
+
+
+@dataclasses.dataclass(frozen=True)
+class _PadsRight:
+    collator: Callable[[list[object]], object]
+    tokenizer: PreTrainedTokenizerBase
+
+    def __call__(self, rows: list[object]) -> object:
+        with override_attr(self.tokenizer, "padding_side", "right"):
+            return self.collator(rows)
 
 
 def _take_moved_settings(kwargs: Keywords) -> Keywords:
@@ -124,9 +145,7 @@ def _loaded_by_fastmm(model: torch.nn.Module | str) -> PreTrainedModel | None:
     if isinstance(model, str):
         return None
     base = ModelStructure(model).base
-    if not hasattr(base, "fastmm_source"):
-        return None
-    return base
+    return base if hasattr(base, "fastmm_source") else None
 
 
 def _with_settings(
@@ -208,10 +227,7 @@ def _with_content_parts(rows: Rows | dict[str, Rows] | None) -> Rows | dict[str,
         return rows
 
     def convert(row: Keywords) -> Keywords:
-        converted = {}
-        for name in columns:
-            converted[name] = [_message_with_parts(message) for message in row[name]]
-        return converted
+        return {name: [_message_with_parts(message) for message in row[name]] for name in columns}
 
     return rows.map(convert)
 

@@ -52,7 +52,10 @@ def compute_loss(
 
 
 def _needs_weights(trainer: Trainer) -> bool:
-    """A loss function of the user's is given the count, and a model that is split over processes has its own."""
+    """Whether the model's own loss may ignore the step's token count, as any multimodal model's may.
+
+    A user's loss function is given that count, and tensor or context parallelism does its own counting.
+    """
     if trainer.compute_loss_func is not None or getattr(trainer.accelerator, "parallelism_config", None):
         return False
     config = trainer.accelerator.unwrap_model(trainer.model).config
@@ -60,6 +63,6 @@ def _needs_weights(trainer: Trainer) -> bool:
 
 
 def _trained_tokens(batch: Mapping[str, Any]) -> Tensor:
-    """A row's first label is never predicted."""
+    """The number of labels in the loss. A row's first label is never predicted."""
     labels = batch["shift_labels"] if "shift_labels" in batch else batch["labels"][..., 1:]
     return labels.ne(-100).sum()

@@ -1,1 +1,1 @@
-"""What fastmm adds to any `transformers.Trainer`: arguments, callbacks, the data loader and recovery."""
+"""What fastmm adds to any `transformers.Trainer`: arguments, the data loader, checks for faults, and recovery."""

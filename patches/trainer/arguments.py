@@ -7,7 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ import torch
 
 from fastmm.unsloth_compat.arguments import ANY_CONFIG, SFT_CONFIG, drop_unused
 from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import Function, patch
 
 if TYPE_CHECKING:  # this module is imported while theirs is
     from transformers import TrainingArguments
@@ -24,33 +25,31 @@ Translation = Callable[["TrainingArguments", Keywords], None]  # edits the keywo
 
 
 def patch_training_arguments(module: ModuleType) -> None:
-    """Patch transformers' `TrainingArguments`."""
-    translating(module.TrainingArguments)
+    translate_keywords(module.TrainingArguments)
 
 
 def patch_sft_config(module: ModuleType) -> None:
     """Patch TRL's `SFTConfig`, which also gains `max_seq_length` and the settings of Unsloth's trainer."""
-    translating(module.SFTConfig, _max_seq_length, _optimizer_settings)
-    module.SFTConfig.__setattr__ = _set_sft_setting
+    translate_keywords(module.SFTConfig, _max_seq_length, _optimizer_settings)
+    patch(module.SFTConfig, "__setattr__", "Lets max_seq_length be set as a name of max_length.", _set_sft_setting)
 
 
-def translating(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
+def translate_keywords(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
     """Have the common translations, and then these, edit the keywords of each new `config_class`.
 
     Each class needs its own call, because a dataclass does not use its base's `__init__`.
     """
-    original = config_class.__init__
-    if getattr(original, "fastmm_translates", False):
-        return
+    common = (_warmup_ratio, _no_step_limit, _unused_arguments, _precision_on_a_cpu)
+    reason = "Accepts older and Unsloth's spellings of settings, and adjusts those that cannot run as they are given."
+    patch(config_class, "__init__", reason, partial(_init, (*common, *translations)))
 
-    @wraps(original)
-    def __init__(self: "TrainingArguments", *args: object, **kwargs: object) -> None:
-        for translate in (_warmup_ratio, _no_step_limit, _unused_arguments, _precision_on_a_cpu, *translations):
-            translate(self, kwargs)
-        original(self, *args, **kwargs)
 
-    vars(__init__)["fastmm_translates"] = True
-    config_class.__init__ = __init__
+def _init(
+    translations: tuple[Translation, ...], config: "TrainingArguments", init: Function, /, *args: Any, **kwargs: Any
+) -> None:
+    for translate in translations:
+        translate(config, kwargs)
+    init(*args, **kwargs)
 
 
 def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
@@ -142,7 +141,7 @@ def _unused_arguments(config: "TrainingArguments", given: Keywords) -> None:
 
 
 def _optimizer_settings(config: "TrainingArguments", given: Keywords) -> None:
-    """Keep the settings that `learning_rates.py` reads."""
+    """Store the settings that `offline/learning_rates.py` reads on the config."""
     drop_unused(given, SFT_CONFIG)
     for name in ("embedding_learning_rate", "loraplus_lr_ratio"):
         value = given.pop(name, None)
@@ -154,7 +153,7 @@ def _optimizer_settings(config: "TrainingArguments", given: Keywords) -> None:
 
 
 def _precision_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
-    """Let a CPU take `fp16=not is_bfloat16_supported(), bf16=is_bfloat16_supported()`, which transformers refuses."""
+    """Accept the notebooks' `fp16=` and `bf16=` on a CPU, where transformers refuses them."""
     if torch.accelerator.is_available() or given.get("use_cpu"):
         return
     if given.get("fp16"):
@@ -173,9 +172,9 @@ def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:
         config.max_length_is_default = True
 
 
-def _set_sft_setting(config: "TrainingArguments", name: str, value: object) -> None:
+def _set_sft_setting(config: "TrainingArguments", set_attribute: Function, name: str, value: object) -> None:
     """`SFTConfig.__setattr__`. A length that is set after construction, in either spelling, counts as given."""
     if name in ("max_length", "max_seq_length") and "max_length" in vars(config):
         vars(config).pop("max_length_is_default", None)
         vars(config)["max_length"] = value
-    object.__setattr__(config, name, value)
+    set_attribute(name, value)

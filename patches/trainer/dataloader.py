@@ -1,33 +1,14 @@
-"""The data loader: each row is fetched once, and its media are decoded in the background before it is needed.
+"""Building a trainer's data loader over a `PrefetchingDataset`."""
 
-TRL's sampler asks for every row `num_generations` times, and for the whole batch again at every micro-step.
-"""
+from collections.abc import Callable
 
-from __future__ import annotations
+from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer
 
-import weakref
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-from torch.utils.data import DataLoader, Dataset, IterableDataset
-
-from fastmm.data.columns import same
-from fastmm.data.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
-from fastmm.patches.online.adapter import Batch
-from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.reader import Messages
-from fastmm.utils.errors import RowError
+from fastmm.data.messages import Row
+from fastmm.training.prefetch import PrefetchingDataset
 from fastmm.utils.logging import warn_once
-from fastmm.utils.scoped import override_attr
-
-if TYPE_CHECKING:
-    from transformers import Trainer
-
-PENDING = "fastmm_pending"  # the entry of a fetched row that holds its `PendingRow`
-_ERROR = "fastmm_error"
+from fastmm.utils.scoped import override_attrs
 
 # The rows are fetched in the main process, and keep all their columns.
 _LOADER_SETTINGS = {
@@ -40,116 +21,18 @@ _LOADER_SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Prefetched:
-    """What a background thread has made of a row."""
-
-    messages: Messages | None  # with their media decoded. None if an environment writes them
-    prompt: Prompt | None = None
-
-
-Decode = Callable[[Batch], Prefetched]
-
-
-@dataclass(frozen=True, eq=False)
-class PendingRow:
-    """A row whose media are being decoded. All the rows of a group hold the same one."""
-
-    number: int | None  # in its dataset
-    prefetched: Future[Prefetched]  # raises a RowError for a bad row
-    dataset: PrefetchingDataset
-
-
-class PrefetchingDataset(Dataset[Batch]):
-    """Wraps the user's dataset, and starts decoding each row as it is collated.
-
-    `repeats` is how many times in a row the sampler gives each batch. An evaluation has None, and keeps no batch,
-    since accelerate holds on to every loader that it has seen.
-    """
-
-    def __init__(self, decode: Decode, threads: Executor, repeats: int | None, rows: Any) -> None:
-        self._rows = rows
-        self._decode = decode
-        self._threads = threads
-        self._repeats = repeats
-        self._repeats_left = 0
-        # Both hold the latest batch, by row number. `_collated` has each row as it was fetched and as it was given out.
-        self._fetched: dict[int, Batch] = {}
-        self._collated: dict[int | None, tuple[Batch, Batch]] = {}
-
-    @property
-    def is_indexable(self) -> bool:
-        return not isinstance(self._rows, IterableDataset)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, number: int) -> Batch:
-        try:
-            return {**self._rows[number], NUMBER: number}
-        except READ_ERRORS as error:  # raised when its turn comes, and not while an earlier step is still to run
-            return {NUMBER: number, _ERROR: unreadable(self._rows, number, error)}
-
-    def __getitems__(self, numbers: Sequence[int]) -> list[Batch]:
-        """Fetch each row once for each rollout, so that a random transform is drawn once for its whole group."""
-        fetched = self._fetched
-        if not self._repeats_left or fetched.keys() != set(numbers):
-            fetched = {number: self[number] for number in dict.fromkeys(numbers)}
-            self._repeats_left = self._repeats or 1
-        self._repeats_left -= 1
-        self._fetched = fetched if self._repeats_left else {}
-        return [fetched[number] for number in numbers]
-
-    def collate(self, rows: Sequence[Batch]) -> list[Batch]:
-        """Give each row its `PendingRow`. The loader runs a batch ahead, so decoding overlaps the step before."""
-        collated: dict[int | None, tuple[Batch, Batch]] = {}
-        batch = []
-        for row in rows:
-            number = row.get(NUMBER)
-            known = collated.get(number) or self._collated.get(number)
-            if known is None or not same(known[0], row):
-                known = (row, self._start_decoding(row))
-            collated[number] = known
-            batch.append(dict(known[1]))
-        if self._repeats is not None:
-            self._collated = collated
-        return batch
-
-    def row_after(self, number: int, distance: int) -> Batch:
-        """Another row, in place of one that is skipped."""
-        return self._start_decoding(self[(number + distance) % len(self)])
-
-    def _start_decoding(self, row: Batch) -> Batch:
-        number = row.get(NUMBER)
-        try:
-            row = dict(with_pictures(row))
-        except RowError as error:
-            row = {_ERROR: error}
-        row.pop(NUMBER, None)
-        pending = PendingRow(number, self._threads.submit(self._decode_or_raise, row), self)
-        weakref.finalize(pending, pending.prefetched.cancel)  # resuming reads past many rows without using them
-        return {**row, PENDING: pending}
-
-    def _decode_or_raise(self, row: Batch) -> Prefetched:
-        if _ERROR in row:
-            raise row[_ERROR]
-        return self._decode(row)
-
-
 def prefetching(
     trainer: Trainer,
-    prefetch: Callable[[Dataset[Batch]], PrefetchingDataset],
-    build: Callable[..., DataLoader[Batch]],
-    dataset: Dataset[Batch],
+    prefetch: Callable[[Dataset[Row]], PrefetchingDataset],
+    build: Callable[..., DataLoader[Row]],
+    dataset: Dataset[Row],
     *args: object,
     **kwargs: object,
-) -> DataLoader[Batch]:
+) -> DataLoader[Row]:
     """Let transformers `build` its loader over a `PrefetchingDataset`."""
     if trainer.args.remove_unused_columns:
         warn_once("remove_unused_columns=True is ignored: it would drop the video, audio and reward columns.")
     wrapped = prefetch(dataset)
-    with ExitStack() as overrides:
-        for name, value in _LOADER_SETTINGS.items():
-            overrides.enter_context(override_attr(trainer.args, name, value))
-        overrides.enter_context(override_attr(trainer, "data_collator", wrapped.collate))
+    overrides = [(trainer.args, name, value) for name, value in _LOADER_SETTINGS.items()]
+    with override_attrs([*overrides, (trainer, "data_collator", wrapped.collate)]):
         return build(wrapped if wrapped.is_indexable else dataset, *args, **kwargs)

@@ -1,1 +1,1 @@
-"""Small repairs that keep older scripts and users' installed packages working."""
+"""Patches for faults in other libraries. Each names its fault, and the release that ends it where there is one."""

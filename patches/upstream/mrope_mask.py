@@ -1,6 +1,7 @@
 """transformers 4.53 reads a 4D attention mask as additive floats when it works out M-RoPE positions.
 
-SDPA with a static cache makes a boolean one, which ends in "torch.finfo() requires a floating point input type".
+SDPA with a static cache makes a boolean one, which ends in "torch.finfo() requires a floating point input type". The
+fault is gone by transformers 4.57.
 """
 
 import ast
@@ -14,7 +15,7 @@ from torch import Tensor
 from fastmm.patches.rewriter.apply import rewrite_in_place
 from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace
 from fastmm.patches.rewriter.matchers import assigns, calls, statement
-from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import skip
 
 EDITS = (
     Edit("let attention take an integer mask", "forward", Prepend("attention_mask = _fastmm.usable(attention_mask)")),
@@ -28,6 +29,8 @@ EDITS = (
     ),
 )
 
+_REASON = "Lets the M-RoPE positions be worked out from a boolean attention mask."
+
 Mask = Tensor | dict[str, Tensor] | None  # a dict holds one for each kind of layer
 
 
@@ -37,11 +40,14 @@ def patch(module: ModuleType) -> None:
         if not isinstance(model, type) or not {"forward", "get_rope_index"} <= vars(model).keys():
             continue
         source = inspect.getsource(vars(model)["forward"])
-        if "finfo" in source and "is_floating_point" not in source:
-            try:
-                rewrite_in_place(module, name, EDITS, this_module, this_module)
-            except NoMatch as reason:
-                warn_once(f"{name} may fail on a boolean attention mask, and could not be patched: {reason}.")
+        target = f"{module.__name__}.{name}.forward"
+        if "finfo" not in source or "is_floating_point" in source:
+            skip(target, _REASON)
+            continue
+        try:
+            rewrite_in_place(module, name, EDITS, this_module, this_module)
+        except NoMatch as problem:
+            skip(target, _REASON, str(problem))
 
 
 def usable(mask: Mask) -> Mask:

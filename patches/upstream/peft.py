@@ -1,5 +1,6 @@
 """Faults in PEFT, and in TRL's use of it."""
 
+import inspect
 import sys
 from contextvars import ContextVar
 from types import ModuleType
@@ -7,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from fastmm.utils.patching import Function, patch, temporarily
+from fastmm.utils.patching import Function, patch, skip, temporarily
 
 # The functions of PEFT that take a layer and ask about torchao.
 _DISPATCHERS = {
@@ -23,8 +24,8 @@ _layer_in_dispatch: ContextVar[nn.Module | None] = ContextVar("layer_in_dispatch
 def patch_torchao_check(peft: ModuleType) -> None:
     """Run PEFT's check for torchao only for a layer whose weight is a torchao tensor.
 
-    PEFT runs it for each layer that it adapts. Some releases raise `ImportError` if torchao is old, as it is on Colab
-    and Kaggle, and the others go on to import it.
+    PEFT runs it for each layer that it adapts. Before PEFT 0.22, it raises `ImportError` if torchao is old, as it is on
+    Colab and Kaggle. Every release goes on to import torchao, which fails if it was built for another torch.
     """
     reason = "Keeps an old or broken torchao from stopping LoRA on a model that has no torchao weights."
     patch(peft.import_utils, "is_torchao_available", reason, _only_for_torchao_weights)
@@ -67,12 +68,15 @@ def patch_adapter_conversion(conversions: ModuleType) -> None:
     """Let PEFT read back the adapters that it has saved, as it must to resume a run. It converts them on loading.
 
     - PEFT 0.19 copies transformers' `WeightConverter`s, and passes two of their attributes to a constructor that no
-      longer takes them.
+      longer takes them. PEFT 0.20 has mended that.
     - PEFT renames weights that already have the model's own names, as for DeepSeek-OCR 2 and Mistral Large 4, and then
-      leaves them out with a warning.
+      leaves them out with a warning. No release is known to have mended that.
     """
     reason = "Lets PEFT copy transformers' weight converters, as it does to load an adapter of experts."
-    patch(conversions, "build_peft_weight_mapping", reason, _with_lenient_constructor)
+    if f"{_CONVERTER_ATTRIBUTES[0]}=" in inspect.getsource(conversions):
+        patch(conversions, "build_peft_weight_mapping", reason, _with_lenient_constructor)
+    else:
+        skip(f"{conversions.__name__}.build_peft_weight_mapping", reason)
     reason = "Keeps PEFT from renaming, and then dropping, adapter weights that already have the model's own names."
     patch(conversions, "convert_peft_adapter_state_dict_for_transformers", reason, _keeping_own_names)
 
@@ -107,7 +111,10 @@ def _keeping_own_names(
 
 
 def patch_kbit_preparation(module: ModuleType) -> None:
-    """Have a module of TRL skip `prepare_model_for_kbit_training`, which freezes every weight, for a `PeftModel`."""
+    """Have a module of TRL skip `prepare_model_for_kbit_training` for a `PeftModel`, as TRL does from 0.23.1.
+
+    That function freezes every weight, the adapter's included.
+    """
     reason = "Keeps TRL from freezing the adapter that a quantised model already has."
     patch(module, "prepare_model_for_kbit_training", reason, _unless_adapted, optional=True)
 

@@ -8,7 +8,6 @@ import inspect
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import wraps
 from pathlib import Path
 
 from peft import PeftConfig, PeftModel
@@ -30,6 +29,14 @@ from fastmm.models.adapter.record import (
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import on_demand, patch, put
+
+_SAVING = on_demand(
+    "peft.PeftModel.save_pretrained", "Saves the processor and a record of the base model beside a fastmm adapter."
+)
+_MERGING = on_demand(
+    "peft.PeftModel.merge_and_unload and unload", "Notes what is merged into a fastmm base model, for later adapters."
+)
 
 
 @dataclass
@@ -46,7 +53,7 @@ class Origin:
     merges: list[Change] = field(default_factory=list)  # and the tokens that were added before each
 
     def changes(self, base: PreTrainedModel) -> list[Change]:
-        """Return what makes `base` out of the checkpoint."""
+        """Return the merges and added tokens that turn the checkpoint into `base`, in order."""
         if sizes(base, self.processor) == self.stored_sizes:
             return list(self.merges)
         return [*self.merges, added_tokens(base, self.first_added_id)]
@@ -70,10 +77,9 @@ def origin_of(model: nn.Module) -> Origin | None:
 def set_origin(base: PreTrainedModel, origin: Origin) -> None:
     """From now on, store `origin` beside each adapter of `base`."""
     base.fastmm_origin = origin
-    if not hasattr(PeftModel.save_pretrained, "fastmm_wrapped"):
-        PeftModel.save_pretrained = _with_record(PeftModel.save_pretrained)
-        PeftModel.merge_and_unload = merge_and_unload
-        PeftModel.unload = unload
+    patch(PeftModel, "save_pretrained", _SAVING, _save_with_record)
+    put(PeftModel, "merge_and_unload", _MERGING, merge_and_unload)  # PEFT has these two only by way of `__getattr__`
+    put(PeftModel, "unload", _MERGING, unload)
 
 
 def default_processor(model: nn.Module | str, given: Processor | None) -> Processor | None:
@@ -172,7 +178,7 @@ def _noting_merges(model: PeftModel, to_merge: list[str], remove_adapters: Calla
 
 
 def _note_what_needs_a_merge(base: PreTrainedModel, config: PeftConfig, origin: Origin) -> None:
-    """Name what has changed the base's weights in a way that the adapter's folder cannot give to every reader."""
+    """Warn of changes to the base's weights that loading the adapter's folder may not reproduce."""
     if origin.merges:
         warn_once(
             "This adapter was trained after another was merged into its base. That one is saved with it, and "
@@ -191,25 +197,18 @@ def _note_what_needs_a_merge(base: PreTrainedModel, config: PeftConfig, origin: 
         )
 
 
-def _with_record(save: Callable[..., None]) -> Callable[..., None]:
-    signature = inspect.signature(save)
-
-    @wraps(save)
-    def save_pretrained(model: PeftModel, *args: object, **kwargs: object) -> None:
-        save(model, *args, **kwargs)
-        given = signature.bind(model, *args, **kwargs).arguments
-        if not given.get("is_main_process", True):
-            return
-        top = Path(given["save_directory"])
-        for name in given.get("selected_adapters") or model.peft_config:
-            write_record(model, name, top if name == "default" else top / name)
-
-    vars(save_pretrained)["fastmm_wrapped"] = True
-    return save_pretrained
+def _save_with_record(model: PeftModel, save: Callable[..., None], *args: object, **kwargs: object) -> None:
+    save(*args, **kwargs)
+    given = inspect.signature(save).bind(*args, **kwargs).arguments
+    if not given.get("is_main_process", True):
+        return
+    top = Path(given["save_directory"])
+    for name in given.get("selected_adapters") or model.peft_config:
+        write_record(model, name, top if name == "default" else top / name)
 
 
 def _weights_of(base: PreTrainedModel) -> BaseWeights:
-    """Say what is still known of the weights of a model that fastmm did not load."""
+    """Return the folder or the revision of a model that fastmm did not load."""
     if base.name_or_path and Path(base.name_or_path).is_dir():
         return BaseWeights(folder=str(Path(base.name_or_path).resolve()))
     return BaseWeights(revision=getattr(base.config, "_commit_hash", None))

@@ -17,9 +17,14 @@ from torch import Tensor, nn
 
 from fastmm.models.layers.wide import in_float16
 from fastmm.utils import gpu
+from fastmm.utils.patching import on_demand, patch
 
 SEGMENT = 512  # tokens: 8 chunks
 DeltaRule = Callable[..., tuple[Tensor, Tensor]]  # returns the output and the final state
+_REASON = on_demand(
+    "torch_chunk_gated_delta_rule, in the modeling file of a loaded hybrid model",
+    "Runs the delta rule in segments, so that its backward is not quadratic, and in fp32 under fp16 autocast.",
+)
 
 
 def avoid_quadratic_delta_rule(model: nn.Module) -> None:
@@ -27,13 +32,13 @@ def avoid_quadratic_delta_rule(model: nn.Module) -> None:
     for module in model.modules():
         if not type(module).__name__.endswith("GatedDeltaNet"):
             continue
-        owner: object = inspect.getmodule(type(module))
-        name = "torch_chunk_gated_delta_rule"
-        if hasattr(module, "chunk_gated_delta_rule"):  # early releases of transformers 5 keep it on the layer
-            owner, name = module, "chunk_gated_delta_rule"
-        rule = getattr(owner, name, None)
-        if rule is not None and getattr(rule, "func", None) is not _in_segments:
-            setattr(owner, name, functools.partial(_in_segments, rule))
+        rule = getattr(module, "chunk_gated_delta_rule", None)  # early releases of transformers 5 keep it on the layer
+        if rule is None:
+            modeling = inspect.getmodule(type(module))
+            is_remote_code = not type(module).__module__.startswith("transformers.")
+            patch(modeling, "torch_chunk_gated_delta_rule", _REASON, _in_segments, optional=is_remote_code)
+        elif getattr(rule, "func", None) is not _in_segments:
+            vars(module)["chunk_gated_delta_rule"] = functools.partial(_in_segments, rule)
 
 
 def _in_segments(rule: DeltaRule, *tensors: Tensor, **options: Any) -> tuple[Tensor, Tensor]:

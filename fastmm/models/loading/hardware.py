@@ -1,7 +1,5 @@
 """Choices that depend on the machine: dtype, device and attention backend."""
 
-import functools
-
 import torch
 from accelerate import PartialState
 from torch import Tensor
@@ -11,9 +9,14 @@ from transformers.integrations import sdpa_attention
 from fastmm.models.loading import xformers
 from fastmm.utils import gpu
 from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import Function, on_demand, patch
 
 AMPERE = 8  # the first generation of GPUs with bf16 and flash attention
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_GROUPED_HEADS = on_demand(
+    "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
+    "Keeps SDPA from its math kernel, whose memory is quadratic, on a GPU or in a dtype without flash attention.",
+)
 
 
 def is_bfloat16_supported() -> bool:
@@ -45,17 +48,14 @@ def avoid_quadratic_attention() -> None:
 
     Given grouped keys, SDPA may otherwise choose its math kernel, whose memory grows with the square of the length.
     """
-    original = getattr(sdpa_attention, "use_gqa_in_sdpa", None)  # without it, transformers always repeats them
-    if original is None or hasattr(original, "__wrapped__"):
-        return
+    # A release without this function always repeats them.
+    patch(sdpa_attention, "use_gqa_in_sdpa", _GROUPED_HEADS, _use_gqa_in_sdpa, optional=True)
 
-    @functools.wraps(original)
-    def use_gqa_in_sdpa(attention_mask: Tensor | None, key: Tensor, *args: object) -> bool:
-        if gpu.is_gpu(key.device) and (key.dtype == torch.float32 or gpu.card(key.device).generation < AMPERE):
-            return False
-        return original(attention_mask, key, *args)
 
-    sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
+def _use_gqa_in_sdpa(use_gqa: Function, attention_mask: Tensor | None, key: Tensor, *args: object) -> bool:
+    if gpu.is_gpu(key.device) and (key.dtype == torch.float32 or gpu.card(key.device).generation < AMPERE):
+        return False
+    return use_gqa(attention_mask, key, *args)
 
 
 def suit_arguments(args: TrainingArguments) -> None:

@@ -5,10 +5,14 @@ import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from transformers import PretrainedConfig
 from transformers.utils import logging as transformers_logging
 
+from fastmm.utils.patching import Undo, change, on_demand
+
+_FILTER = on_demand("warnings.filters", "Hides an older PEFT's warning about `is_gradient_checkpointing`.")
 _TOKEN_ID_WARNING = re.compile(r"within the vocabulary \(between 0 and (\d+)\)")
 
 
@@ -39,8 +43,16 @@ def load_config_quietly(load: Callable[[], PretrainedConfig]) -> PretrainedConfi
 
 
 def ignore_pefts_deprecations() -> None:
-    """An older PEFT reads a property that transformers has renamed, each time that it wraps a model."""
-    warnings.filterwarnings("ignore", "`is_gradient_checkpointing` is deprecated", FutureWarning)
+    """Hide the warning of an older PEFT, which reads a renamed property each time that it wraps a model."""
+    filters = cast(list, warnings.filters)
+
+    def add_filter() -> Undo:
+        message = re.compile("`is_gradient_checkpointing` is deprecated")
+        entry = ("ignore", message, FutureWarning, None, 0)
+        filters.insert(0, entry)
+        return lambda: filters.remove(entry) if entry in filters else None
+
+    change("warnings.filters", _FILTER, add_filter, key=id(filters))  # `catch_warnings` swaps in a list of its own
 
 
 @contextmanager

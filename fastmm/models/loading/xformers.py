@@ -11,12 +11,23 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from fastmm.utils import patching
+
 NAME = "xformers"
+_REASON = patching.on_demand("transformers' attention and mask functions", "Adds attn_implementation='xformers'.")
+
+
+def try_to_register(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Register the backend if its forward and backward match SDPA's here. Otherwise return what is wrong."""
+    problem = _problem(device, dtype) if patching.is_on() else "fastmm's patches are switched off"
+    if problem is None:
+        for interface, function in ((AttentionInterface, _attention), (AttentionMaskInterface, sdpa_mask)):
+            patching.put(interface._global_mapping, NAME, _REASON, function, label=f"transformers.{interface.__name__}")
+    return problem
 
 
 @cache
-def try_to_register(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Register the backend if its forward and backward match SDPA's here. Otherwise return what is wrong."""
+def _problem(device: torch.device, dtype: torch.dtype) -> str | None:
     try:
         found_results = _output_and_gradient(_memory_efficient_attention, device, dtype)
     except Exception as error:  # noqa: BLE001 - a build for another torch can raise anything, even at import
@@ -27,8 +38,6 @@ def try_to_register(device: torch.device, dtype: torch.dtype) -> str | None:
         is_close = (found - expected).norm() <= 0.05 * expected.norm()
         if not is_close:
             return "its result differs from SDPA's"
-    AttentionInterface.register(NAME, _attention)
-    AttentionMaskInterface.register(NAME, sdpa_mask)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Following a run, so that its finished steps can be saved at any moment.
+"""A callback that tracks where a run is within its step, so that the finished steps can be saved at any moment.
 
     step begins -> forward and backward -> optimizer -> step ends -> log, evaluate -> save -> on_save
     |                                      |_ signals wait _|                        |_ wait _|
@@ -17,14 +17,15 @@ from filelock import FileLock
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from fastmm.patches.trainer.recovery import output_dir, random_state, settings, writing
+from fastmm.patches.trainer.recovery import output_dir, settings, writing
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import logger
+from fastmm.utils.random_state import RandomState, get_random_state, keeping_random_state
 from fastmm.utils.scoped import override_attr, override_attrs
 
 
 class Guard(TrainerCallback):
-    """Follows one call of `train`. It is the first callback."""
+    """Tracks one call of `train`, as its first callback, and writes its checkpoints."""
 
     def __init__(self, trainer: Trainer, signals: StopSignals, resumed: Path | None = None) -> None:
         self._trainer = trainer
@@ -36,15 +37,15 @@ class Guard(TrainerCallback):
         self._earlier_checkpoints = set(map(_identity, output_dir.checkpoints(self._folder)))
         self._overrides = ExitStack()
 
-        self._random_states: list[random_state.RandomState] = []  # of each process, after the last finished step
+        self._random_states: list[RandomState] = []  # of each process, after the last finished step
         self._trainable: list[Tensor] = []
-        self._values: dict[Tensor, Tensor] = {}  # no copies: the tensor that each weight held when this step began
+        self._values: dict[Tensor, Tensor] = {}  # each weight's own tensor when this step began, not a copy
         self._has_finished_a_step = False
         self._is_between_steps = True
         self._is_updating = False
         self._is_stopping = False
         self._unpublished: Path | None = None  # the checkpoint that awaits its `on_save` callbacks
-        self._written: Path | None = None  # the last one that got as far as those
+        self._written: Path | None = None  # the last checkpoint whose `on_save` callbacks have begun
 
     @contextmanager
     def attached(self) -> Iterator["Guard"]:
@@ -52,7 +53,7 @@ class Guard(TrainerCallback):
         load_best_model, determine_best_metric = trainer._load_best_model, trainer._determine_best_metric
 
         def save_if_best(*args: object, **kwargs: object) -> bool:
-            """transformers can go back only to a step at which a checkpoint happened to be due."""
+            """Ask for a checkpoint at each new best step. transformers can load the best only if one was due then."""
             is_best = determine_best_metric(*args, **kwargs)
             trainer.control.should_save |= is_best and trainer.args.load_best_model_at_end
             return is_best
@@ -71,7 +72,7 @@ class Guard(TrainerCallback):
             self._override("_determine_best_metric", save_if_best)
             self._overrides.enter_context(settings.following_arguments(trainer))
             # A resumed run does not repeat an evaluation that was cut short, so training must not depend on its draws.
-            self._override("_evaluate", random_state.forked()(trainer._evaluate))
+            self._override("_evaluate", keeping_random_state()(trainer._evaluate))
             yield self
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
@@ -80,7 +81,7 @@ class Guard(TrainerCallback):
         settings.note_rates(trainer)
         if self._resumed is not None:
             settings.update_state(trainer, self._resumed)
-        if trainer.accelerator.scaler is not None:  # it may remember having unscaled a step that was then dropped
+        if trainer.accelerator.scaler is not None:  # a dropped step may have left it marked as unscaled
             trainer.accelerator.scaler._per_optimizer_states.clear()
         if trainer.state.global_step >= trainer.state.max_steps > 0:  # transformers would take one step more
             self._override("get_batch_samples", lambda *_: ([], None))
@@ -114,9 +115,9 @@ class Guard(TrainerCallback):
         def fill(draft: Path) -> None:
             save()
             if self._is_stopping and not self._trainer.args.save_only_model:
-                random_state.write(self._random_states, draft)
+                writing.write_random_states(self._random_states, draft)
 
-        self._signals.hold()  # if the writing fails they wait on, since the steps are then still to be saved
+        self._signals.hold()  # they stay held if the writing fails, because the steps are then still unsaved
         writing.write(self._trainer, checkpoint, fill, str(self._process) if self._is_stopping else "all")
         if self._is_stopping:
             return
@@ -135,8 +136,8 @@ class Guard(TrainerCallback):
             writing.publish(self._trainer, checkpoint)
 
     def save_finished_steps(self) -> None:
-        """The run is ending by an error or a signal. No failure here may take the place of that error."""
-        for weight, value in self._values.items():  # a signal may have come while other values stood in for them
+        """Save a checkpoint as an error or a signal ends the run. This never raises, which would hide that error."""
+        for weight, value in self._values.items():  # a signal may have come while the reference's were swapped in
             weight.data = value
         if not self._has_finished_a_step or self._trainer.state.is_hyper_param_search:
             return
@@ -153,7 +154,7 @@ class Guard(TrainerCallback):
             _tell(self._advice(checkpoint))
 
     def _save_alone(self, checkpoint: Path) -> None:
-        """The first process to come writes the checkpoint, as if it were the only one. Any other adds its own state."""
+        """Save under DDP without a barrier: the first process writes the checkpoint, and the others add their state."""
         args = self._trainer.args
         alone = [(args, "distributed_state", None), (args, "local_rank", -1)]  # transformers 4 goes by the second too
         with FileLock(self._folder / "_checkpoint.lock"), override_attrs(alone):
@@ -164,7 +165,7 @@ class Guard(TrainerCallback):
                 process_state.write_to(checkpoint)
 
     def _save_last(self, checkpoint: Path) -> None:
-        """Nobody asked for this checkpoint, so no other is deleted for its sake."""
+        """Write the checkpoint of a stopping run. The user did not ask for it, so it rotates no other out."""
         trainer = self._trainer
         _tell(f"Stopping. The {trainer.state.global_step} finished steps are saved first.")
         if _identity(checkpoint) in self._earlier_checkpoints and output_dir.fault_of(checkpoint) is None:
@@ -196,7 +197,7 @@ class Guard(TrainerCallback):
             self._is_between_steps = False
 
     def _note_random_states(self) -> None:
-        self._random_states = gather_object([random_state.current(self._processes)])
+        self._random_states = gather_object([get_random_state()])
 
     def _override(self, name: str, value: object) -> None:
         self._overrides.enter_context(override_attr(self._trainer, name, value))
@@ -216,7 +217,7 @@ class _LastCallback(TrainerCallback):
 
 
 def _identity(checkpoint: Path) -> tuple[Path, int | None]:
-    """Differs once the checkpoint has been written anew."""
+    """The checkpoint's path and modification time, which tell it from a later one of the same step."""
     state = checkpoint / output_dir.STATE
     return checkpoint, state.stat().st_mtime_ns if state.exists() else None
 

@@ -1,5 +1,6 @@
-"""The wrappers of `Trainer.train` and `_save_checkpoint`. Whatever ends a run, its finished steps are saved first."""
+"""The wrappers of a trainer's `train` and of its saving. Whatever ends a run, its finished steps are saved first."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,10 @@ from fastmm.patches.trainer.recovery import output_dir, writing
 from fastmm.patches.trainer.recovery.guard import Guard
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import begin_run, logger
+from fastmm.utils.patching import patch
+from fastmm.utils.scoped import override_attr
+
+_GENERATED = re.compile(rb"---\s.*?(generated_from_trainer|library_name: peft).*?\n---", re.DOTALL)  # front matter
 
 
 def train(
@@ -64,7 +69,7 @@ def save_checkpoint(
 
 
 def _is_sharded(trainer: Trainer) -> bool:
-    """No process then has all the weights, and transformers is left to itself."""
+    """Whether the weights are split over processes. None can then save alone, so transformers' own saving runs."""
     by_transformers = getattr(trainer, "is_distributed_loading_by_transformers", False)
     return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or by_transformers
 
@@ -79,3 +84,31 @@ def _checkpoint_to_resume(folder: Path, given: str | Path | bool | None) -> Path
     if fault is not None and checkpoint.is_dir():
         logger.warning(f"{checkpoint} is not whole: {fault}. resume_from_checkpoint=True takes the last one that is.")
     return checkpoint
+
+
+def keep_users_readme(trainer_class: type[Trainer]) -> None:
+    """Patch the two methods in which TRL and PEFT write a model card."""
+    reason = "Keeps a model card from overwriting the user's own README.md."
+    patch(trainer_class, "create_model_card", reason, _create_model_card)
+    patch(trainer_class, "save_model", reason, _save_model)
+
+
+def _create_model_card(trainer: Trainer, create: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """TRL calls this for each checkpoint. During a run even a generated card is kept, since it may be edited."""
+    readme = Path(trainer.args.output_dir, "README.md")
+    is_in_run = hasattr(trainer, "fastmm_guard")
+    if not _is_users(readme) and not (is_in_run and readme.exists()):
+        create(*args, **kwargs)
+
+
+def _save_model(
+    trainer: Trainer, save: Callable[..., None], output_dir: str | None = None, *args: object, **kwargs: object
+) -> None:
+    if not _is_users(Path(output_dir or trainer.args.output_dir, "README.md")):
+        return save(output_dir, *args, **kwargs)
+    with override_attr(trainer.model, "create_or_update_model_card", lambda folder: None):
+        return save(output_dir, *args, **kwargs)
+
+
+def _is_users(readme: Path) -> bool:
+    return readme.is_file() and not _GENERATED.match(readme.read_bytes())

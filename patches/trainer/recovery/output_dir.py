@@ -59,7 +59,7 @@ def require_writable(output_dir: Path) -> None:
 
 
 def remove_drafts(output_dir: Path) -> None:
-    """Free the space that a killed run has left taken."""
+    """Delete the half-written checkpoints of a run that was killed."""
     for draft in [*output_dir.glob("_checkpoint-*.draft-*"), *output_dir.glob(".checkpoint-*.saving-*")]:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -72,7 +72,7 @@ def fault_of(checkpoint: Path) -> str | None:
 
 
 def _fault_of_files(checkpoint: Path) -> str | None:
-    """Of the large files, only the table of contents is read."""
+    """The first file that is missing or damaged, in words. Of the large files, only the header is read."""
     if (checkpoint / "checkpoint-is-incomplete.txt").exists():
         return "its run ended while it was being saved"
 
@@ -95,7 +95,7 @@ def _fault_of_files(checkpoint: Path) -> str | None:
 
 
 def latest_whole(output_dir: Path, remedy: str = _START_ANEW) -> Path:
-    """What `resume_from_checkpoint=True` means. Failing all else, a checkpoint may lack what callbacks add to it."""
+    """The checkpoint to resume from: the latest whole one, or else one whose `on_save` broke off."""
     faults: list[str] = []
     for checkpoint in reversed(checkpoints(output_dir)):
         fault = fault_of(checkpoint)

@@ -37,7 +37,7 @@ def following_arguments(trainer: Trainer) -> Iterator[None]:
             _load_with_own_settings(trainer, lambda: load(checkpoint))
 
     def inner_training_loop(batch_size: int, **options: object) -> object:
-        """transformers 4 passes the checkpoint's batch size."""
+        """Use the arguments' batch size. transformers 4 passes the checkpoint's."""
         return run_loop(batch_size if trainer.args.auto_find_batch_size else trainer.args.train_batch_size, **options)
 
     overrides = {
@@ -53,7 +53,7 @@ def following_arguments(trainer: Trainer) -> Iterator[None]:
 
 
 def note_rates(trainer: Trainer) -> None:
-    """Have checkpoints hold each group's first rate, which a schedule that follows a metric does not note."""
+    """Store each group's `initial_lr` for checkpoints. A scheduler that follows a metric does not set it."""
     for group in trainer.optimizer.param_groups:
         group.setdefault("initial_lr", group["lr"])
 

@@ -15,10 +15,10 @@ _NUMBERS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if
 
 
 class StopSignals:
-    """Within its `with` block, a signal goes to the program's own handler, or else raises `SystemExit`.
+    """The signal handlers of a run. Within the `with` block, a signal goes to the program's own handler, if it has one.
 
-    Code that swallows the exception, or that waits as it unwinds, as a thread pool does, is interrupted again until
-    `hold` is called. Python gives signals to the main thread alone, so in any other thread this does nothing.
+    Otherwise it raises `SystemExit`. Code that swallows the exception, or that waits as it unwinds, as a thread pool
+    does, is interrupted again until `hold` is called. Outside the main thread, which alone gets signals, it is inert.
     """
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class StopSignals:
         self._raised = None
 
     def raise_if_swallowed(self) -> None:
-        """A bare `except:`, as many reward functions have, must neither keep the run going nor spoil its step."""
+        """Raise the stop's exception again, in case a bare `except:` has caught it, as in many reward functions."""
         if self._raised is not None:
             raise self._raised
 
@@ -95,7 +95,7 @@ class StopSignals:
             raise
 
     def _remind(self, number: int) -> None:
-        """Only a signal ends the main thread's wait for a lock."""
+        """Send the signal again until the run stops. Nothing else interrupts a main thread that waits for a lock."""
         while not self._reminders_end.wait(PATIENCE_SECONDS):
             if self._raised is not None and not self._is_holding and signal.getsignal(number) == self._receive:
                 self._is_reminded = True
@@ -112,7 +112,7 @@ _installed: list[StopSignals] = []
 
 
 def _uninstall_all() -> None:
-    """A forked process, such as one in which a reward function runs code, must end at once when it is told to."""
+    """Restore the handlers in a forked child, such as a reward function's, so that a signal ends it at once."""
     while _installed:
         _installed[-1]._uninstall()
 

@@ -1,21 +1,23 @@
 """Writing a checkpoint whole or not at all."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import torch
 from transformers import Trainer
 
-from fastmm.engine.finite import NotFinite, not_finite
 from fastmm.patches.trainer.recovery.output_dir import STATE, draft_of, marker_of, rotate
 from fastmm.utils.files import replacing
+from fastmm.utils.finite import NotFinite, not_finite
+from fastmm.utils.random_state import RandomState
 from fastmm.utils.scoped import override_attr
 
 
 @runtime_checkable
 class ProcessState(Protocol):
-    """A callback with state of which each process has its own, and that a resumed run needs."""
+    """A callback with per-process state that a resumed run needs."""
 
     def write_to(self, checkpoint: Path) -> None: ...
 
@@ -64,6 +66,16 @@ def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writ
         if trainer.args.should_save:
             shutil.rmtree(draft, ignore_errors=True)
     _wait_for_other_writers(trainer)
+
+
+def write_random_states(states: Sequence[RandomState], checkpoint: Path) -> None:
+    """Replace the checkpoint's random states with these, one for each process, in transformers' layout."""
+    for file in checkpoint.glob("rng_state*.pth"):
+        file.unlink()
+    for process, state in enumerate(states):
+        if len(states) == 1 and "cuda" in state:  # a single process stores only its own GPU's
+            state = {**state, "cuda": state["cuda"][torch.cuda.current_device()]}
+        torch.save(state, checkpoint / (f"rng_state_{process}.pth" if len(states) > 1 else "rng_state.pth"))
 
 
 def publish(trainer: Trainer, checkpoint: Path) -> None:
