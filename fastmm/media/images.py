@@ -3,20 +3,36 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
-from PIL import ExifTags, Image, ImageFile, ImageOps
-from pillow_heif import register_heif_opener
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from pillow_heif import HeifImageFile, is_supported, register_heif_opener
 
 from fastmm.media.arrays import from_array, rgb
 from fastmm.media.sizes import Size, checked, padded
 from fastmm.media.sources import Source, is_file, opened, opened_container, reading
-
-register_heif_opener()  # for all of Pillow, so that an image column of `datasets` decodes HEIC too
+from fastmm.utils import patching
 
 _UPRIGHT, _ON_ITS_SIDE = 1, (5, 6, 7, 8)  # EXIF orientations
+
+
+def _register_heif() -> patching.Undo:
+    tables: list[dict[str, Any]] = [Image.OPEN, Image.SAVE, Image.SAVE_ALL, Image.MIME, Image.EXTENSION]
+    known = [set(table) for table in tables]
+    register_heif_opener()
+    added = [(table, key) for table, keys in zip(tables, known, strict=True) for key in table.keys() - keys]
+
+    def unregister() -> None:
+        for table, key in added:
+            del table[key]
+        Image.ID[:] = [name for name in Image.ID if name in Image.OPEN]
+
+    return unregister
+
+
+patching.change("PIL.Image's formats", "Lets Pillow, and so an image column of datasets, open HEIC.", _register_heif)
 
 
 def load_image(
@@ -56,7 +72,7 @@ def image_size(source: Source) -> Size:
     """Return the width and height of the upright image. Of a file, only the header is read."""
     with reading("image", source), ExitStack() as files:
         if is_file(source):
-            source = Image.open(files.enter_context(opened(source)))
+            source = _open(files.enter_context(opened(source)))
         image = source if isinstance(source, Image.Image) else from_array(source)
         width, height = image.size
         is_turned = _orientation(image) in _ON_ITS_SIDE and image.format != "TIFF"  # Pillow gives that size upright
@@ -73,8 +89,19 @@ def _is_unread_file(source: Source) -> bool:
     return bool(source.tile) and source.tell() == 0 and os.path.isfile(source.filename)
 
 
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    """Return `Image.open(file)`, also for a HEIC file while fastmm's patches are off."""
+    try:
+        return Image.open(file)
+    except UnidentifiedImageError:
+        file.seek(0)
+        if not is_supported(file):
+            raise
+        return HeifImageFile(file)
+
+
 def _decode(file: IO[bytes]) -> Image.Image:
-    image = Image.open(file)
+    image = _open(file)
     checked(image.size)
     has_deep_colour = image.mode in ("RGB", "RGBA") and any(";16" in str(tile.args) for tile in image.tile)
     image.load()

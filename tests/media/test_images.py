@@ -14,6 +14,7 @@ from PIL import Image
 from fastmm import RowError
 from fastmm.media.images import image_size, load_image
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.utils import patching
 from support import oracle
 from support.data import picture, user
 
@@ -160,3 +161,18 @@ def test_a_files_pixels_are_not_left_in_the_users_image(tmp_path):
     picture(0, (160, 120)).save(tmp_path / "a.jpg")
     with Image.open(tmp_path / "a.jpg") as unread:
         assert load_image(unread).size == (160, 120) and unread.tile
+
+
+def test_heic_still_loads_while_pillow_is_unpatched():
+    file = io.BytesIO()
+    Image.new("RGB", (40, 24), "red").save(file, "HEIF")
+    (heif,) = [change for change in patching.changes() if change.target == "PIL.Image's formats"]
+    heif.revert()
+    try:
+        with pytest.raises(OSError, match="cannot identify"):
+            Image.open(file)
+        assert image_size(file.getvalue()) == (40, 24)
+        assert load_image(file.getvalue()).getpixel((20, 12)) == pytest.approx((255, 0, 0), abs=4)
+    finally:
+        heif.apply()
+    assert Image.open(file).format == "HEIF"
