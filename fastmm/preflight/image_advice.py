@@ -36,7 +36,7 @@ class ImageAdvice:
         if "image" in builder.media_loader.kinds:
             sizing = sizing_of(builder.processor)
             least = max(sizing.least_pixels, min_pixels or 1)
-            if "max_pixels" in sizing.native and least < sizing.most_pixels:
+            if "max_pixels" in sizing.native_bounds and least < sizing.most_pixels:
                 self._areas = [side**2 for side in _SIDES if side**2 > least] + [math.ceil(least)]
         self._fitting: int | None = None  # the index in `_areas` at which all rows fit; None while they fit as they are
         self._costliest: tuple[int, Conversation | str] = (0, "")  # the most tokens per image, and that row's messages
