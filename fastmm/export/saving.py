@@ -15,10 +15,11 @@ from transformers.utils.hub import convert_file_size_to_int
 from fastmm.export import destination, gguf
 from fastmm.export.hub import Upload
 from fastmm.export.merged_checkpoint import source_of, write_merged
-from fastmm.models.adapter.origin import origin_of
+from fastmm.models.adapter.origin import origin_of, write_record
 from fastmm.models.lora.requests import active_adapter
 from fastmm.models.structure import ModelStructure
 from fastmm.unsloth_compat import arguments
+from fastmm.utils import patching
 from fastmm.utils.hf_compat import Processor
 
 Folder = str | os.PathLike[str]
@@ -136,6 +137,8 @@ def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | N
         model.save_pretrained(draft, selected_adapters=[name], **options)
         for file in (draft / name).glob("*"):  # PEFT gives any adapter but "default" a subfolder
             file.rename(draft / file.name)
+        if not patching.is_on():  # otherwise the patched `save_pretrained` has written it
+            write_record(model, name, draft)
         if processor is not None:
             processor.save_pretrained(draft)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -94,21 +95,16 @@ def encodes_media_once(model: PreTrainedModel) -> bool:
     return hasattr(model, "_supports_mm_encoder_outputs") and model._supports_mm_encoder_outputs()
 
 
-def register_thinker(config: PretrainedConfig) -> None:
-    """Let `AutoModelForImageTextToText` build an Omni model's thinker, if it knows only the whole model."""
-    mapping = transformers.AutoModelForImageTextToText._model_mapping
-    if type(config) not in mapping:
-        name = type(config).__name__.replace("Config", "ForConditionalGeneration")
-        mapping._extra_content[type(config)] = getattr(transformers, name)
+def thinker_config_registered(stored: Mapping[str, Any]) -> AbstractContextManager[None]:
+    """Let `AutoConfig` read this config.json inside the block, if it is an Omni thinker's that the release lacks.
 
-
-def register_thinker_config(stored: Mapping[str, Any]) -> None:
-    """Let `AutoConfig` read the config.json of a thinker that was saved alone, if it knows only the whole model."""
+    A fully trained Omni model is saved as its thinker alone.
+    """
     model_type = stored.get("model_type", "")
-    if model_type.endswith("_thinker") and model_type not in transformers.CONFIG_MAPPING:
-        config_class = getattr(transformers, stored["architectures"][0]).config_class
-        reason = "A fully trained Omni model is saved as its thinker alone, whose model type this release lacks."
-        patching.put(transformers.CONFIG_MAPPING._extra_content, model_type, reason, config_class, label="AutoConfig")
+    if not model_type.endswith("_thinker") or model_type in transformers.CONFIG_MAPPING:
+        return nullcontext()
+    config_class = getattr(transformers, stored["architectures"][0]).config_class
+    return patching.temporarily(transformers.CONFIG_MAPPING._extra_content, model_type, config_class)
 
 
 def drop_device_map(model: PreTrainedModel) -> None:

@@ -4,8 +4,7 @@ import copy
 import hashlib
 import inspect
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -20,7 +19,8 @@ from transformers.utils import cached_file, extract_commit_hash, find_adapter_co
 
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord, BaseWeights
 from fastmm.models.loading.quiet import load_config_quietly, transient_progress_bars
-from fastmm.utils.hf_compat import Processor, dtype_keyword, register_thinker, register_thinker_config
+from fastmm.utils import patching
+from fastmm.utils.hf_compat import Processor, dtype_keyword, thinker_config_registered
 from fastmm.utils.logging import warn_once
 from fastmm.utils.modalities import MEDIA
 
@@ -148,7 +148,6 @@ class ModelSource:
         """The whole of config.json."""
         if self.is_speech:
             return self._load(self.model_class.config_class, self.weights)
-        register_thinker_config(self._config_json)
         return load_config_quietly(partial(self._load, transformers.AutoConfig, self.weights))
 
     @cached_property
@@ -161,8 +160,6 @@ class ModelSource:
                     f"{self.weights.name} is an Omni model, which fastmm trains on transformers 5. Upgrade."
                 )
             config = config.thinker_config
-        if config.model_type.endswith("_thinker"):
-            register_thinker(config)
         if hasattr(self.stored_config, "quantization_config"):
             config.quantization_config = self.stored_config.quantization_config
         if config.is_encoder_decoder:
@@ -179,6 +176,8 @@ class ModelSource:
             from fastmm.models.qwen3_tts.modeling import Qwen3TTSForConditionalGeneration
 
             return Qwen3TTSForConditionalGeneration
+        if self.config.model_type.endswith("_thinker"):  # not every release has an auto class for it
+            return getattr(transformers, type(self.config).__name__.replace("Config", "ForConditionalGeneration"))
         remote_classes = getattr(self.config, "auto_map", None) or {}
         for name in _AUTO_CLASSES:
             auto_class = getattr(transformers, name, None)
@@ -240,6 +239,8 @@ class ModelSource:
         with init_empty_weights():
             if self.is_speech:
                 return self.model_class(copy.deepcopy(self.config))
+            if issubclass(self.model_class, PreTrainedModel):  # and not an auto class
+                return self.model_class._from_config(self.config)
             return self.model_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
 
     def load_model(self, **options: object) -> PreTrainedModel:
@@ -249,9 +250,10 @@ class ModelSource:
         if self.is_speech:
             return self._load_speech_model(options)
         if self.is_omni:
-            thinker_class = self.model_class._model_mapping[type(self.config)]
-            with _ignoring_weights(thinker_class, _OMNI_SPEECH_WEIGHTS):
-                return self._load(thinker_class, self.weights, **{"config": self.config, **options})
+            name = "_keys_to_ignore_on_load_unexpected"
+            ignored = [_OMNI_SPEECH_WEIGHTS, *(getattr(self.model_class, name) or ())]
+            with patching.temporarily(self.model_class, name, ignored):
+                return self._load(self.model_class, self.weights, **{"config": self.config, **options})
         return self._load(self.model_class, self.weights, **options)
 
     def load_processor(self) -> Processor:
@@ -280,7 +282,7 @@ class ModelSource:
         return model
 
     def _load(self, loadable: _Loadable | type[PreTrainedModel], location: Location, **options: object) -> Any:
-        with transient_progress_bars():
+        with transient_progress_bars(), thinker_config_registered(self._config_json):
             return loadable.from_pretrained(
                 location.name, trust_remote_code=self.trust_remote_code, **location.given_access, **options
             )
@@ -342,14 +344,3 @@ def _fingerprint(shards: list[Path]) -> str:
                 file.seek(sample * size // _FINGERPRINT_SAMPLES)
                 digest.update(file.read(1024))
     return digest.hexdigest()
-
-
-@contextmanager
-def _ignoring_weights(model_class: type[PreTrainedModel], pattern: str) -> Iterator[None]:
-    """Keep transformers from reporting the stored weights that match `pattern` as unexpected."""
-    before = model_class._keys_to_ignore_on_load_unexpected
-    model_class._keys_to_ignore_on_load_unexpected = [pattern, *(before or ())]
-    try:
-        yield
-    finally:
-        model_class._keys_to_ignore_on_load_unexpected = before
