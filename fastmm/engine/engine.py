@@ -188,11 +188,12 @@ class Engine:
         with override_attr(self.runner, "encoder_cache", cache):
             yield
 
-    def drop_features(self, prompts: Sequence[Prompt]) -> None:
-        """Free the encoder outputs that these prompts hold on the device. The host's cache keeps its copies."""
+    def drop_prompts(self, prompts: Sequence[Prompt]) -> None:
+        """Take prompts out of the prefix tree, and free their encoder outputs. The host's cache keeps its copies."""
         for prompt in set(prompts):
             for node in self.prefix_tree.ancestors(prompt):
                 node.encoded.clear()
+            self.prefix_tree.remove(prompt)
 
     def end_conversations(self) -> None:
         """Drop what `generate` has kept for a next turn."""

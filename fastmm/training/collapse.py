@@ -13,14 +13,14 @@ from torch import Tensor
 
 from fastmm.prompts.prompt import Prompt
 
-MIN_GENERATIONS, MIN_GROUPS = 10, 20  # a collapse must last for both
+MIN_ROLLOUTS, MIN_GROUPS = 10, 20  # a collapse must last for both
 REPEATED_SHARE = 0.8  # of the groups are one completion repeated, at least
 LOW_SHARE = 0.5  # of the rewards are nearer the lowest seen than the highest, at least
 
 
 @dataclass(frozen=True)
 class _Counts:
-    """What is kept of one generation."""
+    """The counts of one rollout."""
 
     groups: int  # of this process
     repeated: int  # of those, the groups that are one completion repeated
@@ -28,7 +28,7 @@ class _Counts:
 
 
 class CollapseDetector:
-    """Keeps the shortest window of the latest generations that could show a collapse."""
+    """Keeps the shortest window of the latest rollouts that could show a collapse."""
 
     def __init__(self) -> None:
         self._window: list[_Counts] = []
@@ -73,4 +73,4 @@ class CollapseDetector:
 
 
 def _is_long_enough(window: Sequence[_Counts]) -> bool:
-    return len(window) >= MIN_GENERATIONS and sum(len(counts.totals) for counts in window) >= MIN_GROUPS
+    return len(window) >= MIN_ROLLOUTS and sum(len(counts.totals) for counts in window) >= MIN_GROUPS

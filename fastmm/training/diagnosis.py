@@ -27,20 +27,20 @@ MAX_LOGPROB_GAP = {torch.float32: 0.02, torch.float16: 0.2, torch.bfloat16: 0.3}
 
 
 @dataclass(frozen=True)
-class Generation:
+class ObservedRollout:
     """One batch of completions, with their rewards."""
 
     step: int  # the optimizer step that they are for, from 1
     prompts: Sequence[Prompt]
     tokens: Sequence[Sequence[int]]
     texts: Sequence[str]  # for speech, only how long each is
-    cut: Sequence[bool]  # stopped by the length limit
+    truncated: Sequence[bool]  # stopped by the length limit
     rewards: Tensor  # (groups, rows in a group, functions), from all processes; NaN for None
     totals: Tensor  # (groups, rows in a group): their weighted sums
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSettings:
     """The settings of a run that decide what counts as a sign."""
 
     reward_names: Sequence[str]
@@ -52,22 +52,22 @@ class Run:
 
 @dataclass(frozen=True)
 class _Summary:
-    """What is kept of one generation. It holds no prompt, so that no media stay in memory for its sake."""
+    """The counts of one rollout. They hold no prompt, so that no media stay in memory for its sake."""
 
     completions: int
     empty: int
     truncated: int
     expects_gradient: bool
     first_text: str
-    longest_prompt_length: int
-    longest_prompt_tokens: Mapping[str, int]  # by medium
-    longest_prompt_summary: str
+    longest_length: int  # of a prompt
+    longest_tokens: Mapping[str, int]  # by medium
+    longest_summary: str
 
 
 class Diagnosis:
-    """Is told of each generation, policy pass and optimizer step, and warns when a sign has lasted long enough."""
+    """Watches each rollout, policy pass and optimizer step, and warns when a sign has lasted long enough."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunSettings) -> None:
         self._run = run
         self.messages: list[str] = []
         self._warned: set[str] = set()
@@ -77,7 +77,7 @@ class Diagnosis:
         self._groups = 0
         self._completions = 0
         self._silent_functions = list(range(len(run.reward_names)))  # that have returned only None or NaN
-        self._zero_variance_rewards: list[Tensor] = []  # of each generation since a group last varied
+        self._zero_variance_rewards: list[Tensor] = []  # of each rollout since a group last varied
         self._rewards_ever_varied = False
         self._gradient_ever_nonzero = False
         self._steps_expecting_gradient = 0
@@ -85,7 +85,7 @@ class Diagnosis:
         self._tool_errors: dict[str, list[str]] = {}  # of each tool, since it last worked
         self._tools_that_worked: set[str] = set()
 
-    def called(self, tool: str, error: str | None) -> None:
+    def on_tool_call(self, tool: str, error: str | None) -> None:
         """Take in one call of a tool, with its error message if it failed."""
         if error is None:
             self._tools_that_worked.add(tool)
@@ -93,35 +93,35 @@ class Diagnosis:
         elif f"failing {tool}" not in self._warned:
             self._tool_errors.setdefault(tool, []).append(error)
 
-    def generated(self, generation: Generation) -> None:
+    def on_rollout(self, rollout: ObservedRollout) -> None:
         """Take in one batch of completions with their rewards."""
-        self._first_step = self._first_step or generation.step
-        self._groups += len(generation.rewards)
-        self._completions += generation.totals.numel()
-        self._recent.append(self._summarize(generation))
-        is_silent = generation.rewards.isnan().flatten(0, 1).all(0)
+        self._first_step = self._first_step or rollout.step
+        self._groups += len(rollout.rewards)
+        self._completions += rollout.totals.numel()
+        self._recent.append(self._summarize(rollout))
+        is_silent = rollout.rewards.isnan().flatten(0, 1).all(0)
         self._silent_functions = [index for index in self._silent_functions if is_silent[index]]
 
-        if varies(generation.totals).any():
+        if varies(rollout.totals).any():
             self._zero_variance_rewards = []
             self._rewards_ever_varied = True
         elif "zero variance" not in self._warned:
-            self._zero_variance_rewards.append(generation.rewards)
-        self._is_flat.extend((~varies(generation.totals)).tolist())
-        self._collapse.add(generation.prompts, generation.tokens, generation.texts, generation.totals)
+            self._zero_variance_rewards.append(rollout.rewards)
+        self._is_flat.extend((~varies(rollout.totals)).tolist())
+        self._collapse.add(rollout.prompts, rollout.tokens, rollout.texts, rollout.totals)
         if self._rewards_ever_varied:
             self._warn("collapse", self._collapse.explanation())
             self._warn("flat groups", self._suggest_resampling())
         if self._groups >= PATIENCE_GROUPS:
             self.conclude()
 
-    def stepped(self, step: int) -> None:
+    def on_step_end(self, step: int) -> None:
         """Note that this optimizer step has ended."""
         if self._first_step is not None and step - self._first_step + 1 >= PATIENCE_STEPS:
             self.conclude()
 
     def conclude(self) -> None:
-        """Explain what has shown so far."""
+        """Warn of each sign that has shown so far."""
         if not self._recent:
             return
         completions = empty = truncated = 0
@@ -147,7 +147,7 @@ class Diagnosis:
                 "far, so it has no effect. Check that it applies to these rows.",
             )
 
-    def differentiated(self, gradients: Mapping[str, Tensor | None]) -> None:
+    def on_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Take in the gradients before an optimizer step."""
         present = {name: grad for name, grad in gradients.items() if grad is not None}
         if self._gradient_ever_nonzero or any(grad.any() for grad in present.values()):
@@ -158,7 +158,7 @@ class Diagnosis:
         if not present or self._steps_expecting_gradient >= ZERO_GRADIENT_STEPS:
             self._warn("no gradient", _explain_no_gradient(list(gradients)))
 
-    def compared(self, pairs: Sequence[tuple[float, float]], dtype: torch.dtype) -> None:
+    def on_logprobs(self, pairs: Sequence[tuple[float, float]], dtype: torch.dtype) -> None:
         """Check the log-probs of the same tokens under the same weights, from sampling and from the policy pass."""
         if not pairs:
             return
@@ -172,38 +172,34 @@ class Diagnosis:
                 "rollout_func or vLLM has the same prompt, media, temperature and weights; or try dtype=torch.float32.",
             )
 
-    def _summarize(self, generation: Generation) -> _Summary:
+    def _summarize(self, rollout: ObservedRollout) -> _Summary:
         # A gradient of 0 is right for equal rewards, for equal completions, and for completions that are masked.
-        rewards_differ = bool(varies(generation.totals).any())
-        texts_differ = len(set(generation.texts)) > len(set(generation.prompts))
-        masked = self._run.masks_truncated and any(generation.cut)
-        longest = max(generation.prompts, key=len, default=Prompt(torch.empty(0)))
+        rewards_differ = bool(varies(rollout.totals).any())
+        texts_differ = len(set(rollout.texts)) > len(set(rollout.prompts))
+        masked = self._run.masks_truncated and any(rollout.truncated)
+        longest = max(rollout.prompts, key=len, default=Prompt(torch.empty(0)))
         return _Summary(
-            completions=len(generation.texts),
-            empty=sum(not text.strip() for text in generation.texts),
-            truncated=sum(generation.cut),
+            completions=len(rollout.texts),
+            empty=sum(not text.strip() for text in rollout.texts),
+            truncated=sum(rollout.truncated),
             expects_gradient=rewards_differ and texts_differ and not masked,
-            first_text=generation.texts[0],
-            longest_prompt_length=len(longest),
-            longest_prompt_tokens=longest.tokens,
-            longest_prompt_summary=longest.summary,
+            first_text=rollout.texts[0],
+            longest_length=len(longest),
+            longest_tokens=longest.tokens,
+            longest_summary=longest.summary,
         )
 
     def _is_stalled(self) -> bool:
         """Whether every group has had zero variance: since the start, or else for a long time."""
-        generations = self._zero_variance_rewards
+        rollouts = self._zero_variance_rewards
         if not self._rewards_ever_varied:
-            return bool(generations)
-        return len(generations) >= STALLED_STEPS and sum(map(len, generations)) >= STALLED_GROUPS
+            return bool(rollouts)
+        return len(rollouts) >= STALLED_STEPS and sum(map(len, rollouts)) >= STALLED_GROUPS
 
     def _explain_empty(self, empty: int, completions: int) -> str:
         budget = self._run.budget
         latest = self._recent[-1]
-        length, tokens, prompt = (
-            latest.longest_prompt_length,
-            latest.longest_prompt_tokens,
-            latest.longest_prompt_summary,
-        )
+        length, tokens, prompt = latest.longest_length, latest.longest_tokens, latest.longest_summary
         found = f"{empty} of the last {completions} completions are empty, so there is nothing to learn from."
         if budget.context and length >= FULL_CONTEXT_SHARE * (budget.context - budget.completion):
             largest = max(tokens, key=tokens.__getitem__)

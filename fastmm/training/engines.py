@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fastmm.engine.engine import Engine
+from fastmm.models.layers.linear import is_plain_lora
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.phases import PhaseTracker
 
@@ -38,12 +39,12 @@ class EngineSlot:
     def engine_for(self, model: nn.Module) -> Engine:
         """The engine, up to date with the model as it is now.
 
-        It is rebuilt if modules were replaced, or weights moved, cast or resized. Otherwise only the encoder cache can
-        be stale, and that is emptied if an encoder's weights have changed.
+        It is rebuilt if modules were replaced, weights moved, cast or resized, or the head's adapter merged. Otherwise
+        only the encoder cache can be stale, and that is emptied if an encoder's weights have changed.
         """
         self._remove_training_hook()
         weights = tuple((weight.shape, weight.dtype, weight.device) for weight in model.parameters())
-        architecture = tuple(model.modules()), weights
+        architecture = tuple(model.modules()), weights, is_plain_lora(ModelStructure(model).head)
         if self._engine is None or architecture != self._built_for:
             self._engine, self._built_for = Engine(model, "model", self.phases), architecture
         else:

@@ -12,6 +12,7 @@ from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 from fastmm.data.loading import load_data
+from fastmm.data.placement import warn_notes
 from fastmm.data.rows import Rows, as_dataset, each_row
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import sampling_params
@@ -39,7 +40,6 @@ from fastmm.training.types import (
 from fastmm.utils import gpu
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
-from fastmm.utils.logging import warn_once
 from fastmm.utils.phases import PhaseTracker
 
 
@@ -173,8 +173,7 @@ class Policy:
                     row, prompt = read_row(self.reader, fetched, notes)
             except RowError as error:
                 raise RowError(f"Row {number}: {error}") from error
-            for topic, note in {**notes, **prompt.notes}.items():
-                warn_once(note, topic)
+            warn_notes({**notes, **prompt.notes})
             yield EncodedRow(number, row, prompt)
 
     def replies(self, prompts: Sequence[Prompt], settings: GenerationSettings, bar: ProgressBar) -> list[list[Reply]]:
@@ -328,7 +327,7 @@ class Policy:
             engine = self.refresh()
             if not with_gradients:
                 stack.enter_context(engine.caching_any_encoder())
-            stack.callback(engine.drop_features, prompts)  # a user may hold the prompts of a whole dataset
+            stack.callback(engine.drop_prompts, prompts)  # a user may hold the prompts of a whole dataset
             yield engine
 
     def _for_each_token(

@@ -70,7 +70,7 @@ class DiagnosisCallback(TrainerCallback):
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._run.diagnosis is not None:
-            self._run.diagnosis.stepped(self._run.trl.finished_steps)
+            self._run.diagnosis.on_step_end(self._run.trl.finished_steps)
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         if self._run.diagnosis is not None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastmm.patches.online.state import Rollout, RunState
-from fastmm.training.diagnosis import Diagnosis, Generation, Run
+from fastmm.training.diagnosis import Diagnosis, ObservedRollout, RunSettings
 from fastmm.training.types import Completion
 
 
@@ -14,7 +14,7 @@ def start(run: RunState) -> Diagnosis:
     trl = run.trl
     min_new_tokens = (trl.args.generation_kwargs or {}).get("min_new_tokens")
     reaches_limit = min_new_tokens is not None and min_new_tokens == trl.max_completion_length
-    settings = Run(
+    settings = RunSettings(
         trl.reward_names,
         run.row_loader.builder.budget,
         masks_truncated=trl.masks_truncated_completions,
@@ -36,7 +36,7 @@ def observe_rewards(run: RunState, rollout: Rollout, completions: Sequence[Any],
     texts = completions if run.policy.structure.frames else trl.tokenizer.batch_decode(tokens, skip_special_tokens=True)
     truncated = list(map(trl.is_truncated, rollout.completions))
     step = trl.finished_steps + 1
-    run.diagnosis.generated(Generation(step, rollout.prompts, tokens, texts, truncated, rewards, totals))
+    run.diagnosis.on_rollout(ObservedRollout(step, rollout.prompts, tokens, texts, truncated, rewards, totals))
 
 
 def observe_logprobs(run: RunState, as_sampled: Sequence[Completion | None], logprobs: Tensor) -> None:
@@ -49,10 +49,10 @@ def observe_logprobs(run: RunState, as_sampled: Sequence[Completion | None], log
         for sampled, scored in zip(completion.logprobs or (), scored_row, strict=False):
             if sampled is not None:  # vLLM gives None for a token that it could not score
                 pairs.append((sampled, scored))
-    run.diagnosis.compared(pairs, run.policy.precision)
+    run.diagnosis.on_logprobs(pairs, run.policy.precision)
 
 
 def observe_gradients(run: RunState) -> None:
     assert run.diagnosis is not None
     gradients = {name: weight.grad for name, weight in run.trl.model.named_parameters() if weight.requires_grad}
-    run.diagnosis.differentiated(gradients)
+    run.diagnosis.on_gradients(gradients)

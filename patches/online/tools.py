@@ -124,7 +124,7 @@ def _show_diagnosis(run: RunState, reply: Mapping[str, Any]) -> None:
     failure = _FAILURE.fullmatch(reply["content"]) if isinstance(reply["content"], str) else None
     error = failure["message"] if failure else None
     if run.diagnosis is not None and error != f"Tool {reply['name']} not found.":
-        run.diagnosis.called(reply["name"], error)
+        run.diagnosis.on_tool_call(reply["name"], error)
 
 
 @contextmanager

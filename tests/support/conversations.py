@@ -90,6 +90,7 @@ class TokensRead:
         self._stage = None
         self._watch(engine, "generate", "sampling")
         self._watch(engine, "score", "scoring")
+        self._watch(engine, "score_alone", "scoring")
         for check in ("check", "check_while_prefilling", "can_split"):
             self._watch(engine._selector, check, None)
         engine.prefix_tree._can_split = engine._selector.can_split

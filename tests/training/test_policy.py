@@ -106,6 +106,7 @@ def test_questions_on_one_picture_share_it_also_under_autograd_grad(checkpoint, 
     rows, meanings = questions("What is it?", "How many are there?")
     policy, groups = Policy(model, processor), [[[50, 51]], [[52, 53, 54]]]
     prompts = policy.encode(rows)
+    policy.logprobs(prompts[:1], groups[:1])  # alone, which must not keep it from sharing later
     policy.logprobs(prompts, groups)  # with the first-use checks
     work, weights = Work(model), {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     found = torch.autograd.grad(flat(policy.logprobs(prompts, groups)).sum(), list(weights.values()), allow_unused=True)
@@ -223,6 +224,16 @@ def test_a_call_sees_whatever_was_done_to_the_model_since_the_last(checkpoint, c
     expected = oracle.row_logprobs(model, oracle.encode(processor, meanings[0]), after.token_ids)
     assert after.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
     assert after.logprobs != pytest.approx(before.logprobs, abs=1e-4)
+
+
+def test_an_adapter_on_the_head_counts_once_after_it_is_merged(checkpoint):
+    model, processor = load(checkpoint("llava"), target_modules=["q_proj", "lm_head"])
+    nudge(model, 1)
+    policy = Policy(model, processor)
+    prompts, groups = policy.encode(image_rows(1)[0]), [[[50, 51, 52]]]
+    before = flat(policy.logprobs(prompts, groups))
+    model.merge_adapter()
+    torch.testing.assert_close(flat(policy.logprobs(prompts, groups)), before, atol=1e-4, rtol=0)
 
 
 def test_a_model_trains_after_it_has_generated_in_inference_mode_and_got_an_adapter(checkpoint, said):

@@ -16,8 +16,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from fastmm.engine.prefill.encoder_calls import EncoderCall, can_join, joined
-from fastmm.engine.prefill.fingerprint import fingerprint
-from fastmm.engine.prefill.host_cache import HostCache, flatten, unflatten
+from fastmm.engine.prefill.host_cache import HostCache, fingerprint, flatten, unflatten
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils.modalities import MEDIA
@@ -123,7 +122,7 @@ class EncoderCache:
         return self.fetch_or_compute(call)
 
     def _parts(self) -> list[nn.Module]:
-        """List what a result may depend on. Some models embed image codes with the text embeddings."""
+        """List the modules that an encoder's output may depend on. Some models embed image codes with the text embeddings."""
         return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
 
     def _is_cached(self, part: nn.Module) -> bool:

@@ -40,7 +40,7 @@ class EncoderCall:
 
     @property
     def key(self) -> tuple[str, bytes]:
-        """What the result depends on. An image that comes with its size may be padded to match its neighbours."""
+        """The cache key. It ignores the padding that an image with `image_sizes` gets to match its neighbours."""
         arguments = dict(self.arguments)
         if arguments.get("image_sizes") is not None and isinstance(arguments.get("pixel_values"), Tensor):
             arguments["pixel_values"] = _without_padding(arguments["pixel_values"])
@@ -71,7 +71,7 @@ class EncoderCall:
 
 
 def can_join(results: Sequence[object]) -> bool:
-    """Say whether the results differ only in how long their tensors are."""
+    """Whether the results differ only in how long their tensors are."""
     shapes = [[leaf.shape for leaf in flatten(result)[0] if isinstance(leaf, Tensor)] for result in results]
     has_scalars = not all(map(len, shapes[0]))
     return len(results) == 1 or (not has_scalars and len({tuple(shape[1:] for shape in own) for own in shapes}) == 1)

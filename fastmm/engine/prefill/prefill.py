@@ -1,7 +1,7 @@
 """Prefill: run a prompt once, and record all that its completions need from it.
 
 A segment is prefilled in the same way, on top of the records of what came before it. It is a tool's reply, or the rest
-of a prompt after a beginning that it shares with others.
+of a prompt after a prefix that it shares with others.
 """
 
 from collections import defaultdict
@@ -64,7 +64,7 @@ def _forward(
     routers: bool,
     is_recorded: bool,
 ) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
-    """The model places its media and makes their masks and positions itself, as if nothing came before them."""
+    """Run a segment. The model itself places any media and builds their masks and positions, which are then shifted."""
     backend = _PrefillBackend(after, is_recorded)
     dispatching = partial(dispatcher.dispatching, backend, last_token_only=is_recorded)
     if not after:
@@ -128,7 +128,7 @@ class _PrefillBackend:
         if not self._earlier:
             return None if params.has_own_mask else causal_attention(query.to(dtype), key, value, params)
 
-        records = [context.layers[layer] for context in self._earlier]
+        records = [state.layers[layer] for state in self._earlier]
         key = torch.cat([*(record["keys"] for record in records), key], 2)
         value = torch.cat([*(record["values"] for record in records), value], 2)
         if params.visible is not None:

@@ -1,4 +1,4 @@
-"""Prompts that begin alike: the exact update, and each beginning read once."""
+"""Prompts with a shared prefix: the exact update, and each prefix read once."""
 
 from types import SimpleNamespace
 
@@ -53,7 +53,7 @@ def test_questions_on_two_pictures_after_one_system_message_give_the_exact_updat
     ],
     ids=["batch 1", "batch 3", "one micro-batch", "skipped groups", "no checkpointing"],
 )
-def test_however_the_rows_are_split_each_beginning_gets_its_whole_gradient(checkpoint, settings):
+def test_however_the_rows_are_split_each_shared_prefix_gets_its_whole_gradient(checkpoint, settings):
     rows, meanings = questions(picture(0), picture(1), system=[SYSTEM])
     step = one_step(checkpoint("qwen3_5"), rows, meanings, num_generations=2, **settings)
     assert step.error < 1e-4 and depths(step) == {3} and not step.trainer.fastmm.policy.engine.kept
@@ -68,14 +68,14 @@ def test_a_video_with_three_questions_is_read_once_in_each_pass(checkpoint):
     read = TokensRead(trainer)
     trainer.train()
     prompts = list(dict.fromkeys(trainer.fastmm.rollout.prompts))
-    (beginning,) = {trainer.fastmm.policy.engine.prefix_tree.ancestors(prompt)[1] for prompt in prompts}
-    assert len(beginning) > prompts[0].tokens["video"]
-    once = len(beginning) + sum(len(prompt) - len(beginning) for prompt in prompts) + 6 * 5
+    (shared,) = {trainer.fastmm.policy.engine.prefix_tree.ancestors(prompt)[1] for prompt in prompts}
+    assert len(shared) > prompts[0].tokens["video"]
+    once = len(shared) + sum(len(prompt) - len(shared) for prompt in prompts) + 6 * 5
     assert (read.sampling, read.scoring) == (once, 2 * once)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_sampling_after_a_beginning_follows_the_policy(checkpoint, family):
+def test_sampling_after_a_shared_prefix_follows_the_policy(checkpoint, family):
     model, processor = load(checkpoint(family))
     nudge(model, 1)
     meanings = questions(picture(0), picture(1), system=[SYSTEM])[1]
@@ -83,7 +83,7 @@ def test_sampling_after_a_beginning_follows_the_policy(checkpoint, family):
     engine = Engine(model)
     completions = sample(engine, prompts)
     assert {len(engine.prefix_tree.ancestors(prompt)) for prompt in prompts} == {3}
-    assert_sampled_from_the_policy(Engine(model), prompts, completions)  # which has looked for no beginnings
+    assert_sampled_from_the_policy(Engine(model), prompts, completions)  # which has looked for no shared prefixes
 
 
 def test_a_prompt_that_attends_both_ways_is_not_cut(checkpoint):
@@ -99,7 +99,7 @@ PIECES = {"long": [1] * MIN_TEXT, "other": [2] * MIN_TEXT, "a": [3], "b": [4, 4]
 
 
 @given(st.lists(st.tuples(st.lists(st.sampled_from(list(PIECES)), min_size=1, max_size=6), st.booleans()), max_size=8))
-def test_a_beginning_is_a_true_prefix_with_all_of_the_media_or_none_whatever_the_order(specifications):
+def test_a_shared_prefix_is_a_true_prefix_with_all_of_the_media_or_none_whatever_the_order(specifications):
     prompts = []
     for names, shade in specifications:
         media = {"pixel_values": torch.tensor([shade])} if "image" in names else {}
@@ -111,16 +111,16 @@ def test_a_beginning_is_a_true_prefix_with_all_of_the_media_or_none_whatever_the
     for prompt in prompts:
         ancestors = found.ancestors(prompt)
         assert list(map(len, ancestors)) == list(map(len, backwards.ancestors(prompt)))
-        for beginning in ancestors[1:]:
-            assert beginning.ids.equal(prompt.ids[: len(beginning)]) and len(prompt) - len(beginning) >= MIN_REST
-            assert sum(beginning in found.ancestors(other) for other in prompts) > 1
-            if MEDIUM in beginning.ids:
-                assert beginning.media == prompt.media and MEDIUM not in prompt.ids[len(beginning) :]
+        for shared in ancestors[1:]:
+            assert shared.ids.equal(prompt.ids[: len(shared)]) and len(prompt) - len(shared) >= MIN_REST
+            assert sum(shared in found.ancestors(other) for other in prompts) > 1
+            if MEDIUM in shared.ids:
+                assert shared.media == prompt.media and MEDIUM not in prompt.ids[len(shared) :]
             else:
-                assert not beginning.media
+                assert not shared.media
     ordered = found.in_order(prompts)
-    for beginning in {node for prompt in prompts for node in found.ancestors(prompt)}:
-        places = [place for place, prompt in enumerate(ordered) if beginning in found.ancestors(prompt)]
+    for shared in {node for prompt in prompts for node in found.ancestors(prompt)}:
+        places = [place for place, prompt in enumerate(ordered) if shared in found.ancestors(prompt)]
         assert places == list(range(places[0], places[-1] + 1))
 
 
