@@ -111,4 +111,4 @@ except fastmm.PatchError as error:
     print(error)
 """
     message = python("-c", script, cwd=tmp_path)
-    assert f"TRL {trl.__version__}" in message and "0.20 to 1.20" in message
+    assert f"TRL {trl.__version__}" in message and "0.20 to 1.21" in message

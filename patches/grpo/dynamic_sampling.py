@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from fastmm.patches.online.adapter import Batch, TrlAdapter
 from fastmm.patches.online.rows import LoadedRow
-from fastmm.patches.online.state import SAMPLES, Rollout, RunState
+from fastmm.patches.online.state import SAMPLES, Rollout, RunState, holds_samples
 from fastmm.rewards.calling import varies
 from fastmm.training.prefetch import PENDING, PrefetchingDataset
 
@@ -36,6 +36,8 @@ class ScoredRollout:
         """Return just the batch if a subclass has made it without fastmm."""
         run.rewards = None
         batch = make_rollout(rows)
+        if holds_samples(batch.get(run.trl.carrier)):
+            batch[SAMPLES] = batch.pop(run.trl.carrier)
         if run.rewards is None or SAMPLES not in batch:
             return batch
         return cls(batch, list(run.rows), run.rewards)
@@ -112,7 +114,6 @@ def _with_groups(trl: TrlAdapter, old: ScoredRollout, new: ScoredRollout, moves:
     start = trl.accelerator.process_index * count
     # Indices into this process's old rows, followed by its new ones.
     order = [count + sources[start + row] - start if start + row in sources else row for row in range(count)]
-    # What only one of the two has is TRL's count of images, which is not needed: the samples carry their own media.
     batch = {name: _joined(name, old.batch[name], new.batch[name], order) for name in old.batch if name in new.batch}
     return ScoredRollout(batch, _joined("rows", old.rows, new.rows, order), rewards)
 

@@ -6,25 +6,53 @@ after they have built it.
 
 from __future__ import annotations
 
+import inspect
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from accelerate import Accelerator
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase
 
 from fastmm.models.structure import ModelStructure
+from fastmm.patches.online.edits import LOGPROBS
+from fastmm.patches.rewriter.ast_edits import NoMatch
 from fastmm.training.types import Completion, end_tokens
 from fastmm.utils.hf_compat import Processor, checkpointing_field, tokenizer_of
+from fastmm.utils.patching import PatchError
 
 if TYPE_CHECKING:
     from trl import GRPOConfig, GRPOTrainer
 
 Batch = dict[str, Any]  # a dataset's row, or TRL's tensors and lists with an entry for each row
 Tools = Sequence[Callable[..., object]] | None
+
+_CARRIERS = ("pixel_values", "images")
+
+# The parameters of TRL's scoring method: those that come first in every release, the options that fastmm implements,
+# and those that describe the media, which the samples replace.
+_SCORING_INPUTS = ("model", "input_ids", "attention_mask", "logits_to_keep")
+_SCORING_OPTIONS = ("batch_size", "compute_entropy", "compute_aux_loss", "sampling_mask")
+_SCORING_MEDIA = (
+    *("image_grid_thw", "image_position_ids", "image_sizes", "mm_token_type_ids", "num_images", "num_tiles"),
+    *("pixel_attention_mask", "pixel_position_ids", "spatial_shapes", "token_type_ids"),
+)
+
+
+def carrier_of(trainer_class: type) -> str:
+    """Return the name under which TRL keeps a batch's images, and passes them to its scoring method."""
+    signature = inspect.signature(getattr(trainer_class, LOGPROBS))
+    for name in _CARRIERS:
+        with suppress(TypeError):
+            signature.bind_partial(**{name: None})
+            return name
+    raise NoMatch(f"it could not pass its samples to {LOGPROBS}, which takes neither {' nor '.join(_CARRIERS)}")
 
 
 class TrlAdapter:
@@ -61,11 +89,13 @@ class TrlAdapter:
 
     @property
     def sharding(self) -> str | None:
-        """The library that splits the weights between processes, if one does."""
+        """The technique that splits the weights between processes, if one does."""
         if self._trainer.is_deepspeed_enabled:
             return "DeepSpeed"
         if self._trainer.is_fsdp_enabled:
             return "FSDP"
+        if getattr(self._trainer, "_tp_size", 1) > 1:
+            return "tensor parallelism"
         return None
 
     @property
@@ -170,6 +200,52 @@ class TrlAdapter:
         if hasattr(self._trainer, "max_prompt_length"):
             self._trainer.max_prompt_length = None
 
+    # Scoring
+
+    @cached_property
+    def carrier(self) -> str:
+        """The entry of the batch, and the parameter of the scoring method, in which each row's `Sample` travels.
+
+        It is where TRL would have put the images, so a subclass that was written for images passes the samples on too.
+        """
+        return carrier_of(self._stock_class)
+
+    def scoring_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
+        """Return the arguments of a call of the scoring method, by name."""
+        names = list(self._scoring_parameters)[1:]
+        if "args" in names:  # the method only forwards them
+            names = list(_SCORING_INPUTS)
+        return {**dict(zip(names, args, strict=False)), **kwargs}
+
+    def scoring_request(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments that fastmm implements. One that it does not know is refused if it is switched on."""
+        request = {}
+        for name, value in arguments.items():
+            if name in (*_SCORING_INPUTS, *_SCORING_OPTIONS):
+                request[name] = value
+            elif name not in (self.carrier, *_SCORING_MEDIA) and value is not None and value is not False:
+                raise PatchError(
+                    f"fastmm cannot score with `{name}`, an argument of {LOGPROBS} that it does not know. "
+                    "Switch off the setting that needs it, or pip install --upgrade fastmm-trl."
+                )
+        return request
+
+    def scoring_results(self, logprobs: Tensor, entropies: Tensor | None, aux_loss: Tensor | None) -> tuple[Any, ...]:
+        """Return what this release's scoring method returns."""
+        if "compute_aux_loss" in self._scoring_parameters:
+            return logprobs, entropies, aux_loss
+        return logprobs, entropies
+
+    def profiling_scoring(self) -> AbstractContextManager[object]:
+        """Report a block's time to the trackers, as TRL does for its own scoring."""
+        from trl.extras.profiling import profiling_context
+
+        return profiling_context(self._trainer, LOGPROBS)
+
+    @cached_property
+    def _scoring_parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(getattr(self._stock_class, LOGPROBS)).parameters
+
     # Rewards and the loss
 
     @property
@@ -212,6 +288,13 @@ class TrlAdapter:
         pending = getattr(self._trainer, "_pending_extra_logs", {})
         for name, values in columns.items():
             pending.setdefault(name, list(values))
+
+    def log_images(self, images: Sequence[Sequence[object]]) -> None:
+        """Add each row's pictures to TRL's table of completions. Every process must call this."""
+        if "images" in self._trainer._logs and getattr(self._trainer, "log_multimodal", True):
+            of_all_processes = gather_object(images)
+            if any(of_all_processes):
+                self._trainer._logs["images"].extend(of_all_processes)
 
     @property
     def group_size(self) -> int:
@@ -275,8 +358,7 @@ class TrlAdapter:
 
     @property
     def micro_step(self) -> int:
-        """The current micro-batch's number. Read it only within `_prepare_inputs`: releases advance it at different
-        places after that."""
+        """The current micro-batch's number. Some releases advance it in `_prepare_inputs`, and others later."""
         return self._trainer._step
 
     @property

@@ -1,4 +1,4 @@
-"""What happens at the edges of a run and of an optimizer step, through transformers' own callbacks."""
+"""The callbacks that run at the start and the end of a run and of each optimizer step."""
 
 from functools import wraps
 from types import MethodType
@@ -6,8 +6,8 @@ from types import MethodType
 from torch.optim import Optimizer
 from transformers import TrainerCallback
 
-from fastmm.patches.online import diagnosis
 from fastmm.patches.online.state import RunState
+from fastmm.training.diagnosis import Diagnosis, RunSettings
 from fastmm.training.engines import release_decoding_memory
 from fastmm.utils import phases
 from fastmm.utils.finite import require_finite_weights
@@ -40,7 +40,7 @@ class StepCallback(TrainerCallback):
         self._run.end_policy_pass()
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
-        """This process's own figures, which TRL averages over the steps between two logs."""
+        """Record this process's timings, which TRL averages over the steps between two logs."""
         run = self._run
         metrics = run.trl.metrics
         seconds = run.policy.phases.read()
@@ -61,12 +61,24 @@ class DiagnosisCallback(TrainerCallback):
         self._run = run
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        if self._run.trl.args.diagnose:
-            self._run.diagnosis = diagnosis.start(self._run)
+        trl = self._run.trl
+        if not trl.args.diagnose:
+            return
+        min_new_tokens = (trl.args.generation_kwargs or {}).get("min_new_tokens")
+        reaches_limit = min_new_tokens is not None and min_new_tokens == trl.max_completion_length
+        settings = RunSettings(
+            trl.reward_names,
+            self._run.row_loader.builder.budget,
+            masks_truncated=trl.masks_truncated_completions,
+            forces_length=reaches_limit and not trl.masks_truncated_completions,
+            resamples=trl.args.dynamic_sample,
+        )
+        self._run.diagnosis = Diagnosis(settings)
 
     def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
         if self._run.diagnosis is not None:
-            diagnosis.observe_gradients(self._run)
+            weights = self._run.trl.model.named_parameters()
+            self._run.diagnosis.on_gradients({name: weight.grad for name, weight in weights if weight.requires_grad})
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._run.diagnosis is not None:

@@ -9,6 +9,7 @@ in docs/design/step.md.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -19,27 +20,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 
 from fastmm.models.loading.source import Location
 from fastmm.patches.grpo import dynamic_sampling
 from fastmm.patches.grpo.dynamic_sampling import MakeRollout, ScoredRollout
 from fastmm.patches.online import (
-    diagnosis,
-    evaluation,
     logs,
     microbatches,
     prompt_lookup,
     reference,
     rewards,
     scoring,
+    setup,
     speech,
 )
 from fastmm.patches.online.adapter import Batch
-from fastmm.patches.online.evaluation import Prediction
-from fastmm.patches.online.prompt_lookup import Images
-from fastmm.patches.online.rows import Messages
-from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Tokenized, TokenScores, Turn, holds_samples
-from fastmm.patches.online.token_ids import CompletionIds, completion_of
+from fastmm.patches.online.prompt_lookup import CompletionIds, Images, completion_of
+from fastmm.patches.online.rewards import Prediction
+from fastmm.patches.online.rows import Messages, with_image_columns
+from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Tokenized, Turn, holds_samples
 from fastmm.patches.trainer import dataloader
 from fastmm.patches.trainer.recovery import loop
 from fastmm.prompts.settings import stored_inputs
@@ -47,10 +47,20 @@ from fastmm.training.scoring import as_forward_of
 from fastmm.training.types import Sample
 from fastmm.utils import phases
 from fastmm.utils.logging import warn_once
+from fastmm.utils.patching import temporarily
 from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
 
 if TYPE_CHECKING:
     from trl import GRPOTrainer
+
+
+def init(trainer: GRPOTrainer, build: Callable[..., None], *args: object, **kwargs: object) -> None:
+    given = inspect.signature(build).bind(*args, **kwargs)
+    given.apply_defaults()
+    setup.adapt_arguments(given.arguments)
+    with temporarily(PreTrainedModel, "warnings_issued", {}):  # older releases write to it, and transformers 5 lacks it
+        build(*given.args, **given.kwargs)
+    setup.attach(trainer)
 
 
 # Around the steps. Whatever ends a run, its finished steps are saved. A resumed run first loads its checkpoint.
@@ -96,7 +106,20 @@ def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: obje
 
 
 def prediction_step(trainer: GRPOTrainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
-    return evaluation.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
+    return rewards.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
+
+
+def prepare_inputs(trainer: GRPOTrainer, prepare: Callable[[Any], Batch], generation_batch: Any) -> Batch:
+    """Return the next micro-batch. At the start of each generation batch, TRL first runs stages 1 to 6."""
+    run: RunState = trainer.fastmm
+    trl = run.trl
+    micro_step = None if trl.microbatches is None else trl.micro_step  # without a rollout, TRL may count anew
+    batch = prepare(generation_batch)
+    if SAMPLES in batch:
+        batch[trl.carrier] = batch[SAMPLES]
+    if trl.is_training:
+        run.microbatch = microbatches.current(trl, batch, micro_step)
+    return batch
 
 
 # Stages 1 to 5 make a rollout. With dynamic sampling, they run again for the groups that would teach nothing.
@@ -108,10 +131,19 @@ def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
         return rollout
     if run.trl.args.dynamic_sample and run.trl.is_training:
         rollout = dynamic_sampling.resample(run, make, rows, rollout)
-        if "num_items_in_batch" in rollout.batch:
-            count_loss_tokens(run, rollout.batch)
+        count_loss_tokens(run, rollout.batch)
     logs.note_groups(run, rollout)
     return rollout.batch
+
+
+def generate_and_score_completions(trainer: GRPOTrainer, make: MakeRollout, inputs: Sequence[Batch]) -> Batch:
+    """Return one rollout as TRL's batch, with the samples where TRL would have put the images."""
+    run: RunState = trainer.fastmm
+    batch = make(load_prompts(run, inputs))
+    assert run.rollout is not None
+    batch[run.trl.carrier] = run.rollout.samples
+    count_loss_tokens(run, batch)
+    return batch
 
 
 # 1. Each row becomes a `Prompt`. It is processed alone and once, and all the rows of its group share it.
@@ -160,8 +192,12 @@ def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> 
     return Turn(prompt_ids, list(map(CompletionIds, completions)), frames or None)
 
 
-def tokenize_and_generate(run: RunState, prompts: Sequence[Messages]) -> Turn:
-    """For releases that do both in one method."""
+def generate_turn(
+    run: RunState, prompts: Sequence[Messages] = (), prompt_ids: Sequence[list[int]] = (), images: Images = None
+) -> Turn:
+    """Sample from `prompt_ids`, or from `prompts` on releases that tokenize and sample in one method."""
+    if not prompts:
+        return generate(run, prompt_ids, images)
     if run.trl.has_rollout_func:
         raise ValueError(
             "This release of TRL calls a rollout_func only with use_vllm=True, and would otherwise ignore it. "
@@ -177,7 +213,7 @@ def find_truncated(run: RunState, completion_ids: Sequence[list[int]]) -> Tensor
     return torch.tensor(truncated, dtype=torch.bool, device=run.trl.accelerator.device)
 
 
-# 4. The finished rows make a `Rollout`. Its samples travel in TRL's batch, where TRL would have put pixels.
+# 4. The finished rows make a `Rollout`.
 
 
 def collect_rollout(
@@ -187,18 +223,27 @@ def collect_rollout(
     completion_ids: Sequence[list[int]],
     logprobs: Sequence[list[float]] | None,
     images: Images,
-) -> tuple[Batch, Images]:
-    """Returns what TRL passes to `score`, and the images to log. `logprobs` are vLLM's or a `rollout_func`'s."""
+) -> tuple[None, list[Images]]:
+    """Return TRL's `images` and `tool_images` as empty, since the samples hold them, so that TRL processes none again.
+
+    `logprobs` are vLLM's or a `rollout_func`'s.
+    """
     rows = prompt_lookup.for_scoring(run.row_loader.builder, prompts, prompt_ids, completion_ids, images)
     completions = [completion_of(ids, logprobs[row] if logprobs else None) for row, ids in enumerate(completion_ids)]
     is_repeatable = run.trl.is_training and not run.trl.tools and not run.has_dropout
     with run.policy.phases.running(phases.MEDIA), run.trl.accelerator.autocast():
         samples = run.policy.end_rollout(rows, completions, run.reference_policies, is_repeatable)
     run.rollout = Rollout(samples)
-    return {SAMPLES: samples}, prompt_lookup.images_to_log(sample.segments for sample in samples)
+    run.trl.log_images([prompt_lookup.pictures_in(sample.segments) for sample in samples])
+    return None, []
 
 
-# With a KL term, TRL scores the rollout under the reference policy. That pass goes through `score` too.
+# TRL scores the rollout under the reference if there is a KL term, and under the policy if that will change meanwhile.
+
+
+def score_rollout(run: RunState, trls_method: Callable[..., object], *args: object, **kwargs: object) -> object:
+    assert run.rollout is not None
+    return trls_method(*args, **{**kwargs, run.trl.carrier: run.rollout.samples})
 
 
 def use_reference(
@@ -227,14 +272,18 @@ def compute_rewards(
         sound = speech.listen(run.policy.structure, run.rollout.completions, completions)
         given = completions if sound else rewards.read_completions(run, run.rollout, completions)
         with override_attr(run, "reward_inputs", sound):
-            run.rewards = calculate(rows, prompts, given, list(map(list, completion_ids)))
+            run.rewards = calculate(
+                list(map(with_image_columns, rows)), prompts, given, list(map(list, completion_ids))
+            )
     logs.add_to_trls_table(run)
-    diagnosis.observe_rewards(run, run.rollout, completions, run.rewards)
+    rewards.show_to_diagnosis(run, run.rollout, completions, run.rewards)
     return run.rewards
 
 
 def count_loss_tokens(run: RunState, batch: Batch) -> None:
     """Set the denominator of the loss, in which older releases also count the tokens of masked rows."""
+    if "num_items_in_batch" not in batch:
+        return
     count = (batch["completion_mask"] * batch.get("tool_mask", 1)).sum()
     batch["num_items_in_batch"] = run.trl.accelerator.gather(count).sum().clamp(min=1)
 
@@ -248,54 +297,57 @@ def split_into_microbatches(
     return split(microbatches.with_groups_together(run, batch), count)
 
 
-def begin_microbatch(run: RunState) -> None:
-    run.microbatch = microbatches.current(run.trl)
-
-
 # 7. The engine scores a micro-batch's completions on top of their prompts' keys and values.
 # 8. TRL computes its loss. Each backward pass stops at those keys and values.
 # 9. A group's last backward pass goes on through the prompt, once.
 
 
-def can_score(pixel_values: object) -> bool:
-    if holds_samples(pixel_values):
-        return True
-    warn_once(
-        "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
-        "should pass pixel_values=inputs['pixel_values'] to _get_per_token_logps_and_entropies."
-    )
-    return False
+def get_per_token_logps_and_entropies(
+    trainer: GRPOTrainer, trls_own: Callable[..., tuple[Any, ...]], *args: object, **kwargs: object
+) -> tuple[Any, ...]:
+    run: RunState = trainer.fastmm
+    trl = run.trl
+    given = trl.scoring_arguments(args, kwargs)
+    samples = given.get(trl.carrier)
+    if not holds_samples(samples):
+        warn_once(
+            "Log-probs were asked for without the batch's prompts, so TRL's own code computes them. A subclass "
+            f"should pass {trl.carrier}=inputs['{trl.carrier}'] to _get_per_token_logps_and_entropies."
+        )
+        return trls_own(*args, **kwargs)
+    with trl.profiling_scoring():
+        return score(run, samples, **trl.scoring_request(given))
 
 
 def score(
     run: RunState,
+    samples: list[Sample],
     model: nn.Module,
     input_ids: Tensor,
     attention_mask: Tensor,
     logits_to_keep: int,
-    pixel_values: list[Sample],
-    batch_size: int | None,
-    compute_entropy: bool,
+    batch_size: int | None = None,
+    compute_entropy: bool = False,
     compute_aux_loss: bool = False,
     sampling_mask: Tensor | None = None,
-) -> TokenScores:
+) -> tuple[Any, ...]:
     """Score the last `logits_to_keep` tokens of each row. The parameters have the names of TRL's own."""
     policy = run.policy_of(model)
     lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
-    batch = scoring.scoring_batch(run, policy, pixel_values, input_ids[:, -logits_to_keep:], lengths)
+    batch = scoring.scoring_batch(run, policy, samples, input_ids[:, -logits_to_keep:], lengths)
     batch = replace(
         batch, candidates=None if policy.structure.frames else sampling_mask, with_aux_loss=compute_aux_loss
     )
 
     def compute() -> tuple[Tensor, Tensor, Tensor | None]:
-        scores = scoring.score(run, policy, pixel_values, batch, batch_size or len(batch))
+        scores = scoring.score(run, policy, samples, batch, batch_size or len(batch))
         return scores.logprobs, scores.entropy, scores.aux_loss  # DDP looks for tensors in a tuple
 
     is_reference_pass = run.trl.is_training and run.trl.beta and not torch.is_grad_enabled()
     phase = phases.REFERENCE if is_reference_pass else phases.POLICY
     with run.policy.phases.running(phase), run.trl.accelerator.autocast():
         logprobs, entropy, aux_loss = as_forward_of(model, compute, input_ids)
-    return TokenScores(logprobs, entropy if compute_entropy else None, aux_loss)
+    return run.trl.scoring_results(logprobs, entropy if compute_entropy else None, aux_loss)
 
 
 # The optimizer steps. Just before it does, `callbacks.StepCallback` frees the prefills that are still held.

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, TrainerState, TrainingArguments
 
 from fastmm.data.messages import media_parts
-from fastmm.media.sources import describe
+from fastmm.media.sources import describe, without_secrets
 from fastmm.patches.grpo.dynamic_sampling import ScoredRollout
 from fastmm.patches.online.state import SAMPLES, RunState
 from fastmm.report import run_log
@@ -65,6 +65,26 @@ def add_to_trls_table(run: RunState) -> None:
             "reference": [reference_of(row.fields, run.trl.reward_functions) for row in run.rows],
         }
         run.trl.log_columns(columns)
+
+
+def gather_with_media_named(gather: Callable[[Any], Any], entries: object) -> object:
+    """Gather for TRL's table, which cannot store a video or a sound, with the name of each in its place."""
+    return gather(_with_media_named(entries))
+
+
+def _with_media_named(entry: object) -> object:
+    if isinstance(entry, list):
+        return [_with_media_named(item) for item in entry]
+    if not isinstance(entry, dict):
+        return entry
+    kind = entry.get("type")
+    if kind in ("video", "audio"):
+        return {"type": kind, kind: describe(entry.get(kind))}
+    if kind == "image" and isinstance(entry.get(kind), str):
+        return {**entry, kind: without_secrets(entry[kind])}
+    if "content" in entry:
+        return {**entry, "content": _with_media_named(entry["content"])}
+    return entry
 
 
 def note_groups(run: RunState, rollout: ScoredRollout) -> None:

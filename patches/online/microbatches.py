@@ -1,6 +1,6 @@
 """Which rows share a micro-batch, and which prompts stay prefilled between micro-batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -65,25 +65,17 @@ def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor 
     return entry[order]
 
 
-def current(trl: TrlAdapter) -> Microbatch | None:
+def current(trl: TrlAdapter, batch: Batch, micro_step: int | None) -> Microbatch | None:
     """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
     batches = trl.microbatches
-    batch = batches[trl.micro_step % len(batches)]
     if not holds_samples(batch.get(SAMPLES)):
         return None
 
     upcoming: list[Batch] = []
-    if not trl.accelerator.sync_gradients:
+    if micro_step is not None and not trl.accelerator.sync_gradients:
         generate_every = len(batches) * trl.num_iterations
-        step = trl.micro_step + 1
+        step = micro_step + 1
         while step % generate_every and step % trl.args.gradient_accumulation_steps:
             upcoming.append(batches[step % len(batches)])
             step += 1
     return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)
-
-
-def keep_media_whole(reshape_media: Callable[[Batch], Batch], batch: Batch) -> Batch:
-    """TRL cuts flat media tensors into rows and joins them again. Samples need neither."""
-    if holds_samples(batch.get(SAMPLES)):
-        return batch
-    return reshape_media(batch)

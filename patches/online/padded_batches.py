@@ -8,9 +8,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastmm.patches.online import hooks
 from fastmm.patches.online.adapter import Batch
+from fastmm.patches.online.prompt_lookup import PromptIds, ids_for_trl
 from fastmm.patches.online.rows import Messages
 from fastmm.patches.online.state import RunState
-from fastmm.patches.online.token_ids import PromptIds, ids_for_trl
 
 # Entries that fastmm adds to the processor's batch, and that TRL does not look at.
 _PROMPTS = "fastmm_prompts"
@@ -35,23 +35,23 @@ def generate(run: RunState, batch: Batch) -> tuple[Tensor, Tensor]:
     return completions, torch.cat([batch["input_ids"], completions], 1)
 
 
-def find_ends(run: RunState, batch: Batch, completions: Tensor) -> Tensor:
-    """Where each row stopped. TRL knows one end token, and would train on the padding after any other."""
-    if _COMPLETION_IDS not in batch:
-        return torch.isin(completions, completions.new_tensor(run.trl.eos_token_ids))
+def collect_rollout(run: RunState, batch: Batch, conversations: Sequence[Messages], completions: Tensor) -> Tensor:
+    """Make the `Rollout`, and return a mask of the token at which each row stopped.
+
+    TRL knows only one end token, and would train on the padding after any other.
+    """
+    completion_ids = batch.get(_COMPLETION_IDS) or [_up_to_its_end(run, row) for row in completions.tolist()]
+    hooks.collect_rollout(run, conversations, _prompt_ids(batch), completion_ids, None, None)
     is_end = torch.zeros_like(completions, dtype=torch.bool)
-    for row, ids in enumerate(batch[_COMPLETION_IDS]):
-        is_end[row, len(ids) - 1] = not run.trl.is_truncated(ids.completion)
+    for row, ids in enumerate(completion_ids):
+        has_ended = ids[-1] in run.trl.eos_token_ids if run.trl.uses_vllm else not run.trl.is_truncated(ids.completion)
+        is_end[row, len(ids) - 1] = has_ended
     return is_end
 
 
-def collect_rollout(
-    run: RunState, batch: Batch, conversations: Sequence[Messages], completion_ids: Sequence[list[int]]
-) -> Batch:
-    """What TRL passes to scoring, in place of the processor's batch."""
-    completion_ids = batch.get(_COMPLETION_IDS, completion_ids)
-    forward_kwargs, _ = hooks.collect_rollout(run, conversations, _prompt_ids(batch), completion_ids, None, None)
-    return forward_kwargs
+def _up_to_its_end(run: RunState, padded: list[int]) -> list[int]:
+    ends = run.trl.eos_token_ids
+    return next((padded[: index + 1] for index, token in enumerate(padded) if token in ends), padded)
 
 
 def _prompt_ids(batch: Batch) -> list[PromptIds]:

@@ -1,26 +1,73 @@
-"""Finding each row's `Prompt` at the places where TRL would run the processor again."""
+"""Finding each row's `Prompt` at the places where TRL would run the processor again.
+
+TRL passes prompts and completions around as lists of token ids. Those that fastmm gives it are subclasses of `list`,
+which keep a reference to their `Prompt` or `Completion`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from accelerate.utils import gather_object
 from PIL.Image import Image
 
 from fastmm.data import messages
 from fastmm.data.columns import same
 from fastmm.data.parts import Part
-from fastmm.media.sources import describe, without_secrets
 from fastmm.patches.online.adapter import Tools
 from fastmm.patches.online.rows import LoadedRow, Messages, RowLoader
-from fastmm.patches.online.token_ids import PromptIds, ids_for_trl, prompt_of
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.image_parts import as_seen
 from fastmm.prompts.image_sizing import has_image_bounds
 from fastmm.prompts.prompt import Continuation, Prompt
+from fastmm.training.types import Completion
 
 RowImages = Sequence[Image] | None
 Images = Sequence[RowImages] | None  # as TRL holds them
 Result = TypeVar("Result")
+
+
+class _TokenIds(list[int]):
+    def __reduce__(self) -> tuple[type, tuple[list[int]]]:
+        return list, (list(self),)  # other processes and vLLM get the ids alone
+
+
+class PromptIds(_TokenIds):
+    """Token ids that begin with those of `prompt`. TRL's tool loop adds to them, and `prompt` stays."""
+
+    def __init__(self, ids: Iterable[int], prompt: Prompt) -> None:
+        super().__init__(ids)
+        self.prompt = prompt
+
+    def __add__(self, more: list[int]) -> "PromptIds":  # type: ignore[override]
+        return PromptIds([*self, *more], self.prompt)
+
+
+class CompletionIds(_TokenIds):
+    """The tokens of `completion`. A list that is cut from these, or goes on after them, is a plain one."""
+
+    def __init__(self, completion: Completion) -> None:
+        super().__init__(completion.tokens)
+        self.completion = completion
+
+    def __radd__(self, earlier: list[int]) -> "CompletionIds":
+        """TRL's tool loop puts the earlier turns before the last one, whose finish reason is then the row's."""
+        return CompletionIds(Completion([*earlier, *self], None, finish_reason=self.completion.finish_reason))
+
+
+def ids_for_trl(prompt: Prompt) -> PromptIds:
+    """TRL decodes these for its logs. A speech prompt has negative ids where it has no code, and those would fail."""
+    return PromptIds(prompt.ids.clamp(min=0).tolist(), prompt)
+
+
+def prompt_of(ids: list[int]) -> Prompt | None:
+    """None for ids that vLLM or a `rollout_func` made."""
+    return ids.prompt if isinstance(ids, PromptIds) else None
+
+
+def completion_of(ids: list[int], logprobs: list[float] | None) -> Completion:
+    """All that the engine found while it sampled these tokens. For another sampler's tokens, its `logprobs`."""
+    if isinstance(ids, CompletionIds) and ids == ids.completion.tokens:
+        return ids.completion
+    return Completion(list(ids), logprobs)
 
 
 def from_messages(
@@ -59,8 +106,8 @@ def for_sampling(
         remaining = budget and max(1, budget - len(tokens))
         return Continuation(prompt, tokens, _added_images(prompt, row_images), builder.adopt, remaining)
 
-    handles = map(prompt_of, prompt_ids)
-    return _once_per_group(find, zip(prompt_ids, handles, images or [None] * len(prompt_ids), strict=True))
+    known_prompts = map(prompt_of, prompt_ids)
+    return _once_per_group(find, zip(prompt_ids, known_prompts, images or [None] * len(prompt_ids), strict=True))
 
 
 def for_scoring(
@@ -77,8 +124,8 @@ def for_scoring(
             return builder.adopt(ids, media)
         return Continuation(prompt, ids[len(prompt) :]).whole  # which is the prompt, unless a subclass has added to it
 
-    handles = map(prompt_of, prompt_ids)
-    found = _once_per_group(find, zip(prompt_ids, handles, map(messages.media_parts, conversations), strict=True))
+    known_prompts = map(prompt_of, prompt_ids)
+    found = _once_per_group(find, zip(prompt_ids, known_prompts, map(messages.media_parts, conversations), strict=True))
     rows = zip(found, completion_ids, images or [None] * len(found), strict=True)
     return [Continuation(prompt, ids, _added_images(prompt, added), builder.adopt) for prompt, ids, added in rows]
 
@@ -96,12 +143,8 @@ def images_of(loader: RowLoader, prompts: Sequence[Prompt]) -> Images:
     return images if any(images) else None
 
 
-def images_to_log(rows: Iterable[Sequence[Prompt]]) -> Images:
-    """A list for each row. TRL gathers them only if there are some, so all processes must agree, or they hang."""
-    lists = [[picture for segment in row for picture in _pictures(segment)] for row in rows]
-    if any(gather_object([any(lists)])):
-        return lists
-    return None
+def pictures_in(segments: Sequence[Prompt]) -> list[Image]:
+    return [picture for segment in segments for picture in _pictures(segment)]
 
 
 def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
@@ -111,26 +154,6 @@ def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
         assert row.prompt is not None  # those releases have no environments
         texts.append(loader.trl.tokenizer.decode(ids_for_trl(row.prompt), skip_special_tokens=not loader.trl.uses_vllm))
     return texts
-
-
-def gather_for_logs(gather: Callable[[Any], Any], entries: object) -> object:
-    """TRL's tables know only images, and cannot store a video or a sound. These are logged by name."""
-    return gather(_with_media_named(entries))
-
-
-def _with_media_named(entry: object) -> object:
-    if isinstance(entry, list):
-        return [_with_media_named(item) for item in entry]
-    if not isinstance(entry, dict):
-        return entry
-    kind = entry.get("type")
-    if kind in ("video", "audio"):
-        return {"type": kind, kind: describe(entry.get(kind))}
-    if kind == "image" and isinstance(entry.get(kind), str):
-        return {**entry, kind: without_secrets(entry[kind])}
-    if "content" in entry:
-        return {**entry, "content": _with_media_named(entry["content"])}
-    return entry
 
 
 def _same_messages(left: Messages, right: Messages) -> bool:

@@ -25,6 +25,7 @@ from fastmm.utils.logging import logger, warn_once
 
 MAX_SKIPS_IN_A_ROW = 100
 MAX_SKIPS_NAMED = 10
+_IMAGE_COLUMNS = "fastmm_image_columns"
 _SETTINGS = (*(field.name for field in fields(MediaSettings)), "use_vision", "max_prompt_length")
 
 
@@ -108,7 +109,10 @@ class RowLoader:
         return loaded
 
     def for_trl(self, loaded: Sequence[LoadedRow]) -> list[Batch]:
-        """A copy of each row with messages of its own, which tools and environments may add to."""
+        """Return a copy of each row with messages of its own, which tools and environments may add to.
+
+        The messages already hold the images, so the image columns are hidden from TRL, which would add them again.
+        """
         has_media = any(messages.media_parts(row.fields.get("prompt", "")) for row in dict.fromkeys(loaded))
         if len({isinstance(row.fields["prompt"], str) for row in loaded if "prompt" in row.fields}) > 1:
             warn_once(MIXED_FORMS)
@@ -116,6 +120,7 @@ class RowLoader:
         columns = dict.fromkeys(name for row in loaded for name in row.fields if name != "prompt")
         rows = [{**columns, **row.fields} for row in loaded]
         for row in rows:
+            row[_IMAGE_COLUMNS] = {name: row.pop(name) for name in ("image", "images") if name in row}
             conversation = row.get("prompt")
             if not isinstance(conversation, list):
                 continue
@@ -176,6 +181,12 @@ class RowLoader:
                 "This release of TRL lets vLLM process images by itself, so fastmm sends it only text. "
                 "Set use_vllm=False, or pip install --upgrade trl."
             )
+
+
+def with_image_columns(row: Batch) -> Batch:
+    """Return a row of `RowLoader.for_trl` as a reward function or an environment should see it."""
+    row = dict(row)
+    return {**row.pop(_IMAGE_COLUMNS, {}), **row}
 
 
 def announced(prompt: Prompt) -> Prompt:

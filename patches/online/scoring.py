@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastmm.patches.grpo import zero_advantage
-from fastmm.patches.online import diagnosis, lookahead
+from fastmm.patches.online import lookahead
 from fastmm.patches.online.state import Microbatch, RunState
 from fastmm.training.policy import Policy
 from fastmm.training.scoring import batch_of_samples
@@ -44,19 +44,19 @@ def score(run: RunState, policy: Policy, samples: list[Sample], batch: ScoringBa
     if not logprobs.requires_grad:  # no trainable weight was used, and the backward pass has nothing to do
         logprobs.requires_grad_()
     if run.diagnosis is not None:
-        diagnosis.observe_logprobs(run, _as_sampled(run, samples, computed), logprobs)
+        _show_to_diagnosis(run, _as_sampled(run, samples, computed), logprobs)
     return Scores(logprobs, entropy, scores.aux_loss)
 
 
 def _microbatch_of(run: RunState, samples: list[Sample]) -> Microbatch | None:
-    """None if a subclass scores other rows than those of the micro-batch that is being trained on."""
+    """Return the micro-batch that is being trained on, or None if a subclass scores other rows."""
     if run.microbatch is not None and run.microbatch.samples is samples:
         return run.microbatch
     return None
 
 
 def _as_sampled(run: RunState, samples: Sequence[Sample], batch: ScoringBatch) -> list[Completion | None]:
-    """For each row, what sampling found, if that was for these very tokens under the current weights."""
+    """Return each row's sampled `Completion`, or None if its log-probs are for other tokens or other weights."""
     found: list[Completion | None] = []
     for sample, tokens, length in zip(samples, batch.tokens.tolist(), batch.lengths, strict=True):
         completion = sample.completion
@@ -66,6 +66,19 @@ def _as_sampled(run: RunState, samples: Sequence[Sample], batch: ScoringBatch) -
     return found
 
 
+def _show_to_diagnosis(run: RunState, as_sampled: Sequence[Completion | None], logprobs: Tensor) -> None:
+    """Compare the policy pass with sampling, for the rows that were sampled under the same weights."""
+    assert run.diagnosis is not None
+    pairs = []
+    for completion, scored_row in zip(as_sampled, logprobs.tolist(), strict=True):
+        if completion is None:
+            continue
+        for sampled, scored in zip(completion.logprobs or (), scored_row, strict=False):
+            if sampled is not None:  # vLLM gives None for a token that it could not score
+                pairs.append((sampled, scored))
+    run.diagnosis.on_logprobs(pairs, run.policy.precision)
+
+
 def leave_checkpointing_on(switch_off: Callable[..., object], *args: object) -> AbstractContextManager[None]:
-    """Nothing is checkpointed without gradients anyway, and each switch back on leaves a hook on the model."""
+    """Skip TRL's switch: nothing is checkpointed without gradients, and switching back on adds a hook each time."""
     return nullcontext()

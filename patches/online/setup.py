@@ -18,7 +18,7 @@ from fastmm.models.layers.fused import install_kernels
 from fastmm.models.layers.gradient_checkpointing import checkpointing_setting
 from fastmm.models.loading.hardware import avoid_quadratic_attention, suit_arguments
 from fastmm.models.loading.precision import upcast_trainable_weights
-from fastmm.models.loading.quantization import keep_weights_trainable
+from fastmm.models.loading.quantization import describe_precision, keep_weights_trainable
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.modes import generate_in_eval_mode
 from fastmm.models.structure import ModelStructure
@@ -30,17 +30,17 @@ from fastmm.patches.online.resuming import ResumeCallback
 from fastmm.patches.online.rows import RowLoader
 from fastmm.patches.online.speech import SpeechRowLoader
 from fastmm.patches.online.state import RunState
-from fastmm.patches.online.summary import summary
 from fastmm.patches.trainer.failures import GradientCallback
 from fastmm.training.policy import Policy
 from fastmm.training.weights import frozen_copy
+from fastmm.utils import gpu
 from fastmm.utils.hf_compat import checkpointing_field, switch_checkpointing
 from fastmm.utils.logging import logger, warn_once
 
 if TYPE_CHECKING:
     from trl import GRPOConfig, GRPOTrainer
 
-__all__ = ["as_dataset", "default_processor", "frozen_copy"]  # the edited code calls these here as well
+__all__ = ["frozen_copy"]  # the edited code calls it here as well
 
 # Settings that would send TRL around the engine, and what fastmm does in their place.
 _REPLACED_FEATURES = {
@@ -51,7 +51,12 @@ _REPLACED_FEATURES = {
 }
 
 
-def switch_off_replaced_features(args: GRPOConfig | None) -> None:
+def adapt_arguments(given: dict[str, Any]) -> None:
+    """Change the arguments of `__init__` in place to those that TRL and the engine need."""
+    for name in ("train_dataset", "eval_dataset"):
+        given[name] = as_dataset(given[name])
+    given["processing_class"] = default_processor(given["model"], given["processing_class"])
+    args = given["args"]
     for name, instead in _REPLACED_FEATURES.items():
         if getattr(args, name, False):
             warn_once(f"{name}=True is not needed: fastmm's own {instead} instead.")
@@ -81,15 +86,10 @@ class _Architecture:
         return self.checkpoint.load_model(**options)
 
 
-def suit_to_each_other(args: GRPOConfig, model: PreTrainedModel) -> None:
+def fit_precision(args: GRPOConfig, model: PreTrainedModel) -> None:
     suit_arguments(args)
     prevent_overflow(model, args.fp16)  # before the reference is copied
     upcast_trainable_weights(model, args)
-
-
-def silence_token_estimate(model: nn.Module) -> None:
-    """Mark a warning as given, where transformers keeps such a record."""
-    getattr(model, "warnings_issued", {})["estimate_tokens"] = True
 
 
 def placeholder_tokens(model: nn.Module) -> list[int]:
@@ -101,7 +101,7 @@ def attach(trainer: GRPOTrainer) -> None:
     trl = TrlAdapter(trainer)
     _refuse_unsupported(trl)
     dynamic_sampling.refuse_unsupported(trl)
-    logger.info(summary(trl))
+    logger.info(_summary(trl))
 
     trl.leave_prompts_uncut()
     trl.scale_loss_once()
@@ -171,3 +171,26 @@ def _reconcile_checkpointing(trl: TrlAdapter) -> None:
     options = getattr(args, f"{field}_kwargs") or {}
     if trl.checkpoints_gradients and options.get("use_reentrant"):
         warn_once("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")
+
+
+def _summary(trl: TrlAdapter) -> str:
+    """Return a run's first line: the model, its precision, the device and the trainable weights."""
+    base = ModelStructure(trl.model).base
+    name = base.name_or_path or type(base).__name__
+    precision = describe_precision(trl.model)
+    if trl.accelerator.mixed_precision != "no":
+        precision += f", {trl.accelerator.mixed_precision} mixed precision"
+
+    trainable = sum(weight.numel() for weight in trl.model.parameters() if weight.requires_grad)
+    share = trainable / base.num_parameters()  # which counts two weights in each byte of a 4-bit layer
+    return f"GRPO on {name} ({precision}), on {_device(trl)}, with {trainable:,} trainable weights ({share:.1%})."
+
+
+def _device(trl: TrlAdapter) -> str:
+    """Name the device. The text is the same in every process, so that only one of them prints it."""
+    device = ModelStructure(trl.model).base.device
+    name = gpu.card(device).name if gpu.is_gpu(device) else device.type.upper()
+    processes = trl.accelerator.num_processes
+    if processes > 1:
+        return f"{name} in {processes} processes"
+    return name

@@ -9,18 +9,17 @@ from typing import TypeGuard
 from torch import Tensor, nn
 
 from fastmm.patches.online.adapter import Batch, TrlAdapter
-from fastmm.patches.online.prompt_lookup import Images
+from fastmm.patches.online.prompt_lookup import CompletionIds, Images, PromptIds
 from fastmm.patches.online.rows import LoadedRow, RowLoader
-from fastmm.patches.online.token_ids import CompletionIds, PromptIds
 from fastmm.prompts.prompt import Prompt
 from fastmm.report.groups import Group
 from fastmm.training.diagnosis import Diagnosis
 from fastmm.training.policy import Policy
 from fastmm.training.types import Completion, DeferredBackward, Sample, ScoringBatch
 
-# The entry of TRL's batch that holds each row's `Sample`. TRL shuffles and splits it with the rows, and passes it back
-# whenever it needs log-probs, and so does any subclass that was written for images.
-SAMPLES = "pixel_values"
+# The entry of a batch that holds each row's `Sample` while TRL shuffles, splits and buffers the rows. For scoring and
+# for subclasses they are also under `TrlAdapter.carrier`, which some releases would take for a tensor at that stage.
+SAMPLES = "fastmm_samples"
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Turn:
     prompt_ids: Sequence[list[int]]
     completion_ids: list[CompletionIds]
     sampling_mask: list[list[list[int]]] | None  # a speech model's frames, which subclasses may expect to find here
-    logprobs: None = None  # TRL would take any for another sampler's, and correct for the difference
     extra_fields: Batch = field(default_factory=dict)
     forward_kwargs: Batch = field(default_factory=dict)
 
@@ -79,15 +77,6 @@ class ScoredAhead:
     samples: list[Sample]
     rows: ScoringBatch
     scores: DeferredBackward  # the log-probs and the entropies
-
-
-@dataclass(frozen=True)
-class TokenScores:
-    """What TRL's loss is given, under the names of TRL's own variables."""
-
-    logps: Tensor  # (rows, columns)
-    entropies: Tensor | None  # (rows, columns)
-    aux_loss: Tensor | None
 
 
 def holds_samples(entry: object) -> TypeGuard[list[Sample]]:

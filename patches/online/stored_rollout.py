@@ -36,12 +36,11 @@ def save(file: Path, layout: list[int], microbatches: Sequence[Batch]) -> None:
     indices: dict[Prompt, int] = {}
     batches, samples = [], []
     for batch in microbatches:
-        batch, rows = dict(batch), []
-        if holds_samples(batch.get(SAMPLES)):
-            for sample in batch.pop(SAMPLES):
-                prompt, *segment = (indices.setdefault(segment, len(indices)) for segment in sample.segments)
-                rows.append((prompt, _only(vars(sample.completion), _COMPLETION_FIELDS), *segment))
-        batches.append(batch)
+        rows = []
+        for sample in batch.get(SAMPLES, ()):
+            prompt, *segment = (indices.setdefault(segment, len(indices)) for segment in sample.segments)
+            rows.append((prompt, _only(vars(sample.completion), _COMPLETION_FIELDS), *segment))
+        batches.append({name: entry for name, entry in batch.items() if not holds_samples(entry)})
         samples.append(rows)
     prompts = [_only(vars(prompt), _PROMPT_FIELDS) for prompt in indices]
     torch.save({"format": FORMAT, "layout": layout, "batches": batches, "samples": samples, "prompts": prompts}, file)

@@ -14,16 +14,16 @@ from PIL.Image import Image
 
 from fastmm.data.messages import Conversation, check_text, media_parts
 from fastmm.data.parts import Part
+from fastmm.media import MEDIA
 from fastmm.media.images import load_image
 from fastmm.media.sources import Source, is_file
-from fastmm.patches.online.rows import LoadedRow
+from fastmm.patches.online.rows import LoadedRow, with_image_columns
 from fastmm.patches.online.state import RunState
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.processors import sanitizes
 from fastmm.prompts.special_tokens import check_opens_no_turn, check_spells_no_token
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import warn_once
-from fastmm.utils.modalities import MEDIA
 
 _TEMPLATE_REMEDY = "Use a chat template that writes images in a tool's reply, or have the tool return text alone."
 _PARTS = "Return text, a picture, or a list of parts such as {'type': 'text', 'text': ...}."
@@ -35,6 +35,7 @@ _pictures: WeakKeyDictionary[LoadedRow, dict[int, Image]] = WeakKeyDictionary()
 
 def reset(run: RunState, own_reset: Callable[..., object], /, **row: Any) -> object:
     """Call an environment's `reset` with the row's picture files decoded, each at its own size and as its own copy."""
+    row = with_image_columns(row)
     loaded = next((known for known in run.rows if _has_pictures_of(known.fields, row)), None)
     decoded = {} if loaded is None else _pictures.setdefault(loaded, {})
 

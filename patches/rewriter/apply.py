@@ -4,14 +4,19 @@ Only each function's code object changes. The class, its decorators and its clos
 subclasses, `super()` and pickles all keep working.
 """
 
+import hashlib
 import inspect
+import linecache
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial, update_wrapper
+from contextlib import suppress
+from functools import partial
 from types import CodeType, ModuleType
 
 from fastmm.patches.rewriter import ast_edits, matchers
 from fastmm.patches.rewriter.ast_edits import HOOKS, Edit, NoMatch
-from fastmm.patches.rewriter.cache import cached_source
+from fastmm.utils import patching
+from fastmm.utils.files import cache_path, write_to_cache
 
 
 def rewrite_in_place(
@@ -22,7 +27,7 @@ def rewrite_in_place(
     ingredients = [source, class_name, *map(inspect.getsource, (table, ast_edits, matchers))]
     stem = module.__name__.rpartition(".")[2]
     file_name, text = cached_source(stem, ingredients, partial(ast_edits.rewrite, source, class_name, edits))
-    (class_body,) = _functions_within(compile(text, file_name, "exec"))
+    (class_body,) = _functions_within(compile(text, file_name, "exec", optimize=0))
 
     methods = vars(getattr(module, class_name))
     swaps = []
@@ -32,38 +37,37 @@ def rewrite_in_place(
             raise NoMatch(f"{function.__module__} has already replaced {class_name}.{code.co_name}")
         swaps.append((function, code))
 
-    setattr(module, HOOKS, hooks)
+    patching.put(module, HOOKS, "Let the edited methods reach fastmm's hooks.", hooks)
     for function, code in swaps:
-        function.__code__ = code
+        patching.put(function, "__code__", code.co_consts[0], code)  # the first constant is the docstring
 
 
-def is_rewritten(module: ModuleType, class_name: str, method: str) -> bool:
-    """Whether the method now runs code from somewhere other than its module's own file."""
-    return source_file(getattr(module, class_name), method) != module.__file__
+def cached_source(stem: str, ingredients: list[str], make: Callable[[], str]) -> tuple[str, str]:
+    """Return the file name and the text of rewritten source. `make` is called unless an intact, current file is there.
+
+    The file lets tracebacks and debuggers show the source. It may be deleted at any time.
+    """
+    key = _digest(sys.version, *ingredients)
+    path = cache_path(f"{stem}_{key[:16]}.py")
+    with suppress(OSError, UnicodeDecodeError):
+        text = path.read_text(encoding="utf-8")
+        if text == _sealed(key, text.partition("\n")[2]):
+            return str(path), text
+
+    text = _sealed(key, make())
+    if not write_to_cache(path, text):
+        name = f"<fastmm>/{path.name}"
+        linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
+        return name, text
+    return str(path), text
 
 
-def source_file(owner: type, method: str) -> str:
-    return inspect.unwrap(vars(owner)[method]).__code__.co_filename
+def _sealed(key: str, body: str) -> str:
+    return f"# Rewritten by fastmm from the installed source. Edits are undone. Seal: {_digest(key, body)}\n{body}"
 
 
-def wrap_method(owner: type, name: str, hook: Callable[..., object]) -> None:
-    """Turn `self.name(...)` into `hook(self, method, ...)`, whether the class defines the method or inherits it."""
-    if is_wrapped(owner, name):
-        return
-    own = vars(owner).get(name)
-
-    def wrapper(self: object, *args: object, **kwargs: object) -> object:
-        if own is None:
-            return hook(self, getattr(super(owner, self), name), *args, **kwargs)
-        return hook(self, partial(own, self), *args, **kwargs)
-
-    update_wrapper(wrapper, getattr(owner, name))
-    vars(wrapper)["fastmm_hook"] = hook
-    setattr(owner, name, wrapper)
-
-
-def is_wrapped(owner: type, name: str) -> bool:
-    return hasattr(vars(owner).get(name), "fastmm_hook")
+def _digest(*texts: str) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()
 
 
 def _functions_within(code: CodeType) -> list[CodeType]:

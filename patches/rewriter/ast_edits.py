@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from fastmm.patches.rewriter.matchers import Matcher, is_call
+from fastmm.patches.rewriter.matchers import Matcher, assigns, reads
 
 HOOKS = "_fastmm"  # the global name under which edited code finds its hooks
 _RESULT = "_fastmm_result"
@@ -17,37 +17,36 @@ class NoMatch(LookupError):
 
 @dataclass(frozen=True)
 class Delegate:
-    """Code that hands a method's work to a hook, whatever the method's signature is.
+    """Code that hands a method's work to a hook, and returns the hook's results.
 
-    The hook gets the method's own parameters by name, and returns an object. Of that object, the method returns the
-    attributes that its own `return` lists. A parameter or a result that is not named here is refused, since it may
-    stand for a feature that the hook would silently lose.
+    The hook gets the method's parameters by name, and returns an object with an attribute for each variable that the
+    method returns. An unknown parameter or result is refused if the replaced code uses it, since it may stand for a
+    feature that the hook would silently lose.
     """
 
     call: str  # the hook, with the arguments that come before the method's own
     passes: tuple[str, ...]
     returns: tuple[str, ...]
     ignores: tuple[str, ...] = ()
-    only_if: str | None = None
 
-    def source(self, method: ast.FunctionDef) -> str:
-        parameters = _parameters(method)[1:]
-        results = _returned_names(method)
-        for kind, names, known in (
-            ("parameter", parameters, self.passes + self.ignores),
-            ("result", results, self.returns),
-        ):
-            unknown = sorted(set(names) - set(known))
-            if unknown:
-                raise NoMatch(f"fastmm does not know its {kind} {', '.join(unknown)}")
-
+    def source(self, method: ast.FunctionDef, replaced: list[ast.stmt]) -> str:
+        old_code = ast.Module(replaced, [])
         call = _parse_call(self.call)
-        for name in parameters:
+        for name in _parameters(method)[1:]:
             if name in self.passes:
                 call.keywords.append(ast.keyword(name, ast.Name(name, ast.Load())))
-        returned = ", ".join(f"{_RESULT}.{name}" for name in results)
-        code = f"{_RESULT} = {ast.unparse(call)}; return {returned}"
-        return code if self.only_if is None else f"if {self.only_if}: {code}"
+            elif name not in self.ignores and reads(name)(old_code):
+                raise NoMatch(f"it does not know the parameter {name}")
+
+        results = []
+        for name in _returned_names(method):
+            if name in self.returns:
+                results.append(f"{_RESULT}.{name}")
+            elif _values_assigned(old_code, name) == {"None"}:
+                results.append("None")
+            else:
+                raise NoMatch(f"it does not know the result {name}")
+        return f"{_RESULT} = {ast.unparse(call)}; return {', '.join(results)}"
 
 
 Code = str | Delegate
@@ -60,7 +59,7 @@ class Action(Protocol):
 
 @dataclass(frozen=True)
 class Prepend:
-    code: Code
+    code: str
 
     def apply(self, method: ast.FunctionDef) -> None:
         start = 0 if ast.get_docstring(method) is None else 1
@@ -68,19 +67,11 @@ class Prepend:
 
 
 @dataclass(frozen=True)
-class Append:
-    code: Code
-
-    def apply(self, method: ast.FunctionDef) -> None:
-        method.body += _parse(self.code, method)
-
-
-@dataclass(frozen=True)
 class ReplaceBody:
     code: Code
 
     def apply(self, method: ast.FunctionDef) -> None:
-        method.body = _parse(self.code, method)
+        method.body = _parse(self.code, method, method.body)
 
 
 @dataclass(frozen=True)
@@ -88,7 +79,7 @@ class Replace:
     """Replace the one outermost statement that matches."""
 
     where: Matcher
-    code: Code
+    code: str
 
     def apply(self, method: ast.FunctionDef) -> None:
         block, index = _find_one(method, self.where)
@@ -106,7 +97,7 @@ class ReplaceElse:
         block, index = _find_one(method, self.where)
         branch = block[index]
         assert isinstance(branch, ast.If)
-        branch.orelse = _parse(self.code, method)
+        branch.orelse = _parse(self.code, method, branch.orelse)
 
 
 @dataclass(frozen=True)
@@ -114,7 +105,7 @@ class Before:
     """Insert code before the one outermost statement that matches."""
 
     where: Matcher
-    code: Code
+    code: str
 
     def apply(self, method: ast.FunctionDef) -> None:
         block, index = _find_one(method, self.where)
@@ -122,37 +113,38 @@ class Before:
 
 
 @dataclass(frozen=True)
-class Intercept:
-    """Send each call of `function` through a hook: with `call="hook(a)"`, `function(b)` is `hook(a, function, b)`."""
+class After:
+    """Insert code after the one outermost statement that matches."""
 
-    function: str
-    call: str
+    where: Matcher
+    code: str
 
     def apply(self, method: ast.FunctionDef) -> None:
-        found = [node for node in ast.walk(method) if isinstance(node, ast.Call) and is_call(node, self.function)]
+        block, index = _find_one(method, self.where)
+        block[index + 1 : index + 1] = _parse(self.code, method)
+
+
+@dataclass(frozen=True)
+class Intercept:
+    """Send each call that matches through a hook: with `hook="hook(a)"`, `f(b)` becomes `hook(a, f, b)`."""
+
+    where: Matcher
+    hook: str
+
+    def apply(self, method: ast.FunctionDef) -> None:
+        found = [node for node in ast.walk(method) if isinstance(node, ast.Call) and self.where(node)]
         if not found:
-            raise NoMatch(f"it does not call {self.function}")
+            raise NoMatch("the call that it looks for is not there")
+        _parse(self.hook, method)  # which checks its variables
         for call in found:
-            hook = _parse_call(self.call)
+            hook = _parse_call(self.hook)
             call.args = [*hook.args, call.func, *call.args]
             call.func = hook.func
 
 
 @dataclass(frozen=True)
-class Forbid:
-    """Change nothing, but refuse the method if the earlier edits have left a node that matches."""
-
-    what: Matcher
-
-    def apply(self, method: ast.FunctionDef) -> None:
-        for node in ast.walk(method):
-            if self.what(node):
-                raise NoMatch(f"it still has `{ast.unparse(node)[:100]}`")
-
-
-@dataclass(frozen=True)
 class Edit:
-    """One named change to one method.
+    """One change to one method. Its name is an imperative, which `fastmm doctor` and a refusal both show.
 
     An edit may be conditional, but is never optional: if `when` matches the unedited class, the edit must fit.
     """
@@ -170,7 +162,7 @@ def triggered(source: str, class_name: str, edits: Sequence[Edit]) -> list[Edit]
 
 
 def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
-    """The edited methods of a class, without their decorators, as the source of a class of the same name."""
+    """Return the source of a class that holds just the edited methods, each with its edits as its docstring."""
     edits = triggered(source, class_name, edits)
     edited_names = {edit.method for edit in edits}
     methods = {}
@@ -185,12 +177,14 @@ def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
                 raise NoMatch("there is no such method")
             edit.action.apply(methods[edit.method])
         except NoMatch as reason:
-            raise NoMatch(f"the edit '{edit.name}' does not fit {class_name}.{edit.method}: {reason}") from None
+            raise NoMatch(f"it could not {edit.name} in {class_name}.{edit.method}, since {reason}") from None
 
     for name, method in methods.items():
         method.decorator_list = []
         if had_class_cell[name] and not _needs_class_cell(method):  # new code must have the old code's closure
             method.body.insert(0, ast.Expr(ast.Name("__class__", ast.Load())))
+        summary = "; ".join(edit.name for edit in edits if edit.method == name)
+        method.body.insert(0, ast.Expr(ast.Constant(f"{summary[0].upper()}{summary[1:]}.")))
     shell = _find_class(f"class {class_name}: pass", class_name)
     shell.body = list(methods.values())
     return ast.unparse(ast.fix_missing_locations(shell)) + "\n"
@@ -203,12 +197,13 @@ def _find_class(source: str, name: str) -> ast.ClassDef:
     raise NoMatch(f"there is no class {name}")
 
 
-def _parse(code: Code, method: ast.FunctionDef) -> list[ast.stmt]:
-    """Parse new code, which may use only the names that the method already has."""
-    tree = ast.parse(code if isinstance(code, str) else code.source(method))
-    missing = _names(tree) - {HOOKS, _RESULT, *_names(method), *_parameters(method)}
+def _parse(code: Code, method: ast.FunctionDef, replaced: Sequence[ast.stmt] = ()) -> list[ast.stmt]:
+    """Parse new code, which may read only the variables that the method already has."""
+    tree = ast.parse(code if isinstance(code, str) else code.source(method, list(replaced)))
+    new_names = _names(tree) - {HOOKS, _RESULT, *_names(method), *_parameters(method)}
+    missing = sorted(name for name in new_names if reads(name)(tree))
     if missing:
-        raise NoMatch(f"it has no variable {', '.join(sorted(missing))}")
+        raise NoMatch(f"there is no variable {', '.join(missing)}")
     return tree.body
 
 
@@ -244,8 +239,14 @@ def _returned_names(method: ast.FunctionDef) -> list[str]:
     """The variables that the method's last statement returns."""
     last = method.body[-1]
     if not isinstance(last, ast.Return) or not isinstance(last.value, ast.Tuple):
-        raise NoMatch("it does not end by returning a tuple")
+        raise NoMatch("the method does not end by returning a tuple")
     return [ast.unparse(value) for value in last.value.elts]
+
+
+def _values_assigned(code: ast.AST, name: str) -> set[str]:
+    """The source of each value that the code assigns to the variable."""
+    assignments = (node for node in ast.walk(code) if isinstance(node, ast.Assign))
+    return {ast.unparse(node.value) for node in assignments if assigns(name)(node)}
 
 
 def _names(node: ast.AST) -> set[str]:

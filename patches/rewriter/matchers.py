@@ -11,9 +11,23 @@ def anywhere(matcher: Matcher) -> Matcher:
     return lambda node: any(matcher(inner) for inner in ast.walk(node))
 
 
+def call_of(*names: str) -> Matcher:
+    """The node is a call of a function or a method that has one of these names."""
+
+    def is_call(node: ast.AST) -> bool:
+        return isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", None)) in names
+
+    return is_call
+
+
+def call_with(*keywords: str) -> Matcher:
+    """The node is a call that passes these keyword arguments."""
+    return lambda node: isinstance(node, ast.Call) and {given.arg for given in node.keywords}.issuperset(keywords)
+
+
 def calls(name: str, *keywords: str) -> Matcher:
     """The node holds a call of the function or method `name`, with these keyword arguments."""
-    return anywhere(lambda node: is_call(node, name, *keywords))
+    return anywhere(statement(ast.Call, call_of(name), call_with(*keywords)))
 
 
 def assigns(name: str) -> Matcher:
@@ -42,8 +56,8 @@ def mentions(word: str) -> Matcher:
     return anywhere(is_word)
 
 
-def statement(kind: type[ast.stmt], *matchers: Matcher) -> Matcher:
-    """The node is a statement of this kind, and all of `matchers` match it."""
+def statement(kind: type[ast.AST], *matchers: Matcher) -> Matcher:
+    """The node is of this kind, and all of `matchers` match it."""
     return lambda node: isinstance(node, kind) and all(matcher(node) for matcher in matchers)
 
 
@@ -59,12 +73,3 @@ def method(name: str, *matchers: Matcher) -> Matcher:
 
 def not_(matcher: Matcher) -> Matcher:
     return lambda node: not matcher(node)
-
-
-def is_call(node: ast.AST, name: str, *keywords: str) -> bool:
-    """Whether the node itself is a call of the function or method `name`, with these keyword arguments."""
-    if not isinstance(node, ast.Call):
-        return False
-    called = getattr(node.func, "attr", getattr(node.func, "id", None))
-    given = {keyword.arg for keyword in node.keywords}
-    return called == name and given.issuperset(keywords)

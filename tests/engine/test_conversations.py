@@ -115,7 +115,7 @@ def test_a_rollout_with_tools_images_is_resumed_halfway(checkpoint, tmp_path):
             model, processor, image_rows(1)[0], extra={"tools": [zoom]}, output_dir=folder, **options
         )
         trainer.train(resume)
-        assert any(sample.segment for batch in trainer.fastmm.trl.microbatches for sample in batch["pixel_values"])
+        assert any(sample.segment for batch in trainer.fastmm.trl.microbatches for sample in batch["fastmm_samples"])
         return trainable(model)
 
     whole, resumed = train(str(tmp_path / "a")), train(str(tmp_path / "b"), str(tmp_path / "a/checkpoint-1"))

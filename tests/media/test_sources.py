@@ -9,7 +9,7 @@ import fastmm
 from fastmm import RowError
 from fastmm.media.audio import load_audio
 from fastmm.media.images import load_image
-from fastmm.patches.online.prompt_lookup import gather_for_logs
+from fastmm.patches.online.logs import gather_with_media_named
 from support import oracle
 from support.data import picture, user
 from support.media import tone, write_audio
@@ -60,6 +60,6 @@ def test_pages_and_logs_leave_out_a_links_signature(link, tmp_path, checkpoint):
     result = fastmm.evaluate(*oracle.load_plain(checkpoint("llava")), rows, fastmm.rewards.number(), max_new_tokens=1)
     for name in ("eval.html", "eval.jsonl"):
         result.save(tmp_path / name)
-    logged = str(gather_for_logs(lambda entries: entries, [conversation]))
+    logged = str(gather_with_media_named(lambda entries: entries, [conversation]))
     for text in (logged, (tmp_path / "eval.html").read_text(), (tmp_path / "eval.jsonl").read_text()):
         assert "a.png" in text and "MADEUP" not in text

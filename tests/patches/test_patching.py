@@ -16,13 +16,13 @@ from trl.trainer import grpo_trainer
 import fastmm
 from fastmm.patches.online import patch
 from fastmm.patches.online.edits import EDITS
-from fastmm.patches.rewriter import cache
+from fastmm.patches.rewriter import apply
 from fastmm.patches.rewriter.ast_edits import NoMatch, rewrite
 from fastmm.utils.gpu import Card
-from support.data import image_rows
+from support.data import image_rows, text_rows
 from support.gpu_mode import gpu_mode
 from support.processes import python
-from support.runs import config, one_step
+from support.runs import config, load, make_trainer, one_step
 
 SOURCE = inspect.getsource(grpo_trainer)
 WHERE = "import inspect; print(inspect.getsourcefile(inspect.unwrap(GRPOTrainer._prepare_inputs)))"
@@ -106,7 +106,7 @@ for process in processes:
     "damage",
     [
         lambda text: text[: len(text) // 2],
-        lambda text: text.replace(b"_fastmm.setup.attach(self)", b"pass"),
+        lambda text: text.replace(b"_fastmm.setup.fit_precision(args, model)", b"pass"),
         lambda _: b"\xff",
     ],
     ids=["truncated", "edited", "binary"],
@@ -121,11 +121,11 @@ def test_a_damaged_cache_file_is_rebuilt(cache_folder, damage):
 
 
 def test_a_whole_file_is_reused_and_a_stale_one_is_not(cache_folder):
-    old_name, old = cache.cached_source("x", ["old"], lambda: "a = 1\n")
-    assert cache.cached_source("x", ["old"], lambda: pytest.fail("rebuilt")) == (old_name, old)
-    new_name, new = cache.cached_source("x", ["new"], lambda: "a = 2\n")
+    old_name, old = apply.cached_source("x", ["old"], lambda: "a = 1\n")
+    assert apply.cached_source("x", ["old"], lambda: pytest.fail("rebuilt")) == (old_name, old)
+    new_name, new = apply.cached_source("x", ["new"], lambda: "a = 2\n")
     shutil.copy(old_name, new_name)
-    assert cache.cached_source("x", ["new"], lambda: "a = 2\n")[1] == new != old
+    assert apply.cached_source("x", ["new"], lambda: "a = 2\n")[1] == new != old
 
 
 def test_a_cache_that_cannot_be_written_falls_back_to_memory(cache_folder, checkpoint, said):
@@ -138,14 +138,14 @@ def test_a_cache_that_cannot_be_written_falls_back_to_memory(cache_folder, check
 def test_the_default_cache_is_the_users_not_the_working_directory(cache_folder, monkeypatch, tmp_path):
     monkeypatch.delenv("FASTMM_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert Path(cache.cached_source("x", [], lambda: "")[0]).parent == tmp_path / "fastmm"
+    assert Path(apply.cached_source("x", [], lambda: "")[0]).parent == tmp_path / "fastmm"
 
 
-def test_a_traceback_shows_the_rewritten_line():
-    with pytest.raises(TypeError) as caught:
-        GRPOTrainer("unused", train_dataset=[1])
+def test_a_traceback_shows_the_rewritten_line(checkpoint):
+    with pytest.raises(ZeroDivisionError) as caught:
+        make_trainer(*load(checkpoint("llama")), text_rows(1)[0], extra={"reward_funcs": lambda **_: 1 / 0}).train()
     frame = next(frame for frame in traceback.extract_tb(caught.tb) if frame.filename == patched_file())
-    assert "_fastmm.setup.as_dataset(train_dataset)" in frame.line
+    assert "_fastmm.hooks.make_rollout(self.fastmm" in frame.line
 
 
 def test_formatting_and_comments_do_not_change_the_rewrite():
@@ -159,17 +159,44 @@ def test_formatting_and_comments_do_not_change_the_rewrite():
     [
         ("unwrapped_model.generate(", "unwrapped_model.produce(", "sample through the engine"),
         ("def _tokenize_prompts(", "def _encode(", "process each prompt alone"),
-        ("prompt_ids_list", "ids_per_row", "reuse the sampled prompt"),
+        ("prompt_ids_list", "ids_per_row", "keep the sampled prompts"),
         ("= split_tensor_dict(", "= cut(", "keep a group's rows together"),
-        ("        compute_aux_loss=False,", "        compute_aux_loss=False, audio=None,", "score through.*audio"),
         ("return completion_ids, logprobs, sampling_mask", "return completion_ids, routes", "sample through.*routes"),
-        ("dataset_images = images", "dataset_images = self.processing_class(images)", "no call of the processor"),
+        ("num_generations):\n", "num_generations, padded_ids=None):\n", "sample through.*parameter padded_ids"),
     ],
 )
 def test_an_edit_that_does_not_fit_is_named(old, new, edit):
     assert old in SOURCE
     with pytest.raises(NoMatch, match=edit):
         rewrite(SOURCE.replace(old, new), "GRPOTrainer", EDITS)
+
+
+def test_a_parameter_and_a_result_that_only_vllm_uses_need_no_edit():
+    renamed = SOURCE.replace("num_generations", "group_size").replace("sampling_mask", "candidates")
+    assert "return (_fastmm_result.completion_ids, None, None)" in rewrite(renamed, "GRPOTrainer", EDITS)
+
+
+def test_a_trainer_without_a_method_to_wrap_or_a_carrier_is_named():
+    class WithoutImages(GRPOTrainer):
+        def _get_per_token_logps_and_entropies(self, model, media=None): ...
+
+    with pytest.raises(NoMatch, match="takes neither pixel_values nor images"):
+        patch.check_wrappable(WithoutImages)
+    with pytest.raises(NoMatch, match="could not wrap GRPOTrainer._generate_and_score_completions"):
+        patch.check_wrappable(transformers.Trainer)
+
+
+def test_an_unknown_scoring_argument_is_refused_once_it_is_switched_on(checkpoint):
+    class Newer(GRPOTrainer):
+        def _get_per_token_logps_and_entropies(self, *args, **kwargs):
+            return super()._get_per_token_logps_and_entropies(*args, routes=self.routes, **kwargs)
+
+    trainer = make_trainer(*load(checkpoint("llama")), text_rows(1)[0], trainer_class=Newer)
+    trainer.routes = None
+    assert trainer.train().global_step == 1
+    trainer.routes = [1]
+    with pytest.raises(fastmm.PatchError, match="cannot score with `routes`"):
+        trainer.train()
 
 
 @pytest.mark.slow
@@ -194,11 +221,11 @@ assert not hasattr(GRPOConfig, "use_vision")
 def test_a_newer_release_that_every_edit_fits_trains_with_one_notice(checkpoint, monkeypatch, said):
     patch.patch(grpo_trainer)
     assert not said
-    monkeypatch.setattr(trl, "__version__", "1.21.0.dev0")
+    monkeypatch.setattr(trl, "__version__", "1.99.0.dev0")
     patch.patch(grpo_trainer)
     patch.patch(grpo_trainer)
     one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
-    assert sum("TRL 1.21.0.dev0 is outside the releases" in line for line in said) == 1
+    assert sum("TRL 1.99.0.dev0 is outside the releases" in line for line in said) == 1
 
 
 @pytest.mark.slow

@@ -13,8 +13,10 @@ from fastmm.__main__ import main
 from support import older_runs
 from support.media import frames, write_video
 from support.processes import ROOT, python
+from support.stacks import package_folder
 
 FORMAT_1, FORMAT_2 = "193cf69", "ed22be7"
+THEIR_TRL = "1.20.0"  # the newest that those accept. The runs resume on the installed one
 JOB = "train --model model --data rows.jsonl --reward mine.py:varied"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -26,7 +28,7 @@ def run_release(commit, *arguments):
     Path("release.tar").write_bytes(archive.stdout)
     Path("release").mkdir()
     subprocess.run(["tar", "xf", "release.tar", "-C", "release"], check=True)
-    python(*arguments, PYTHONPATH=f"{Path('release').resolve()}:{ROOT / 'tests'}")
+    python(*arguments, PYTHONPATH=f"{Path('release').resolve()}:{ROOT / 'tests'}:{package_folder('trl', THEIR_TRL)}")
 
 
 def stopped_at(step, folder="run"):
@@ -82,9 +84,14 @@ def test_a_run_of_format_2_on_plain_prompts_goes_on_without_a_chat_template():
     assert_ends_as_unbroken()
 
 
-def test_a_rollout_without_a_format_number_is_resumed_and_not_sampled_again():
-    run_release(FORMAT_2, "-m", "support.older_runs", "model", "unbroken", "2")
-    assert "format" not in torch.load("unbroken/checkpoint-1/rollout_0.pt")
+@pytest.mark.parametrize("has_format", [False, True], ids=["without a format number", "with one"])
+def test_a_rollout_of_an_earlier_trl_is_resumed_and_not_sampled_again(has_format):
+    arguments = ("-m", "support.older_runs", "model", "unbroken", "2")
+    if has_format:
+        python(*arguments, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}:{package_folder('trl', THEIR_TRL)}")
+    else:
+        run_release(FORMAT_2, *arguments)
+    assert ("format" in torch.load("unbroken/checkpoint-1/rollout_0.pt")) == has_format
     stopped_at(1)
     trainer = older_runs.trainer("model", "run", num_iterations=2)
     rollouts = []

@@ -1,7 +1,9 @@
 """GRPO on whichever stack is installed. `support/stacks.py` says which of these tests run on which stack."""
 
+import inspect
 import json
 import shutil
+from traceback import walk_stack
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
-from fastmm.patches.online.patch import applied_edits
+from fastmm.patches.online.edits import WRAPPED
+from fastmm.utils import patching
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
 from support.media import frames
@@ -193,6 +196,49 @@ def _without_sharding(name):
 
 
 @pytest.mark.every_release
-def test_every_edit_is_in_effect():
-    _, applied = applied_edits()
-    assert all(applied.values()) and len(applied) > 15
+def test_every_edit_is_in_effect_and_listed():
+    listed = [change for change in patching.changes() if ".GRPOTrainer." in change.target]
+    assert {change.status for change in listed} == {"applied"} and len(listed) > len(WRAPPED) + 3
+    assert all(patching.is_applied(trl.GRPOTrainer, name) for name in WRAPPED)
+    assert any("sample through the engine" in change.reason.lower() for change in listed)
+
+
+@pytest.mark.every_release
+def test_a_subclass_passes_the_samples_on_as_it_would_images_and_trl_processes_none(checkpoint, monkeypatch, said):
+    parameters = inspect.signature(trl.GRPOTrainer._get_per_token_logps_and_entropies).parameters
+    carrier, scored = "images" if "images" in parameters else "pixel_values", []
+
+    class Mine(trl.GRPOTrainer):
+        def _score(self, batch):
+            ids, mask = (torch.cat([batch[f"prompt_{n}"], batch[f"completion_{n}"]], 1) for n in ("ids", "mask"))
+            columns = batch["completion_ids"].shape[1]
+            with torch.no_grad():
+                result = self._get_per_token_logps_and_entropies(
+                    self.model, ids, mask, columns, **{carrier: batch[carrier]}
+                )
+            scored.append(len(result[0]))
+
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            self._score(batch)
+            return batch
+
+        def _compute_loss(self, model, inputs):
+            self._score(inputs)
+            return super()._compute_loss(model, inputs)
+
+    def reward(images, **columns):
+        assert [len(own) for own in images] == [2] * 4 and not any(name.startswith("fastmm") for name in columns)
+        return [0.0, 1.0, 2.0, 3.0]
+
+    model, processor = load(checkpoint("llava"))
+    image_processor, callers = type(processor.image_processor), set()
+    own_call = image_processor.__call__
+
+    def watched(*args, **kwargs):
+        callers.add(any(frame.f_globals["__name__"].startswith("fastmm.prompts") for frame, _ in walk_stack(None)))
+        return own_call(*args, **kwargs)
+
+    monkeypatch.setattr(image_processor, "__call__", watched)
+    make_trainer(model, processor, image_rows(2)[0], trainer_class=Mine, extra={"reward_funcs": reward}).train()
+    assert scored == [4, 2, 2] and callers == {True} and not any("TRL's own code" in line for line in said)

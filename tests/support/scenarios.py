@@ -50,6 +50,9 @@ class FakeVLLM:
     def sync_weights(self):
         pass
 
+    def sleep(self):
+        pass
+
     def generate(self, prompts, images, num_generations, profiler):
         ids = scripted(self.trainer, len(prompts))
         candidates = [[[token, (token + 1) % 256, (token + 9) % 256][: 2 + token % 2] for token in row] for row in ids]

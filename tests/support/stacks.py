@@ -77,7 +77,7 @@ RELEASES = {
         V5_9: "1.4.0 1.5.1 1.6.0",
         V5_15: "1.7.1 1.8.0 1.9.2 1.10.0 1.11.0 1.12.0 1.13.0 1.14.2",
         V5_22: "1.15.0 1.16.0 1.17.1",
-        LATEST: "1.20.0",
+        LATEST: "1.20.0 1.21.0",
     }.items()
     for release in releases.split()
 }
@@ -107,7 +107,7 @@ STACKS = {
     "python-3.12": Stack(Libraries("python-3.12", "", python="3.12"), None, EVERY_FAMILY),
 }
 GROUPS = {
-    # The main environment has 1.20, and runs every test.
+    # The main environment has the newest release, and runs every test.
     "ci": ["colab-few", "0.20.0-bugs"],
     "more": ["0.20.0-all", "0.24.0-all", "1.14.2-speech"],
     "releases": list(RELEASES),

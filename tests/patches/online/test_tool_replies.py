@@ -8,7 +8,7 @@ from PIL import Image
 from fastmm import RowError
 from fastmm.engine.types import Completion
 from fastmm.patches.online import tools
-from fastmm.patches.online.token_ids import CompletionIds, completion_of
+from fastmm.patches.online.prompt_lookup import CompletionIds, completion_of
 from support.conversations import Listener, calling, converse
 from support.data import image_rows, picture
 from support.runs import load, make_trainer

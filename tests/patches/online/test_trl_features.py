@@ -81,6 +81,9 @@ def test_vllm_is_given_each_rows_ids_and_images(checkpoint):
             asked.update(request)
             return None, [[5], [6, 7], [8], [9]], [[[0.0]], [[0.0], [0.0]], [[0.0]], [[0.0]]], None, None
 
+        def sleep(self):
+            pass
+
     trainer.use_vllm, trainer.vllm_generation, trainer._last_loaded_step = True, Server(), 0
     trainer.train()
     assert asked["images"] == [rows[0]["images"]] * 4
