@@ -19,7 +19,7 @@ import torch
 import triton
 from measure import table
 
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Scoring
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SoftmaxParams
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.examples import Arguments, Draw
 from fastmm.kernels.product import LowRank
@@ -42,7 +42,7 @@ def decoding_calls(draw: Draw) -> Iterator[tuple[str, Arguments]]:
     query, key = draw(4, 32, 128), draw(4, 8, 128)
     rotation = Rotation(draw(4, 128), draw(4, 128), draw.norm(128), draw.norm(128))
     yield "rotate_and_store", (query, key, key, rotation, cache.keys, cache.values, draw.rows())
-    yield "attend", (query, cache, draw.rows(), Scoring(0.1), None)
+    yield "attend", (query, cache, draw.rows(), SoftmaxParams(0.1), None)
     yield "convolution_step", (draw(2, 8192), draw(2, 8192, 4), draw(8192, 4), None)
     state, weights = draw(2, 32, 128, 128, dtype=torch.float32), DeltaWeights(draw(32), draw(32), draw.norm(128))
     yield "delta_step", (draw(2, 8192), draw(2, 32 * 130), state, weights)

@@ -26,10 +26,10 @@ from measure import table
 from fastmm import FastModel
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.cuda_graph import restoring
-from fastmm.engine.generation.running_batch import Result, RunningBatch
+from fastmm.engine.generation.running_batch import RunningBatch, SampledToken
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import GPU_SYNC_INTERVAL
-from fastmm.kernels.autotune import Kernel, Unsuited
+from fastmm.kernels.autotune import Kernel, Unsupported
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
 from support import tiny_models
@@ -73,7 +73,7 @@ class Counts:
 def first_that_covers(kernel: Kernel, *args: object) -> object:
     """Run the candidate that autotuning prefers, without the check, which would have to run it in the interpreter."""
     for candidate in kernel.candidates.values():
-        with suppress(Unsuited):
+        with suppress(Unsupported):
             return candidate(*args)
     return kernel.reference(*args)
 
@@ -81,8 +81,8 @@ def first_that_covers(kernel: Kernel, *args: object) -> object:
 def launches_in_a_step(engine: Engine, rows: int, device: StandIn) -> int:
     counts = []
 
-    def record(batch: RunningBatch, steps: int) -> list[list[Result]]:
-        with restoring(batch._trial().state), patch.object(Kernel, "_dispatch", first_that_covers):
+    def record(batch: RunningBatch, steps: int) -> list[list[SampledToken]]:
+        with restoring(batch._graph_step().state), patch.object(Kernel, "_dispatch", first_that_covers):
             with device.watching(Graph()) as work:  # as in a capture, which runs no kernel
                 batch.step()
             counts.append(work.launches.total())

@@ -1,8 +1,8 @@
-"""The first-use race: on a GPU, each candidate is checked against the PyTorch reference, and the fastest one is kept.
+"""Autotuning: on a GPU's first call, each candidate is checked against the PyTorch reference, and the fastest is kept.
 
 A function in `x.py` that is marked `@kernel` is the reference, and the CPU's path. Its Triton version has the same name
 in `x_triton.py`. The reference takes several launches where that takes one, so it is never timed: on a GPU it runs only
-where no candidate can. Most kernels have one candidate, and their race is only the check.
+where no candidate can. Most kernels have one candidate, which is only checked.
 """
 
 import hashlib
@@ -32,18 +32,18 @@ from fastmm.utils.logging import warn_once
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 Arguments = Sequence[Any]
-Judge = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, is a candidate's list of results right?
+Verifier = Callable[[Arguments, Sequence[Tensor]], bool]  # given the arguments, are a candidate's results right?
 
 REFERENCE = "PyTorch"
 TRITON = "Triton"
-MAX_ROWS = 256  # a race takes no more of a long input, so that the reference's temporaries stay small
+MAX_ROWS = 256  # autotuning takes no more of a long input, so that the reference's temporaries stay small
 
 KERNELS: list["Kernel"] = []
 _references_only = ContextVar("references_only", default=False)
 
 
-class Unsuited(Exception):
-    """A candidate raises this for arguments that it does not cover, or cannot win on. It sits out, without a notice."""
+class Unsupported(Exception):
+    """A candidate raises this for arguments that it does not cover or is slow on. It is skipped without a notice."""
 
 
 class Kernel(Generic[Parameters, Result]):
@@ -55,7 +55,7 @@ class Kernel(Generic[Parameters, Result]):
         name: str,
         changes: Sequence[str],
         per_token: Sequence[str],
-        judge: Judge | None,
+        verify: Verifier | None,
         needs_timing: Callable[..., bool] | None,
     ) -> None:
         self.name = name
@@ -66,7 +66,7 @@ class Kernel(Generic[Parameters, Result]):
         parameters = list(inspect.signature(reference).parameters)
         self._changes = [parameters.index(name) for name in changes]
         self._per_token = [parameters.index(name) for name in per_token]
-        self._judge = judge
+        self._verify = verify
         self._needs_timing = needs_timing
         KERNELS.append(self)
 
@@ -89,17 +89,17 @@ class Kernel(Generic[Parameters, Result]):
         candidate = self.candidates.get(self.chosen.get(signature) or self._autotune(signature, args), reference)
         try:
             return candidate(*args)
-        except Unsuited:  # arguments of one signature may yet differ, as in their alignment
+        except Unsupported:  # arguments of one signature may yet differ, as in their alignment
             return reference(*args)
 
     def check(self, candidate: str, args: Arguments) -> str | None:
-        """Say what is wrong with a candidate on these arguments, or return None. It may raise `Unsuited`."""
+        """Return what is wrong with a candidate on these arguments, or None. It may raise `Unsupported`."""
         return self._problem(candidate, args, self._results(self.reference, args))
 
     def _autotune(self, signature: tuple[torch.device, Hashable], real_args: Arguments) -> str:
         device = signature[0]
         shortened = [value[:MAX_ROWS] if index in self._per_token else value for index, value in enumerate(real_args)]
-        args = _untamed(shortened, torch.Generator(device).manual_seed(0))
+        args = _without_zeros(shortened, torch.Generator(device).manual_seed(0))
         expected = self._results(self.reference, args)
         if not all(result.isfinite().all() for result in expected):  # as when fp16 overflows. The next call decides.
             return REFERENCE
@@ -121,13 +121,13 @@ class Kernel(Generic[Parameters, Result]):
         return choice
 
     def _qualifies(self, candidate: str, args: Arguments, expected: Sequence[Tensor]) -> bool:
-        """A candidate that has failed once is not trusted with other shapes."""
+        """Whether a candidate gives the expected results. One that has failed is not tried on other shapes."""
         device, dtype = args[0].device, args[0].dtype
         if (candidate, device, dtype) in self.problems:
             return False
         try:
             problem = self._problem(candidate, args, expected)
-        except Unsuited:
+        except Unsupported:
             return False
         if problem is not None:
             self.problems[candidate, device, dtype] = problem
@@ -139,12 +139,12 @@ class Kernel(Generic[Parameters, Result]):
     def _problem(self, candidate: str, args: Arguments, expected: Sequence[Tensor]) -> str | None:
         try:
             found = self._results(self.candidates[candidate], args)
-        except (Unsuited, torch.OutOfMemoryError):
+        except (Unsupported, torch.OutOfMemoryError):
             raise
         except Exception as error:  # noqa: BLE001 - Triton's import, C compiler, ptxas and driver share no error type
             reason = str(error).strip().rpartition("\n")[2]
             return f"could not be built ({type(error).__name__}: {reason})"
-        is_right = self._judge(args, found) if self._judge else self._is_close(args, found, expected)
+        is_right = self._verify(args, found) if self._verify else self._is_close(args, found, expected)
         return None if is_right else "disagrees with PyTorch"
 
     def _is_close(self, args: Arguments, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
@@ -190,21 +190,21 @@ def kernel(
     name: str,
     changes: Sequence[str] = (),
     per_token: Sequence[str] = (),
-    judge: Judge | None = None,
+    verify: Verifier | None = None,
     needs_timing: Callable[..., bool] | None = None,
 ) -> Callable[[Callable[Parameters, Result]], Kernel[Parameters, Result]]:
     """Mark a reference implementation. Its first argument is a tensor, which gives the device and the dtype.
 
     `changes` names the arguments that it writes to, and `per_token` those whose first rows will do for a check.
-    `judge` is for results that must be more, or may be less, than close to the reference's. `needs_timing` takes the
-    arguments, and says whether a later candidate could beat the first that is right. If not, none is tried or timed.
+    `verify` replaces the usual test of closeness to the reference. `needs_timing` takes the arguments, and says
+    whether a later candidate could beat the first correct one. If not, no other is tried.
     """
-    return partial(Kernel, name=name, changes=changes, per_token=per_token, judge=judge, needs_timing=needs_timing)
+    return partial(Kernel, name=name, changes=changes, per_token=per_token, verify=verify, needs_timing=needs_timing)
 
 
 @contextmanager
 def references_only() -> Iterator[None]:
-    """Compile and race nothing inside the block."""
+    """Run the references inside the block, so that nothing is compiled or autotuned."""
     token = _references_only.set(True)
     try:
         yield
@@ -218,7 +218,7 @@ def rounding_tolerance(dtype: torch.dtype) -> float:
 
 
 def is_close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    """Say whether the shapes are equal, and the relative error of the whole tensor is within `tolerance`."""
+    """Whether the shapes are equal, and the relative error of the whole tensor is within `tolerance`."""
     if found.shape != expected.shape:
         return False
     return bool((found.float() - expected.float()).norm() <= tolerance * expected.float().norm())
@@ -247,11 +247,11 @@ def _software() -> bytes:
 
 @cache
 def _triton_module(name: str) -> ModuleType:
-    """Triton is imported only now, since not every machine has it."""
+    """Import a module's Triton version on first use, since not every machine has Triton."""
     return import_module(f"{name}_triton")
 
 
-def _untamed(value: Any, generator: torch.Generator) -> Any:
+def _without_zeros(value: Any, generator: torch.Generator) -> Any:
     """Put random numbers in place of tensors of zeros, such as a new adapter's, which would hide a fault.
 
     Fixed examples would do as well, but would each cost a compilation that the run has no use for.
@@ -260,9 +260,10 @@ def _untamed(value: Any, generator: torch.Generator) -> Any:
         noise = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         return noise.uniform_(0, 0.1, generator=generator) if 0 not in value.stride() else value
     if isinstance(value, (list, tuple)):
-        return type(value)(_untamed(item, generator) for item in value)
+        return type(value)(_without_zeros(item, generator) for item in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{name: _untamed(getattr(value, name), generator) for name in value.__match_args__})  # type: ignore[attr-defined]
+        names = value.__match_args__  # type: ignore[attr-defined]
+        return replace(value, **{name: _without_zeros(getattr(value, name), generator) for name in names})
     return value
 
 

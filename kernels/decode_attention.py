@@ -15,8 +15,11 @@ from fastmm.utils import gpu
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Where the rows of a batch stand at one step. Each prompt's group is a line of a grid, and each row has a cell."""
+class SlotTable:
+    """Each row's length and prompt at one decode step.
+
+    The rows are laid out in a `(prompts, places)` grid, where `places` is the largest group, and each has one cell.
+    """
 
     lengths: Tensor  # (rows,): a row's own tokens before the new one
     cells: Tensor  # (rows,): `prompt * places + place`, or -1 for an idle row, whose result is zero
@@ -28,8 +31,8 @@ class Rows:
     common_length: int | None = field(default=None, kw_only=True)
     masks: dict[tuple[int, int, int | None], Tensor] = field(default_factory=dict, kw_only=True)
 
-    def to(self, device: torch.device) -> "Rows":
-        """Return these rows on a device, with no masks yet."""
+    def to(self, device: torch.device) -> "SlotTable":
+        """Return a copy on a device, with no masks yet."""
         return replace(self, **{name: getattr(self, name).to(device) for name in self.__match_args__}, masks={})
 
 
@@ -44,8 +47,8 @@ class LayerKV:
 
 
 @dataclass(frozen=True)
-class Scoring:
-    """How a layer weighs its keys."""
+class SoftmaxParams:
+    """How an attention layer turns its scores into weights."""
 
     scale: float
     window: int | None = None  # a query sees this many keys, its own included
@@ -65,7 +68,7 @@ class Rotation:
 
 @kernel("rotary and cache write", changes=["keys", "values"])
 def rotate_and_store(
-    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, keys: Tensor, values: Tensor, rows: Rows
+    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
     """Write each row's new key and value to its cache, and return the query. All three are `(rows, heads, width)`."""
     if rotation is not None:
@@ -74,71 +77,71 @@ def rotate_and_store(
             key = rms_norm.reference(key, rotation.key_norm)
         query, key = _rotated(torch.cat([query, key], 1), rotation).split([query.shape[1], key.shape[1]], 1)
     capacity = keys.shape[2]
-    if rows.common_length is not None:
-        keys[:, :, rows.common_length % capacity] = key
-        values[:, :, rows.common_length % capacity] = value
+    if table.common_length is not None:
+        keys[:, :, table.common_length % capacity] = key
+        values[:, :, table.common_length % capacity] = value
     else:
-        position = (rows.lengths % capacity)[:, None, None, None]
+        position = (table.lengths % capacity)[:, None, None, None]
         for cache, new in ((keys, key[:, :, None]), (values, value[:, :, None])):
             cache.scatter_(2, position.expand_as(new), new.to(cache.dtype))
     return query.to(keys.dtype)
 
 
 @kernel("decode attention")
-def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Tensor | None) -> Tensor:
+def attend(query: Tensor, cache: LayerKV, table: SlotTable, softmax: SoftmaxParams, gate: Tensor | None) -> Tensor:
     """Attend from a `(rows, heads, width)` query whose key is in the cache. The result is times `sigmoid(gate)`."""
     count, heads, width = query.shape
     # The heads that share keys count as more queries: (rows, key heads, heads for each, width).
     grouped = query.float().reshape(count, cache.keys.shape[1], -1, width)
-    is_plain = scoring.window is None and scoring.softcap is None and scoring.sinks is None
+    is_plain = softmax.window is None and softmax.softcap is None and softmax.sinks is None
     is_fp32 = cache.keys.dtype == torch.float32 and cache.keys.shape == cache.values.shape
     if is_plain and is_fp32 and query.is_cpu and not gpu.is_gpu(query.device):
-        output = _attend_in_two_parts(grouped, cache, rows, scoring.scale)
+        output = _attend_in_two_parts(grouped, cache, table, softmax.scale)
     else:
-        output = _attend_in_one_softmax(grouped, cache, rows, scoring)
+        output = _attend_in_one_softmax(grouped, cache, table, softmax)
     output = output.reshape(count, heads, -1)
-    if rows.has_idle:
-        output = output.masked_fill((rows.cells < 0)[:, None, None], 0)
+    if table.has_idle:
+        output = output.masked_fill((table.cells < 0)[:, None, None], 0)
     return output if gate is None else output.mul_(gate.sigmoid())
 
 
-def _attend_in_one_softmax(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring) -> Tensor:
+def _attend_in_one_softmax(query: Tensor, cache: LayerKV, table: SlotTable, softmax: SoftmaxParams) -> Tensor:
     prompt_length = cache.prompt_keys.shape[2]
-    query = query * scoring.scale
-    with_prompt = _by_row(_by_prompt(query, rows) @ cache.prompt_keys.float().mT, rows)
+    query = query * softmax.scale
+    with_prompt = _by_row(_by_prompt(query, table) @ cache.prompt_keys.float().mT, table)
     scores = torch.cat([with_prompt, query @ cache.keys.float().mT], 3)
-    if scoring.softcap is not None:
-        scores = scores.div_(scoring.softcap).tanh_().mul_(scoring.softcap)
-    if rows.common_length is None or scoring.window is not None:
-        scores += _mask(rows, prompt_length, cache.keys.shape[2], scoring.window)
-    if scoring.sinks is None:
+    if softmax.softcap is not None:
+        scores = scores.div_(softmax.softcap).tanh_().mul_(softmax.softcap)
+    if table.common_length is None or softmax.window is not None:
+        scores += _mask(table, prompt_length, cache.keys.shape[2], softmax.window)
+    if softmax.sinks is None:
         weights = scores.softmax(3)
     else:
-        sinks = scoring.sinks.float().view(query.shape[1], -1, 1).expand(len(query), -1, -1, -1)
+        sinks = softmax.sinks.float().view(query.shape[1], -1, 1).expand(len(query), -1, -1, -1)
         weights = torch.cat([scores, sinks], 3).softmax(3)[..., :-1]
 
     weights = weights.to(cache.values.dtype)
-    from_prompt = _by_row(_by_prompt(weights[..., :prompt_length], rows) @ cache.prompt_values, rows)
+    from_prompt = _by_row(_by_prompt(weights[..., :prompt_length], table) @ cache.prompt_values, table)
     return (weights[..., prompt_length:] @ cache.values).add_(from_prompt)
 
 
-def _attend_in_two_parts(query: Tensor, cache: LayerKV, rows: Rows, scale: float) -> Tensor:
-    """A CPU's flash attention also gives the log-sum-exp of the scores, by which two results can be merged."""
+def _attend_in_two_parts(query: Tensor, cache: LayerKV, table: SlotTable, scale: float) -> Tensor:
+    """Attend to the prompt and to the row's own keys with the CPU's flash attention, and merge by log-sum-exp."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     prompt_mask = own_mask = None
-    if rows.common_length is None:
+    if table.common_length is None:
         prompt_length = cache.prompt_keys.shape[2]
-        mask = _mask(rows, prompt_length, cache.keys.shape[2], None)
-        prompt_mask, own_mask = mask[rows.members.amax(1), :, :, :prompt_length], mask[..., prompt_length:]
+        mask = _mask(table, prompt_length, cache.keys.shape[2], None)
+        prompt_mask, own_mask = mask[table.members.amax(1), :, :, :prompt_length], mask[..., prompt_length:]
     own, own_log_mass = flash(query, cache.keys, cache.values, attn_mask=own_mask, scale=scale)
-    queries = _by_prompt(query, rows)
+    queries = _by_prompt(query, table)
     shared, log_mass = flash(queries, cache.prompt_keys, cache.prompt_values, attn_mask=prompt_mask, scale=scale)
-    share = (_by_row(log_mass[..., None], rows) - own_log_mass[..., None]).sigmoid_()
-    return own.lerp_(_by_row(shared, rows), share)
+    share = (_by_row(log_mass[..., None], table) - own_log_mass[..., None]).sigmoid_()
+    return own.lerp_(_by_row(shared, table), share)
 
 
 def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
-    """Turn each pair of a channel in the first half of the rotated width, and its like in the second."""
+    """Apply the rotary embedding, which pairs channel `i` with channel `i + width / 2`."""
     width = rotation.cos.shape[1]
     turning = heads if width == heads.shape[2] else heads[:, :, :width]
     first, second = turning.float().chunk(2, 2)
@@ -146,30 +149,30 @@ def _rotated(heads: Tensor, rotation: Rotation) -> Tensor:
     return turned if turning is heads else torch.cat([turned, heads[:, :, width:]], 2)
 
 
-def _by_prompt(by_row: Tensor, rows: Rows) -> Tensor:
+def _by_prompt(by_row: Tensor, table: SlotTable) -> Tensor:
     """Regroup `(rows, heads, m, n)` as `(prompts, heads, places * m, n)`. With one prompt, each row is a place."""
-    grid = by_row[None] if len(rows.members) == 1 else by_row[rows.members]  # an empty cell's result is not taken
+    grid = by_row[None] if len(table.members) == 1 else by_row[table.members]  # an empty cell's result is not taken
     return grid.transpose(1, 2).flatten(2, 3)
 
 
-def _by_row(by_prompt: Tensor, rows: Rows) -> Tensor:
+def _by_row(by_prompt: Tensor, table: SlotTable) -> Tensor:
     """Undo `_by_prompt`."""
-    prompts, places = rows.members.shape
+    prompts, places = table.members.shape
     if prompts == 1:
-        return by_prompt[0].unflatten(1, (rows.lengths.shape[0], -1)).transpose(0, 1)
-    return by_prompt.unflatten(2, (places, -1))[rows.cells // places, :, rows.cells % places]
+        return by_prompt[0].unflatten(1, (table.lengths.shape[0], -1)).transpose(0, 1)
+    return by_prompt.unflatten(2, (places, -1))[table.cells // places, :, table.cells % places]
 
 
-def _mask(rows: Rows, prompt_length: int, capacity: int, window: int | None) -> Tensor:
+def _mask(table: SlotTable, prompt_length: int, capacity: int, window: int | None) -> Tensor:
     """Return `(rows, 1, 1, prompt_length + capacity)`, with minus infinity at each key that the row must not see."""
     kind = (prompt_length, capacity, window)
-    if kind not in rows.masks:
-        lengths = rows.lengths[:, None]
-        in_prompt = rows.prompt_lengths[rows.cells // rows.members.shape[1]]
+    if kind not in table.masks:
+        lengths = table.lengths[:, None]
+        in_prompt = table.prompt_lengths[table.cells // table.members.shape[1]]
         offsets = torch.arange(-prompt_length, capacity, device=lengths.device)  # negative within the prompt
         unseen = (offsets > lengths) | (offsets < -in_prompt[:, None])
         if window is not None:
             distances = torch.where(offsets < 0, lengths - offsets, (lengths - offsets) % capacity)
             unseen |= distances >= window
-        rows.masks[kind] = torch.where(unseen, -torch.inf, 0.0)[:, None, None]
-    return rows.masks[kind]
+        table.masks[kind] = torch.where(unseen, -torch.inf, 0.0)[:, None, None]
+    return table.masks[kind]

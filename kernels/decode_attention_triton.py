@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastmm.kernels.autotune import Unsuited
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring
+from fastmm.kernels.autotune import Unsupported
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, SoftmaxParams
 from fastmm.kernels.triton_common import FLOOR, INTERPRETED, dot, rounded, tanh
 from fastmm.utils import gpu
 
@@ -193,10 +193,10 @@ def split_kernel(
             scores = tl.where(is_seen, scores, FLOOR)
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.where(is_seen, tl.exp(scores - new_peak[:, None]), 0.0)
-            fading = tl.exp(peak - new_peak)
-            mass = mass * fading + tl.sum(weights, 1)
+            rescale = tl.exp(peak - new_peak)
+            mass = mass * rescale + tl.sum(weights, 1)
             seen = tl.load(values + at, mask=inside, other=0.0)
-            total = total * fading[:, None] + dot(rounded(weights, values.dtype.element_ty), seen)
+            total = total * rescale[:, None] + dot(rounded(weights, values.dtype.element_ty), seen)
             peak = new_peak
         mass = tl.where(mass == 0, 1.0, mass)
         part = parts + (head * (prompt_splits + own_splits) + split) * (WIDTH + 1)
@@ -242,12 +242,12 @@ def merge_kernel(
 
 
 def rotate_and_store(
-    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, keys: Tensor, values: Tensor, rows: Rows
+    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None, keys: Tensor, values: Tensor, table: SlotTable
 ) -> Tensor:
     """Write each row's new key and value to its cache, and return the query."""
     count, heads, width = query.shape
     if values.shape != keys.shape or any(tensor.stride(2) != 1 for tensor in (query, key, value)):
-        raise Unsuited
+        raise Unsupported
     cos = sin = query_gain = key_gain = None
     angle_row, rotated, offset, epsilon = 0, 0, 0.0, 0.0
     if rotation is not None:
@@ -258,7 +258,7 @@ def rotate_and_store(
             offset, epsilon = rotation.query_norm.offset, rotation.query_norm.epsilon
 
     out = keys.new_empty(count, heads, width)
-    tensors = (query, key, value, cos, sin, query_gain, key_gain, keys, values, rows.lengths, out)
+    tensors = (query, key, value, cos, sin, query_gain, key_gain, keys, values, table.lengths, out)
     strides = (*query.stride()[:2], *key.stride()[:2], *value.stride()[:2], angle_row)
     constants = (heads, key.shape[1], width, rotated, triton.next_power_of_2(width))
     grid = (count, heads + key.shape[1])
@@ -266,15 +266,15 @@ def rotate_and_store(
     return out
 
 
-def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Tensor | None) -> Tensor:
+def attend(query: Tensor, cache: LayerKV, table: SlotTable, softmax: SoftmaxParams, gate: Tensor | None) -> Tensor:
     """Attend from a `(rows, heads, width)` query whose key is in the cache."""
     count, heads, width = query.shape
     prompts, key_heads, longest, _ = cache.prompt_keys.shape
     capacity = cache.keys.shape[2]
     if cache.values.shape != cache.keys.shape or width > 256:
-        raise Unsuited
+        raise Unsupported
     group = heads // key_heads
-    places = rows.members.shape[1]
+    places = table.members.shape[1]
     block_m = max(16, triton.next_power_of_2(group))
     block_d = max(16, triton.next_power_of_2(width))
     block_n = 128 if INTERPRETED else 16 if block_d * query.itemsize > 256 else 32
@@ -287,16 +287,16 @@ def attend(query: Tensor, cache: LayerKV, rows: Rows, scoring: Scoring, gate: Te
         split_kernel,
         (prompt_programs + count * own_splits, key_heads),
         *(query.contiguous(), cache.prompt_keys, cache.prompt_values, cache.keys, cache.values),
-        *(rows.lengths, rows.cells, rows.members, rows.prompt_lengths, parts),
+        *(table.lengths, table.cells, table.members, table.prompt_lengths, parts),
         *(prompt_programs, places, longest, cache.prompt_keys.stride(1), capacity, prompt_splits, own_splits),
-        *(scoring.window or NO_WINDOW, scoring.scale, scoring.softcap or 1.0),
-        *(scoring.softcap is not None, group, width, block_m, block_n, block_d),
+        *(softmax.window or NO_WINDOW, softmax.scale, softmax.softcap or 1.0),
+        *(softmax.softcap is not None, group, width, block_m, block_n, block_d),
         num_warps=8,
         num_stages=1,
     )
     out = query.new_empty(count, heads, width)
     gate_strides = (0, 0) if gate is None else gate.stride()[:2]
-    tensors = (parts, rows.cells, scoring.sinks, gate, out)
+    tensors = (parts, table.cells, softmax.sinks, gate, out)
     constants = (width, 2 * MAX_SPLITS, block_d)
     gpu.launch(merge_kernel, (count, heads), *tensors, splits, *gate_strides, *constants, num_warps=4)
     return out

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastmm.kernels import delta_rule
-from fastmm.kernels.autotune import Unsuited
+from fastmm.kernels.autotune import Unsupported
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.triton_common import rounded
 from fastmm.utils import gpu
@@ -89,11 +89,11 @@ def delta_kernel(
     strength = tl.sigmoid(tl.load(gates + HEADS * VALUE_WIDTH + head).to(tl.float32))
     decay = tl.load(gates + HEADS * (VALUE_WIDTH + 1) + head).to(tl.float32) + tl.load(decay_bias + head).to(tl.float32)
     softplus = tl.maximum(decay, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(decay)))
-    fading = tl.exp(-tl.exp(tl.load(log_rate + head).to(tl.float32)) * softplus)
+    retained = tl.exp(-tl.exp(tl.load(log_rate + head).to(tl.float32)) * softplus)
 
     state += (row * HEADS + head).to(tl.int64) * (KEY_WIDTH * VALUE_WIDTH) + k[:, None] * VALUE_WIDTH + v[None, :]
     inside = is_key[:, None] & is_value[None, :]
-    updated = tl.load(state, mask=inside, other=0.0).to(tl.float32) * fading
+    updated = tl.load(state, mask=inside, other=0.0).to(tl.float32) * retained
     correction = (value.to(tl.float32) - tl.sum(updated * key[:, None], 0)) * strength
     updated += key[:, None] * correction[None, :]
     tl.store(state, rounded(updated, state.dtype.element_ty), mask=inside)
@@ -120,7 +120,7 @@ def delta_step(mixed: Tensor, gates: Tensor, state: Tensor, weights: DeltaWeight
     rows, heads, key_width, value_width = state.shape
     blocks = (triton.next_power_of_2(key_width), triton.next_power_of_2(value_width))
     if blocks[0] * blocks[1] > MAX_STATE:
-        raise Unsuited
+        raise Unsupported
     key_heads = (mixed.shape[1] - heads * value_width) // (2 * key_width)
     out = mixed.new_empty(rows, heads * value_width)
     tensors = (mixed, gates, state, weights.log_rate, weights.decay_bias, weights.norm.weight, out)

@@ -8,7 +8,7 @@ from bitsandbytes.functional import get_4bit_type
 from torch import Tensor
 
 from fastmm.kernels.autotune import Kernel
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, SoftmaxParams
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.layer_ops import Norm
 from fastmm.kernels.logit_tiles import LogitTransform, empty_softmax
@@ -46,10 +46,10 @@ class Draw:
         code = get_4bit_type("nf4", device=self.device)
         return FourBit((outputs, inputs), self.octets(32 * blocks), code, self.octets(blocks), 64, nested, "nf4")
 
-    def rows(self) -> Rows:
+    def rows(self) -> SlotTable:
         """Three rows of two prompts, and an idle one."""
         values: tuple[list[Any], ...] = ([150, 0, 9, 0], [2, 0, 1, -1], [[1, 2], [0, -1]], [140, 3])
-        return Rows(*map(self.integers, values))
+        return SlotTable(*map(self.integers, values))
 
 
 def arguments_for(kernel: Kernel, device: torch.device, dtype: torch.dtype) -> Arguments:
@@ -114,7 +114,7 @@ def rotate_and_store(draw: Draw) -> Arguments:
 
 def attend(draw: Draw) -> Arguments:
     cache = LayerKV(draw(2, 2, 160, 32), draw(2, 2, 160, 32), draw(4, 2, 144, 32), draw(4, 2, 144, 32))
-    return draw(4, 4, 32), cache, draw.rows(), Scoring(0.2, 143, 5.0, draw(4)), draw(4, 4, 32)
+    return draw(4, 4, 32), cache, draw.rows(), SoftmaxParams(0.2, 143, 5.0, draw(4)), draw(4, 4, 32)
 
 
 def convolution_step(draw: Draw) -> Arguments:

@@ -11,7 +11,7 @@ from torch.nn.functional import gelu, silu
 from fastmm.kernels.autotune import kernel
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": silu, "gelu_tanh": partial(gelu, approximate="tanh")}
-# The longest row that a wide product takes. Its result then fits in fp16 for any row of weights shorter than 1,023.
+# Rows are scaled down to this L2 norm before an fp16 product, which then cannot overflow for weight norms under 1,023.
 MAX_ROW_LENGTH = 64.0
 
 

@@ -44,14 +44,14 @@ def empty_softmax(rows: Tensor) -> Tensor:
 
 
 def _has_each_column_right(args: Arguments, found: Sequence[Tensor]) -> bool:
-    """The mass is much the largest column, and would hide an error in another."""
+    """Compare each column of the state apart, since the mass is much the largest and would hide another's error."""
     tile, targets, running, transform = args
     expected = running.clone()
     accumulate.reference(tile, targets, expected, transform)
     return all(is_close(ours, theirs, 1e-4) for ours, theirs in zip(found[0].T, expected.T, strict=True))
 
 
-@kernel("log-prob", changes=["running"], per_token=["tile", "targets", "running"], judge=_has_each_column_right)
+@kernel("log-prob", changes=["running"], per_token=["tile", "targets", "running"], verify=_has_each_column_right)
 def accumulate(tile: Tensor, targets: Tensor, running: Tensor, transform: LogitTransform) -> None:
     """Add a tile to `running`, the `(rows, 4)` state of an online softmax.
 

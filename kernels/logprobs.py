@@ -20,7 +20,7 @@ from fastmm.utils import gpu
 TILE_ROWS = 2048
 TILE_ELEMENTS = {"cpu": 1 << 21, "gpu": 1 << 25}  # a CPU wants its tile in cache; a GPU wants few launches
 MAX_TILE_COLUMNS = 1 << 14  # bounds the slice of the head that is cast, and that of its fp32 gradient
-_BOOST = 256.0  # multiplies the probabilities in a tile, which fp16 would otherwise round to 0
+_PROBABILITY_SCALE = 256.0  # multiplies the probabilities in a tile, which fp16 would otherwise round to 0
 
 
 def token_logprobs(
@@ -66,11 +66,11 @@ def candidate_logprobs(
     return torch.cat(chunks)
 
 
-class _Context(Protocol):
+class _Saved(Protocol):
     """What `_TokenLogprobs` keeps on autograd's context."""
 
     transform: LogitTransform
-    slopes: Tensor | None  # (tokens, width): each log-prob's gradient for its hidden state
+    hidden_grads: Tensor | None  # (tokens, width): each log-prob's gradient for its hidden state
     saved_tensors: tuple[Tensor, ...]
     needs_input_grad: tuple[bool, ...]
 
@@ -82,7 +82,7 @@ class _Context(Protocol):
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Context,
+        ctx: _Saved,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -111,24 +111,24 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx.transform = transform
         ctx.set_materialize_grads(False)
         logprobs = chosen - peak - log_mass
-        ctx.slopes = None
+        ctx.hidden_grads = None
         if other_rows is not None:
             # The target's two terms nearly cancel when it is likely, so they are taken together, in fp32.
             share = -logprobs.expm1() * transform.slope(chosen)
-            ctx.slopes = other_rows.div_(-_BOOST)
+            ctx.hidden_grads = other_rows.div_(-_PROBABILITY_SCALE)
             for rows in row_spans:
-                ctx.slopes[rows].addcmul_(share[rows, None], weight[targets[rows]].to(hidden.dtype))
+                ctx.hidden_grads[rows].addcmul_(share[rows, None], weight[targets[rows]].to(hidden.dtype))
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: _Context, grad_logp: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Saved, grad_logp: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
-        slopes, ctx.slopes = ctx.slopes, None  # they are used up in place, so a second backward recomputes
-        if slopes is not None and grad_logp is not None and grad_entropy is None:
-            return slopes.mul_(grad_logp[:, None]), None, None, None, None, None
+        hidden_grads, ctx.hidden_grads = ctx.hidden_grads, None  # changed in place, so a second backward recomputes
+        if hidden_grads is not None and grad_logp is not None and grad_entropy is None:
+            return hidden_grads.mul_(grad_logp[:, None]), None, None, None, None, None
 
-        arriving = [torch.zeros_like(entropy) if grad is None else grad for grad in (grad_logp, grad_entropy)]
-        totals = torch.stack([normaliser, entropy, *arriving], 1)
+        incoming = [torch.zeros_like(entropy) if grad is None else grad for grad in (grad_logp, grad_entropy)]
+        totals = torch.stack([normaliser, entropy, *incoming], 1)
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad_hidden = grad_weight = grad_bias = None
         if needs_hidden:
@@ -166,7 +166,7 @@ def _accumulate_with_rows(
     accumulate(tile, targets, running, transform)
     totals = torch.zeros_like(running)
     totals[:, 0] = running[:, 0] + running[:, 1].log()
-    totals[:, 2] = -_BOOST
+    totals[:, 2] = -_PROBABILITY_SCALE
     differentiate(tile, targets, totals, transform)  # which leaves each logit's probability, times its slope
     is_here, column = locate(targets, tile)
     tile.scatter_(1, column, tile.gather(1, column).masked_fill_(is_here[:, None], 0))

@@ -141,7 +141,7 @@ class _Plan:
         return [(dequantized(self.weights, dtype), slice(None))]
 
 
-class _Context(Protocol):
+class _Saved(Protocol):
     """What `_Project` keeps on autograd's context."""
 
     plan: _Plan
@@ -156,7 +156,7 @@ class _Project(torch.autograd.Function):
     """`matrices` are A and B of the first adapter, then A and B of the second, and so on."""
 
     @staticmethod
-    def forward(ctx: _Context, plan: _Plan, rows: Tensor, *matrices: Tensor) -> Tensor:
+    def forward(ctx: _Saved, plan: _Plan, rows: Tensor, *matrices: Tensor) -> Tensor:
         low_rank = None
         with torch.autocast(rows.device.type, enabled=False):
             x, scales = plan.product_input(rows)
@@ -180,7 +180,7 @@ class _Project(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: _Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Saved, grad: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         x, scales, low_rank, *matrices = ctx.saved_tensors
         dtype = plan.adapter_dtype

@@ -1,4 +1,4 @@
-"""A few rows times several weights and their LoRA, as in a decoding step, whose time is that of reading the weights."""
+"""The product of a decode step: a few rows times several weights and their LoRA. It is bound by reading the weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fastmm.kernels.autotune import Unsuited, kernel
+from fastmm.kernels.autotune import Unsupported, kernel
 from fastmm.kernels.layer_ops import scale_rows
 from fastmm.kernels.weights import Dense, FourBit, Weight, dequantized
 
@@ -23,12 +23,12 @@ class LowRank:
     up: Tensor  # (all outputs, rank): each B, times its scale
 
 
-def _has_rivals(x: Tensor, *_: object) -> bool:
-    """Up to 16 rows, the Triton kernel reads any stack once and in one launch, which nothing can beat."""
+def _needs_timing(x: Tensor, *_: object) -> bool:
+    """Whether a library could be faster. Up to 16 rows, the Triton kernel reads any stack once and in one launch."""
     return len(x) > 16
 
 
-@kernel("stacked product", needs_timing=_has_rivals)
+@kernel("stacked product", needs_timing=_needs_timing)
 def stacked_product(
     x: Tensor,
     weights: Sequence[Weight],
@@ -75,19 +75,19 @@ def _by_cublas(x: Tensor, weight: Weight) -> Tensor:
 
 
 def _dense_by_cublas(x: Tensor, weight: Weight) -> Tensor:
-    """Writing a quantised weight out and reading it back cannot beat a kernel that reads it once."""
+    """Multiply by a dense weight. Dequantising first cannot beat a kernel that reads the weight once."""
     if not isinstance(weight, Dense):
-        raise Unsuited
+        raise Unsupported
     return _by_cublas(x, weight)
 
 
 def _by_bitsandbytes(x: Tensor, weight: Weight) -> Tensor:
-    """bitsandbytes has a fused 4-bit product for many rows too, and its own rule for when to dequantise instead."""
+    """Multiply by bitsandbytes' fused 4-bit product, which decides by itself when to dequantise instead."""
     if not isinstance(weight, FourBit) or not hasattr(torch.ops.bitsandbytes, "gemm_4bit"):
-        raise Unsuited
+        raise Unsupported
     nested = weight.nested
     if weight.shape[1] % weight.block_size or (nested and nested.block_size != 256):
-        raise Unsuited
+        raise Unsupported
     scales, nesting = weight.scales, {}
     if nested:
         scales = nested.scales

@@ -23,7 +23,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastmm.kernels import weights as stored
-from fastmm.kernels.autotune import Unsuited
+from fastmm.kernels.autotune import Unsupported
 from fastmm.kernels.product import LowRank
 from fastmm.kernels.ptx import load, load_128, multiply_add, permute, prefetch
 from fastmm.kernels.triton_common import INTERPRETED, rounded
@@ -35,7 +35,7 @@ MAX_ROWS = 32  # each block of rows decodes the weights again, and a third would
 INT8_STEP = tl.constexpr(stored.INT8_STEP)
 TILES = {4: 2, 8: 2, 16: 1}  # of eight outputs, in a program, by the bits of a weight
 WARPS = 8
-FEW_PROGRAMS = 64  # as LoRA's A has. They get twice the warps, since each then waits for its own loads alone.
+FEW_PROGRAMS = 64  # a smaller grid, such as that of LoRA's A, is bound by latency and gets twice the warps
 
 # A weight's row in the table: where its outputs begin, how many it has, and its addresses.
 FIRST_OUTPUT, OUTPUTS, VALUES, SCALES, CODE, SCALE_CODE, OUTER_SCALES, OFFSET, FIELDS = map(tl.constexpr, range(9))
@@ -76,7 +76,7 @@ def _pick(index: tl.constexpr, first: tl.tensor, second: tl.tensor, third: tl.te
 
 
 @triton.jit
-def _prefetch_turn(
+def _prefetch_weights(
     values: tl.tensor,
     scale_bytes: tl.tensor,
     output_start: tl.tensor,
@@ -159,7 +159,7 @@ def _products(
 
     # The compiler puts each load just before its use, where a miss would stall the lane. So they are asked for early.
     for turn in tl.static_range(2):
-        _prefetch_turn(values, scale_bytes, output_start, lane_start + turn * STEP, inputs, BITS, SIZE, OUTER_SIZE)
+        _prefetch_weights(values, scale_bytes, output_start, lane_start + turn * STEP, inputs, BITS, SIZE, OUTER_SIZE)
     c0 = tl.zeros((TILES, 32 * WARPS), tl.float32)
     c1, c2, c3 = c0, c0, c0
     for start in range(0, inputs, STEP):
@@ -167,7 +167,7 @@ def _products(
         inside = column < inputs
         index = (output_start + tl.where(inside, column, 0)).to(tl.uint32)  # of the lane's first weight
         words = values + index // (32 // BITS)
-        _prefetch_turn(values, scale_bytes, output_start, column + 2 * STEP, inputs, BITS, SIZE, OUTER_SIZE)
+        _prefetch_weights(values, scale_bytes, output_start, column + 2 * STEP, inputs, BITS, SIZE, OUTER_SIZE)
         own_inputs = x + line * inputs + column
         has_upper, has_lower = inside & (line < rows), inside & (line + 8 < rows)
         if OUTER_SIZE > 0:
@@ -274,14 +274,14 @@ def stacked_product(
     rows, inputs = x.shape
     formats = {_format(weight, x.dtype) for weight in weights}
     if len(formats) > 1 or x.data_ptr() % 16 or not gpu.has_tensor_cores(x.device, x.dtype):
-        raise Unsuited
+        raise Unsupported
     bits, size, outer_size = formats.pop()
     sizes = [weight.shape[0] for weight in weights]
     # A small stack takes as long as its launch. cuBLAS reads one large dense weight faster, if nothing is to be added.
     is_small = sum(sizes) < FEW_PROGRAMS * 8 * TILES[bits]
     is_for_cublas = bits == 16 and len(weights) == 1 and low_rank is None and dtype in (None, x.dtype)
     if not is_small and (rows > MAX_ROWS or is_for_cublas):
-        raise Unsuited
+        raise Unsupported
     tiles, warps = TILES[bits], 2 * WARPS if is_small and bits == 16 else WARPS
     if INTERPRETED:  # where the time goes by the number of programs
         tiles, warps = 32, 2
@@ -310,7 +310,7 @@ def _format(weight: Weight, dtype: torch.dtype) -> tuple[int, int, int]:
     """Return the bits of a value, and the sizes of the two levels of blocks."""
     outputs, inputs = weight.shape
     if _addresses(weight)[0] % 16 or outputs * inputs >= 1 << 31:
-        raise Unsuited
+        raise Unsupported
     if isinstance(weight, FourBit) and inputs % 64 == weight.block_size % 64 == 0:
         return 4, weight.block_size, weight.nested.block_size if weight.nested else 0
     if isinstance(weight, EightBit) and inputs % 32 == 0 and weight.values.is_contiguous():
@@ -318,7 +318,7 @@ def _format(weight: Weight, dtype: torch.dtype) -> tuple[int, int, int]:
     is_dense = isinstance(weight, Dense) and weight.values.dtype == dtype and weight.values.is_contiguous()
     if is_dense and inputs % 16 == 0:
         return 16, 0, 0
-    raise Unsuited
+    raise Unsupported
 
 
 def _addresses(weight: Weight) -> list[int]:

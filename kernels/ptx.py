@@ -1,7 +1,7 @@
 """The instructions of NVIDIA's PTX that Triton does not emit by itself, for kernels that are written lane by lane.
 
 In such a kernel the last axis of every tensor is the program's threads, and any other axis is one thread's registers.
-Triton's interpreter runs no PTX, so each instruction has a twin that computes the same without it.
+Triton's interpreter runs no PTX, so each instruction has a fallback that computes the same without it.
 """
 
 from typing import Any

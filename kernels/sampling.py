@@ -17,7 +17,7 @@ from fastmm.utils import gpu
 
 BLOCK = 1024
 NEVER = 1 << 62
-CPU_LOGITS = 1 << 21  # at a time. Larger temporaries come as fresh pages, whose faults cost more than the arithmetic.
+CPU_LOGITS = 1 << 21  # sampled at a time. Larger temporaries cost more in page faults than in arithmetic.
 _SLACK = 1e-3  # rounding may move a cumulative share by this much, when it moves a token across top-p's edge
 
 
@@ -34,7 +34,7 @@ class SamplingMetadata:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    logprob_temperature: float = 1.0  # the log-prob and the entropy are the policy's, which has no other rule
+    logprob_temperature: float = 1.0  # the only setting that affects the reported log-prob and entropy
 
 
 def _is_within_slack(args: Arguments, found: Sequence[Tensor]) -> bool:
@@ -48,7 +48,7 @@ def _is_within_slack(args: Arguments, found: Sequence[Tensor]) -> bool:
     return is_close(scores - 1, expected - 1, 1e-4)  # both are 0 where the policy is certain
 
 
-@kernel("sampler", judge=_is_within_slack)
+@kernel("sampler", verify=_is_within_slack)
 def sample(
     logits: Tensor, uniform: Tensor, metadata: SamplingMetadata, lengths: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
@@ -72,9 +72,8 @@ def _sample_rows(
 ) -> tuple[Tensor, Tensor]:
     changed = logits.float().nan_to_num(0.0, 0.0, FLOOR)  # the caller finds NaN in the log-probs
     if seen is not None:
-        changed = torch.where(
-            seen, torch.where(changed < 0, changed * metadata.penalty, changed / metadata.penalty), changed
-        )
+        penalized = torch.where(changed < 0, changed * metadata.penalty, changed / metadata.penalty)
+        changed = torch.where(seen, penalized, changed)
     if metadata.allowed_from is not None:
         changed.masked_fill_(lengths[:, None] < metadata.allowed_from, FLOOR)
     tokens = _draw(_weights(changed, metadata), uniform) if metadata.temperature else changed.argmax(1)

@@ -1,4 +1,4 @@
-"""`sample` as one Triton kernel. Top-k and top-p find their edge by bisection, so nothing is sorted."""
+"""`sample` as one Triton kernel. Top-k and top-p find their threshold by bisection, so nothing is sorted."""
 
 import torch
 import triton
@@ -15,22 +15,22 @@ ONE_AS_BITS = tl.constexpr(0x3F800000)  # floats from 0 to 1 have the order of t
 
 @triton.jit
 def _kept(
-    weights: tl.tensor, vocabulary: tl.tensor, edge: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
+    weights: tl.tensor, vocabulary: tl.tensor, threshold: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The sum of the weights from `edge` up, or with `COUNT` their number."""
+    """The sum of the weights from `threshold` up, or with `COUNT` their number."""
     total = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, vocabulary, BLOCK):
         token = start + tl.arange(0, BLOCK)
         weight = tl.load(weights + token, mask=token < vocabulary, other=-1.0)
-        total += tl.where(weight >= edge, 1.0 if COUNT else weight, 0.0)
+        total += tl.where(weight >= threshold, 1.0 if COUNT else weight, 0.0)
     return tl.sum(total)
 
 
 @triton.jit
-def _edge(
+def _threshold(
     weights: tl.tensor, vocabulary: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The highest edge at which `_kept` still reaches `wanted`."""
+    """The highest threshold at which `_kept` still reaches `wanted`."""
     low = tl.full((), 0, tl.int32)
     high = tl.full((), ONE_AS_BITS, tl.int32)
     while low < high:
@@ -119,22 +119,22 @@ def sample_kernel(
             logit = tl.load(weights + start + lane, mask=inside, other=FLOOR)
             tl.store(weights + start + lane, tl.exp((logit - best) / temperature), mask=inside)
         tl.debug_barrier()
-        edge = tl.full((), 0.0, tl.float32)
+        threshold = tl.full((), 0.0, tl.float32)
         if top_k > 0:
-            edge = _edge(weights, vocabulary, top_k, True, BLOCK)
+            threshold = _threshold(weights, vocabulary, top_k, True, BLOCK)
         if top_p < 1:
-            wanted = top_p * _kept(weights, vocabulary, edge, False, BLOCK)
-            edge = tl.maximum(edge, _edge(weights, vocabulary, wanted, False, BLOCK))
-        edge = tl.maximum(edge, min_p)
+            wanted = top_p * _kept(weights, vocabulary, threshold, False, BLOCK)
+            threshold = tl.maximum(threshold, _threshold(weights, vocabulary, wanted, False, BLOCK))
+        threshold = tl.maximum(threshold, min_p)
 
         sums = tl.zeros((BLOCKS,), tl.float32)
         for start in range(0, vocabulary, BLOCK):
             weight = tl.load(weights + start + lane, mask=start + lane < vocabulary, other=0.0)
-            total = tl.sum(tl.where(weight >= edge, weight, 0.0))
+            total = tl.sum(tl.where(weight >= threshold, weight, 0.0))
             sums = tl.where(tl.arange(0, BLOCKS) == start // BLOCK, total, sums)
         block, share = _invert(sums, tl.load(uniform + row * uniform_row))
         weight = tl.load(weights + block * BLOCK + lane, mask=block * BLOCK + lane < vocabulary, other=0.0)
-        place, _ = _invert(tl.where(weight >= edge, weight, 0.0), share)
+        place, _ = _invert(tl.where(weight >= threshold, weight, 0.0), share)
         chosen = block * BLOCK + place
 
     tl.store(tokens + row, chosen)
@@ -152,22 +152,13 @@ def sample(
     scores = weights.new_empty(rows, 2)
     block = min(MAX_BLOCK, triton.next_power_of_2(vocabulary))
     blocks = triton.next_power_of_2(triton.cdiv(vocabulary, block))
+    filters = metadata.top_k, metadata.top_p, metadata.min_p
     gpu.launch(
         sample_kernel,
         (rows,),
         *(logits.contiguous(), uniform, metadata.allowed_from, lengths, seen, weights, tokens, scores),
         *(uniform.stride(0), vocabulary),
-        *map(
-            float,
-            (
-                metadata.penalty,
-                metadata.temperature,
-                metadata.top_k,
-                metadata.top_p,
-                metadata.min_p,
-                metadata.logprob_temperature,
-            ),
-        ),
+        *map(float, (metadata.penalty, metadata.temperature, *filters, metadata.logprob_temperature)),
         *(block, blocks),
         num_warps=warps_for(2 * block),
     )

@@ -33,7 +33,7 @@ def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def tanh(value: tl.tensor) -> tl.tensor:
-    """Triton has none that its interpreter can run."""
+    """The hyperbolic tangent. Triton's own does not run in its interpreter."""
     decay = tl.exp(-2.0 * tl.abs(value))
     return tl.where(value < 0, decay - 1.0, 1.0 - decay) / (1.0 + decay)
 

@@ -82,7 +82,7 @@ def _is_bit_identical(args: Arguments, found: Sequence[Tensor]) -> bool:
     return torch.equal(found[0], expected)
 
 
-@kernel("dequantisation", changes=["out"], per_token=["out", "weight"], judge=_is_bit_identical)
+@kernel("dequantisation", changes=["out"], per_token=["out", "weight"], verify=_is_bit_identical)
 def dequantize(out: Tensor, weight: Quantized) -> None:
     """Fill `out`, which is contiguous. The arithmetic is bitsandbytes' own, in fp32, with one rounding at the end."""
     if isinstance(weight, EightBit):

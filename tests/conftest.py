@@ -68,14 +68,14 @@ def implementation_lasts_one_test(request):
     if "implementation" not in request.fixturenames:
         yield
         return
-    from fastmm.kernels.autotune import Kernel, Unsuited
+    from fastmm.kernels.autotune import Kernel, Unsupported
 
     name = request.getfixturevalue("implementation")
 
     def call(kernel, *args):
         try:
             return kernel.candidates.get(name, kernel.reference)(*args)
-        except Unsuited:
+        except Unsupported:
             if kernel.name != "stacked product" or gpu.has_tensor_cores(args[0].device, args[0].dtype):
                 raise
             return kernel.reference(*args)  # the Triton product has no fp32

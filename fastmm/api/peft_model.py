@@ -19,6 +19,7 @@ from fastmm.models.lora.options import checked_modules_to_save, checked_paramete
 from fastmm.models.lora.targets import Limits, Parts, as_list, choose_targets, layer_names
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.logging import warn_once
+from fastmm.utils.random_state import keeping_random_state
 
 Model: TypeAlias = PreTrainedModel | PeftModel
 
@@ -97,7 +98,7 @@ def get_peft_model(
         modules = [re.sub(r".*\.\d+\.", "", name) for name in modules]
     config = peft.LoraConfig(target_modules=modules, modules_to_save=fully_trained or None, **options)
     keep_weights_trainable(model)
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+    with keeping_random_state():
         torch.manual_seed(random_state)
         model = peft.get_peft_model(model, config)
     prepare_adapter(model)

@@ -66,7 +66,7 @@ def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, routers: 
 
 
 class _LogprobRecorder(StoppingCriteria):
-    """Records each sampled token's log-prob. It stops nothing, but only a stopping criterion is shown each token."""
+    """Records each sampled token's log-prob. It is a stopping criterion only because those see each new token."""
 
     def __init__(self, runner: ModelRunner, prompt: Prompt, temperature: float) -> None:
         self.logprobs: list[Tensor] = []  # (rows,) for each step

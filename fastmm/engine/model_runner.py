@@ -33,7 +33,7 @@ class RunnerOutput:
 
 
 class ModelRunner:
-    """One model, and the ways in which both paths call it."""
+    """A model with its encoder cache. The shared path and the fallback both call the model through this."""
 
     def __init__(self, model: nn.Module) -> None:
         self.structure = ModelStructure(model)
@@ -99,7 +99,7 @@ class ModelRunner:
     ) -> RunnerOutput:
         """Run the model, and let only the last `logits_to_keep` tokens through its head. That may be none.
 
-        With `start`, the positions that the model gives the tokens are moved, so that they begin there.
+        With `start`, the model's own position ids are shifted to begin there.
         """
         seen: dict[str, Any] = {}
 

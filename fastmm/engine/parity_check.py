@@ -17,8 +17,8 @@ from fastmm.engine.scoring.lm_head import LMHead
 from fastmm.engine.scoring.packed_forward import packed_forward
 from fastmm.engine.types import MODEL_ERRORS, NotShareable, Prefix
 from fastmm.prompts.prompt import Prompt
-from fastmm.utils import gpu
 from fastmm.utils.logging import logger, warn_once
+from fastmm.utils.random_state import get_random_state, keeping_random_state, set_random_state
 from fastmm.utils.scoped import evaluating
 
 CHECK_TOKENS = 4  # the length of the completion that is compared
@@ -68,7 +68,7 @@ class PathSelector:
         """
         if not self._is_due(prompt) or self.head is None:
             return None
-        restore_random_state = gpu.remember_random_state(self._runner.device)
+        random_state = get_random_state()
         try:
             with self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
                 with _errors_as_not_shareable(), torch.enable_grad():
@@ -77,7 +77,7 @@ class PathSelector:
                 with self._without_side_effects():
                     require_parity(self._runner, self._dispatcher, encoded, prefix)
         except NotShareable:
-            restore_random_state()
+            set_random_state(random_state)
             return None
         self._checked_media.add(frozenset(prompt.media))
         self._choose_shared_path()
@@ -140,7 +140,7 @@ class PathSelector:
             with (
                 torch.no_grad(),
                 evaluating(self._runner.structure.model),
-                gpu.keeping_random_state(self._runner.device),
+                keeping_random_state(),
             ):
                 yield
         finally:

@@ -1,17 +1,20 @@
 """Where the parts of a transformers model are, found by asking the model and not by knowing its family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Protocol
+from typing import Any, Protocol
 
 from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
+from fastmm.media import MEDIA
 from fastmm.utils.hf_compat import rope_settings
-from fastmm.utils.modalities import MEDIA
+
+# In place of a code, in a speech prompt: a position with text alone, and the one that takes the speaker's vector.
+NO_CODE, SPEAKER = -1, -2
 
 
 class FrameModel(Protocol):
@@ -22,16 +25,20 @@ class FrameModel(Protocol):
 
     codes_per_frame: int
     early_steps: int
+    end_code: int
 
     @property
     def predictor(self) -> nn.Module:
-        """The module that `other_codes` runs."""
+        """The module that `complete_frames` runs."""
 
     def logit_bias(self, early: bool) -> Tensor:
         """Return the `(vocabulary,)` bias for a completion's first `early_steps` tokens, or for the later ones."""
 
-    def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """Return the `(rows, codes_per_frame - 1)` codes after the first. `draw(n, logits)` samples code `n`."""
+    def complete_frames(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """Return `(rows, codes_per_frame)` frames that begin with `first`. `draw(n, logits)` samples code `n`."""
+
+    def split_settings(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Turn `generate`'s settings into those for each frame's first code, and those for its other codes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +67,7 @@ class ModelStructure:
 
     @cached_property
     def around_decoder(self) -> list[nn.Module]:
-        """The modules that hold the decoder, and hand it its inputs."""
+        """The decoder's ancestors in the module tree, which prepare its inputs."""
         holders = []
         for module in self.base.modules():
             if module is not self.decoder and self.decoder in module.modules():
@@ -165,7 +172,7 @@ def context_length(config: PretrainedConfig) -> int | None:
 
 
 def _outermost_models(module: nn.Module) -> list[nn.Module]:
-    """List the models of transformers in a module that are not inside another. It may be one itself."""
+    """List the outermost `PreTrainedModel`s in a module, which may be one itself."""
     if isinstance(module, PreTrainedModel):
         return [module]
     return [model for child in module.children() for model in _outermost_models(child)]

@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState,
 from fastmm.rewards.calling import RewardError, call_reward, name_of, trl_arguments
 from fastmm.speech.speaking import speak
 from fastmm.utils.logging import logger
+from fastmm.utils.random_state import keeping_random_state
 
 
 class SpeechEvaluation(TrainerCallback):
@@ -75,7 +76,7 @@ class SpeechEvaluation(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, model: nn.Module, tokenizer: PreTrainedTokenizerBase
     ) -> None:
         settings = {"max_new_tokens": args.max_completion_length, **self._settings}
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with keeping_random_state():
             torch.manual_seed(self._seed)
             waveforms, rate = speak(model, tokenizer, self._rows, **settings)
 

@@ -45,7 +45,7 @@ class Memory:
 
 
 def is_gpu(device: torch.device) -> bool:
-    """Say whether the device is a GPU."""
+    """Whether the device is a GPU."""
     return device.type == "cuda"
 
 
@@ -57,7 +57,7 @@ def default_device() -> torch.device:
 
 
 def is_available() -> bool:
-    """Say whether this machine has a GPU."""
+    """Whether this machine has a GPU."""
     return is_gpu(default_device())
 
 
@@ -68,7 +68,7 @@ def card(device: torch.device) -> Card:
 
 
 def has_tensor_cores(device: torch.device, dtype: torch.dtype) -> bool:
-    """Say whether the device has NVIDIA's instructions for matrix products in this dtype."""
+    """Whether the device has NVIDIA's instructions for matrix products in this dtype."""
     if torch.version.hip or dtype not in _FIRST_TENSOR_CORES:
         return False
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= _FIRST_TENSOR_CORES[dtype]
@@ -122,7 +122,7 @@ class GraphPool:
         return graph.replay
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
-        """If a capture was spoilt, PyTorch leaves its allocator and its random generator in the middle of it."""
+        """End a capture. If it failed, also reset PyTorch's allocator and generator, which stay in capture mode."""
         try:
             graph.capture_end()
         except RuntimeError:
@@ -154,30 +154,6 @@ def seconds(work: Work, device: torch.device) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1000 / _REPEATS
 
 
-def remember_random_state(device: torch.device) -> Callable[[], None]:
-    """Return a function that puts the random state of the CPU, and of this device, back to what it is now."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index or 0])
-    states = [generator.get_state() for generator in generators]
-
-    def restore() -> None:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-    return restore
-
-
-@contextmanager
-def keeping_random_state(device: torch.device) -> Iterator[None]:
-    """Put the random state back after the block."""
-    restore = remember_random_state(device)
-    try:
-        yield
-    finally:
-        restore()
-
-
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
@@ -198,7 +174,7 @@ def _own_workspaces() -> Iterator[None]:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Refuse a wait for the device before it spoils the capture, and let no garbage collection free another graph."""
+    """Guard a capture: a synchronisation raises before it spoils it, and no garbage collection frees another graph."""
     mode, was_collecting = torch.cuda.get_sync_debug_mode(), gc.isenabled()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")

@@ -5,9 +5,9 @@ import torch
 
 from fastmm.utils import gpu
 
-GPU_RESERVE = 0.5  # this share of a GPU is left to what a step cannot do without
-# Host memory is everyone's, so each use gets a fixed amount. Activations get less: they come and go in small pieces,
-# which leave holes that the process keeps.
+GPU_RESERVE = 0.5  # the share of a GPU that optional copies and caches leave free
+# Host memory is shared with other programs, so each use gets a fixed amount. Activations get less, because they
+# fragment the heap.
 CPU_ALLOWANCE = {"weights": 1 << 30, "activations": 3 << 28}
 KEPT_SHARE = 1 / 16  # of a GPU: what decoding may always hold between rollouts
 DECODE_SHARE = 0.7  # of the memory that is free
@@ -23,13 +23,13 @@ def spare_bytes(device: torch.device) -> float:
 
 
 def may_keep(device: torch.device, held: int) -> bool:
-    """Say whether decoding may hold these bytes, which it has, while the model trains. Only a GPU's graphs repay it."""
+    """Whether a running batch of `held` bytes may stay allocated between calls, to save capturing its graphs again."""
     card = gpu.memory(device)
     return card is not None and (held <= KEPT_SHARE * card.total or spare_bytes(device) >= 0)
 
 
 def turn_budget(device: torch.device) -> float:
-    """Return the bytes that one turn of conversations may keep for the next. Both turns' and a batch must fit."""
+    """Return the bytes of KV state that one turn may cache. The last turn's, this one's and the batch must all fit."""
     return decode_budget(device) / 3
 
 

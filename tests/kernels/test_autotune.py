@@ -7,7 +7,7 @@ import torch
 
 from fastmm.cli import doctor
 from fastmm.kernels import examples
-from fastmm.kernels.autotune import KERNELS, Unsuited
+from fastmm.kernels.autotune import KERNELS, Unsupported
 from fastmm.kernels.layer_ops import gate
 from fastmm.utils import gpu
 from support.gpu_mode import gpu_mode
@@ -50,15 +50,15 @@ def contest(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_first_use_check_accepts_every_kernel(dtype):
-    unsuited = set()
+    unsupported = set()
     for kernel in KERNELS:
         for candidate in kernel.candidates:
             try:
                 assert kernel.check(candidate, examples.arguments_for(kernel, torch.device(DEVICE), dtype)) is None
-            except Unsuited:
-                unsuited.add((kernel.name, candidate))
+            except Unsupported:
+                unsupported.add((kernel.name, candidate))
     products = {"cuBLAS"} if gpu.has_tensor_cores(torch.device(DEVICE), dtype) else {"cuBLAS", "Triton"}
-    assert unsuited == {("stacked product", candidate) for candidate in products}
+    assert unsupported == {("stacked product", candidate) for candidate in products}
 
 
 def test_a_kernel_without_a_rival_is_checked_and_not_timed(contest):
@@ -112,6 +112,6 @@ def test_a_broken_kernel_gets_one_notice_and_the_run_goes_on(contest, said, func
 
 def test_a_kernel_that_does_not_cover_the_arguments_sits_out_in_silence(contest, said):
     def refuse(*_):
-        raise Unsuited
+        raise Unsupported
 
     assert contest(refuse) == ("PyTorch", 0) and not said

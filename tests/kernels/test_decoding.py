@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fastmm.kernels import sampling
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring, attend, rotate_and_store
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, SoftmaxParams, attend, rotate_and_store
 from fastmm.kernels.delta_rule import DeltaWeights, convolution_step, delta_step
 from fastmm.kernels.layer_ops import Norm, add_rms_norm, rms_norm
 from fastmm.kernels.product import LowRank, stacked_product
@@ -36,7 +36,7 @@ def rows_of(prompt_of_row, lengths, prompt_lengths):
     places = len(prompt_of_row)
     cells = [-1 if prompt is None else prompt * places + row for row, prompt in enumerate(prompt_of_row)]
     members = [cells.index(cell) if cell in cells else -1 for cell in range(places * len(prompt_lengths))]
-    return Rows(integers(lengths), integers(cells), integers(members).view(-1, places), integers(prompt_lengths))
+    return SlotTable(integers(lengths), integers(cells), integers(members).view(-1, places), integers(prompt_lengths))
 
 
 @few
@@ -156,7 +156,7 @@ def test_attention_over_a_shared_prompt(implementation, rows, prompt_lengths, gr
         for position in range(length + 1):
             ring[:, row, :, position % ring.shape[3]] = own[:, row, :, position]
     sinks = draw(2 * group) if "sinks" in extras else None
-    scoring = Scoring(0.3, window, 2.0 if "softcap" in extras else None, sinks)
+    scoring = SoftmaxParams(0.3, window, 2.0 if "softcap" in extras else None, sinks)
     state = rows_of(prompt_of_row, lengths, prompt_lengths)
     found = attend(query, LayerKV(*prompts, *ring), state, scoring, gate if "gate" in extras else None)
 
@@ -184,7 +184,7 @@ def test_scores_in_the_hundreds_keep_their_differences_in_16_bits(implementation
     exact = functional.scaled_dot_product_attention(query[:, :, None].double(), keys.double(), values.double())
     parts = [tensor[:, :, span].contiguous() for span in (slice(40), slice(40, 41)) for tensor in (keys, values)]
     with torch.autocast(DEVICE, dtype):
-        found = attend(query, LayerKV(*parts), rows_of([0], [0], [40]), Scoring(64**-0.5), None)
+        found = attend(query, LayerKV(*parts), rows_of([0], [0], [40]), SoftmaxParams(64**-0.5), None)
     assert found.dtype == dtype
     assert_rounds_to(found, exact[:, :, 0], dtype)
 

@@ -19,8 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fastmm.kernels import examples
-from fastmm.kernels.autotune import KERNELS, Unsuited
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Scoring
+from fastmm.kernels.autotune import KERNELS, Unsupported
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SoftmaxParams
 from fastmm.kernels.delta_rule import DeltaWeights
 from fastmm.kernels.logit_tiles import LogitTransform
 from fastmm.kernels.product import LowRank
@@ -51,7 +51,7 @@ def real_shapes(draw):
         query, key = draw(4, 8, width), draw(4, 2, width)
         rotation = Rotation(draw(4, 64), draw(4, 64), draw.norm(width), draw.norm(width))
         yield "rotate_and_store", (query, key, key, rotation, cache.keys, cache.values, draw.rows())
-        yield "attend", (query, cache, draw.rows(), Scoring(0.1), None)
+        yield "attend", (query, cache, draw.rows(), SoftmaxParams(0.1), None)
     yield "rotate_and_store", (query, key, key, None, cache.keys, cache.values, draw.rows())
     weights = DeltaWeights(draw(2), draw(2), draw.norm(128))
     yield "delta_step", (draw(1, 4 * 128), draw(1, 2 * 130), draw(1, 2, 128, 128, dtype=torch.float32), weights)
@@ -71,7 +71,7 @@ def compile_for(capability, calls):
     kernels = {kernel.reference.__name__: kernel for kernel in KERNELS}
     with patch.object(gpu, "launch") as launch:
         for name, arguments in calls:
-            with suppress(Unsuited):
+            with suppress(Unsupported):
                 kernels[name].candidates["Triton"](*arguments)
     return [_describe(*call.args, **call.kwargs) for call in launch.call_args_list]
 

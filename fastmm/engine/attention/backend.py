@@ -1,4 +1,4 @@
-"""Handing the layers that mix tokens over to an `AttentionBackend`, for one forward and for its recomputation.
+"""Routing a decoder's attention and recurrent layers to an `AttentionBackend`, in a forward and its recomputation.
 
 A decoder's tokens meet in two kinds of layer: attention, and the recurrent layers of a hybrid model. Everything else
 treats each token alone. So whoever controls those two can run a prompt and its completions separately. There are three
@@ -23,12 +23,14 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from fastmm.engine.attention.recurrent import RecurrentLayer, StateCache, recurrent_layers
 from fastmm.engine.types import NotShareable
+from fastmm.kernels.decode_attention import SoftmaxParams
 from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
 from fastmm.models.structure import ModelStructure
 from fastmm.utils.hf_compat import MaskOptions, query_count, query_range, rope_settings
+from fastmm.utils.patching import temporarily
 from fastmm.utils.scoped import override_attr
 
-NAME = "fastmm"  # of the attention implementation that is registered with transformers
+NAME = "fastmm"  # of the attention implementation that transformers is given while a backend is in use
 QUERY_BLOCK = 1024  # masks are built for this many queries at a time, so none grows with the square of the length
 _LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv", "moe", "mlp", "hybrid"}
 _KNOWN_TENSOR_OPTIONS = ("s_aux", "position_ids", "cache_position")  # the sinks, and two that attention does not use
@@ -37,19 +39,15 @@ _lock = threading.RLock()  # a model split over GPUs is recomputed by one thread
 
 RecurrentForward = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
 BlockMask = Callable[[int, int], Tensor]  # the `(queries, all keys)` mask for the queries from `start` to `end`
-# Who decides which tokens see which. The model must wherever there are media, whose tokens may see later ones. In a
-# "segment" it decides among those tokens, and the backend adds the ones that came before.
+# Who builds the attention mask. For text it is the "backend". Media tokens may see later ones, so the model builds the
+# mask of a "prompt". For a "segment" the model masks that segment's tokens, and the backend adds the earlier ones.
 Masks = Literal["backend", "prompt", "segment"]
 
 
 @dataclass(frozen=True)
-class AttentionParams:
-    """How one attention layer weighs its keys."""
+class AttentionParams(SoftmaxParams):
+    """All that an attention layer passes to a backend besides its tensors."""
 
-    scale: float
-    window: int | None = None  # a query sees this many keys, its own included
-    softcap: float | None = None
-    sinks: Tensor | None = None  # (heads,) logits that take weight and give no value
     dropout: float = 0.0
     visible: BlockMask | None = None  # set in a long prompt or a segment whose mask is more than causal
     has_own_mask: bool = False  # the model has built a mask, which only its own attention can apply
@@ -85,7 +83,7 @@ class AttentionDispatcher:
         self._windows: dict[nn.Module, int | None] = {}
 
     def require_shareable(self) -> None:
-        """Refuse what shows only at lengths, or with trained weights, that the parity check does not have."""
+        """Raise `NotShareable` for features that the parity check would miss: they act only on long or special rows."""
         for config in getattr(self._model, "peft_config", {}).values():
             if getattr(config, "alora_invocation_tokens", None):
                 raise NotShareable("its adapter is switched on by tokens in the prompt (aLoRA)")
@@ -116,6 +114,8 @@ class AttentionDispatcher:
         with _lock, ExitStack() as stack:
             is_installed = any(config._attn_implementation == NAME for config in self._configs)
             if not is_installed:
+                stack.enter_context(temporarily(AttentionInterface._global_mapping, NAME, _attention))
+                stack.enter_context(temporarily(AttentionMaskInterface._global_mapping, NAME, _mask))
                 for config in self._configs:
                     dispatch = _Dispatch(backend, config._attn_implementation, masks, unbuilt_masks, self._windows)
                     stack.enter_context(override_attr(config, "_fastmm_dispatch", dispatch))
@@ -137,7 +137,7 @@ class _Dispatch:
     implementation: str  # the model's own
     masks: Masks
     unbuilt_masks: list[MaskOptions]  # the arguments of each mask that will be built a block at a time
-    windows: dict[nn.Module, int | None]  # as the masks for text gave them. A mask for media may hide its window.
+    windows: dict[nn.Module, int | None]  # from the masks for text, since a mask for media may not state its window
 
 
 def _decoder_configs(structure: ModelStructure) -> list[PretrainedConfig]:
@@ -224,9 +224,5 @@ def _recur(
     hidden_states: Tensor,
     **options: object,
 ) -> Tensor:
-    """What stands in for a recurrent layer's `forward`."""
+    """The replacement for a recurrent layer's `forward`."""
     return backend.recur(layer.module, partial(layer.run, forward, options), hidden_states)
-
-
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, _mask)

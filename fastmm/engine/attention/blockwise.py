@@ -39,9 +39,9 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
-    """Attend under a mask that has the queries' rows once for each head that shares a key head.
+    """Grouped-query attention under a mask, whose rows are repeated for each query head that shares a key head.
 
-    Those heads count as more queries, so that the keys need no copy.
+    Those heads are stacked as further queries, so that the keys need no copy.
     """
     stacked = query.reshape(*key.shape[:2], -1, query.shape[3])
     output = scaled_dot_product_attention(stacked, key, value, mask, params.dropout, scale=params.scale)

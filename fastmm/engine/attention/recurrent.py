@@ -24,14 +24,14 @@ from fastmm.engine.types import NotShareable
 from fastmm.models.layers.delta_net import DeltaRule
 from fastmm.utils.scoped import override_attr
 
-# The name in use is read from the decoder's call. A layer's signature may be hidden by a decorator, and a layer takes
-# any other name without complaint.
+# The names of a layer's cache argument. The decoder's call shows which one applies. The signature cannot: a decorator
+# may hide it, and a layer accepts any keyword.
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values", "past_key_value")
 
 
 @dataclass(frozen=True)
 class StateCache:
-    """Answers a layer as transformers' cache would, but changes no tensor in place, so that gradients pass through.
+    """A substitute for transformers' cache that changes no tensor in place, so that gradients pass through it.
 
     It serves one layer, so every `layer_idx` is ignored.
     """
@@ -66,7 +66,7 @@ class StateCache:
         return 0
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
-        """Say whether the layer continues a sequence."""
+        """Whether the layer continues a sequence."""
         return bool(self.before)
 
     @property

@@ -1,4 +1,4 @@
-"""The sizes of a decoding batch: as many slots as fit in memory, in shapes that recur from one rollout to the next."""
+"""The shape of a running batch: as many slots as fit in memory, in sizes that recur so that CUDA graphs are reused."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,9 +11,9 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu, memory
 
 MAX_SLOTS = 256
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the numbers of rows that a GPU steps
-FREE_PADDING = 2048  # tokens on a buffer. Saving fewer would not repay the launches of another buffer.
-SHORT_LIMIT = 64  # new tokens. Short answers need not have room for the 256 that other lengths are rounded to.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the batch sizes that get a CUDA graph
+FREE_PADDING = 2048  # tokens in a prompt buffer. Saving fewer would not repay the launches of another buffer.
+SHORT_LIMIT = 64  # a limit on new tokens up to this is rounded to it, and not to a multiple of 256
 _BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 
 
@@ -21,10 +21,10 @@ _BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 class BatchShape:
     """How much a batch can hold at once."""
 
-    slots: int  # rows
-    places: int  # rows of one prompt
+    slots: int  # sequences
+    group_size: int  # sequences of one prompt
     prompt_lengths: tuple[int, ...]  # one for each prompt, the longest first
-    completion_length: int  # planned for. The cache takes it only as rows grow.
+    completion_length: int  # budgeted for each sequence. The cache allocates it only as they grow.
 
     @classmethod
     def for_all(
@@ -35,9 +35,9 @@ class BatchShape:
         device: torch.device,
         may_continue: bool = False,
     ) -> "BatchShape":
-        """Return the shape for these prompts and their numbers of rows, if memory were no limit.
+        """Return the shape for these prompts and their group sizes, if memory were no limit.
 
-        Rows that `may_continue` get no short shape, which their later turns would soon outgrow.
+        With `may_continue`, `SHORT_LIMIT` does not apply, since later turns would soon outgrow it.
         """
         slots = min(slots, sum(groups.values()))
         lengths = sorted(map(len, groups), reverse=True)
@@ -49,7 +49,7 @@ class BatchShape:
 
     @property
     def buffers(self) -> list[tuple[int, int]]:
-        """Each buffer's number of prompts, and their padded length. A buffer is at most about half padding."""
+        """Each `PromptBuffer`'s number of prompts and padded length. A buffer is at most about half padding."""
         buffers: list[tuple[int, int]] = []
         tokens = 0
         for length in self.prompt_lengths:
@@ -64,32 +64,33 @@ class BatchShape:
 
     @property
     def buckets(self) -> list[int]:
-        """The numbers of slots that a GPU steps, the largest first."""
+        """The batch sizes that a GPU decodes with, the largest first."""
         return [self.slots, *(size for size in reversed(BUCKETS) if size < self.slots)]
 
     def bucket(self, rows: int) -> int:
-        """Return the number of slots that a GPU steps when this many are in use."""
+        """Return the smallest bucket that holds this many rows."""
         return min(size for size in self.buckets if size >= rows)
 
     def covers(self, other: "BatchShape") -> bool:
-        """Say whether all that fits the other fits this one."""
+        """Whether every batch that fits `other` also fits this shape."""
         padded = [length for count, length in self.buffers for _ in range(count)]
-        pairs = [(self.slots, other.slots), (self.places, other.places)]
+        pairs = [(self.slots, other.slots), (self.group_size, other.group_size)]
         pairs += [(self.completion_length, other.completion_length)]
         pairs += zip_longest(padded, other.prompt_lengths, fillvalue=0)
         return all(own >= needed for own, needed in pairs)
 
     def union(self, other: "BatchShape") -> "BatchShape":
-        """Return the smallest shape that covers both, so that two kinds of rollout need not replace each other's."""
+        """Return the smallest shape that covers both, so that two kinds of call can share one batch."""
         lengths = tuple(map(max, zip_longest(self.prompt_lengths, other.prompt_lengths, fillvalue=0)))
         completion_length = max(self.completion_length, other.completion_length)
-        return BatchShape(max(self.slots, other.slots), max(self.places, other.places), lengths, completion_length)
+        group_size = max(self.group_size, other.group_size)
+        return BatchShape(max(self.slots, other.slots), group_size, lengths, completion_length)
 
     def within_memory(self, prefix: Prefix, device: torch.device) -> "BatchShape":
-        """Keep as many groups as would fit if every row ran to the limit, and at least one. `prefix` is an example."""
+        """Cut the shape to the groups that fit at full length, and at least one. `prefix` gives the sizes of states."""
         per_token = 0.0
         per_row = float(_BYTES_PER_LOGIT * prefix.logits.numel())
-        copies = 2 if gpu.is_gpu(device) else 1  # a graph's pool has room for a step too, and its trial a saved state
+        copies = 2 if gpu.is_gpu(device) else 1  # a GPU needs as much again for graph capture
         for record in prefix.layers.values():
             for tensor in record.values():
                 if "keys" in record:
@@ -106,10 +107,10 @@ class BatchShape:
             return self
         prompts = len(self.prompt_lengths)
         per_prompt = 1 + prompt_bytes(self) / prompts
-        budget -= per_token * self.prompt_lengths[0] - per_prompt  # the longest needs a place in any case
+        budget -= per_token * self.prompt_lengths[0] - per_prompt  # the longest must fit in any case
         # A group's last rows hold their prompt while the next group takes the other slots, so each counts twice.
-        groups = max(1, int(budget / (2 * per_prompt + self.places * per_row)))
-        slots = min(self.slots, groups * self.places)
+        groups = max(1, int(budget / (2 * per_prompt + self.group_size * per_row)))
+        slots = min(self.slots, groups * self.group_size)
         fitting = max(groups, int((budget - slots * per_row) / per_prompt))
         return replace(self, slots=slots)._with_prompts(min(fitting, slots))
 

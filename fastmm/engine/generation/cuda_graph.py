@@ -19,16 +19,16 @@ from fastmm.utils.logging import warn_once
 
 
 @dataclass(frozen=True)
-class Step:
-    """A decode step for some number of rows, which can be tried and taken back."""
+class DecodeStep:
+    """A decode step for one batch size, with the tensors that must be restored to undo it."""
 
     rows: int
     run: Callable[[], object]
     results: Sequence[Tensor]  # what it samples
-    state: Sequence[Tensor]  # all that it changes, those included
+    state: Sequence[Tensor]  # all that it changes, `results` included
 
-    def try_out(self, run: Callable[[], object]) -> list[Tensor]:
-        """Return the results of one way to run the step, and leave the state as it was."""
+    def dry_run(self, run: Callable[[], object]) -> list[Tensor]:
+        """Return the results of `run`, which is the eager step or its replay, and undo its changes."""
         with restoring(self.state):
             run()
             return [tensor.clone() for tensor in self.results]
@@ -60,7 +60,7 @@ class CudaGraphs:
         """Replay the graph for this many rows, or call `step` if there is none."""
         self._replays.get(rows, step)()
 
-    def capture(self, steps: Iterator[Step]) -> None:
+    def capture(self, steps: Iterator[DecodeStep]) -> None:
         """Replace all the graphs. The largest step comes first, so that the others fit in the memory that it frees."""
         self.clear()
         self._pool = gpu.GraphPool(self._device)
@@ -72,16 +72,16 @@ class CudaGraphs:
                 self.clear()
                 return
 
-    def is_current(self, step: Step) -> bool:
-        """Say whether a replay still gives what the model does. A graph holds what the model's Python once decided."""
-        return _agree(step.try_out(self._replays[step.rows]), step.try_out(step.run))
+    def is_current(self, step: DecodeStep) -> bool:
+        """Whether a replay still matches the eager step. A graph freezes the Python values that its capture saw."""
+        return _agree(step.dry_run(self._replays[step.rows]), step.dry_run(step.run))
 
-    def _capture(self, step: Step, pool: gpu.GraphPool) -> str | None:
-        """Add a step's graph, or say why it cannot have one."""
-        expected = step.try_out(step.run)  # which also compiles and races its kernels
+    def _capture(self, step: DecodeStep, pool: gpu.GraphPool) -> str | None:
+        """Add a step's graph. Return None, or the reason why it cannot be captured."""
+        expected = step.dry_run(step.run)  # which also compiles and autotunes its kernels
 
         def watched_step() -> None:
-            with _casting_afresh(), _HoldingInputs(self._inputs):
+            with _without_cached_casts(), _KeepInputsAlive(self._inputs):
                 step.run()
 
         try:
@@ -91,7 +91,7 @@ class CudaGraphs:
             raise
         except RuntimeError as error:
             return str(error).strip().partition("\n")[0]
-        return None if _agree(step.try_out(replay), expected) else "its replay differs from the eager step"
+        return None if _agree(step.dry_run(replay), expected) else "its replay differs from the eager step"
 
 
 @contextmanager
@@ -110,8 +110,8 @@ def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return all(torch.allclose(ours, theirs, rtol=1e-3, atol=1e-3, equal_nan=True) for ours, theirs in pairs)
 
 
-class _HoldingInputs(TorchDispatchMode):
-    """Puts into `held` the memory that the operators inside a `with` block read, unless one of them made it."""
+class _KeepInputsAlive(TorchDispatchMode):
+    """Adds to `held` each storage that an operator in the `with` block reads, unless the block allocated it."""
 
     def __init__(self, held: dict[int, UntypedStorage]) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ def _storages(values: object) -> list[UntypedStorage]:
 
 
 @contextmanager
-def _casting_afresh() -> Iterator[None]:
+def _without_cached_casts() -> Iterator[None]:
     """Empty autocast's cache on both sides of a capture.
 
     A graph must cast a trained weight itself, or it would go on reading the weight as it once was. And a cast that was

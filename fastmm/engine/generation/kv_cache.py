@@ -1,7 +1,8 @@
 """The KV cache for decoding: many rows attend to one copy of each prompt's keys and values, and to their own.
 
-Each row has a slot and a length of its own, and the rows in use are always the first ones. `step` never waits for the
-device and changes tensors only in place, so it can be captured as a CUDA graph. All else happens between steps.
+Prompts of similar length share a `PromptBuffer`, so that little of it is padding. Each row has a slot for its own
+tokens, and the slots in use are always the first ones. `step` never waits for the device and changes tensors only in
+place, so it can be captured as a CUDA graph. All else happens between steps.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from fastmm.engine.attention.recurrent import StateCache
 from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.types import KVState, LayerRecord, Prefix
-from fastmm.kernels.decode_attention import LayerKV, Rotation, Rows, Scoring, attend, rotate_and_store
+from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, SoftmaxParams, attend, rotate_and_store
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
 
@@ -30,8 +31,8 @@ class DecodeBackend:
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         """Attend for a layer that has rotated its own heads."""
-        scoring = Scoring(params.scale, params.window, params.softcap, params.sinks)
-        return self.attend_heads(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], scoring)[:, :, None]
+        softmax = SoftmaxParams(params.scale, params.window, params.softcap, params.sinks)
+        return self.attend_heads(layer, query[:, :, 0], key[:, :, 0], value[:, :, 0], softmax)[:, :, None]
 
     def recur(self, layer: nn.Module, forward: RecurrentForward, hidden: Tensor) -> Tensor:
         """Run a recurrent layer from each row's states, and then overwrite those in place."""
@@ -48,7 +49,7 @@ class DecodeBackend:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        softmax: SoftmaxParams,
         rotation: Rotation | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
@@ -73,7 +74,7 @@ class PromptBuffer:
                 self.layers[layer] = [_zeros_like(record[name], count, length) for name in ("keys", "values")]
 
     def store(self, index: int, prompt: Prompt, prefix: Prefix) -> None:
-        """Put a prompt in one of the places."""
+        """Copy a prompt's keys and values into entry `index`."""
         self.prompts[index] = prompt
         for layer, tensors in self.layers.items():
             record = prefix.layers[layer]
@@ -84,45 +85,45 @@ class PromptBuffer:
 
 
 @dataclass(frozen=True)
-class _BufferView:
-    """The part of a buffer that a step reads. Rows whose prompt is on another buffer are idle here."""
+class _PromptView:
+    """The part of a `PromptBuffer` that a step reads. A row whose prompt is in another buffer counts as idle."""
 
     buffer: PromptBuffer
     prompts: slice
     longest: int
-    rows: Rows
-    slots: Tensor | None = None  # of `rows`, if those are only the buffer's own
+    table: SlotTable
+    slots: Tensor | None = None  # of `table`, once the idle ones are left out
 
-    def without_idle_rows(self) -> "_BufferView":
-        """Leave the idle rows out, if they are the most. Each would get a score for every key of a long prompt."""
-        rows = self.rows
-        is_own = rows.cells >= 0
+    def without_idle_rows(self) -> "_PromptView":
+        """Leave the idle rows out, if they are the majority. Each would get a score for every key of a long prompt."""
+        table = self.table
+        is_own = table.cells >= 0
         slots = is_own.nonzero()[:, 0]
         if 2 * len(slots) > len(is_own):
             return self
-        members = torch.where(rows.members < 0, -1, (is_own.cumsum(0) - 1)[rows.members])
-        own = Rows(rows.lengths[slots], rows.cells[slots], members, rows.prompt_lengths, has_idle=False)
-        return replace(self, rows=own, slots=slots)
+        members = torch.where(table.members < 0, -1, (is_own.cumsum(0) - 1)[table.members])
+        own = SlotTable(table.lengths[slots], table.cells[slots], members, table.prompt_lengths, has_idle=False)
+        return replace(self, table=own, slots=slots)
 
-    def attend(self, query: Tensor, cache: LayerKV, scoring: Scoring, gate: Tensor | None) -> Tensor:
+    def attend(self, query: Tensor, cache: LayerKV, softmax: SoftmaxParams, gate: Tensor | None) -> Tensor:
         """Attend for the buffer's own rows. The result for any other is zero."""
         slots = self.slots
         if slots is None:
-            return attend(query, cache, self.rows, scoring, gate)
+            return attend(query, cache, self.table, softmax, gate)
         cache = replace(cache, keys=cache.keys[slots], values=cache.values[slots])
-        output = attend(query[slots], cache, self.rows, scoring, None if gate is None else gate[slots])
+        output = attend(query[slots], cache, self.table, softmax, None if gate is None else gate[slots])
         return output.new_zeros(len(query), *output.shape[1:]).index_copy_(0, slots, output)
 
 
 class KVCache(DecodeBackend):
-    """The state of a batch of rows between tokens. `example` is any prefix of the model, and gives the shapes."""
+    """The keys, values and recurrent states of a batch. `example` is any prefix of the model, and gives the shapes."""
 
     def __init__(self, runner: ModelRunner, shape: BatchShape, example: Prefix) -> None:
         self.shape = shape
         self.allocations = 0  # a graph is valid for as long as this stays the same
         self._runner = runner
         self._options = runner.forward_options()
-        self._is_static = gpu.is_gpu(runner.device)  # a step has fixed shapes, and is not cut to what is in use
+        self._is_static = gpu.is_gpu(runner.device)  # CUDA graphs need the same shapes in every step
         self._capacity = 0
         self._buffers = [PromptBuffer(count, length, example) for count, length in shape.buffers]
         self._attention: dict[nn.Module, LayerRecord] = {}  # the rows' own keys and values
@@ -136,15 +137,15 @@ class KVCache(DecodeBackend):
                 self._recurrent[layer] = {name: one.new_zeros(slots, *one.shape[1:]) for name, one in record.items()}
 
         self._prompt_of_row: list[tuple[PromptBuffer, int]] = []
-        self._positions = example.position.new_zeros(slots, 1)  # a row's next is this plus its length
+        self._positions = example.position.new_zeros(slots, 1)  # a row's next position is this plus its length
         self._no_padding = torch.ones_like(self._positions, dtype=torch.bool)
-        entries = (1 + len(self._buffers)) * slots + len(shape.prompt_lengths) * (shape.places + 1)
-        self._table = self._positions.new_zeros(entries, dtype=torch.long)  # the tensors of `Rows`, end to end
+        entries = (1 + len(self._buffers)) * slots + len(shape.prompt_lengths) * (shape.group_size + 1)
+        self._table_storage = self._positions.new_zeros(entries, dtype=torch.long)  # one copy sends every `SlotTable`
 
     @property
     def lengths(self) -> Tensor:
         """The number of tokens that each row of the prepared step has been fed."""
-        return self._in_use[0].rows.lengths
+        return self._views[0].table.lengths
 
     @property
     def nbytes(self) -> int:
@@ -162,19 +163,19 @@ class KVCache(DecodeBackend):
 
     def room_for(self, prompt: Prompt) -> int:
         """Return how many rows of this prompt can be added now."""
-        if self._place_for(prompt) is None:
+        if self._entry_for(prompt) is None:
             return 0
         return self.shape.slots - len(self._prompt_of_row)
 
     def add(self, prompt: Prompt, prefix: Prefix, count: int) -> slice:
         """Start `count` rows after a prompt, and return their slots."""
-        place = self._place_for(prompt)
-        assert place is not None
-        buffer, index = place
+        entry = self._entry_for(prompt)
+        assert entry is not None
+        buffer, index = entry
         if buffer.prompts[index] is not prompt:
             buffer.store(index, prompt, prefix)
         slots = slice(len(self._prompt_of_row), len(self._prompt_of_row) + count)
-        self._prompt_of_row += [place] * count
+        self._prompt_of_row += [entry] * count
         for cache in self._attention.values():
             cache["keys"][slots] = cache["values"][slots] = 0  # no mask would cancel an earlier row's NaN
         for layer, record in self._recurrent.items():
@@ -184,7 +185,7 @@ class KVCache(DecodeBackend):
         return slots
 
     def load(self, slot: int, own: KVState) -> None:
-        """Give a row that has just been added the tokens that it has already read after its prompt."""
+        """Give a newly added row the state of its earlier turns."""
         self.reserve(own.length)
         for layer, cache in self._attention.items():
             for name, tensor in own.layers[layer].items():
@@ -197,12 +198,12 @@ class KVCache(DecodeBackend):
         self._set_positions(slice(slot, slot + 1), own.position + 1 - own.length)
 
     def save(self, slot: int, length: int) -> KVState:
-        """Return a copy of what a row has read after its prompt, which `load` takes back."""
+        """Return a copy of a row's state after its prompt, for a later `load`."""
         one = slice(slot, slot + 1)
         layers = {}
         for layer, cache in self._attention.items():
-            places = _ring(length, min(length, cache["keys"].shape[2]), cache["keys"])
-            layers[layer] = {name: held[one, :, places] for name, held in cache.items()}
+            positions = _ring(length, min(length, cache["keys"].shape[2]), cache["keys"])
+            layers[layer] = {name: held[one, :, positions] for name, held in cache.items()}
         for layer, record in self._recurrent.items():
             layers[layer] = {name: states[one].clone() for name, states in record.items()}
         return KVState(layers, self._positions[..., one, :] + length - 1, length)
@@ -238,7 +239,7 @@ class KVCache(DecodeBackend):
                 self._attention[layer] = {name: pad(tensor, padding) for name, tensor in cache.items()}
 
     def prepare(self, lengths: Sequence[int], steps: int, count: int) -> None:
-        """Get ready for some steps of the first `count` slots, from the tokens that each row has been fed."""
+        """Send the slot tables for some steps of the first `count` slots. `lengths` counts each row's cached tokens."""
         lengths = lengths[:count]
         used = max(lengths) + steps
         self.reserve(used)
@@ -248,23 +249,24 @@ class KVCache(DecodeBackend):
         for buffer, prompts, _ in extents:
             parts += self._grid(buffer, prompts, count)
         values = torch.tensor([value for part in parts for value in part])
-        sent = iter(self._table[: len(values)].copy_(values, non_blocking=True).split(list(map(len, parts))))
+        sent = iter(self._table_storage[: len(values)].copy_(values, non_blocking=True).split(list(map(len, parts))))
 
+        # A CPU needs no mask for a single step in which all the prompts, and all the rows, have the same length.
         prompt_lengths = {buffer.prompt_lengths[index] for buffer, index in self._prompt_of_row}
         is_uniform = not self._is_static and steps == len(extents) == len(prompt_lengths) == len(set(lengths)) == 1
         sent_lengths, common_length = next(sent), lengths[0] if is_uniform else None
         has_idle = self._is_static or len(extents) > 1
-        self._in_use = []
+        self._views = []
         for buffer, prompts, longest in extents:
-            cells, members = next(sent), next(sent).view(-1, self.shape.places)
-            rows = Rows(sent_lengths, cells, members, next(sent), common_length=common_length, has_idle=has_idle)
-            self._in_use.append(_BufferView(buffer, prompts, longest, rows))
+            cells, members = next(sent), next(sent).view(-1, self.shape.group_size)
+            table = SlotTable(sent_lengths, cells, members, next(sent), common_length=common_length, has_idle=has_idle)
+            self._views.append(_PromptView(buffer, prompts, longest, table))
 
     def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Feed each row one token. Return the `(rows, vocabulary)` logits, and the states that the head was given."""
         count = len(tokens)
         structure = self._runner.structure
-        self._by_device: dict[torch.device, list[_BufferView]] = {}
+        self._by_device: dict[torch.device, list[_PromptView]] = {}
         hidden = []
         with structure.head.register_forward_pre_hook(lambda _, args: hidden.append(args[0])):
             output = structure.model(
@@ -277,7 +279,7 @@ class KVCache(DecodeBackend):
         return output.logits[:, -1], hidden[0][:, -1]
 
     def state(self) -> list[Tensor]:
-        """List what a step changes, but for the keys and values: a step that is run again writes the same position."""
+        """List the tensors to restore to undo a step. Keys and values need not be: the next step overwrites them."""
         tensors = [self.lengths]
         for layer in self._recurrent:
             tensors.extend(self.states(layer).values())
@@ -289,38 +291,38 @@ class KVCache(DecodeBackend):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        softmax: SoftmaxParams,
         rotation: Rotation | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
         """Store each row's new key and value, and attend to its prompt and to its own tokens in one softmax."""
-        self._windows[layer] = scoring.window
+        self._windows[layer] = softmax.window
         own = [tensor[: len(query), :, : self._used] for tensor in self._attention[layer].values()]
-        buffers = self._in_use_on(query.device)
-        query = rotate_and_store(query, key, value, rotation, own[0], own[1], buffers[-1].rows)
+        views = self._views_on(query.device)
+        query = rotate_and_store(query, key, value, rotation, own[0], own[1], views[-1].table)
         results = []
-        for in_use in buffers:
-            seen = min(in_use.longest, scoring.window or in_use.longest)
-            shared = [tensor[in_use.prompts, :, -seen:] for tensor in in_use.buffer.layers[layer]]
-            results.append(in_use.attend(query, LayerKV(*shared, *own), scoring, gate))
+        for view in views:
+            seen = min(view.longest, softmax.window or view.longest)
+            shared = [tensor[view.prompts, :, -seen:] for tensor in view.buffer.layers[layer]]
+            results.append(view.attend(query, LayerKV(*shared, *own), softmax, gate))
         return sum(results[1:], results[0])  # an idle row's result is zero
 
     def states(self, layer: nn.Module) -> LayerRecord:
         """Return a recurrent layer's states, with a row for each row of the step."""
         return {name: states[: len(self.lengths)] for name, states in self._recurrent[layer].items()}
 
-    def _place_for(self, prompt: Prompt) -> tuple[PromptBuffer, int] | None:
-        """Return the place that holds this prompt, or else the shortest that is long enough and that no row needs."""
+    def _entry_for(self, prompt: Prompt) -> tuple[PromptBuffer, int] | None:
+        """Return the buffer entry that holds this prompt, or else the shortest unused one that is long enough."""
         for buffer in self._buffers:
             if prompt in buffer.prompts:
                 return buffer, buffer.prompts.index(prompt)
         needed = set(self._prompt_of_row)
         buffers = [buffer for buffer in reversed(self._buffers) if buffer.length >= len(prompt)]
-        places = ((buffer, index) for buffer in buffers for index in range(len(buffer.prompts)))
-        return next((place for place in places if place not in needed), None)
+        entries = ((buffer, index) for buffer in buffers for index in range(len(buffer.prompts)))
+        return next((entry for entry in entries if entry not in needed), None)
 
     def _set_positions(self, slots: slice, position: Tensor) -> None:
-        if position.ndim > self._positions.ndim:  # the first that has M-RoPE axes
+        if position.ndim > self._positions.ndim:  # the first prompt with M-RoPE axes
             self._positions = self._positions.repeat(len(position), 1, 1)
             self.allocations += 1
         self._positions[..., slots, :] = position
@@ -335,23 +337,23 @@ class KVCache(DecodeBackend):
         return slice(min(indices), max(indices) + 1), max(buffer.prompt_lengths[index] for index in indices)
 
     def _grid(self, buffer: PromptBuffer, prompts: slice, count: int) -> list[list[int]]:
-        """Return the `cells`, `members` and `prompt_lengths` of `Rows`, for the first `count` slots."""
-        places = self.shape.places
+        """Return the `cells`, `members` and `prompt_lengths` of `SlotTable`, for the first `count` slots."""
+        group_size = self.shape.group_size
         prompt_lengths = buffer.prompt_lengths[prompts]
-        members = [-1] * (len(prompt_lengths) * places)
+        members = [-1] * (len(prompt_lengths) * group_size)
         cells = [-1] * count
         for row, (own, index) in enumerate(self._prompt_of_row[:count]):
             if own is buffer:
-                cells[row] = members.index(-1, (index - prompts.start) * places)
+                cells[row] = members.index(-1, (index - prompts.start) * group_size)
                 members[cells[row]] = row
         return [cells, members, prompt_lengths]
 
-    def _in_use_on(self, device: torch.device) -> list[_BufferView]:
-        """Return the buffers with their rows on this device, for one step's layers, which share their masks."""
+    def _views_on(self, device: torch.device) -> list[_PromptView]:
+        """Return the views with their tables on this device. The layers of one step share them, and their masks."""
         if device not in self._by_device:
-            *longer, shortest = (replace(in_use, rows=in_use.rows.to(device)) for in_use in self._in_use)
+            *longer, shortest = (replace(view, table=view.table.to(device)) for view in self._views)
             if not self._is_static:  # a GPU's kernel passes over idle rows by itself
-                longer = [in_use.without_idle_rows() for in_use in longer]
+                longer = [view.without_idle_rows() for view in longer]
             self._by_device[device] = [*longer, shortest]
         return self._by_device[device]
 
@@ -362,5 +364,5 @@ def _zeros_like(like: Tensor, count: int, positions: int) -> Tensor:
 
 
 def _ring(length: int, count: int, held: Tensor) -> Tensor:
-    """Return where the last `count` of a row's tokens are. A layer that holds only its window wraps around."""
+    """Return the cache positions of a row's last `count` tokens. A sliding-window layer's cache is a ring buffer."""
     return torch.arange(length - count, length, device=held.device) % held.shape[2]

@@ -1,7 +1,7 @@
-"""Where each row starts from, and what is kept so that a later turn reads only the tool's reply.
+"""The prefix cache: prefills of prompts and of earlier turns, so that a later turn reads only the tool's reply.
 
 prompt        [ image image text ]                                  one `Prefix` for the group
-row 1                             [ turn 1 ][ reply ][ turn 2 ]     a `_History` for each row
+row 1                             [ turn 1 ][ reply ][ turn 2 ]     a `_CachedTurn` for each row
 row 2                             [ turn 1 ][ reply ]
 """
 
@@ -22,22 +22,22 @@ from fastmm.utils.logging import warn_once
 
 
 @dataclass(frozen=True)
-class _History:
-    """What a row had read after its prompt when its turn ended."""
+class _CachedTurn:
+    """The tokens and images that a sequence had read after its prompt when its turn ended, and their KV state."""
 
     tokens: list[int]
     images: list[object]
-    context: KVState
+    state: KVState
 
-    def begins(self, turn: Continuation) -> bool:
-        """The tokens decide, so a template that has rewritten an earlier turn finds no history, and is read anew."""
+    def is_prefix_of(self, turn: Continuation) -> bool:
+        """Whether `turn` continues this one. It does not if the chat template has rewritten an earlier turn."""
         if len(self.tokens) >= len(turn.tokens) or self.tokens != list(turn.tokens[: len(self.tokens)]):
             return False
         return same(self.images, turn.images[: len(self.images)])  # two crops of one size have the same tokens
 
 
 class PrefixCache:
-    """Prefills for sampling. Whatever it does not hold, it reads again, so holding less is only slower."""
+    """The prefills that generation starts from. A miss is prefilled again, so holding less is only slower."""
 
     def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree) -> None:
         self._runner = runner
@@ -48,12 +48,12 @@ class PrefixCache:
 
     def clear(self) -> None:
         """Drop everything, and keep no more until the next turn begins."""
-        self.is_keeping = False
-        self._ancestors: dict[Prompt, Prefix] = {}  # the beginnings of the latest prompt
+        self.keeps_turns = False
+        self._ancestors: dict[Prompt, Prefix] = {}  # the shared prefixes of the latest prompt
         self._prompts: dict[Prompt, Prefix] = {}
-        self._last_turn: dict[Prompt, list[_History]] = {}
-        self._this_turn: defaultdict[Prompt, list[_History]] = defaultdict(list)
-        self._room = 0.0  # bytes
+        self._last_turn: dict[Prompt, list[_CachedTurn]] = {}
+        self._this_turn: defaultdict[Prompt, list[_CachedTurn]] = defaultdict(list)
+        self._free_bytes = 0.0
 
     def begin_turn(self, prompts: list[Prompt], prefilled: Mapping[Prompt, Prefix], may_continue: bool) -> None:
         """Drop what belongs to other prompts. With `may_continue`, this turn is kept for the next one."""
@@ -62,54 +62,55 @@ class PrefixCache:
         self._last_turn = {prompt: rows for prompt, rows in self._this_turn.items() if prompt in needed}
         self._this_turn = defaultdict(list)
         self._prefilled = prefilled
-        self.is_keeping = may_continue
-        self._room = memory.turn_budget(self._runner.device) if may_continue else 0.0
+        self.keeps_turns = may_continue
+        self._free_bytes = memory.turn_budget(self._runner.device) if may_continue else 0.0
 
     def end_turn(self) -> None:
         """Drop what the next turn has no use for."""
         self._prefilled, self._ancestors, self._last_turn = {}, {}, {}
-        if not self.is_keeping:
+        if not self.keeps_turns:
             self.clear()
 
-    def of_prompt(self, prompt: Prompt) -> Prefix:
-        """Return a prompt's prefix. Prompts that begin alike should come one after another."""
+    def prompt_prefix(self, prompt: Prompt) -> Prefix:
+        """Return a prompt's prefix. Prompts that share a prefix should come one after another."""
         prefix = self._prefilled.get(prompt) or self._prompts.get(prompt)
         if prefix is None:
             ancestors = self._prefix_tree.ancestors(prompt)
             self._ancestors = {node: held for node, held in self._ancestors.items() if node in ancestors}
-            prefix = self._prefix_tree.prefill(prompt, self._of_beginning)
-            if self._takes(prefix):
+            prefix = self._prefix_tree.prefill(prompt, self._shared_prefix)
+            if self._reserve(prefix):
                 self._prompts[prompt] = prefix
         return prefix
 
-    def of_own_tokens(self, turn: Continuation, prefix: Prefix) -> Prefix:
-        """Return the prefix of what a row has after its prompt, whose prefix is given."""
-        histories = (history for history in self._last_turn.get(turn.prompt, ()) if history.begins(turn))
-        known = max(histories, key=lambda history: len(history.tokens), default=None)
+    def turn_prefix(self, turn: Continuation, prefix: Prefix) -> Prefix:
+        """Prefill the tokens of `turn` on top of its prompt's `prefix`, and skip those that the last turn read."""
+        matches = (cached for cached in self._last_turn.get(turn.prompt, ()) if cached.is_prefix_of(turn))
+        known = max(matches, key=lambda cached: len(cached.tokens), default=None)
         if known is None:
             return prefill(self._runner, self._dispatcher, turn.segment(), [prefix])
         reply = turn.segment(len(known.tokens), len(known.images))
-        return prefill(self._runner, self._dispatcher, reply, [prefix, known.context]).after(known.context)
+        return prefill(self._runner, self._dispatcher, reply, [prefix, known.state]).after(known.state)
 
-    def keep(self, row: Sequence, context: KVState) -> None:
-        """Keep what a row has read after its prompt, which is all but its last token."""
-        if self._takes(context):
-            tokens = [*row.turn.tokens, *row.tokens[:-1]]
-            self._this_turn[row.turn.prompt].append(_History(tokens, row.turn.images, context))
+    def keep(self, sequence: Sequence, state: KVState) -> None:
+        """Cache a finished sequence for its next turn. `state` covers all after its prompt but the last token."""
+        if self._reserve(state):
+            tokens = [*sequence.turn.tokens, *sequence.tokens[:-1]]
+            self._this_turn[sequence.turn.prompt].append(_CachedTurn(tokens, sequence.turn.images, state))
 
-    def _of_beginning(self, beginning: Prompt) -> Prefix:
-        if beginning not in self._ancestors:
-            known = self._prefilled.get(beginning)
-            self._ancestors[beginning] = known or self._prefix_tree.prefill(beginning, self._of_beginning)
-        return self._ancestors[beginning]
+    def _shared_prefix(self, node: Prompt) -> Prefix:
+        if node not in self._ancestors:
+            known = self._prefilled.get(node)
+            self._ancestors[node] = known or self._prefix_tree.prefill(node, self._shared_prefix)
+        return self._ancestors[node]
 
-    def _takes(self, context: KVState) -> bool:
-        if not self.is_keeping:
+    def _reserve(self, state: KVState) -> bool:
+        """Count `state` against the memory budget, and return whether it may be kept."""
+        if not self.keeps_turns:
             return False
-        self._room -= sum(tensor.nbytes for record in context.layers.values() for tensor in record.values())
-        if self._room < 0:
+        self._free_bytes -= sum(tensor.nbytes for record in state.layers.values() for tensor in record.values())
+        if self._free_bytes < 0:
             warn_once(
                 "There is too little memory to keep every row's keys and values between turns, so some conversations "
                 "are read again. Lower the number of rows in a rollout, or max_completion_length."
             )
-        return self._room >= 0
+        return self._free_bytes >= 0

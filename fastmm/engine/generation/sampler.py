@@ -1,4 +1,4 @@
-"""The sampler, which turns logits and random numbers into tokens."""
+"""The sampler, which turns logits and random numbers into tokens without waiting for the device."""
 
 from collections.abc import Sequence
 
@@ -6,38 +6,28 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.kernels.sampling import NEVER, SamplingMetadata, sample
 from fastmm.models.structure import FrameModel
 
 
 class Sampler:
-    """Samples one frame for each row, and waits for no device. Except in a `FrameModel`, a frame is just a token."""
+    """Samples one frame for each row. A frame is a step's codes, and for text it is just the token."""
 
-    def __init__(
-        self,
-        sampling: SamplingParams,
-        vocab_size: int,
-        device: torch.device,
-        frames: FrameModel | None = None,
-    ) -> None:
-        self.codes = 1  # in a frame
+    codes = 1  # in a frame
+
+    def __init__(self, sampling: SamplingParams, vocab_size: int, device: torch.device) -> None:
         self._vocabulary = torch.arange(vocab_size, device=device)
-        self._rules = _rules(sampling, self._allowed_from(sampling), sampling.repetition_penalty)
-        self._frames = frames
-        if frames is not None:
-            self.codes = frames.codes_per_frame
-            self._other_rules = _rules(sampling.other_codes or sampling)
-            self._early_bias = frames.logit_bias(early=True).to(device)
-            self._later_bias = frames.logit_bias(early=False).to(device)
+        self._metadata = _metadata(sampling, self._allowed_from(sampling))
 
     def seen(self, tokens: Tensor | Sequence[int], rows: int) -> Tensor | None:
-        """Return `(rows, vocabulary)` marks on these tokens for the repetition penalty, or None if there is none."""
-        if self._rules.penalty == 1.0:
+        """Return a `(rows, vocabulary)` mask of these tokens for the repetition penalty, or None if there is none."""
+        if self._metadata.penalty == 1.0:
             return None
-        return self.is_among(tokens).repeat(rows, 1)
+        return self.token_mask(tokens).repeat(rows, 1)
 
-    def is_among(self, tokens: Tensor | Sequence[int]) -> Tensor:
-        """Mark these tokens in the vocabulary."""
+    def token_mask(self, tokens: Tensor | Sequence[int]) -> Tensor:
+        """Return a `(vocabulary,)` mask of these tokens."""
         return torch.isin(self._vocabulary, torch.as_tensor(tokens).to(self._vocabulary))
 
     def sample(
@@ -45,32 +35,51 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         """Return `(rows, codes)` frames, and `(rows, 2)` log-probs and entropies. The new tokens are added to `seen`.
 
-        `hidden` is what the head made `logits` from, `uniform` holds a random number for each code, and `lengths`
-        counts each row's tokens so far.
+        `hidden` is the head's input, `uniform` holds a random number for each code, and `lengths` counts each row's
+        tokens so far.
         """
-        logits = logits.to(lengths.device)
-        if self._frames is not None:
-            is_early = lengths[:, None] < self._frames.early_steps
-            logits = logits + torch.where(is_early, self._early_bias, self._later_bias)
-        tokens, scores = sample(logits, uniform[:, 0], self._rules, lengths, seen)
+        tokens, scores = sample(logits.to(lengths.device), uniform[:, 0], self._metadata, lengths, seen)
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
-        if self._frames is None:
-            return tokens[:, None], scores
-
-        def sample_code(code: int, code_logits: Tensor) -> Tensor:
-            return sample(code_logits, uniform[:, code], self._other_rules, lengths, None)[0]
-
-        return torch.cat([tokens[:, None], self._frames.other_codes(hidden, tokens, sample_code)], 1), scores
+        return tokens[:, None], scores
 
     def _allowed_from(self, sampling: SamplingParams) -> Tensor | None:
         if not sampling.suppress_tokens and not sampling.min_new_tokens:
             return None
-        allowed_from = self.is_among(sampling.eos_token_id) * sampling.min_new_tokens
-        return allowed_from.masked_fill_(self.is_among(sampling.suppress_tokens), NEVER)
+        allowed_from = self.token_mask(sampling.eos_token_id) * sampling.min_new_tokens
+        return allowed_from.masked_fill_(self.token_mask(sampling.suppress_tokens), NEVER)
 
 
-def _rules(sampling: SamplingParams, allowed_from: Tensor | None = None, penalty: float = 1.0) -> SamplingMetadata:
+class FrameSampler(Sampler):
+    """Samples each frame's first code under the model's logit bias, and has the model fill in the other codes."""
+
+    def __init__(self, sampling: SamplingParams, vocab_size: int, device: torch.device, model: FrameModel) -> None:
+        super().__init__(sampling, vocab_size, device)
+        self.codes = model.codes_per_frame
+        self._model = model
+        self._for_other_codes = _metadata(sampling.other_codes or sampling)
+        self._biases = [model.logit_bias(early).to(device) for early in (True, False)]
+
+    def sample(
+        self, logits: Tensor, hidden: Tensor, uniform: Tensor, lengths: Tensor, seen: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        def sample_code(code: int, code_logits: Tensor) -> Tensor:
+            return sample(code_logits, uniform[:, code], self._for_other_codes, lengths, None)[0]
+
+        bias = torch.where(lengths[:, None] < self._model.early_steps, *self._biases)
+        first, scores = super().sample(logits.to(bias.device) + bias, hidden, uniform, lengths, seen)
+        return self._model.complete_frames(hidden, first[:, 0], sample_code), scores
+
+
+def make_sampler(runner: ModelRunner, sampling: SamplingParams, vocab_size: int) -> Sampler:
+    """Return the sampler for a model."""
+    if runner.structure.frames:
+        return FrameSampler(sampling, vocab_size, runner.device, runner.structure.frames)
+    return Sampler(sampling, vocab_size, runner.device)
+
+
+def _metadata(sampling: SamplingParams, allowed_from: Tensor | None = None) -> SamplingMetadata:
     temperature = sampling.temperature if sampling.do_sample else 0.0
     filters = sampling.top_k, sampling.top_p, sampling.min_p or 0.0
+    penalty = sampling.repetition_penalty
     return SamplingMetadata(allowed_from, penalty, temperature, *filters, sampling.logprob_temperature)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from fastmm.models.structure import ModelStructure, context_length
+from fastmm.models.structure import FrameModel, ModelStructure, context_length
 from fastmm.prompts.prompt import Continuation
 
-SPEECH_DEFAULTS = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}  # as Qwen3-TTS is published
 # These settings of `generate` have no bearing on what is sampled.
 _IGNORED = ("bos_token_id", "use_cache", "disable_compile", "max_batch_tokens", "num_blocks", "block_size")
 _ONLY_FOR_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
@@ -74,12 +73,12 @@ def sampling_params(model: nn.Module, settings: Mapping[str, Any], eos_token_ids
     """Fit `generate`'s settings to a model: add the tokens that end a row, and those that it must never sample."""
     structure = ModelStructure(model)
     if structure.frames:
-        return _for_speech(structure.base, settings)
+        return _for_speech(structure.frames, settings)
     return SamplingParams.from_settings(settings, stop=eos_token_ids, never=structure.never_sampled)
 
 
 def token_limit(structure: ModelStructure, sampling: SamplingParams, turn: Continuation) -> float:
-    """Return the most new tokens for one row: within its own budget, and within the context that its prompt leaves."""
+    """Return a row's limit on new tokens: the lowest of the call's, its own, and what is left of the context."""
     room = max(1, (context_length(structure.base.config) or math.inf) - len(turn))
     return min(room, sampling.max_new_tokens or math.inf, turn.max_new_tokens or math.inf)
 
@@ -88,20 +87,12 @@ def end_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase) -> list[int
     """List every token that ends a completion: the tokenizer's, and those in the checkpoint's generation config."""
     structure = ModelStructure(model)
     if structure.frames:
-        return [structure.base.end_code]
+        return [structure.frames.end_code]
     from_config = structure.base.generation_config.eos_token_id
     if not isinstance(from_config, (list, tuple)):
         from_config = [from_config]
     tokens = dict.fromkeys([tokenizer.eos_token_id, *from_config])
     return [token for token in tokens if token is not None]
-
-
-def configured(model: PreTrainedModel, name: str, default: object) -> Any:
-    """Return a value from the checkpoint's generation config, or `default` if it has none."""
-    value = getattr(model.generation_config, name, None)
-    if value is None:
-        return default
-    return value
 
 
 def _union(tokens: int | Sequence[int], more: Sequence[int]) -> tuple[int, ...]:
@@ -110,19 +101,10 @@ def _union(tokens: int | Sequence[int], more: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted({*tokens, *more}))
 
 
-def _for_speech(model: PreTrainedModel, settings: Mapping[str, Any]) -> SamplingParams:
-    """Build the parameters for a speech model, where `settings` alone decide how each frame's code 0 is sampled.
-
-    The other codes are no part of the policy. They are sampled as the checkpoint asks, or as `subtalker_*` settings do.
-    """
-    settings = {"pad_token_id": model.end_code, **settings, "eos_token_id": model.end_code}
-    for_predictor: dict[str, Any] = {"pad_token_id": 0}
-    for name, default in SPEECH_DEFAULTS.items():
-        key = f"subtalker_{name.replace('do_', 'do')}"
-        for_predictor[name] = settings.pop(key, configured(model, key, default))
-    params = SamplingParams.from_settings(settings, (), ())
+def _for_speech(model: FrameModel, settings: Mapping[str, Any]) -> SamplingParams:
+    params, other_codes = (SamplingParams.from_settings(own, (), ()) for own in model.split_settings(settings))
     if params.stop_strings:
         raise ValueError("Speech is sampled as codes and not as text, so stop_strings cannot be used.")
     if params.other:
         raise ValueError(f"Speech is sampled without transformers' generate, so {sorted(params.other)} cannot be used.")
-    return replace(params, other_codes=SamplingParams.from_settings(for_predictor, (), ()))
+    return replace(params, other_codes=other_codes)

@@ -1,55 +1,49 @@
-"""The scheduler: it prefills each prompt once, and keeps the batch full by giving a finished row's slot to the next."""
+"""The scheduler: continuous batching, with one prefill for each prompt.
+
+Requests wait in groups, one for each prompt. Each `_step` admits a group to the free slots of the running batch, or
+else decodes until a slot is free.
+"""
 
 import math
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
-from itertools import chain
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import MAX_SLOTS, BatchShape
-from fastmm.engine.generation.fusion.search import Fusions, user_hooks
+from fastmm.engine.generation.fusion.search import Fusions
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.prefix_cache import PrefixCache
-from fastmm.engine.generation.running_batch import Result, RunningBatch
-from fastmm.engine.generation.sampler import Sampler
+from fastmm.engine.generation.running_batch import RunningBatch, SampledToken, reuse_key
+from fastmm.engine.generation.sampler import make_sampler
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
-from fastmm.engine.generation.sequence import Sequence, StopChecker
-from fastmm.engine.model_runner import ModelRunner, compute_dtype
-from fastmm.engine.phases import PREFILL, PhaseTracker
+from fastmm.engine.generation.sequence import Sequence, SequenceGroup, StopChecker
+from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.types import Completion, Prefix
-from fastmm.models.layers.linear import active_adapters
 from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import gpu, memory
 from fastmm.utils.logging import warn_once
+from fastmm.utils.phases import PREFILL, PhaseTracker
 
-SYNC_INTERVAL = 1  # steps between two waits for the device. A CPU has no queue of work that a wait would drain.
+# Decode steps between two waits for the device. A CPU has no queue of work that a wait would drain.
+SYNC_INTERVAL = 1
 GPU_SYNC_INTERVAL = 8
-# A CPU merges the weights afresh for each rollout, which short answers would not repay.
-MIN_TOKENS_FOR_FUSION = 16  # the lowest limit on new tokens at which it does
-UNFUSED_WARMUP_TOKENS = 8  # are decoded first, if rows may end by then
-
-
-@dataclass(frozen=True)
-class _Request:
-    """What one call of `generate` asks for."""
-
-    sampling: SamplingParams
-    stop_checker: StopChecker
+# A CPU merges the decode weights again in each call, which short answers would not repay.
+MIN_TOKENS_FOR_FUSION = 16  # a CPU never fuses under a lower limit on new tokens
+UNFUSED_WARMUP_TOKENS = 8  # decoded before fusing, so that short answers skip its set-up
 
 
 @dataclass
 class _Backoff:
-    """A lower limit on the slots after running out of memory. Each time that happens, the limit lasts longer."""
+    """A temporary limit on the slots, after running out of memory. Each time that recurs, it lasts twice as long."""
 
     slots: int = MAX_SLOTS
     calls_left: int = 0
-    duration: int = 0  # in calls of `generate`, after the one that ran out
+    duration: int = 0  # of the next limit, in calls of `generate` after the one that ran out
 
     def lower_to(self, slots: int) -> None:
         if self.slots == MAX_SLOTS:
@@ -63,41 +57,35 @@ class _Backoff:
             self.slots = MAX_SLOTS
 
 
-@dataclass
-class SequenceGroup:
-    """The rows of one prompt that wait for slots."""
-
-    prompt: Prompt
-    rows: list[Sequence]
-    prefix: Prefix | None = None  # once it is prefilled, and its rows have their first tokens
-
-
 class Scheduler:
     """Generation on the shared path."""
 
+    _sampling: SamplingParams  # of the current call of `generate`
+    _stop_checker: StopChecker
+
     def __init__(
-        self,
-        runner: ModelRunner,
-        dispatcher: AttentionDispatcher,
-        prefix_tree: PrefixTree,
-        phases: PhaseTracker,
+        self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree, phases: PhaseTracker
     ) -> None:
         self.max_slots = MAX_SLOTS
         self.uses_graphs = True
         self.on_prompt_read: Callable[[], object] = lambda: None  # these two are for a progress bar
         self.on_row_end: Callable[[], object] = lambda: None
-        self.batch: RunningBatch | None = None
+        self.batch: RunningBatch | None = None  # on a GPU it outlives a call, with its CUDA graphs
         self.fusions = Fusions(runner, dispatcher)
         self.prefix_cache = PrefixCache(runner, dispatcher, prefix_tree)
         self._prefix_tree = prefix_tree
         self._runner = runner
         self._dispatcher = dispatcher
         self._phases = phases
-        self._wanted: BatchShape | None = None  # what `batch` was made for
-        self._conditions: Hashable = None
-        self._slots = 0  # of `batch`, from before it is allocated
+        self._waiting: deque[SequenceGroup] = deque()
+        self._fuse_after = 0.0  # tokens
+        self._wanted_shape: BatchShape | None = None  # of `batch`, before it was cut to fit in memory
+        self._reuse_key: object = None  # of `batch`
+        self._slots = 0  # of `batch`. Set before it is allocated, since that may run out of memory.
         self._backoff = _Backoff()
 
+    @torch.inference_mode(False)  # a later call could not write to a batch that was made in inference mode
+    @torch.no_grad()
     def generate(
         self,
         turns: list[Continuation],
@@ -107,203 +95,194 @@ class Scheduler:
         may_continue: bool = False,
     ) -> list[Completion]:
         """Sample one completion for each of `turns`. The prompts in `prefilled` are not prefilled again."""
-        request = _Request(sampling, stop_checker)
+        self._sampling, self._stop_checker = sampling, stop_checker
         seed = int(torch.randint(1 << 62, ()))
-        limits = [token_limit(self._runner.structure, sampling, turn) for turn in turns]
-        rows: dict[int, Sequence] = {}
-        unfinished = list(range(len(turns)))
+        structure = self._runner.structure
+        sequences = [
+            Sequence(turn, (seed, index), token_limit(structure, sampling, turn)) for index, turn in enumerate(turns)
+        ]
         self._backoff.begin_call()
         self.prefix_cache.begin_turn([turn.prompt for turn in turns], prefilled, may_continue)
         try:
-            while unfinished:
-                for index in unfinished:  # a row that starts again draws the same numbers
-                    rows[index] = Sequence(turns[index], np.random.default_rng([seed, index]), limits[index])
-                self._run_within_memory([rows[index] for index in unfinished], request)
-                unfinished = [index for index in unfinished if rows[index].finish_reason is None]
+            while unfinished := [sequence for sequence in sequences if sequence.finish_reason is None]:
+                try:
+                    self._run(unfinished)
+                except torch.OutOfMemoryError:
+                    if not self._back_off():
+                        raise
         finally:
             self.prefix_cache.end_turn()
 
-        for row in rows.values():
-            if row.is_broken:
-                raise bad_logits_error(self._runner, row.turn.whole, torch.tensor(row.tokens[:-1], dtype=torch.long))
-        has_frames = self._runner.structure.frames is not None
-        return [
-            Completion(row.tokens, row.logprobs, row.entropies, row.frames if has_frames else None, row.finish_reason)
-            for row in rows.values()
-        ]
-
-    @property
-    def _most_slots(self) -> int:
-        return min(self.max_slots, self._backoff.slots)
+        for sequence in sequences:
+            if sequence.is_broken:
+                tokens = torch.tensor(sequence.tokens[:-1], dtype=torch.long)
+                raise bad_logits_error(self._runner, sequence.turn.whole, tokens)
+        return [sequence.completion() for sequence in sequences]
 
     def release(self) -> None:
-        """Free the batch, with its graphs."""
+        """Free the batch and its CUDA graphs."""
         self.batch = None
-        self._slots = 0
 
-    def _run_within_memory(self, rows: list[Sequence], request: _Request) -> None:
-        """Finish the rows, or else halve the slots for another try."""
-        is_kept = False
+    def _run(self, sequences: list[Sequence]) -> None:
+        """Decode the sequences from their first token to their last. After any error, the batch is freed."""
+        keeps_batch = False
         try:
-            self._run(rows, request)
-            is_kept = self.batch is not None and memory.may_keep(self._runner.device, self.batch.nbytes)
-        except torch.OutOfMemoryError:
-            if self._slots <= 1 and not self.prefix_cache.is_keeping:
-                raise
-            self.prefix_cache.clear()
-            if self._slots:
-                self._backoff.lower_to(max(1, self._slots // 2))
-            warn_once(
-                f"Sampling ran out of memory, and goes on for now with at most {self._most_slots} rows at a time."
-            )
+            self._add_requests(sequences)
+            batch = self._open_batch()
+            while self._waiting or batch.sequences:
+                self._step(batch)
+            batch.cache.clear()
+            keeps_batch = memory.may_keep(self._runner.device, batch.nbytes)
         finally:
-            if not is_kept:
+            self._waiting.clear()
+            if not keeps_batch:
                 self.release()
 
-    def _run(self, rows: list[Sequence], request: _Request) -> None:
-        groups = {
-            prompt: SequenceGroup(prompt, []) for prompt in self._prefix_tree.in_order(row.turn.prompt for row in rows)
-        }
-        for row in rows:
-            groups[row.turn.prompt].rows.append(row)
-        waiting = deque(groups.pop(prompt) for prompt in list(groups))  # a group's prefix goes when it leaves this
-        batch = self._open_batch(waiting, request)
-        plain_tokens = self._plain_tokens(request.sampling, max(row.limit for row in rows))
+    def _add_requests(self, sequences: list[Sequence]) -> None:
+        """Queue a group for each prompt. Prompts that share a prefix wait next to each other."""
+        prompts = self._prefix_tree.in_order(sequence.turn.prompt for sequence in sequences)
+        groups = {prompt: SequenceGroup(prompt, []) for prompt in prompts}
+        for sequence in sequences:
+            sequence.restart()
+            groups[sequence.turn.prompt].sequences.append(sequence)
+        self._waiting.extend(groups.values())
+        self._fuse_after = self._unfused_tokens(max(sequence.limit for sequence in sequences))
+
+    def _step(self, batch: RunningBatch) -> None:
+        if self._can_admit(batch):
+            self._admit(batch)
+        elif self._should_fuse(batch):
+            batch.enable_fusion(self.fusions)
+        else:
+            self._decode(batch)
+
+    def _can_admit(self, batch: RunningBatch) -> bool:
+        return bool(self._waiting) and batch.cache.room_for(self._waiting[0].prompt) > 0
+
+    def _should_fuse(self, batch: RunningBatch) -> bool:
+        return batch.weights is None and max(len(sequence.tokens) for sequence in batch.sequences) >= self._fuse_after
+
+    def _admit(self, batch: RunningBatch) -> None:
+        """Give the free slots to the first waiting group."""
+        group = self._waiting[0]
+        if group.prefix is None:
+            group.prefix = self._prefill(group.prompt)
+        if not group.sequences[0].tokens:
+            self._sample_first_tokens(group, group.prefix, batch)
+        room = batch.cache.room_for(group.prompt)
+        if group.sequences:
+            batch.add(group.sequences[:room], group.prefix)
+        del group.sequences[:room]
+        if not group.sequences:
+            self._waiting.popleft()  # which frees its prefix
+
+    def _decode(self, batch: RunningBatch) -> None:
+        """Decode until there is something else to do. Setting the model up for each token would slow the host."""
+        keeps_turns = self.prefix_cache.keeps_turns
         interval = GPU_SYNC_INTERVAL if gpu.is_gpu(self._runner.device) else SYNC_INTERVAL
-        if self.prefix_cache.is_keeping:  # a step past a row's end would change its recurrent states and its windows
+        if keeps_turns:  # a step past a sequence's end would change its recurrent states and its sliding windows
             interval = 1
+        with batch.decoding():
+            while batch.sequences and not self._can_admit(batch) and not self._should_fuse(batch):
+                steps = min(interval, *(sequence.limit - len(sequence.tokens) for sequence in batch.sequences))
+                for sampled in batch.decode(int(steps)):
+                    self._append(batch.sequences, sampled)
+                for slot, sequence in enumerate(batch.sequences):
+                    if keeps_turns and sequence.finish_reason is not None:
+                        self.prefix_cache.keep(sequence, batch.cache.save(slot, sequence.length))
+                batch.remove_finished()
 
-        def can_admit() -> bool:
-            return bool(waiting) and batch.cache.room_for(waiting[0].prompt) > 0
+    def _prefill(self, prompt: Prompt) -> Prefix:
+        with self._phases.running(PREFILL):
+            prefix = self.prefix_cache.prompt_prefix(prompt)
+        self.on_prompt_read()
+        return prefix
 
-        def should_speed_up() -> bool:
-            return batch.weights is None and max(len(row.tokens) for row in batch.rows) >= plain_tokens
+    def _sample_first_tokens(self, group: SequenceGroup, prefix: Prefix, batch: RunningBatch) -> None:
+        """Sample from a group's prefill. The sequences that end at their first token leave it, and take no slot."""
+        slots = batch.cache.shape.slots
+        in_first_turn = [sequence for sequence in group.sequences if not sequence.turn.tokens]
+        for start in range(0, len(in_first_turn), slots):
+            chunk = in_first_turn[start : start + slots]
+            self._append(chunk, batch.first_tokens(chunk, prefix))
+        for sequence in group.sequences:
+            if sequence.turn.tokens:
+                self._start_later_turn(sequence, prefix, batch)
+        group.sequences = [sequence for sequence in group.sequences if sequence.finish_reason is None]
 
-        while waiting or batch.rows:
-            if can_admit():
-                self._admit(waiting, batch, request)
-            elif should_speed_up():
-                batch.enable_fusion(self.fusions)
-            else:
-                with batch.decoding():
-                    while batch.rows and not can_admit() and not should_speed_up():
-                        self._decode(batch, interval, request)
+    def _start_later_turn(self, sequence: Sequence, prefix: Prefix, batch: RunningBatch) -> None:
+        with self._phases.running(PREFILL):
+            turn_prefix = self.prefix_cache.turn_prefix(sequence.turn, prefix)
+        self._append([sequence], batch.first_tokens([sequence], turn_prefix))
+        if sequence.finish_reason is None:
+            sequence.turn_prefix = turn_prefix
+        else:
+            self.prefix_cache.keep(sequence, turn_prefix)
 
-    def _decode(self, batch: RunningBatch, interval: int, request: _Request) -> None:
-        """Take some steps, and then free the slots of the rows that have ended."""
-        steps = min(interval, *(row.limit - len(row.tokens) for row in batch.rows))
-        for results in batch.decode(int(steps)):
-            self._extend(batch.rows, results, request)
-        for slot, row in enumerate(batch.rows):
-            if row.finish_reason is not None and self.prefix_cache.is_keeping:
-                self.prefix_cache.keep(row, batch.cache.save(slot, row.length))
-        batch.remove_finished()
+    def _append(self, sequences: list[Sequence], sampled: list[SampledToken]) -> None:
+        """Give each unfinished sequence its next token, and finish those that end there."""
+        running = []
+        for sequence, token in zip(sequences, sampled, strict=True):
+            if sequence.finish_reason is None:
+                sequence.append(*token)
+                running.append(sequence)
+        stopped = self._stop_checker.have_stopped([one.turn for one in running], [one.tokens for one in running])
+        for sequence, has_stopped in zip(running, stopped, strict=True):
+            if has_stopped or sequence.is_broken:
+                sequence.finish_reason = "stop"
+            elif len(sequence.tokens) >= sequence.limit:
+                sequence.finish_reason = "length"
+            if sequence.finish_reason is not None:
+                self.on_row_end()
 
-    def _open_batch(self, waiting: list[SequenceGroup], request: _Request) -> RunningBatch:
-        """Return the last rollout's batch if it will do, and otherwise a new one."""
+    def _open_batch(self) -> RunningBatch:
+        """Return the last call's batch if the waiting groups can use it, and otherwise a new one."""
         runner = self._runner
-        sizes = {group.prompt: len(group.rows) for group in waiting}
-        longest = max(len(row.turn.tokens) + row.limit for group in waiting for row in group.rows)
+        sizes = {group.prompt: len(group.sequences) for group in self._waiting}
+        longest = max(len(one.turn.tokens) + one.limit for group in self._waiting for one in group.sequences)
         limit = int(longest) if math.isfinite(longest) else None
-        wanted = BatchShape.for_all(sizes, limit, self._most_slots, runner.device, self.prefix_cache.is_keeping)
-        conditions = self._conditions_now(request.sampling)
-        if self.batch and self._wanted and conditions == self._conditions:
-            if self._wanted.covers(wanted):
-                self.batch.begin_rollout()
-                self._start(waiting[0], self._prefix(waiting[0].prompt), self.batch, request)
-                return self.batch
-            wanted = wanted.union(self._wanted)
+        wanted = BatchShape.for_all(sizes, limit, self._slot_limit, runner.device, self.prefix_cache.keeps_turns)
+        key = reuse_key(runner, self._sampling), self._slot_limit, self.uses_graphs
+        if self.batch is None or self._wanted_shape is None or key != self._reuse_key:
+            self.release()
+        elif not self._wanted_shape.covers(wanted):
+            wanted = wanted.union(self._wanted_shape)
+            self.release()
+        self._slots = self.batch.cache.shape.slots if self.batch else 0
 
-        self.release()
-        self._wanted, self._conditions = wanted, conditions
-        prefix = self._prefix(waiting[0].prompt)
-        vocab_size = prefix.logits.shape[1]
-        sampler = Sampler(request.sampling, vocab_size, runner.device, runner.structure.frames)
-        shape = wanted.within_memory(prefix, runner.device)
-        self._slots = shape.slots
-        self.batch = RunningBatch(runner, self._dispatcher, KVCache(runner, shape, prefix), sampler)
+        first = self._waiting[0]
+        first.prefix = self._prefill(first.prompt)  # which shows a new batch the shapes of the model's states
+        if self.batch is not None:
+            self.batch.refresh()
+            return self.batch
+        shape = wanted.within_memory(first.prefix, runner.device)
+        self._wanted_shape, self._reuse_key, self._slots = wanted, key, shape.slots
+        sampler = make_sampler(runner, self._sampling, vocab_size=first.prefix.logits.shape[1])
+        self.batch = RunningBatch(runner, self._dispatcher, KVCache(runner, shape, first.prefix), sampler)
         self.batch.graphs.enabled &= self.uses_graphs
-        self._start(waiting[0], prefix, self.batch, request)
         return self.batch
 
-    def _conditions_now(self, sampling: SamplingParams) -> Hashable:
-        """Describe what a batch and its graphs rely on: the rules, the modules, and where the weights are."""
-        base = self._runner.structure.base
-        if not gpu.is_gpu(self._runner.device):
-            return None
-        modules, tensors = [], []
-        for module in base.modules():
-            modules.append(
-                (module, user_hooks(module), *active_adapters(module), *vars(module).get("merged_adapters", ()))
-            )
-            own = chain(module._parameters.values(), module._buffers.values())
-            tensors += [(tensor.data_ptr(), tensor.dtype) for tensor in own if tensor is not None]
-        dtype = compute_dtype(self._runner.structure.embedding_weight)
-        return replace(sampling, max_new_tokens=None), self._most_slots, dtype, tuple(modules), tuple(tensors)
-
-    def _plain_tokens(self, sampling: SamplingParams, limit: float) -> float:
-        """Return how long rows get before the batch is sped up."""
+    def _unfused_tokens(self, limit: float) -> float:
+        """Return how many tokens are decoded with the model's own modules, before fusion is enabled."""
         if gpu.is_gpu(self._runner.device):
             return 0
         if limit < MIN_TOKENS_FOR_FUSION:
             return math.inf
-        may_be_short = (
-            sampling.eos_token_id or sampling.stop_strings
-        ) and sampling.min_new_tokens < UNFUSED_WARMUP_TOKENS
+        can_stop = self._sampling.eos_token_id or self._sampling.stop_strings
+        may_be_short = can_stop and self._sampling.min_new_tokens < UNFUSED_WARMUP_TOKENS
         return UNFUSED_WARMUP_TOKENS if may_be_short else 0
 
-    def _admit(self, waiting: deque[SequenceGroup], batch: RunningBatch, request: _Request) -> None:
-        """Give the free slots to the first group."""
-        group = waiting[0]
-        prefix = group.prefix or self._start(group, self._prefix(group.prompt), batch, request)
-        room = batch.cache.room_for(group.prompt)
-        if group.rows:
-            batch.add(group.rows[:room], prefix)
-        del group.rows[:room]
-        if not group.rows:
-            waiting.popleft()
+    @property
+    def _slot_limit(self) -> int:
+        return min(self.max_slots, self._backoff.slots)
 
-    def _prefix(self, prompt: Prompt) -> Prefix:
-        with self._phases.running(PREFILL):
-            prefix = self.prefix_cache.of_prompt(prompt)
-        self.on_prompt_read()
-        return prefix
-
-    def _start(self, group: SequenceGroup, prefix: Prefix, batch: RunningBatch, request: _Request) -> Prefix:
-        """Sample a group's first tokens. The rows that end there never take a slot."""
-        slots = batch.cache.shape.slots
-        in_first_turn = [row for row in group.rows if not row.turn.tokens]
-        for start in range(0, len(in_first_turn), slots):
-            rows = in_first_turn[start : start + slots]
-            self._extend(rows, batch.first_tokens(rows, prefix), request)
-        for row in group.rows:
-            if row.turn.tokens:
-                self._start_later_turn(row, prefix, batch, request)
-        group.rows = [row for row in group.rows if row.finish_reason is None]
-        group.prefix = prefix
-        return prefix
-
-    def _start_later_turn(self, row: Sequence, prefix: Prefix, batch: RunningBatch, request: _Request) -> None:
-        with self._phases.running(PREFILL):
-            own_prefix = self.prefix_cache.of_own_tokens(row.turn, prefix)
-        self._extend([row], batch.first_tokens([row], own_prefix), request)
-        if row.finish_reason is None:
-            row.own_prefix = own_prefix
-        else:
-            self.prefix_cache.keep(row, own_prefix)
-
-    def _extend(self, rows: list[Sequence], results: list[Result], request: _Request) -> None:
-        """Give each row that is still running its next token, and see whether it ends there."""
-        extended = []
-        for row, result in zip(rows, results, strict=True):
-            if row.finish_reason is None:
-                row.append(*result)
-                extended.append(row)
-        stopped = request.stop_checker.have_stopped([row.turn for row in extended], [row.tokens for row in extended])
-        for row, has_stopped in zip(extended, stopped, strict=True):
-            if has_stopped or row.is_broken:
-                row.finish_reason = "stop"
-            elif len(row.tokens) >= row.limit:
-                row.finish_reason = "length"
-            if row.finish_reason is not None:
-                self.on_row_end()
+    def _back_off(self) -> bool:
+        """Halve the slots and drop the cached turns, for another try. Return False if nothing is left to give up."""
+        if self._slots <= 1 and not self.prefix_cache.keeps_turns:
+            self._backoff = _Backoff()  # fewer slots did not help, so later calls are not held to them
+            return False
+        self.prefix_cache.clear()
+        if self._slots:
+            self._backoff.lower_to(max(1, self._slots // 2))
+        warn_once(f"Sampling ran out of memory, and goes on for now with at most {self._slot_limit} rows at a time.")
+        return True

@@ -1,8 +1,8 @@
-"""One completion while it is being sampled, as the host knows it."""
+"""The host's view of generation: the sequences, their groups, and the check for where each one ends."""
 
 import math
 from collections import abc
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -10,27 +10,35 @@ import torch
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.types import FinishReason, Prefix
+from fastmm.engine.types import Completion, FinishReason, Prefix
 from fastmm.prompts.prompt import Continuation, Prompt
 
 
-@dataclass(eq=False)
 class Sequence:
-    """A row has random numbers of its own, so its tokens depend neither on its slot nor on its neighbours."""
+    """One completion while it is sampled.
 
-    turn: Continuation
-    rng: np.random.Generator
-    limit: float  # on its new tokens
-    own_prefix: Prefix | None = None  # of the tokens that it has after its prompt, until it gets a slot
-    tokens: list[int] = field(default_factory=list)
-    frames: list[list[int]] = field(default_factory=list)  # each holds just the token, except in a `FrameModel`
-    logprobs: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    It has its own random numbers, so its tokens depend neither on its slot nor on its neighbours, and are the same
+    after a restart.
+    """
+
+    def __init__(self, turn: Continuation, seed: tuple[int, int], limit: float) -> None:
+        self.turn = turn
+        self.limit = limit  # on its new tokens
+        self.finish_reason: FinishReason | None = None
+        self._seed = seed
+
+    def restart(self) -> None:
+        """Begin with no tokens. The scheduler calls this each time that it queues the sequence."""
+        self.rng = np.random.default_rng(self._seed)
+        self.turn_prefix: Prefix | None = None  # the prefill of its earlier turns, until it gets a slot
+        self.tokens: list[int] = []
+        self.frames: list[list[int]] = []  # each holds just the token, except in a `FrameModel`
+        self.logprobs: list[float] = []
+        self.entropies: list[float] = []
 
     @property
     def length(self) -> int:
-        """The tokens after its prompt that the model has read. The latest has yet to be fed."""
+        """The number of its tokens in the KV cache, without the prompt. The latest token has yet to be fed."""
         return len(self.turn.tokens) + len(self.tokens) - 1
 
     @property
@@ -45,9 +53,23 @@ class Sequence:
         self.logprobs.append(logprob)
         self.entropies.append(entropy)
 
+    def completion(self) -> Completion:
+        """Return the result of a finished sequence."""
+        frames = self.frames if len(self.frames[0]) > 1 else None
+        return Completion(self.tokens, self.logprobs, self.entropies, frames, self.finish_reason)
+
+
+@dataclass
+class SequenceGroup:
+    """The sequences of one prompt that wait for slots."""
+
+    prompt: Prompt
+    sequences: list[Sequence]
+    prefix: Prefix | None = None  # once the prompt is prefilled
+
 
 class StopChecker:
-    """Checks each row's latest token, on the host."""
+    """Finds end tokens and stop strings, on the host."""
 
     def __init__(self, sampling: SamplingParams, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._end_tokens = frozenset(sampling.eos_token_id)
@@ -60,7 +82,7 @@ class StopChecker:
     def have_stopped(
         self, prompts: abc.Sequence[Prompt | Continuation], completions: abc.Sequence[abc.Sequence[int]]
     ) -> list[bool]:
-        """Say of each completion whether its last token ends it."""
+        """Return whether each completion ends at its last token."""
         stopped = [tokens[-1] in self._end_tokens for tokens in completions]
         if self._strings is None or not completions:
             return stopped
@@ -79,5 +101,5 @@ class StopChecker:
 def _stop_string_criteria(
     tokenizer: PreTrainedTokenizerBase, vocab_size: int, strings: tuple[str, ...]
 ) -> StopStringCriteria:
-    """Building it reads the whole vocabulary. `vocab_size` is here so that added tokens make it read again."""
+    """Return transformers' matcher, cached since it reads the whole vocabulary. Added tokens change `vocab_size`."""
     return StopStringCriteria(tokenizer, list(strings))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastmm.kernels.layer_ops import ACTIVATIONS
 from fastmm.models.layers.linear import LinearLayer
-from fastmm.utils import gpu
+from fastmm.utils.random_state import keeping_random_state
 from fastmm.utils.scoped import Override, override_attrs
 
 # The names of sibling layers that take the same input: in attention, in a gated delta net, and in a gated MLP.
@@ -86,7 +86,7 @@ def gated_activation(mlp: nn.Module) -> str | None:
     ]
     overrides += [(module, "training", True) for module in mlp.modules()]  # so that dropout shows
     in_fp32 = torch.autocast(device.type, enabled=False)
-    with override_attrs(overrides), torch.no_grad(), in_fp32, gpu.keeping_random_state(device):
+    with override_attrs(overrides), torch.no_grad(), in_fp32, keeping_random_state():
         try:
             found = mlp.forward(torch.ones(1, 1, gate.in_features, device=device))
         except (RuntimeError, TypeError):  # it takes more arguments, or does more with its projections

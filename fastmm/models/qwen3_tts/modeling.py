@@ -8,10 +8,10 @@ import inspect
 import os
 import shutil
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +22,13 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from fastmm.models.qwen3_tts.configuration import Published, Qwen3TTSConfig, decoder_config
 from fastmm.models.qwen3_tts.vocoder import FOLDER, Vocoder
-from fastmm.utils.modalities import NO_CODE, SPEAKER
+from fastmm.models.structure import NO_CODE, SPEAKER
 
 RESERVED = 1024  # the last ids of the codec's vocabulary are not sounds
 MASK = -1e4  # and not minus infinity, so that the entropy stays finite
 
-# The makers' defaults, for the settings that a published config leaves out.
+# Qwen's defaults, for the settings that a published config leaves out.
+_SAMPLING = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 1.0}
 _SPEAKER_ENCODER = {
     "mel_dim": 128,
     "enc_channels": [512, 512, 512, 512, 1536],
@@ -177,20 +178,41 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
 
     @property
     def predictor(self) -> _CodePredictor:
-        """The module that `other_codes` runs."""
+        """The module that `complete_frames` runs."""
         return self.talker.code_predictor
 
-    def other_codes(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
-        """Sample `(rows, 15)` from the talker's hidden state and code 0. `draw(n, logits)` samples code `n`."""
+    def complete_frames(self, hidden: Tensor, first: Tensor, draw: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """Return `(rows, 16)` frames, from the talker's hidden state and code 0. `draw(n, logits)` samples code `n`."""
         predictor = self.predictor
-        codes: list[Tensor] = []
+        codes = [first]
         cache = DynamicCache(config=predictor.model.config)
         inputs = torch.stack([hidden, self.talker.model.codec_embedding(first).to(hidden)], 1)
         for table, head in zip(predictor.model.codec_embedding, predictor.lm_head, strict=True):
             state = predictor.step(inputs.to(self.dtype), cache)
-            codes.append(draw(1 + len(codes), head(state)))
+            codes.append(draw(len(codes), head(state)))
             inputs = table(codes[-1])[:, None]
         return torch.stack(codes, 1)
+
+    def default_settings(self) -> dict[str, Any]:
+        """Return the checkpoint's own sampling settings for code 0."""
+        defaults = {**_SAMPLING, "repetition_penalty": 1.05, "max_new_tokens": 2048}
+        return {name: self._configured(name, default) for name, default in defaults.items()}
+
+    def split_settings(self, settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the sampling settings for code 0, which `settings` alone decide, and those for the other codes.
+
+        The other codes are no part of the policy. They follow the `subtalker_*` settings, or else the checkpoint's.
+        """
+        first = {"pad_token_id": self.end_code, **settings, "eos_token_id": self.end_code}
+        others = {"pad_token_id": 0}
+        for name, default in _SAMPLING.items():
+            key = f"subtalker_{name.replace('do_', 'do')}"
+            others[name] = first.pop(key, self._configured(key, default))
+        return first, others
+
+    def _configured(self, name: str, default: object) -> Any:
+        value = getattr(self.generation_config, name, None)
+        return default if value is None else value
 
     def freeze_all_but_the_policy(self) -> None:
         """Freeze what has no bearing on code 0's log-probs, and the speaker encoder, so that voices stay the same."""
@@ -207,12 +229,12 @@ class Qwen3TTSForConditionalGeneration(PreTrainedModel, GenerationMixin):
         return self._vocoder
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: object, **kwargs: object) -> None:
-        """Save the weights, and the published files that the makers' package needs beside them."""
+        """Save the weights, and the published files that Qwen's own package needs beside them."""
         super().save_pretrained(save_directory, *args, **kwargs)
         self.copy_published_files(Path(save_directory))
 
     def copy_published_files(self, folder: Path) -> None:
-        """Copy all but the weights unchanged, because the makers' package reads them with another transformers."""
+        """Copy all but the weights unchanged, because Qwen's own package reads them with another transformers."""
         source = self.fastmm_source.folder()
         if folder.resolve() == source.resolve():
             return

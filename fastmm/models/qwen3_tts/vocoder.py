@@ -13,6 +13,7 @@ from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as omni
 from transformers.models.qwen3_omni_moe.configuration_qwen3_omni_moe import Qwen3OmniMoeCode2WavConfig
 
 from fastmm.models.qwen3_tts.configuration import Published, rope_parameters
+from fastmm.utils.random_state import keeping_random_state
 
 FOLDER = "speech_tokenizer"  # where a checkpoint keeps the codec
 
@@ -28,7 +29,7 @@ class Vocoder:
         published = json.loads((folder / "config.json").read_text())
         self.sample_rate: int = published["output_sample_rate"]
         weights = _read_decoder_weights(folder / "model.safetensors")
-        with torch.random.fork_rng([]):  # building the layers draws random numbers
+        with keeping_random_state():  # building the layers draws random numbers
             self._net = _build_network(published["decoder_config"], weights).to(device).eval()
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Decoding by CUDA graphs, on a stand-in for a GPU and on a real one."""
 
+import peft
 import pytest
 import torch
 
@@ -139,3 +140,31 @@ def test_six_rows_in_a_bucket_of_eight_keep_the_triton_attention(checkpoint, sai
         with engine._dispatcher.dispatching(cache):
             cache.step(torch.arange(8))
     assert set(attend.chosen.values()) == {"Triton"} and not said
+
+
+def test_a_kept_batch_follows_what_changes_between_calls(checkpoint):
+    model, _ = load(checkpoint("llama"))
+    model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False))
+    engine, prompts = prepared(checkpoint("llama"), "llama", model)
+    mlp = engine.runner.structure.decoder.layers[0].mlp
+
+    def check(**settings):
+        done = sample(engine, prompts[:2], limit=4, ends=0, **settings)
+        assert engine.scheduler.batch.graphs.enabled
+        assert_sampled_from_the_policy(engine, prompts[:2], done)
+        return tokens(done)
+
+    with gpu_mode(triton=False):
+        with torch.inference_mode():
+            sample(engine, prompts[:2], limit=4, ends=0)
+        sampled, greedy = check(), check(do_sample=False)
+        assert sampled[0] != sampled[1] and greedy[0] == greedy[1]
+        check()
+        with model.disable_adapter():
+            check()
+        for change in (model.merge_adapter, model.unmerge_adapter, lambda: model.set_adapter("second")):
+            change()
+            check()
+        own_forward = mlp.forward
+        mlp.forward = lambda x: 2 * own_forward(x)
+        check()

@@ -3,12 +3,14 @@
 import re
 from collections import Counter
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fastmm.engine import parity_check
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation import batch_shape, kv_cache, scheduler
 from fastmm.engine.generation.running_batch import RunningBatch
@@ -67,7 +69,7 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
 def test_a_finished_row_gives_its_slot_to_a_waiting_one_and_each_prompt_is_prefilled_once(gemma, monkeypatch):
     (engine, prompts), widths, prefills = gemma, [], []
     monkeypatch.setattr(engine.scheduler, "max_slots", 4)
-    spy(monkeypatch, RunningBatch, "step", lambda batch: widths.append(len(batch.rows)))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: widths.append(len(batch.sequences)))
     spy(monkeypatch, engine.prefix_tree, "prefill", lambda prompt, _: prefills.append(prompt))
     prompts = prompts * 2  # a prompt's rows need not stand together
     lengths = list(map(len, tokens(sample(engine, prompts, limit=60))))
@@ -80,7 +82,7 @@ def test_a_finished_row_gives_its_slot_to_a_waiting_one_and_each_prompt_is_prefi
 def test_as_many_groups_decode_together_as_fit_in_memory(gemma, monkeypatch, budget, rows):
     sizes = []
     monkeypatch.setattr(memory, "decode_budget", lambda device: budget)
-    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.append(len(batch.rows)))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.append(len(batch.sequences)))
     sample(*gemma, ends=0)
     assert set(sizes) <= {2, rows} and max(sizes) == rows
 
@@ -109,7 +111,7 @@ def test_running_out_of_memory_lowers_the_slots_and_changes_no_token(checkpoint,
 
     def run_out(batch, *args):
         cache = args[2] if args else batch.cache
-        if cache.shape.slots > 2 and (args or len(batch.rows[0].tokens) > 9):
+        if cache.shape.slots > 2 and (args or len(batch.sequences[0].tokens) > 9):
             raise torch.OutOfMemoryError
 
     spy(monkeypatch, RunningBatch, where, run_out)
@@ -143,7 +145,7 @@ def test_one_long_prompt_among_many_short_ones_takes_the_memory_of_running_them_
     spy(
         monkeypatch, kv_cache, "attend", lambda query, cache, *_: scores.append(len(query) * cache.prompt_keys.shape[2])
     )
-    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.update({len(batch.rows): batch.cache.nbytes}))
+    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.update({len(batch.sequences): batch.cache.nbytes}))
     with gpu_mode(triton=False) if on_gpu else nullcontext():
         for prompts in ([long], short, [*short[:99], long, *short[99:]]):
             engine.scheduler.release()
@@ -164,15 +166,29 @@ def test_each_row_runs_to_the_end_of_the_context_or_of_its_own_budget(checkpoint
     assert [(len(row.tokens), row.finish_reason) for row in done] == [(30, "length"), (5, "length"), (3, "length")]
 
 
-def test_running_out_of_memory_with_one_slot_is_an_error(checkpoint, monkeypatch):
+def test_running_out_of_memory_with_one_slot_is_an_error_that_leaves_later_calls_their_slots(checkpoint, monkeypatch):
     def run_out(batch):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(RunningBatch, "step", run_out)
     engine, prompts = prepared(checkpoint("llama"), "llama")
-    with pytest.raises(torch.OutOfMemoryError):
-        sample(engine, prompts)
-    assert engine.scheduler.batch is None
+    for _ in range(2):  # a second shortage would lower the slots for the call after it
+        with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+            patch.setattr(RunningBatch, "step", run_out)
+            sample(engine, prompts)
+        assert engine.scheduler.batch is None
+    sizes = []
+    spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.append(len(batch.sequences)))
+    sample(engine, prompts, limit=2, ends=0)
+    assert sizes == [len(prompts)]
+
+
+def test_an_interrupted_parity_check_runs_again_in_the_next_call(checkpoint, monkeypatch):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(parity_check, "require_parity", Mock(side_effect=KeyboardInterrupt))
+        sample(engine, prompts, limit=2)
+    sample(engine, prompts, limit=2)
+    assert engine.path == "shared"
 
 
 def test_whole_rollouts_follow_the_models_distribution(checkpoint):

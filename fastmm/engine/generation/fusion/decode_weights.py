@@ -69,7 +69,7 @@ class DecodeWeights:
         return sum(tensor.numel() * tensor.itemsize for tensor in {*tensors, *self._token_tables.values()})
 
     def refresh(self) -> None:
-        """Copy the model's weights as they are now, into the same tensors. Only a GPU's copies can be refreshed."""
+        """Copy the model's weights as they are now. On a GPU the tensors keep their addresses."""
         for product in self.products.values():
             product.refresh()
         for layer, table in _token_tables(self._structure).items():
@@ -95,7 +95,7 @@ class DecodeWeights:
 
 
 def one_by_one(layers: Sequence[LinearLayer], wide: bool = False) -> Product:
-    """Return the product that just calls each layer. A wide layer's own `forward` is wide already."""
+    """Return the product that just calls each layer. `wide` is unused, since a layer's own `forward` sees to it."""
     if len(layers) == 1:
         return layers[0]
     return lambda x: torch.cat([layer(x) for layer in layers], -1)
@@ -115,7 +115,7 @@ class DecodeProjection(StackedProjection):
         """Return the outputs of all the layers, side by side. With `wide` they are fp32, and cannot overflow."""
 
     def multiply_wide(self, x: Tensor) -> Tensor:
-        """Return the output of a wide layer. In fp16 that is fp32, and an fp32 input need not fit in fp16 either."""
+        """Return the output of a wide layer: fp32 in an fp16 model, where the input too may exceed fp16's range."""
         if self._dtype != torch.float16:
             return self.multiply(x)
         if x.dtype == torch.float16:
@@ -127,10 +127,10 @@ class DecodeProjection(StackedProjection):
 
     @abstractmethod
     def copies(self) -> list[Tensor]:
-        """List the matrices that are held."""
+        """List the matrices that this product has allocated."""
 
     def refresh(self) -> None:
-        """Copy the layers as they are now, in place."""
+        """Copy the layers as they are now."""
         if self._bias is not None:
             for layer, part in zip(self.layers, self._bias.split(self._sizes), strict=True):
                 total = sum(biases(layer), torch.zeros_like(part, dtype=torch.float32))
@@ -142,11 +142,8 @@ class MergedProjection(DecodeProjection):
 
     def __init__(self, layers: Sequence[LinearLayer], dtype: torch.dtype) -> None:
         super().__init__(layers, dtype)
-        self._weight = self._empty(sum(self._sizes), layers[0].in_features)
+        self._is_prepacked = _prepacks(base_layer(layers[0]).weight, dtype)
         self.refresh()
-        self._is_prepacked = _prepacks(self._weight, dtype)
-        if self._is_prepacked:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 8)
 
     def multiply(self, x: Tensor, wide: bool = False) -> Tensor:
         if self._is_prepacked:
@@ -162,8 +159,11 @@ class MergedProjection(DecodeProjection):
 
     def refresh(self) -> None:
         super().refresh()
+        self._weight = self._empty(sum(self._sizes), self.layers[0].in_features)  # a prepacked one cannot be written
         for layer, part in zip(self.layers, self._weight.split(self._sizes), strict=True):
             _merge_into(part, layer)
+        if self._is_prepacked:
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, 8)
 
 
 class AdaptedProjection(DecodeProjection):
@@ -217,7 +217,7 @@ class AdaptedProjection(DecodeProjection):
 
 
 def stochastic_round(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round up or down at random, so as to be right on average.
+    """Round to `dtype`, up or down at random, so that the result is unbiased.
 
     An update is often under half a 16-bit step. Rounding to the nearest would erase it, and sample from the base model.
     """
@@ -303,9 +303,9 @@ def _fit_in_memory(layers: Sequence[LinearLayer], dtype: torch.dtype) -> bool:
 
 
 def _prepacks(weight: Tensor, dtype: torch.dtype) -> bool:
-    """Say whether oneDNN can lay this weight out once.
+    """Whether oneDNN can prepack this weight.
 
-    A CPU's BLAS lays it out afresh for each product, which at a few rows is most of the product's time.
+    A CPU's BLAS packs it again for each product, which at a few rows is most of the product's time.
     """
     onednn = torch.backends.mkldnn
     is_cpu = weight.is_cpu and not gpu.is_gpu(weight.device)

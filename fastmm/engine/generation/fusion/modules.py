@@ -1,6 +1,6 @@
-"""A decoder's common modules for one token, written with the fused kernels. `fusion.py` finds where each one applies.
+"""Fused versions of a decoder's common modules, for one token in each row. `search.py` finds where each applies.
 
-Each is built from the module that it stands in for, and raises `Mismatch` if that lacks a part.
+Each is built from the module that it replaces, and raises `Mismatch` if that lacks a part.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fastmm.engine.generation.fusion.decode_weights import Product
 from fastmm.engine.generation.kv_cache import DecodeBackend
-from fastmm.kernels.decode_attention import Rotation, Scoring
+from fastmm.kernels.decode_attention import Rotation, SoftmaxParams
 from fastmm.kernels.delta_rule import DeltaWeights, convolution_step, delta_step
 from fastmm.kernels.layer_ops import Norm, add_rms_norm, gate, rms_norm, scaled_gate
 from fastmm.models.layers.linear import LinearLayer, biases
@@ -24,12 +24,12 @@ Angles = tuple[Tensor, Tensor]  # the rotary embedding's cos and sin: (rows, 1, 
 
 
 class Mismatch(LookupError):
-    """A module is not of the kind that a fused one stands in for."""
+    """A module is not of the kind that a fused one replaces."""
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What fused modules compute with."""
+    """The weights and the KV cache that fused modules compute with."""
 
     product: Callable[[Sequence[LinearLayer], bool], Product]  # takes the layers, and whether it is wide
     cache: DecodeBackend
@@ -41,14 +41,14 @@ class Resources:
 
 
 class _StreamNorm:
-    """An RMS norm that may be one of an fp16 model, and so turn its fp32 stream into fp16."""
+    """An RMS norm of the residual stream. An fp16 model keeps that stream in fp32, and its norms return fp16."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._norm = _norm(module)
         self._narrow_norm = replace(self._norm, dtype=torch.float16)
 
-    def suited_to(self, x: Tensor) -> Norm:
+    def for_input(self, x: Tensor) -> Norm:
         """Describe the norm to the kernels, with the dtype of its result for this input."""
         return self._norm if norm_dtype(self._module, x) == x.dtype else self._narrow_norm
 
@@ -60,7 +60,7 @@ class FusedNorm:
         self._norm = _StreamNorm(module)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x.contiguous(), self._norm.suited_to(x))
+        return rms_norm(x.contiguous(), self._norm.for_input(x))
 
 
 class FusedMLP:
@@ -98,12 +98,12 @@ class FusedMLP:
 class FusedAttention:
     """Rotary attention. Its heads may have norms, and its output a gate, as in Qwen3.5."""
 
-    def __init__(self, module: Any, scoring: Scoring, resources: Resources) -> None:
-        # The sinks may be computed, and shared keys are handed on by the module's own code.
-        if scoring.sinks is not None or hasattr(module, "is_kv_shared_layer"):
+    def __init__(self, module: Any, softmax: SoftmaxParams, resources: Resources) -> None:
+        # Sinks may be recomputed in each call, and only the module's own code passes shared keys to later layers.
+        if softmax.sinks is not None or hasattr(module, "is_kv_shared_layer"):
             raise Mismatch
         self._module = module
-        self._scoring = scoring
+        self._softmax = softmax
         self._cache = resources.cache
         self._inputs = resources.project(module, *ATTENTION_INPUTS)
         self._output = resources.project(module, "o_proj")
@@ -132,7 +132,7 @@ class FusedAttention:
         if cos.ndim == 4:  # a sampled token has the same position on each axis of M-RoPE
             cos, sin = cos[0], sin[0]
         rotation = Rotation(cos[:, 0], sin[:, 0], *self._norms)
-        heads = self._cache.attend_heads(self._module, query, key, value, self._scoring, rotation, output_gate)
+        heads = self._cache.attend_heads(self._module, query, key, value, self._softmax, rotation, output_gate)
         return self._output(heads.reshape(rows, -1))
 
 
@@ -177,8 +177,8 @@ class FusedLayer:
         self, hidden_states: Tensor, *_: object, position_embeddings: Angles, **options: object
     ) -> Tensor | tuple[Tensor]:
         residual = hidden_states[:, 0].contiguous()
-        mixed = self._mixer.mix(rms_norm(residual, self._first_norm.suited_to(residual)), position_embeddings)
-        residual, normalized = add_rms_norm(residual, mixed, self._second_norm.suited_to(residual))
+        mixed = self._mixer.mix(rms_norm(residual, self._first_norm.for_input(residual)), position_embeddings)
+        residual, normalized = add_rms_norm(residual, mixed, self._second_norm.for_input(residual))
         output = self._mlp.add_to(residual, normalized)[:, None]
         return (output,) if self._returns_tuple else output
 

@@ -1,8 +1,8 @@
-"""Comparing a module with a fused one, in fp32 and apart from the model's weights.
+"""Comparing a module with a fused one, in fp32 and with random weights.
 
 The real weights would hide too much: 16 bits blur a small difference, and a norm that is all ones may yet be trained.
 So each linear layer is replaced by a cheap random map, and every other parameter by random numbers. The rows are
-tiny, ordinary and large, which shows an epsilon or a clamp. Their positions are far along.
+tiny, ordinary and large, which exposes an epsilon or a clamp, and their positions are large.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fastmm.engine.generation.kv_cache import DecodeBackend
 from fastmm.engine.types import LayerRecord
 from fastmm.kernels.autotune import is_close, references_only
-from fastmm.kernels.decode_attention import Rotation, Rows, Scoring, rotate_and_store
+from fastmm.kernels.decode_attention import Rotation, SlotTable, SoftmaxParams, rotate_and_store
 from fastmm.utils.scoped import Override, override_attrs
 
 SCALES = (1e-3, 1.0, 30.0)  # of the rows
@@ -35,33 +35,33 @@ class Call:
 
 
 class FusionProbe(DecodeBackend):
-    """Runs modules on made-up rows, and is their backend. `cache` gives the shapes of the recurrent states."""
+    """Runs modules on random rows, as their attention backend. `cache` gives the shapes of the recurrent states."""
 
     def __init__(self, cache: DecodeBackend, device: torch.device) -> None:
-        self.scoring: Scoring | None = None  # of the latest attention
+        self.softmax: SoftmaxParams | None = None  # of the latest attention
         self._cache = cache
         self._device = device
         self._generator = torch.Generator()
         self._states: dict[nn.Module, LayerRecord] = {}
 
     @contextmanager
-    def on(self, module: nn.Module) -> Iterator[None]:
-        """Take the real weights out of a module."""
+    def with_random_weights(self, module: nn.Module) -> Iterator[None]:
+        """Give a module random weights for the length of the block."""
         self._generator.manual_seed(0)
         with (
-            override_attrs(self._stand_ins(module)),
+            override_attrs(self._random_weights(module)),
             torch.autocast(self._device.type, enabled=False),
             references_only(),
         ):
             yield
 
     def run(self, forward: Callable[..., Any], call: Call) -> list[Tensor | None]:
-        """Call on made-up arguments that are like these. List what is returned, and then the recurrent states."""
+        """Call `forward` on random arguments like `call`'s. Return its outputs, and then the recurrent states."""
         self._generator.manual_seed(1)
         self._states = {}
-        args = map(self._made_up, call.args)
-        output = forward(*args, **{name: self._made_up(value) for name, value in call.kwargs.items()})
-        results = [*output, None] if isinstance(output, tuple) else [output]  # a tuple of one is not its item
+        args = map(self._randomized, call.args)
+        output = forward(*args, **{name: self._randomized(value) for name, value in call.kwargs.items()})
+        results = [*output, None] if isinstance(output, tuple) else [output]  # None marks a tuple
         for record in self._states.values():
             results.extend(record.values())
         return results
@@ -72,15 +72,15 @@ class FusionProbe(DecodeBackend):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        scoring: Scoring,
+        softmax: SoftmaxParams,
         rotation: Rotation | None = None,
         gate: Tensor | None = None,
     ) -> Tensor:
         """Return a sum of the rotated heads, in which a change to any of them shows."""
-        self.scoring = scoring
+        self.softmax = softmax
         keys, values = torch.empty_like(key)[:, :, None], torch.empty_like(value)[:, :, None]
-        rows = Rows(*key.new_zeros(4, len(key), dtype=torch.long))
-        query = rotate_and_store(query, key, value, rotation, keys, values, rows)
+        table = SlotTable(*key.new_zeros(4, len(key), dtype=torch.long))
+        query = rotate_and_store(query, key, value, rotation, keys, values, table)
         shared = 0.7 * keys[:, :, 0] + 0.4 * values[:, :, 0]
         output = query + shared.repeat_interleave(query.shape[1] // key.shape[1], 1)
         return output if gate is None else output * gate.sigmoid()
@@ -92,7 +92,7 @@ class FusionProbe(DecodeBackend):
             self._states[layer] = {name: self._random(len(SCALES), *state.shape[1:]) for name, state in real.items()}
         return self._states[layer]
 
-    def _stand_ins(self, module: nn.Module) -> list[Override]:
+    def _random_weights(self, module: nn.Module) -> list[Override]:
         if isinstance(module, (nn.Linear, LoraLayer)):
             sources = torch.randint(module.in_features, (module.out_features,), generator=self._generator)
             gains = self._random(module.out_features)
@@ -102,10 +102,10 @@ class FusionProbe(DecodeBackend):
             parameters[name] = nn.Parameter(self._random(*weight.shape), requires_grad=False)
         overrides: list[Override] = [(module, "_parameters", parameters)]
         for child in module.children():
-            overrides += self._stand_ins(child)
+            overrides += self._random_weights(child)
         return overrides
 
-    def _made_up(self, value: Any) -> Any:
+    def _randomized(self, value: Any) -> Any:
         """Replace hidden states, angles and positions. A mask stays, since it stands for a window."""
         rows = len(SCALES)
         if isinstance(value, tuple) and all(isinstance(part, Tensor) and part.ndim >= 3 for part in value):
@@ -123,7 +123,7 @@ class FusionProbe(DecodeBackend):
 
 
 def agree(found: list[Tensor | None], expected: list[Tensor | None]) -> bool:
-    """Say whether two results of `FusionProbe.run` are the same in every row."""
+    """Whether two results of `FusionProbe.run` are the same in every row."""
     if [part is None for part in found] != [part is None for part in expected]:
         return False
     for ours, theirs in zip(found, expected, strict=True):

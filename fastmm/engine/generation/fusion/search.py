@@ -1,7 +1,7 @@
-"""Finding the modules of a decoder that a fused module can stand in for, by what they do and not by their family.
+"""Finding the modules of a decoder that a fused module can replace, by what they compute and not by their family.
 
-One plain decoding step shows what each module is called with. Each is then compared with its fused twin
-(`probe.py`), and at last the whole step with the plain one. A module that does not match keeps its own code.
+One unfused decode step records each module's arguments. Each module is then compared with its fused version
+(`probe.py`), and finally the fused step with the unfused one. A module that does not match keeps its own code.
 """
 
 from collections.abc import Callable, Iterator
@@ -36,23 +36,23 @@ Builder = Callable[[Resources], Any]  # makes a fused module
 
 
 class Fusions:
-    """The fused modules of one model. They are looked for again when its modules or their hooks change."""
+    """The fused modules of one model. The search runs again when a module, its hooks or its `forward` change."""
 
     def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher) -> None:
         self.builders: dict[nn.Module, Builder] = {}
         self._runner = runner
         self._dispatcher = dispatcher
-        self._found_in: object = None
+        self._searched: object = None  # the modules and customizations for which `builders` hold
 
     def overrides(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> list[Override]:
         """List the attributes that make a step use `weights` and the fused modules. `cache` is ready for `tokens`."""
         decoder = self._runner.structure.decoder
-        tree = [(module, user_hooks(module)) for module in decoder.modules()]
-        if tree != self._found_in:
-            self.builders = {}
-            if len({weight.device for weight in decoder.parameters()}) == 1:  # accelerate's hooks move the tensors
-                self._find(weights, cache, tokens)
-            self._found_in = tree
+        tree = [(module, customizations(module)) for module in decoder.modules()]
+        if tree != self._searched:
+            self.builders, self._searched = {}, None
+            is_split = len({weight.device for weight in decoder.parameters()}) > 1  # accelerate's hooks move tensors
+            if is_split or self._find(weights, cache, tokens):
+                self._searched = tree
         return self._overrides(weights, cache)
 
     def _overrides(self, weights: DecodeWeights, cache: KVCache) -> list[Override]:
@@ -60,34 +60,41 @@ class Fusions:
         fused = [(module, "forward", build(resources)) for module, build in self.builders.items()]
         return [*weights.overrides(), *fused]
 
-    def _find(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> None:
+    def _find(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> bool:
+        """Set `builders`. Return False if this step cannot show what matches, so that a later call searches again."""
         decoder = self._runner.structure.decoder
         with _recording_calls(decoder) as calls:
             expected = self._trial_step(weights, cache, tokens)
         if not expected.isfinite().all():  # the sampler reports that
-            return
+            return False
         probe = FusionProbe(cache, self._runner.device)
         with self._dispatcher.dispatching(probe):
             self.builders = _search(decoder, calls, probe)
         problem = "they differ from the model's own"
         try:
             if is_close(self._trial_step(weights, cache, tokens), expected, self._runner.tolerance):
-                return
+                return True
         except MODEL_ERRORS as error:
             if isinstance(error, OutOfMemoryError):
                 raise
             problem = f"they fail ({type(error).__name__}: {error})"
         warn_once(f"Decoding runs without fused modules, which is slower: {problem}.")
         self.builders = {}
+        return True
 
     def _trial_step(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> Tensor:
-        """Return a step's hidden states, and take the step back."""
+        """Return a step's hidden states, and undo the step."""
         overrides = self._overrides(weights, cache)
         with restoring(cache.state()), self._dispatcher.dispatching(cache), override_attrs(overrides):
             return cache.step(tokens)[1]
 
 
-def user_hooks(module: nn.Module) -> tuple[Callable[..., object], ...]:
+def customizations(module: nn.Module) -> object:
+    """Return what a user may have attached to a module to change its result: a `forward` of its own, and hooks."""
+    return vars(module).get("forward"), _user_hooks(module)
+
+
+def _user_hooks(module: nn.Module) -> tuple[Callable[..., object], ...]:
     """List a module's forward hooks, but for fastmm's and transformers' own, which leave a decoding step alone."""
     hooks = []
     for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
@@ -103,7 +110,7 @@ def _search(module: nn.Module, calls: dict[nn.Module, Call], probe: FusionProbe)
     if not hasattr(module, "in_features"):
         for child in module.children():
             within |= _search(child, calls, probe)
-    if module in calls and not any(user_hooks(part) for part in module.modules() if part is not module):
+    if module in calls and not any(_user_hooks(part) for part in module.modules() if part is not module):
         with suppress(*MODEL_ERRORS):
             builder = _match(module, within, calls[module], probe)
             if builder is not None:
@@ -112,7 +119,7 @@ def _search(module: nn.Module, calls: dict[nn.Module, Call], probe: FusionProbe)
 
 
 def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, probe: FusionProbe) -> Builder | None:
-    """The names of a module's children suggest a fused module, and probe decides."""
+    """Return the fused module that the names of a module's children suggest, if the probe finds it equivalent."""
     if len(call.args) == 1 and not call.kwargs:
         if as_rms_norm(module) is not None:
             return partial(FusedNorm, module)
@@ -124,14 +131,14 @@ def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, prob
     is_layer = mixer in within and mlp in within
     if not (is_layer or hasattr(module, "q_proj") or hasattr(module, "in_proj_qkv")):
         return None
-    with probe.on(module):
+    with probe.with_random_weights(module):
         expected = probe.run(module.forward, call)
         builder: Builder = partial(FusedDeltaNet, module)
         if is_layer:
             returns_tuple = any(part is None for part in expected)
             builder = partial(_layer, module, within[mixer], within[mlp], returns_tuple)
-        elif probe.scoring is not None and hasattr(module, "q_proj"):
-            builder = partial(FusedAttention, module, probe.scoring)
+        elif probe.softmax is not None and hasattr(module, "q_proj"):
+            builder = partial(FusedAttention, module, probe.softmax)
         found = probe.run(builder(Resources(one_by_one, probe)), call)
     return builder if agree(found, expected) else None
 

@@ -1,4 +1,4 @@
-"""Fused modules stand in for those that do the same, and for no others."""
+"""Fused modules replace those that do the same, and for no others."""
 
 from collections import Counter
 
@@ -77,8 +77,7 @@ def is_watched(layer):
 )
 def test_a_module_that_does_more_keeps_its_own_code(checkpoint, monkeypatch, change, kept):
     engine, prompts = prepared(checkpoint("llama"), "llama")
-    if change is is_watched:  # a hook may come at any time
-        sample(engine, prompts, limit=16, ends=0)
+    sample(engine, prompts, limit=16, ends=0)  # the change comes after a first search
     change(engine.runner.structure.decoder.layers[0])
     assert fused_in_a_step(engine, prompts, monkeypatch) == {"Layer": 1, "Norm": 3, **kept}
 
@@ -88,3 +87,16 @@ def test_a_fused_step_that_differs_as_a_whole_is_dropped_with_one_notice(checkpo
     spy(monkeypatch, modules, "rms_norm", lambda rows, norm: rows.add_(len(rows) == len(prompts)))
     assert fused_in_a_step(engine, prompts, monkeypatch) == {}
     assert sum("without fused modules" in line for line in said) == 1
+
+
+def test_a_search_that_met_nan_is_repeated_once_the_weights_are_mended(checkpoint, monkeypatch):
+    engine, prompts = prepared(checkpoint("llama"), "llama")
+    embeddings = engine.runner.structure.embedding_weight.data
+    saved = embeddings.clone()
+    sample(engine, prompts, limit=1)  # the parity check, which fuses nothing
+    unused = ~torch.isin(torch.arange(len(embeddings)), torch.cat([prompt.ids for prompt in prompts]))
+    embeddings[unused] = torch.nan
+    with pytest.raises(FloatingPointError):
+        sample(engine, prompts, limit=16, ends=0)
+    embeddings.copy_(saved)
+    assert fused_in_a_step(engine, prompts, monkeypatch) == {"Layer": 2, "Norm": 1}
