@@ -9,12 +9,12 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from fastmm.api.generation import generate
+from fastmm.media import MEDIA
 from fastmm.models.adapter.origin import origin_of
 from fastmm.models.lora.requests import LoRARequest, using_adapter
 from fastmm.training.types import Reply, end_tokens
 from fastmm.unsloth_compat.vllm_params import checked_fields, generate_arguments
 from fastmm.utils.hf_compat import tokenizer_of
-from fastmm.utils.modalities import MEDIA
 
 
 @dataclass(frozen=True)

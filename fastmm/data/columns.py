@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 
 from fastmm.data.parts import is_given, source_keys
+from fastmm.media import MEDIA
 from fastmm.media.sources import Source, is_path, opened_container
 from fastmm.utils.errors import RowError
-from fastmm.utils.modalities import MEDIA
 
 MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 

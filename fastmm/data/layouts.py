@@ -15,9 +15,9 @@ from fastmm.data.grounding import Grounding
 from fastmm.data.literals import stored_turns, unpacked, with_stored_parts
 from fastmm.data.messages import Conversation, Message, Row, is_rendered
 from fastmm.data.parts import is_given, normal_key, source_keys, text_of, without_none
+from fastmm.media import MEDIA
 from fastmm.media.sources import Source, is_path
 from fastmm.utils.errors import RowError
-from fastmm.utils.modalities import MEDIA
 
 PROMPT_KEYS = ("prompt", "messages", "conversations", "conversation", "problem", "instruction", "question", "query")
 TRAINED_TURNS = "trained_turns"  # a column: the indices in `prompt` of earlier assistant turns that SFT trains on

@@ -6,9 +6,9 @@ from typing import Any
 
 from fastmm.data.columns import MEDIA_KEYS, column_media
 from fastmm.data.parts import Part, media_part, normal_part, with_options, without_none
+from fastmm.media import MEDIA
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
-from fastmm.utils.modalities import MEDIA
 
 Row = dict[str, Any]  # a prompt, its media columns, and any columns for the reward functions
 Message = dict[str, Any]  # a `role` and a `content`, which is a string or a list of parts

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from fastmm.media import MEDIA
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
-from fastmm.utils.modalities import MEDIA
 
 Part = dict[str, Any]  # a `type`, the text or the medium under that name, and the medium's options
 

@@ -20,10 +20,10 @@ from fastmm.data.messages import (
 )
 from fastmm.data.options import OPTIONS
 from fastmm.data.parts import Part, is_given, normal_key, without_none
+from fastmm.media import MEDIA
 from fastmm.media.sources import Source
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import warn_once
-from fastmm.utils.modalities import MEDIA
 
 Notes = dict[str, str]  # warnings by topic, which `check` reports and other callers give to `warn_notes`
 

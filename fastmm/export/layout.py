@@ -99,39 +99,34 @@ def _layer_of(tensor: NamedTensor) -> str:
 
 def write_shards(tensors: Iterable[NamedTensor], folder: Path, shard_bytes: int) -> None:
     """Write safetensors shards under transformers' file names, holding only one shard in memory."""
-    shard: dict[str, Tensor] = {}
     names_by_shard: list[list[str]] = []
     total_bytes = 0
-    held_bytes = 0
-
-    def flush() -> None:
+    for shard in _shards(tensors, shard_bytes):
         save_file(shard, folder / str(len(names_by_shard)), {"format": "pt"})  # its final name needs the count
         names_by_shard.append(list(shard))
-        shard.clear()
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
 
-    for name, tensor in tensors:
-        if shard and held_bytes + tensor.nbytes > shard_bytes:
-            flush()
-            held_bytes = 0
-        is_repeat = any(other.data_ptr() == tensor.data_ptr() for other in shard.values())
-        if is_repeat or tensor.untyped_storage().nbytes() != tensor.nbytes:
-            tensor = tensor.clone()  # safetensors refuses tensors that share memory
-        shard[name] = tensor
-        total_bytes += tensor.nbytes
-        held_bytes += tensor.nbytes
-    flush()
-    _name_shards(folder, names_by_shard, total_bytes)
-
-
-def _name_shards(folder: Path, names_by_shard: list[list[str]], total_bytes: int) -> None:
-    count = len(names_by_shard)
-    if count == 1:
+    if len(names_by_shard) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
     weight_map = {}
     for number, names in enumerate(names_by_shard):
-        file = f"model-{number + 1:05}-of-{count:05}.safetensors"
+        file = f"model-{number + 1:05}-of-{len(names_by_shard):05}.safetensors"
         (folder / str(number)).rename(folder / file)
         weight_map.update(dict.fromkeys(names, file))
     index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def _shards(tensors: Iterable[NamedTensor], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
+    """Yield each shard when it is full. The one dict is reused, so that a written shard is freed."""
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if shard and sum(other.nbytes for other in shard.values()) + tensor.nbytes > shard_bytes:
+            yield shard
+            shard.clear()
+        is_repeat = any(other.data_ptr() == tensor.data_ptr() for other in shard.values())
+        if is_repeat or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            tensor = tensor.clone()  # safetensors refuses tensors that share memory
+        shard[name] = tensor
+    yield shard

@@ -149,11 +149,9 @@ def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bo
     """Return the model's config without its quantisation. A thinker's goes back inside its Omni model's."""
     config = copy.deepcopy(base.config)
     vars(config).pop("quantization_config", None)
-    vars(config).pop("_pre_quantization_dtype", None)
-    for name in config.sub_configs:
-        sub_config = getattr(config, name, None)
-        if sub_config is not None:
-            vars(sub_config).pop("_pre_quantization_dtype", None)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            vars(part).pop("_pre_quantization_dtype", None)
     setattr(config, hf_compat.dtype_keyword(), _dtype_for_config(ModelStructure(base)))
     config.architectures = [type(base).__name__]
     if untied:

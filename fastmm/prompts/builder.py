@@ -12,6 +12,7 @@ from transformers import PretrainedConfig
 
 from fastmm.data.messages import Conversation, check_text, media_parts, parts_of, replace_media, text_only, with_parts
 from fastmm.data.parts import Part
+from fastmm.media import MEDIA
 from fastmm.models.structure import context_length, placeholder_ids
 from fastmm.prompts.budget import Budget, OverBudget, fit
 from fastmm.prompts.decoded import Decoded, clips_of
@@ -31,7 +32,6 @@ from fastmm.prompts.settings import MediaSettings
 from fastmm.prompts.special_tokens import check_spells_no_token, media_tokens
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
-from fastmm.utils.modalities import MEDIA
 
 _NOT_INPUTS = ("input_ids", "attention_mask", "labels")
 _FEW_IMAGES = 4  # a row with at most this many is decoded without checking its length on the way

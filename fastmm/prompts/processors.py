@@ -13,6 +13,7 @@ from transformers import ProcessorMixin
 from transformers.video_utils import VideoMetadata
 
 from fastmm.data.messages import Conversation, Message
+from fastmm.media import MEDIA
 from fastmm.media.video import Clip
 from fastmm.prompts.decoded import Decoded, clips_of, with_arrays
 from fastmm.prompts.image_parts import for_processing
@@ -20,7 +21,6 @@ from fastmm.prompts.image_sizing import copy_with
 from fastmm.prompts.video_settings import default_options
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
-from fastmm.utils.modalities import MEDIA
 
 Options: TypeAlias = Mapping[str, Any]  # keyword arguments for a processor or a chat template
 Features: TypeAlias = Mapping[str, Any]  # a processor's output: `input_ids`, `pixel_values` and so on

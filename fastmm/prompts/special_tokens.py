@@ -6,10 +6,10 @@ from jinja2 import TemplateError
 from transformers import PretrainedConfig
 
 from fastmm.data.messages import Conversation, excerpt, texts_of
+from fastmm.media import MEDIA
 from fastmm.prompts.processors import render, text_message
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
-from fastmm.utils.modalities import MEDIA
 
 _THINKING_TOKENS = ("<think>", "</think>", "<|channel>", "<channel|>")  # allowed in any text
 _OPENERS = ("vision_start", "image_start", "video_start", "audio_start", "boi", "boa")

@@ -15,10 +15,10 @@ from fastmm.data.parts import is_given
 from fastmm.data.placement import Notes
 from fastmm.media.audio import load_audio
 from fastmm.media.sources import Source, describe
+from fastmm.models.structure import NO_CODE, SPEAKER
 from fastmm.prompts.budget import Budget, OverBudget
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils.errors import RowError
-from fastmm.utils.modalities import NO_CODE, SPEAKER
 
 RATE, WINDOW, HOP, MELS = 24_000, 1024, 256, 128
 MAX_REFERENCE_SECONDS = 60.0

@@ -44,7 +44,7 @@ def without_device_planner(device_map: Any) -> Any:
     return None
 
 
-_OFF = (0, [], ())  # 0 covers False
+_OFF: tuple[object, ...] = (0, [], ())  # 0 covers False
 _VLLM = Unused("it configures vLLM, and fastmm samples from the training weights")
 _COMPILER = Unused("fastmm does not compile the model")
 _WHISPER = Unused("fastmm trains decoder-only models. Load Whisper with transformers", refused=True)

@@ -12,7 +12,7 @@ from fastmm.utils.logging import warn_once
 class _Field:
     """One field of `SamplingParams`. Where it has no equivalent, only its default is accepted in silence."""
 
-    default: object = None
+    default: Any = None
     generate: str | None = None  # the equivalent argument of `fastmm.generate`
     grpo: str | None = None  # the equivalent setting of `GRPOConfig`
     generation_kwarg: str | None = None  # or the equivalent entry of its `generation_kwargs`

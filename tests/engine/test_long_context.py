@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from fastmm.engine import parity_check
 from fastmm.engine.attention import backend
 from fastmm.engine.engine import Engine, ScoringBatch
-from fastmm.models.layers import activations
+from fastmm.models.layers import gradient_checkpointing
 from fastmm.prompts.builder import PromptBuilder
 from support.data import image_rows, picture, text_rows, user
 from support.gpu_mode import gpu_mode
@@ -83,7 +83,7 @@ def on_gpu(request):
 def test_checkpointed_inputs_move_off_a_gpu_unless_plain_checkpointing_is_asked_for(
     checkpoint, monkeypatch, on_gpu, setting
 ):
-    monkeypatch.setattr(activations, "MIN_BYTES", 1)
+    monkeypatch.setattr(gradient_checkpointing, "MIN_OFFLOAD_BYTES", 1)
     model, processor = load(checkpoint("qwen3_5"), use_gradient_checkpointing=setting)
     inputs, layer = [], model.get_base_model().get_decoder().layers[1]
     with layer.register_forward_pre_hook(lambda _, args: inputs.append(StorageWeakRef(args[0].untyped_storage()))):

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from fastmm.engine.prefill.encoder_calls import EncoderCall, can_join, joined
 from fastmm.engine.prefill.host_cache import HostCache, fingerprint, flatten, unflatten
+from fastmm.media import MEDIA
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
-from fastmm.utils.modalities import MEDIA
 from fastmm.utils.scoped import in_eval_mode, override_attr
 
 CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone

@@ -1,9 +1,12 @@
 """Gradient checkpointing: the loader's `use_gradient_checkpointing` setting, and what runs a checkpointed layer.
 
+With "unsloth", a CPU keeps a layer's activations up to a memory budget, and a GPU offloads the layer's input.
+
 transformers runs such a layer through its `_gradient_checkpointing_func`. This file alone replaces that function, and
 only for the length of a forward, since trainers set it afresh whenever they switch checkpointing on.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -12,20 +15,23 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
-from fastmm.models.layers.activations import ActivationBudget, offloading
 from fastmm.models.structure import ModelStructure
+from fastmm.utils import gpu, memory
 from fastmm.utils.hf_compat import switch_checkpointing
 from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import override_attr
 
 LayerCall = Callable[..., object]
 ContextFactory = Callable[[], AbstractContextManager[None]]
+MIN_OFFLOAD_BYTES = 1 << 20  # a smaller input is not worth offloading
+ACTIVATIONS_PER_INPUT = 48  # a layer's memory in the forward and backward, as a rough multiple of its input's
 
 
 def set_checkpointing(model: nn.Module, setting: bool | str) -> None:
-    """Apply `use_gradient_checkpointing`. `activations.py` says what "unsloth" does."""
+    """Apply `use_gradient_checkpointing`, which is True, False or "unsloth"."""
     if setting not in (True, False, "unsloth"):
         raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Use True, False or 'unsloth'.")
     base = ModelStructure(model).base
@@ -60,7 +66,7 @@ class CheckpointedLayers:
         """Run each layer inside a fresh `context()`, which holds for its recomputation in the backward too."""
         return self._changed(context=context)
 
-    def within_budget(self, budget: ActivationBudget) -> AbstractContextManager[None]:
+    def within_budget(self, budget: "ActivationBudget") -> AbstractContextManager[None]:
         """Keep a layer's activations if they fit in `budget`, and otherwise recompute it from an offloadable input."""
         return self._changed(budget=budget)
 
@@ -83,7 +89,7 @@ class _CheckpointFunction:
     original: LayerCall
     non_reentrant: bool = False
     context: ContextFactory | None = None
-    budget: ActivationBudget | None = None
+    budget: "ActivationBudget | None" = None
 
     def __call__(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
         if not (kwargs or torch.is_grad_enabled()):  # a checkpoint would still save the random state
@@ -93,7 +99,7 @@ class _CheckpointFunction:
         if args and not kwargs and isinstance(args[0], Tensor) and self.budget.fits(args[0]):
             with self.budget.counting():
                 return layer(*args)
-        with offloading():  # all that a checkpointed layer saves is its input
+        with saved_tensors_hooks(_offload, _reload):  # all that a checkpointed layer saves is its input
             return self._checkpoint(layer, *args, **kwargs)
 
     def _checkpoint(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
@@ -137,3 +143,69 @@ class _BudgetHooks:
     def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
         if torch.is_grad_enabled() and self._open_forwards:
             self._open_forwards.pop().close()
+
+
+class ActivationBudget:
+    """Counts the bytes of the activations that one model keeps, and says whether another layer's would fit."""
+
+    def __init__(self) -> None:
+        self.held = 0  # bytes
+        self._references: Counter[int] = Counter()  # by the address of a storage, which several tensors may share
+
+    def fits(self, layer_input: Tensor) -> bool:
+        """Whether the activations of a layer with this input can be kept."""
+        if gpu.is_gpu(layer_input.device):
+            return False
+        return self.held + ACTIVATIONS_PER_INPUT * layer_input.nbytes <= memory.CPU_ALLOWANCE["activations"]
+
+    def counting(self) -> AbstractContextManager[None]:
+        """Count what autograd saves inside the block, for as long as it holds it."""
+        return saved_tensors_hooks(partial(_CountedTensor, self), _CountedTensor.unpack)
+
+    def add(self, tensor: Tensor) -> None:
+        """Count a saved tensor."""
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        if address not in self._references:
+            self.held += storage.nbytes()
+        self._references[address] += 1
+
+    def remove(self, tensor: Tensor) -> None:
+        """Stop counting a saved tensor."""
+        storage = tensor.untyped_storage()
+        address = storage.data_ptr()
+        self._references[address] -= 1
+        if not self._references[address]:
+            del self._references[address]
+            self.held -= storage.nbytes()
+
+
+class _CountedTensor:
+    """A saved tensor, which counts against the budget until its graph drops it. Weights are not counted."""
+
+    def __init__(self, budget: ActivationBudget, tensor: Tensor) -> None:
+        self._budget = budget
+        self._tensor = tensor.detach()
+        self._is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+        if not self._is_weight:
+            budget.add(self._tensor)
+
+    def unpack(self) -> Tensor:
+        return self._tensor
+
+    def __del__(self) -> None:
+        if not self._is_weight:
+            self._budget.remove(self._tensor)
+
+
+def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    if tensor.nbytes < MIN_OFFLOAD_BYTES or not gpu.is_gpu(tensor.device):
+        return tensor.detach(), tensor.device
+    # Both copies run on the stream that made the tensor, so they are ordered with its uses.
+    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+
+
+def _reload(saved: tuple[Tensor, torch.device]) -> Tensor:
+    tensor, device = saved
+    return tensor.to(device, non_blocking=True)

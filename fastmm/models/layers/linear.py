@@ -95,10 +95,9 @@ def unsupported_feature(layer: LinearLayer, adapters: Sequence[str]) -> str | No
         return "a trained bias"
     if is_offloaded(layer):
         return "offloaded weights"
-    return _unsupported_lora_feature(layer, adapters[0]) if adapters else None
-
-
-def _unsupported_lora_feature(layer: LoraLayer, name: str) -> str | None:
+    if not adapters:
+        return None
+    (name,) = adapters
     if is_variant(layer, name):
         return "DoRA or another variant of LoRA"
     if layer.lora_B[name].bias is not None:

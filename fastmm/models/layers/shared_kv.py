@@ -11,7 +11,7 @@ Two things go wrong with it in training, and hooks on the decoder put both right
 """
 
 import inspect
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -39,12 +39,6 @@ def install_kv_sharing(decoder: nn.Module) -> None:
             layer.register_forward_pre_hook(_use_stand_in, with_kwargs=True)
 
 
-class _Store(Protocol):
-    """What holds the shared keys and values of one forward."""
-
-    def clear(self) -> None: ...
-
-
 class _StandInCache:
     """A cache with no past. It holds one forward's keys and values, under each name that layers read them by."""
 
@@ -62,6 +56,9 @@ class _StandInCache:
         self.shared_layers.clear()
         self.key_cache.clear()
         self.value_cache.clear()
+
+
+_Store = _StandInCache | dict[Any, Any]  # holds the shared keys and values of one forward
 
 
 class _ClearedOnDelete:

@@ -113,19 +113,18 @@ def _chosen_dtype(source: ModelSource, requested: torch.dtype | str | None) -> s
 def _quantization(
     source: ModelSource, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
-    record = source.record
-    is_default = bits is None and config is None
-    if record is not None and not source.is_quantized:
-        if is_default or (config is None and bits == _bits_of(record.quantization)):
-            return _recorded_config(record.quantization, dtype)
-    elif source.adapter is not None and is_default and not source.is_quantized:
+    """Return the quantisation to apply. Warn if it may differ from the one that an adapter was trained on."""
+    record = None if source.is_quantized else source.record
+    if config is None and record is not None and bits in (None, _bits_of(record.quantization)):
+        return _recorded_config(record.quantization, dtype)
+    if config is None and bits is None and source.adapter is not None and not source.is_quantized:
         warn_once(
             f"The adapter in {source.adapter.name} does not say how its base was quantised, so that is loaded in "
             "4 bits. Pass load_in_16bit=True or load_in_8bit=True if it was trained so."
         )
 
     chosen = choose_quantization(source, config, None if bits == UNQUANTISED else bits or 4, dtype)
-    if record is not None and not source.is_quantized:
+    if record is not None:
         _warn_if_different(source, record.quantization, chosen.to_dict() if chosen else None)
     return chosen
 

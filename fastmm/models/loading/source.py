@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import transformers
 from accelerate import init_empty_weights
@@ -17,12 +17,12 @@ from peft import PeftConfig
 from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 from transformers.utils import cached_file, extract_commit_hash, find_adapter_config_file
 
+from fastmm.media import MEDIA
 from fastmm.models.adapter.record import RECORD_NAME, AdapterRecord, BaseWeights
 from fastmm.models.loading.quiet import load_config_quietly, transient_progress_bars
 from fastmm.utils import patching
 from fastmm.utils.hf_compat import Processor, dtype_keyword, thinker_config_registered
 from fastmm.utils.logging import warn_once
-from fastmm.utils.modalities import MEDIA
 
 # Some audio decoders, such as Audio Flamingo, are listed only among the sequence-to-sequence models.
 _AUTO_CLASSES = (
@@ -33,12 +33,6 @@ _AUTO_CLASSES = (
 )
 _OMNI_SPEECH_WEIGHTS = r"^(talker|token2wav|code2wav)\."
 _FINGERPRINT_SAMPLES = 256  # of 1 KB each, from each shard
-
-
-class _Loadable(Protocol):
-    """A class of transformers that can be read from a checkpoint: a model, a config or a processor."""
-
-    def from_pretrained(self, name: str, /, **options: object) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -281,7 +275,8 @@ class ModelSource:
         model.freeze_all_but_the_policy()
         return model
 
-    def _load(self, loadable: _Loadable | type[PreTrainedModel], location: Location, **options: object) -> Any:
+    def _load(self, loadable: type[Any], location: Location, **options: object) -> Any:
+        """Call `from_pretrained` on a class of transformers: a model, a config or a processor."""
         with transient_progress_bars(), thinker_config_registered(self._config_json):
             return loadable.from_pretrained(
                 location.name, trust_remote_code=self.trust_remote_code, **location.given_access, **options
