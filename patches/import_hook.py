@@ -35,7 +35,7 @@ IMPORT_CONTEXTS = {
     "bitsandbytes.backends.cpu.ops": "upstream.optional_packages.without_kernel_download",
 }
 
-# The modules that some supported releases lack, and whose patches those releases do not need.
+# The modules that some supported stacks lack or cannot import, and whose patches those stacks do not need.
 _OPTIONAL = {"peft.utils.transformers_weight_conversion"}
 
 
@@ -47,7 +47,7 @@ def install() -> None:
         module = sys.modules.get(name)
         if module is not None and name != "unsloth":
             _resolve(function)(module)
-    patching.change("sys.meta_path", "An import hook, which patches each module when it is imported.", _add_finder)
+    patching.change("sys.meta_path", "Patch each module when it is imported.", _add_finder)
 
 
 def import_targets() -> list[Exception]:
@@ -59,8 +59,8 @@ def import_targets() -> list[Exception]:
         try:
             _resolve(function)(import_module(name))  # while patching is off, this only records the patch
         except (ImportError, patching.PatchError) as error:
-            if name in _OPTIONAL and getattr(error, "name", None) == name:
-                patching.skip(name, "The installed release has no such module.")
+            if name in _OPTIONAL and isinstance(error, ImportError):
+                patching.skip(name, "The installed releases do not use this module.")
             else:
                 errors.append(error)
     return errors

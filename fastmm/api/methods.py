@@ -17,7 +17,7 @@ from fastmm.utils.patching import Function, on_demand, patch
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_REASON = on_demand("peft.PeftModel.__init__", "Gives a PeftModel the methods that fastmm has given its base model.")
+_REASON = on_demand("peft.PeftModel.__init__", "Give a PeftModel the methods that fastmm has given its base model.")
 _EXPORTS = (
     saving.save_pretrained_merged,
     saving.push_to_hub_merged,

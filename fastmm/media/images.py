@@ -32,7 +32,7 @@ def _register_heif() -> patching.Undo:
     return unregister
 
 
-patching.change("PIL.Image's formats", "Lets Pillow, and so an image column of datasets, open HEIC.", _register_heif)
+patching.change("PIL.Image's formats", "Let Pillow, and so an image column of datasets, open HEIC.", _register_heif)
 
 
 def load_image(

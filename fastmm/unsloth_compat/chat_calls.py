@@ -19,7 +19,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _REASON = on_demand(
     "the classes of a loaded processor and tokenizer",
-    "Lets those that fastmm has loaded take messages, and give their special tokens, as Unsloth's do.",
+    "Let a processor that fastmm has loaded take messages, as Unsloth's does. Other processors are unaffected.",
 )
 _MARK = "fastmm_chat_calls"
 _MEDIA_ARGUMENTS = {"image": ("images",), "video": ("videos",), "audio": ("audio", "audios")}

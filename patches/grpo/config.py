@@ -49,7 +49,7 @@ class _Additions(MediaSettings):
             raise ValueError(f"on_bad_row={self.on_bad_row!r} is not known. Use 'raise' or 'skip'.")
 
 
-_REASON = "Adds fastmm's settings, such as use_vision, to GRPOConfig as ordinary fields."
+_REASON = "Add fastmm's settings, such as use_vision, to GRPOConfig as ordinary fields."
 
 
 def patch(module: ModuleType) -> None:
@@ -64,7 +64,7 @@ def patch(module: ModuleType) -> None:
     own_init = inspect.unwrap(config.__init__)
     patching.put(own_init, "__signature__", _REASON, _with_additions(inspect.signature(own_init)))
     patching.patch(config, "__init__", _REASON, _init)
-    reason = "Checks fastmm's settings, and defaults to a mixed precision that this machine has."
+    reason = "Check fastmm's settings, and default to a mixed precision that this machine has."
     patching.patch(config, "__post_init__", reason, _post_init)
     translate_keywords(config, vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward)
 

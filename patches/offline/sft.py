@@ -46,14 +46,14 @@ _MOVED_TO_CONFIG = {
 def patch(module: ModuleType) -> None:
     """Patch `SFTTrainer`. `module` is TRL's `sft_trainer`, here and below."""
     trainer = module.SFTTrainer
-    reason = "Accepts older arguments and plain lists of rows, and sets up fastmm's models and collator."
+    reason = "Accept older arguments and plain lists of rows, and set up fastmm's models and collator."
     patching.patch(trainer, "__init__", reason, partial(_init, module))
-    reason = "Gives embedding_learning_rate and loraplus_lr_ratio their own parameter groups."
+    reason = "Give embedding_learning_rate and loraplus_lr_ratio their own parameter groups."
     patching.patch(trainer, "create_optimizer", reason, learning_rates.create_optimizer)
-    reason = "Makes a step's loss the mean over all its tokens, however they are split into micro-batches."
+    reason = "Make a step's loss the mean over all its tokens, however they are split into micro-batches."
     patching.patch(trainer, "get_batch_samples", reason, token_weights.get_batch_samples)
     patching.patch(trainer, "compute_loss", reason, token_weights.compute_loss)
-    reason = "Saves the finished steps however a run ends, and writes each checkpoint whole or not at all."
+    reason = "Save the finished steps however a run ends, and write each checkpoint whole or not at all."
     patching.patch(trainer, "train", reason, loop.train)
     patching.patch(trainer, "_save_checkpoint", reason, loop.save_checkpoint)
     loop.keep_users_readme(trainer)

@@ -31,7 +31,7 @@ def patch_training_arguments(module: ModuleType) -> None:
 def patch_sft_config(module: ModuleType) -> None:
     """Patch TRL's `SFTConfig`, which also gains `max_seq_length` and the settings of Unsloth's trainer."""
     translate_keywords(module.SFTConfig, _max_seq_length, _optimizer_settings)
-    patch(module.SFTConfig, "__setattr__", "Lets max_seq_length be set as a name of max_length.", _set_sft_setting)
+    patch(module.SFTConfig, "__setattr__", "Let max_seq_length be set as a name of max_length.", _set_sft_setting)
 
 
 def translate_keywords(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
@@ -40,7 +40,7 @@ def translate_keywords(config_class: "type[TrainingArguments]", *translations: T
     Each class needs its own call, because a dataclass does not use its base's `__init__`.
     """
     common = (_warmup_ratio, _no_step_limit, _unused_arguments, _precision_on_a_cpu)
-    reason = "Accepts older and Unsloth's spellings of settings, and adjusts those that cannot run as they are given."
+    reason = "Accept older and Unsloth's spellings of settings, and adjust those that cannot run as they are given."
     patch(config_class, "__init__", reason, partial(_init, (*common, *translations)))
 
 

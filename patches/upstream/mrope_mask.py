@@ -15,7 +15,7 @@ from torch import Tensor
 from fastmm.patches.rewriter.apply import rewrite_in_place
 from fastmm.patches.rewriter.ast_edits import Edit, NoMatch, Prepend, Replace
 from fastmm.patches.rewriter.matchers import assigns, calls, statement
-from fastmm.utils.patching import skip
+from fastmm.utils.patching import is_applied, skip
 
 EDITS = (
     Edit("let attention take an integer mask", "forward", Prepend("attention_mask = _fastmm.usable(attention_mask)")),
@@ -29,7 +29,7 @@ EDITS = (
     ),
 )
 
-_REASON = "Lets the M-RoPE positions be worked out from a boolean attention mask."
+_REASON = "Let the M-RoPE positions be worked out from a boolean attention mask."
 
 Mask = Tensor | dict[str, Tensor] | None  # a dict holds one for each kind of layer
 
@@ -39,7 +39,10 @@ def patch(module: ModuleType) -> None:
     for name, model in list(vars(module).items()):
         if not isinstance(model, type) or not {"forward", "get_rope_index"} <= vars(model).keys():
             continue
-        source = inspect.getsource(vars(model)["forward"])
+        forward = inspect.unwrap(vars(model)["forward"])
+        if is_applied(forward, "__code__"):
+            continue
+        source = inspect.getsource(forward)
         target = f"{module.__name__}.{name}.forward"
         if "finfo" not in source or "is_floating_point" in source:
             skip(target, _REASON)

@@ -28,7 +28,7 @@ _NEWER_MODULES = {"torchao.prototype.safetensors", "torchao.prototype.safetensor
 
 _TRAINERS = {"trl.trainer.grpo_trainer": "GRPOTrainer", "trl.trainer.sft_trainer": "SFTTrainer"}
 
-on_demand("sys.modules['kernels'], while bitsandbytes is imported", "Keeps bitsandbytes from downloading a CPU kernel.")
+on_demand("sys.modules['kernels'], while bitsandbytes is imported", "Keep bitsandbytes from downloading a CPU kernel.")
 
 
 def patch_availability_checks(import_utils: ModuleType) -> None:
@@ -37,7 +37,7 @@ def patch_availability_checks(import_utils: ModuleType) -> None:
     transformers calls a package available when it finds its metadata, and then imports it at the top of its own
     modules. A wheel that was built for another torch therefore stops every run, including those that never use it.
     """
-    reason = "Treats an optional package that is installed but cannot be imported as not installed."
+    reason = "Treat an optional package that is installed but cannot be imported as not installed."
     for check, modules in _CHECKS.items():
         patch(import_utils, check, reason, partial(_also_importing, modules), optional=True)
 

@@ -27,7 +27,7 @@ def patch_torchao_check(peft: ModuleType) -> None:
     PEFT runs it for each layer that it adapts. Before PEFT 0.22, it raises `ImportError` if torchao is old, as it is on
     Colab and Kaggle. Every release goes on to import torchao, which fails if it was built for another torch.
     """
-    reason = "Keeps an old or broken torchao from stopping LoRA on a model that has no torchao weights."
+    reason = "Keep an old or broken torchao from stopping LoRA on a model that has no torchao weights."
     patch(peft.import_utils, "is_torchao_available", reason, _only_for_torchao_weights)
     for module, function in _DISPATCHERS.items():
         if module in sys.modules:
@@ -72,12 +72,12 @@ def patch_adapter_conversion(conversions: ModuleType) -> None:
     - PEFT renames weights that already have the model's own names, as for DeepSeek-OCR 2 and Mistral Large 4, and then
       leaves them out with a warning. No release is known to have mended that.
     """
-    reason = "Lets PEFT copy transformers' weight converters, as it does to load an adapter of experts."
+    reason = "Let PEFT copy transformers' weight converters, as it does to load an adapter of experts."
     if f"{_CONVERTER_ATTRIBUTES[0]}=" in inspect.getsource(conversions):
         patch(conversions, "build_peft_weight_mapping", reason, _with_lenient_constructor)
     else:
         skip(f"{conversions.__name__}.build_peft_weight_mapping", reason)
-    reason = "Keeps PEFT from renaming, and then dropping, adapter weights that already have the model's own names."
+    reason = "Keep PEFT from renaming, and then dropping, adapter weights that already have the model's own names."
     patch(conversions, "convert_peft_adapter_state_dict_for_transformers", reason, _keeping_own_names)
 
 
@@ -115,7 +115,7 @@ def patch_kbit_preparation(module: ModuleType) -> None:
 
     That function freezes every weight, the adapter's included.
     """
-    reason = "Keeps TRL from freezing the adapter that a quantised model already has."
+    reason = "Keep TRL from freezing the adapter that a quantised model already has."
     patch(module, "prepare_model_for_kbit_training", reason, _unless_adapted, optional=True)
 
 

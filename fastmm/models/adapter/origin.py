@@ -32,10 +32,10 @@ from fastmm.utils.logging import warn_once
 from fastmm.utils.patching import on_demand, patch, put
 
 _SAVING = on_demand(
-    "peft.PeftModel.save_pretrained", "Saves the processor and a record of the base model beside a fastmm adapter."
+    "peft.PeftModel.save_pretrained", "Save the processor and a record of the base model beside a fastmm adapter."
 )
 _MERGING = on_demand(
-    "peft.PeftModel.merge_and_unload and unload", "Notes what is merged into a fastmm base model, for later adapters."
+    "peft.PeftModel.merge_and_unload and unload", "Note what is merged into a fastmm base model, for later adapters."
 )
 
 

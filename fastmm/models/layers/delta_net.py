@@ -23,7 +23,7 @@ SEGMENT = 512  # tokens: 8 chunks
 DeltaRule = Callable[..., tuple[Tensor, Tensor]]  # returns the output and the final state
 _REASON = on_demand(
     "torch_chunk_gated_delta_rule, in the modeling file of a loaded hybrid model",
-    "Runs the delta rule in segments, so that its backward is not quadratic, and in fp32 under fp16 autocast.",
+    "Run the delta rule in segments, so that its backward is not quadratic, and in fp32 under fp16 autocast.",
 )
 
 

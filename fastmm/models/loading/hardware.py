@@ -15,7 +15,7 @@ AMPERE = 8  # the first generation of GPUs with bf16 and flash attention
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _GROUPED_HEADS = on_demand(
     "transformers.integrations.sdpa_attention.use_gqa_in_sdpa",
-    "Keeps SDPA from its math kernel, whose memory is quadratic, on a GPU or in a dtype without flash attention.",
+    "Keep SDPA from its math kernel, whose memory is quadratic, on a GPU or in a dtype without flash attention.",
 )
 
 

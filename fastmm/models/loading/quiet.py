@@ -12,7 +12,7 @@ from transformers.utils import logging as transformers_logging
 
 from fastmm.utils.patching import Undo, change, on_demand
 
-_FILTER = on_demand("warnings.filters", "Hides an older PEFT's warning about `is_gradient_checkpointing`.")
+_FILTER = on_demand("warnings.filters", "Hide an older PEFT's warning about `is_gradient_checkpointing`.")
 _TOKEN_ID_WARNING = re.compile(r"within the vocabulary \(between 0 and (\d+)\)")
 
 

@@ -14,7 +14,7 @@ from transformers.masking_utils import sdpa_mask
 from fastmm.utils import patching
 
 NAME = "xformers"
-_REASON = patching.on_demand("transformers' attention and mask functions", "Adds attn_implementation='xformers'.")
+_REASON = patching.on_demand("transformers' attention and mask functions", "Add attn_implementation='xformers'.")
 
 
 def try_to_register(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -88,7 +88,7 @@ def _checkpoint_to_resume(folder: Path, given: str | Path | bool | None) -> Path
 
 def keep_users_readme(trainer_class: type[Trainer]) -> None:
     """Patch the two methods in which TRL and PEFT write a model card."""
-    reason = "Keeps a model card from overwriting the user's own README.md."
+    reason = "Keep a model card from overwriting the user's own README.md."
     patch(trainer_class, "create_model_card", reason, _create_model_card)
     patch(trainer_class, "save_model", reason, _save_model)
 
