@@ -95,7 +95,7 @@ def unsupported_feature(layer: LinearLayer, adapters: Sequence[str]) -> str | No
         return "a trained bias"
     if is_offloaded(layer):
         return "offloaded weights"
-    if not adapters:
+    if not adapters or not isinstance(layer, LoraLayer):
         return None
     (name,) = adapters
     if is_variant(layer, name):
