@@ -10,6 +10,7 @@ from typing import Any
 
 from fastmm.cli import check, doctor, evaluate, export, report, scorer, train
 from fastmm.utils.errors import is_from_users_code
+from fastmm.utils.patching import PatchError
 
 # Each module has a SUMMARY, `add_arguments(parser)`, and `run`, which takes those arguments by name.
 COMMANDS = {
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a report quotes rows, which a terminal may not encode
     try:
         return run(**options)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, PatchError) as error:
         if is_from_users_code(error):  # the user needs the traceback to find it
             raise
         parser.exit(2, f"fastmm: {error}\n")

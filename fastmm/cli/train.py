@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from fastmm.cli.inputs import checked_rows, resolve_model, reward_named
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import logger
+from fastmm.utils.patching import require_patches
 
 if TYPE_CHECKING:  # these import TRL, which the other commands need not wait for
     from fastmm.cli.runs.config import RunConfig
@@ -40,6 +41,8 @@ def run(arguments: Sequence[str]) -> int:
     from fastmm.models.loading.source import Location
     from fastmm.prompts.settings import stored_inputs
 
+    if not {"-h", "--help"} & set(arguments):
+        require_patches("fastmm train")
     flags = parse(arguments, SUMMARY)
     config = RunConfig.from_flags({**flags, "model": resolve_model(flags["model"])})
     reward_funcs = list(map(reward_named, config.job.reward))

@@ -38,11 +38,11 @@ def try_reward(
         except (RewardError, RowError) as error:
             findings.add_fault(f"Row {example.number}: {error}")
             return
-    _report_rewards(name, torch.tensor(groups), replies[0].text, findings)
+    _add_verdict(name, torch.tensor(groups), replies[0].text, findings)
 
 
-def _report_rewards(name: str, rewards: Tensor, completion: str, findings: Findings) -> None:
-    """`rewards` is (groups, rows in a group)."""
+def _add_verdict(name: str, rewards: Tensor, completion: str, findings: Findings) -> None:
+    """Add a remark if the `(groups, group size)` rewards vary within some group, and otherwise a fault."""
     quote = f"One completion was {completion[:300]!r}."
     if rewards.isnan().all():
         findings.add_fault(f"The reward function '{name}' returned None or NaN for every completion. {quote}")

@@ -68,7 +68,7 @@ def test_eval_hands_the_loaders_flags_to_the_loader(checkpoint, folder, monkeypa
 def test_a_shared_flag_reads_the_same_in_each_command_and_leaves_a_positional_alone(flags):
     expected = {"load_in_4bit": True, "max_pixels": 4096}.items()
     switch, *size = flags.split()
-    assert parse(f"{TRAIN} number {flags}".split(), "").items() >= expected
+    assert parse(f"{TRAIN} number {flags}".split()[1:], "").items() >= expected
     for command, words in (
         ("evaluate", f"{EVAL} number {flags}".split()),
         ("check", ["check", "--model", "none", *size, switch, "rows.jsonl"]),
@@ -124,6 +124,13 @@ def test_bad_input_is_refused_before_the_model_loads_and_nothing_is_written(
         main(command.split())
     assert stop.value.code == 2 and message in capsys.readouterr().err
     assert {file: file.stat().st_mtime_ns for file in folder.rglob("*")} == before
+
+
+def test_train_refuses_to_run_without_the_patches(folder, capsys, monkeypatch):
+    monkeypatch.setattr("fastmm.utils.patching._is_on", False)
+    with pytest.raises(SystemExit) as stop:
+        main(f"{TRAIN} number --on_bad_row skip".split())
+    assert stop.value.code == 2 and "FASTMM_PATCH" in capsys.readouterr().err
 
 
 def test_the_blood_cell_example_writes_rows_that_eval_reads(checkpoint, folder, capsys):

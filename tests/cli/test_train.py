@@ -1,5 +1,6 @@
 """`fastmm train`, and running it again on its folder."""
 
+import functools
 import json
 import os
 import shutil
@@ -13,7 +14,6 @@ from safetensors.torch import load_file
 from fastmm import FastModel
 from fastmm.__main__ import main
 from fastmm.cli.inputs import resolve_model
-from fastmm.cli.runs.record import RunRecord
 from support.data import picture
 
 SMALL = "--max_completion_length 3 --num_generations 4 --gradient_accumulation_steps 1 --warmup_steps 0"
@@ -175,13 +175,13 @@ def test_a_checkpoint_of_another_run_does_not_replace_the_folders_own(refusal):
 
 
 def test_a_run_holds_its_folder_until_it_ends(refusal, monkeypatch):
+    @functools.wraps(FastModel.from_pretrained)  # the record takes its defaults from the signature
     def start_another(*_, **__):
         messages.append(refusal(SAME))
         raise ConnectionError
 
     messages = []
     monkeypatch.setattr(FastModel, "from_pretrained", start_another)
-    monkeypatch.setattr("fastmm.cli.runs.resuming.reconcile", lambda config, *_: (config, RunRecord({})))
     with pytest.raises(SystemExit):
         train(SAME)
     assert "run is in use" in messages[0]
