@@ -5,8 +5,7 @@ row 1                             [ turn 1 ][ reply ][ turn 2 ]     a `_CachedTu
 row 2                             [ turn 1 ][ reply ]
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections import abc, defaultdict
 from dataclasses import dataclass
 
 from fastmm.data.columns import same
@@ -26,7 +25,7 @@ class _CachedTurn:
     """The tokens and images that a sequence had read after its prompt when its turn ended, and their KV state."""
 
     tokens: list[int]
-    images: list[object]
+    images: abc.Sequence[object]
     state: KVState
 
     def is_prefix_of(self, turn: Continuation) -> bool:
@@ -43,7 +42,7 @@ class PrefixCache:
         self._runner = runner
         self._dispatcher = dispatcher
         self._prefix_tree = prefix_tree
-        self._prefilled: Mapping[Prompt, Prefix] = {}
+        self._prefilled: abc.Mapping[Prompt, Prefix] = {}
         self.clear()
 
     def clear(self) -> None:
@@ -55,7 +54,7 @@ class PrefixCache:
         self._this_turn: defaultdict[Prompt, list[_CachedTurn]] = defaultdict(list)
         self._free_bytes = 0.0
 
-    def begin_turn(self, prompts: list[Prompt], prefilled: Mapping[Prompt, Prefix], may_continue: bool) -> None:
+    def begin_turn(self, prompts: list[Prompt], prefilled: abc.Mapping[Prompt, Prefix], may_continue: bool) -> None:
         """Drop what belongs to other prompts. With `may_continue`, this turn is kept for the next one."""
         needed = set(prompts)
         self._prompts = {prompt: prefix for prompt, prefix in self._prompts.items() if prompt in needed}

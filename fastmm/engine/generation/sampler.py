@@ -58,7 +58,7 @@ class FrameSampler(Sampler):
         self.codes = model.codes_per_frame
         self._model = model
         self._for_other_codes = _metadata(sampling.other_codes or sampling)
-        self._biases = [model.logit_bias(early).to(device) for early in (True, False)]
+        self._early_bias, self._later_bias = (model.logit_bias(early).to(device) for early in (True, False))
 
     def sample(
         self, logits: Tensor, hidden: Tensor, uniform: Tensor, lengths: Tensor, seen: Tensor | None
@@ -66,7 +66,7 @@ class FrameSampler(Sampler):
         def sample_code(code: int, code_logits: Tensor) -> Tensor:
             return sample(code_logits, uniform[:, code], self._for_other_codes, lengths, None)[0]
 
-        bias = torch.where(lengths[:, None] < self._model.early_steps, *self._biases)
+        bias = torch.where(lengths[:, None] < self._model.early_steps, self._early_bias, self._later_bias)
         first, scores = super().sample(logits.to(bias.device) + bias, hidden, uniform, lengths, seen)
         return self._model.complete_frames(hidden, first[:, 0], sample_code), scores
 

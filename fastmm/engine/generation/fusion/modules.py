@@ -40,7 +40,7 @@ class Resources:
         return self.product(layers, all(map(is_wide, layers)))
 
 
-class _StreamNorm:
+class FusedNorm:
     """An RMS norm of the residual stream. An fp16 model keeps that stream in fp32, and its norms return fp16."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -52,15 +52,8 @@ class _StreamNorm:
         """Describe the norm to the kernels, with the dtype of its result for this input."""
         return self._norm if norm_dtype(self._module, x) == x.dtype else self._narrow_norm
 
-
-class FusedNorm:
-    """An RMS norm."""
-
-    def __init__(self, module: nn.Module, resources: Resources) -> None:
-        self._norm = _StreamNorm(module)
-
     def __call__(self, x: Tensor) -> Tensor:
-        return rms_norm(x.contiguous(), self._norm.for_input(x))
+        return rms_norm(x.contiguous(), self.for_input(x))
 
 
 class FusedMLP:
@@ -167,8 +160,8 @@ class FusedLayer:
     def __init__(
         self, module: nn.Module, mixer: FusedAttention | FusedDeltaNet, mlp: FusedMLP, returns_tuple: bool
     ) -> None:
-        self._first_norm = _StreamNorm(module.get_submodule("input_layernorm"))
-        self._second_norm = _StreamNorm(module.get_submodule("post_attention_layernorm"))
+        self._first_norm = FusedNorm(module.get_submodule("input_layernorm"))
+        self._second_norm = FusedNorm(module.get_submodule("post_attention_layernorm"))
         self._mixer = mixer
         self._mlp = mlp
         self._returns_tuple = returns_tuple

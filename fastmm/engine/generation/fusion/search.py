@@ -122,7 +122,7 @@ def _match(module: nn.Module, within: dict[nn.Module, Builder], call: Call, prob
     """Return the fused module that the names of a module's children suggest, if the probe finds it equivalent."""
     if len(call.args) == 1 and not call.kwargs:
         if as_rms_norm(module) is not None:
-            return partial(FusedNorm, module)
+            return lambda _: FusedNorm(module)
         activation = gated_activation(module)
         return None if activation is None else partial(FusedMLP, module, activation)
 
