@@ -33,7 +33,7 @@ class ScoredRollout:
 
     @classmethod
     def make(cls, run: RunState, make_rollout: MakeRollout, rows: list[Batch]) -> "ScoredRollout | Batch":
-        """Return just the batch if a subclass has made it without fastmm."""
+        """Make a rollout. If a subclass has made it without fastmm's samples, return just its batch."""
         run.rewards = None
         batch = make_rollout(rows)
         if holds_samples(batch.get(run.trl.carrier)):
@@ -53,7 +53,7 @@ def refuse_unsupported(trl: TrlAdapter) -> None:
 
 
 def resample(run: RunState, make_rollout: MakeRollout, rows: list[Batch], first: ScoredRollout) -> ScoredRollout:
-    """Replace the groups without spread. One that finds no better in `max_resample_times` rounds stays."""
+    """Replace the groups whose rewards are all equal. Any that is left after `max_resample_times` rounds stays."""
     trl = run.trl
     dataset, unused = _further_rows(trl, rows)
     kept, replaced = first, 0
@@ -104,7 +104,7 @@ def _without_spread(trl: TrlAdapter, rewards: Tensor) -> list[int]:
 
 
 def _with_groups(trl: TrlAdapter, old: ScoredRollout, new: ScoredRollout, moves: Mapping[int, int]) -> ScoredRollout:
-    """`moves` gives the group of `new` that goes to each place in `old`."""
+    """Return `old` with some groups replaced. `moves` maps each place in `old` to a group of `new`."""
     size = trl.group_size
     sources = {place * size + row: group * size + row for place, group in moves.items() for row in range(size)}
     rewards = old.rewards.clone()
@@ -129,7 +129,7 @@ def _joined(name: str, old: Any, new: Any, order: list[int]) -> Any:
 
 
 def _padded(name: str, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Prompts are padded on the left. All padding is masked, but a candidate of -1 stands for none."""
+    """Pad a batch's entry to `shape`: prompts on the left, and vLLM's candidate tokens with -1, which means none."""
     sides = []
     for own, wanted in zip(tensor.shape[:0:-1], reversed(shape), strict=True):
         sides += [wanted - own, 0] if name.startswith("prompt_") else [0, wanted - own]

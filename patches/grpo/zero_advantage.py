@@ -15,7 +15,7 @@ from fastmm.training.types import Completion, Scores, ScoringBatch
 
 
 def rows_to_skip(trl: TrlAdapter, microbatch: Microbatch, batch: ScoringBatch) -> list[int]:
-    """Such a row adds a term of 0 to each of TRL's losses, and still counts in its normalisation."""
+    """Return the rows whose advantage is 0. Each adds 0 to TRL's loss, and still counts in its normalisation."""
     if trl.beta or trl.batch_dependent_term or trl.has_own_loss:
         return []
     has_advantage = microbatch.advantages.reshape(len(batch.prompts), -1).any(1).tolist()
@@ -33,7 +33,7 @@ def without(batch: ScoringBatch, rows: Collection[int]) -> ScoringBatch:
 def scores_for_metrics(
     policy: Policy, batch: ScoringBatch, skipped: Sequence[int], as_sampled: Sequence[Completion | None]
 ) -> Scores:
-    """The skipped rows' values, and 0 for the others. Sampling found them, unless the weights have changed since."""
+    """Return the skipped rows' scores, and 0 for the others. Sampling's are reused if the weights are the same."""
     values = torch.zeros(2, *batch.tokens.shape)
     for row in skipped:
         completion = as_sampled[row]

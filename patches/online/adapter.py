@@ -1,4 +1,4 @@
-"""Everything that fastmm reads from a `GRPOTrainer`, typed, with the differences between TRL's releases settled.
+"""`TrlAdapter`: typed access to a `GRPOTrainer`, which hides the differences between TRL's releases.
 
 A feature that a release lacks reads as switched off. Values are read when they are needed, since users change a trainer
 after they have built it.
@@ -118,7 +118,7 @@ class TrlAdapter:
         return self._trainer.train_dataset
 
     def use_template_options(self, options: Mapping[str, object]) -> None:
-        """TRL renders the replies of tools by itself, and must do so as the prompts were."""
+        """Give TRL the prompts' chat template options, with which it renders the replies of tools."""
         if hasattr(self._trainer, "chat_template_kwargs"):
             self._trainer.chat_template_kwargs = dict(options)
 
@@ -157,7 +157,7 @@ class TrlAdapter:
 
     @property
     def sends_token_ids_to_vllm(self) -> bool:
-        """Otherwise vLLM processes each prompt by itself, and may see other image tokens than the policy does."""
+        """Whether vLLM gets token ids. From text, it may make other image tokens than the policy has."""
         return hasattr(self._trainer, "_tokenize_prompts")
 
     @property
@@ -178,14 +178,14 @@ class TrlAdapter:
 
     @property
     def eos_token_ids(self) -> list[int]:
-        """Every token that ends a completion. Many releases know only the tokenizer's, and none knows speech's."""
+        """Every token that ends a completion. Many releases know only the tokenizer's, and none a speech model's."""
         known = getattr(self._trainer, "eos_token_ids", None)
         if known is None or ModelStructure(self.model).frames:
             return end_tokens(self.model, self.tokenizer)
         return list(known)
 
     def is_truncated(self, completion: Completion) -> bool:
-        """Whether a limit ended the row. Another sampler's row, and one that TRL has cut, must tell by its tokens."""
+        """Whether a length limit ended the row. Without a finish reason, as from vLLM, the tokens decide."""
         if completion.finish_reason is not None:
             return completion.finish_reason == "length"
         settings = self.args.generation_kwargs or {}
@@ -196,7 +196,7 @@ class TrlAdapter:
         return completion.tokens[-1] not in ends
 
     def leave_prompts_uncut(self) -> None:
-        """Some releases cut prompts to `max_prompt_length`, through their media. The token budget does that job."""
+        """Switch off the truncation to `max_prompt_length` of some releases, which would cut through media."""
         if hasattr(self._trainer, "max_prompt_length"):
             self._trainer.max_prompt_length = None
 
@@ -284,7 +284,7 @@ class TrlAdapter:
         return None
 
     def log_columns(self, columns: Mapping[str, Sequence[object]]) -> None:
-        """Add to TRL's table of completions, on releases that let one. A reward function's own column comes first."""
+        """Add to TRL's table of completions, where the release can. A reward function's own column wins."""
         pending = getattr(self._trainer, "_pending_extra_logs", {})
         for name, values in columns.items():
             pending.setdefault(name, list(values))
@@ -367,7 +367,7 @@ class TrlAdapter:
 
     @property
     def microbatches_per_rollout(self) -> int:
-        """Each time that a micro-batch is trained on counts."""
+        """The number of micro-steps that one rollout lasts, over all its iterations."""
         return self.args.steps_per_generation * self.num_iterations
 
     @property
@@ -385,11 +385,11 @@ class TrlAdapter:
         return self._trainer._metrics["eval"]
 
     def scale_loss_once(self) -> None:
-        """TRL's loss allows for gradient accumulation. Some releases of transformers make accelerate divide again."""
+        """Keep accelerate from dividing the loss by the accumulation steps, which TRL's loss has already done."""
         self.accelerator.gradient_accumulation_steps = 1
 
     def train_dataloader(self) -> DataLoader[Batch]:
-        """For releases that build this loader by hand: the same one, built the way that all other loaders are."""
+        """Build the training loader through `_get_dataloader`, for releases that would bypass that method."""
         trainer = self._trainer
         if trainer.train_dataset is None:
             raise ValueError("Training needs a train_dataset.")
@@ -401,8 +401,8 @@ class TrlAdapter:
             is_training=True,
         )
 
-    def go_on_from(self, micro_step: int, microbatches: list[Batch] | None) -> None:
-        """Forget any step that was left unfinished. Without `microbatches`, TRL samples wherever it stands."""
+    def set_position(self, micro_step: int, microbatches: list[Batch] | None) -> None:
+        """Set TRL's micro-step and rollout, and clear its metrics. With None, TRL samples a new rollout at once."""
         self._trainer._step = micro_step
         self._trainer._buffered_inputs = microbatches
         self._trainer._metrics["train"].clear()

@@ -2,9 +2,9 @@
 
     rows -> Prompt -> prefill -> generate -> Rollout -> rewards -> score -> loss -> backward through the prefix
 
-Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes a
-function, such as `calculate` or `split`, stands where TRL would have called that function. The stages are numbered as
-in docs/design/step.md.
+Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes the
+trainer wraps TRL's method of the same name. One that takes a function, such as `calculate` or `split`, stands where TRL
+would have called that function. The stages are numbered as in docs/design/step.md.
 """
 
 from __future__ import annotations
@@ -25,16 +25,7 @@ from transformers import PreTrainedModel
 from fastmm.models.loading.source import Location
 from fastmm.patches.grpo import dynamic_sampling
 from fastmm.patches.grpo.dynamic_sampling import MakeRollout, ScoredRollout
-from fastmm.patches.online import (
-    logs,
-    microbatches,
-    prompt_lookup,
-    reference,
-    rewards,
-    scoring,
-    setup,
-    speech,
-)
+from fastmm.patches.online import logs, microbatches, prompt_lookup, reference, rewards, scoring, setup, speech
 from fastmm.patches.online.adapter import Batch
 from fastmm.patches.online.prompt_lookup import CompletionIds, Images, completion_of
 from fastmm.patches.online.rewards import Prediction
@@ -47,7 +38,7 @@ from fastmm.training.scoring import as_forward_of
 from fastmm.training.types import Sample
 from fastmm.utils import phases
 from fastmm.utils.logging import warn_once
-from fastmm.utils.patching import temporarily
+from fastmm.utils.patching import PatchError, temporarily
 from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
 
 if TYPE_CHECKING:
@@ -65,8 +56,16 @@ def init(trainer: GRPOTrainer, build: Callable[..., None], *args: object, **kwar
 
 # Around the steps. Whatever ends a run, its finished steps are saved. A resumed run first loads its checkpoint.
 
-train = loop.train
 save_checkpoint = loop.save_checkpoint
+
+
+def train(trainer: GRPOTrainer, *args: Any, **kwargs: Any) -> object:
+    if not hasattr(trainer, "fastmm"):
+        raise PatchError(
+            "This GRPOTrainer was made while fastmm's patches were off. "
+            "Make it again, or call fastmm.unpatch() to train it as stock TRL."
+        )
+    return loop.train(trainer, *args, **kwargs)
 
 
 def load_from_checkpoint(
@@ -75,11 +74,11 @@ def load_from_checkpoint(
     with reference.loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
         load(resume_from_checkpoint, *args, **kwargs)
     reference.restore(trainer.fastmm, Path(resume_from_checkpoint))
-    trainer.fastmm.row_loader.go_on_from(stored_inputs(Location(str(resume_from_checkpoint), {})))
+    trainer.fastmm.row_loader.inherit_settings(stored_inputs(Location(str(resume_from_checkpoint), {})))
 
 
 def save_optimizer_and_scheduler(trainer: GRPOTrainer, save: Callable[[str], None], output_dir: str) -> None:
-    """transformers calls this for each checkpoint that a run can be resumed from."""
+    """Also save the KL reference. transformers calls this for each checkpoint that a run can be resumed from."""
     save(output_dir)
     if trainer.args.should_save:
         reference.save(trainer.fastmm, Path(output_dir))
@@ -100,7 +99,7 @@ def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]]
 
 def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
     run: RunState = trainer.fastmm
-    backward = run.policy.phases.running(phases.BACKWARD)  # every other phase names itself
+    backward = run.policy.phases.running(phases.BACKWARD)  # whatever time no inner phase claims
     with backward, skipping_idle_train_calls(run.trl.model, run.modules):
         return step(*args, **kwargs)
 
@@ -150,7 +149,7 @@ def generate_and_score_completions(trainer: GRPOTrainer, make: MakeRollout, inpu
 
 
 def load_prompts(run: RunState, rows: Sequence[Batch]) -> list[Batch]:
-    """Returns the rows as TRL and the reward functions should see them, with their media inside their messages."""
+    """Return the rows as TRL should see them, with their media inside their messages."""
     run.refresh_policies()
     run.first_turn = []
     with run.policy.phases.running(phases.MEDIA):
@@ -208,7 +207,7 @@ def generate_turn(
 
 
 def find_truncated(run: RunState, completion_ids: Sequence[list[int]]) -> Tensor:
-    """Which rows a limit has cut short. TRL would go by the last token, and knows few of the ways to stop."""
+    """Return a mask of the rows that a limit has cut short. TRL's own test misses stop strings and end tokens."""
     truncated = [run.trl.is_truncated(completion_of(ids, None)) for ids in completion_ids]
     return torch.tensor(truncated, dtype=torch.bool, device=run.trl.accelerator.device)
 
@@ -249,7 +248,7 @@ def score_rollout(run: RunState, trls_method: Callable[..., object], *args: obje
 def use_reference(
     run: RunState, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
 ) -> AbstractContextManager[None]:
-    """The reference is the adapter that training started from. `switch` is TRL's way to turn an adapter off."""
+    """Swap in the adapter that training started from, where TRL's `switch` would turn the adapter off."""
     if not run.policy.reference_weights:  # `beta` was 0 when the trainer was built
         return switch(*args, **kwargs)
     return run.policy.reference()
@@ -266,15 +265,14 @@ def compute_rewards(
     completions: list[Any],
     completion_ids: list[list[int]],
 ) -> Tensor:
-    """Returns `(rows of all processes, reward functions)`."""
+    """Return the rewards, in the shape `(rows of all processes, reward functions)`."""
     assert run.rollout is not None
+    rows = list(map(with_image_columns, rows))
     with run.policy.phases.running(phases.REWARD):
         sound = speech.listen(run.policy.structure, run.rollout.completions, completions)
         given = completions if sound else rewards.read_completions(run, run.rollout, completions)
         with override_attr(run, "reward_inputs", sound):
-            run.rewards = calculate(
-                list(map(with_image_columns, rows)), prompts, given, list(map(list, completion_ids))
-            )
+            run.rewards = calculate(rows, prompts, given, list(map(list, completion_ids)))
     logs.add_to_trls_table(run)
     rewards.show_to_diagnosis(run, run.rollout, completions, run.rewards)
     return run.rewards
@@ -335,9 +333,8 @@ def score(
     policy = run.policy_of(model)
     lengths = attention_mask[:, -logits_to_keep:].sum(1).tolist()
     batch = scoring.scoring_batch(run, policy, samples, input_ids[:, -logits_to_keep:], lengths)
-    batch = replace(
-        batch, candidates=None if policy.structure.frames else sampling_mask, with_aux_loss=compute_aux_loss
-    )
+    candidates = None if policy.structure.frames else sampling_mask  # for speech, that entry holds the frames
+    batch = replace(batch, candidates=candidates, with_aux_loss=compute_aux_loss)
 
     def compute() -> tuple[Tensor, Tensor, Tensor | None]:
         scores = scoring.score(run, policy, samples, batch, batch_size or len(batch))

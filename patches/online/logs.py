@@ -1,4 +1,4 @@
-"""What a run tells as it goes: a short line on the terminal, and with `log_completions` the log behind its report."""
+"""A run's logs: a short line on the terminal, TRL's table of completions, and the `log.jsonl` behind the report."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -30,7 +30,7 @@ _SHORT = {
 
 
 def shorten_lines(callbacks: list[TrainerCallback]) -> None:
-    """Have the callbacks that print every metric print a few. All still reach the history and the trackers."""
+    """Make the printing callbacks show only a few metrics. All still reach the history and the trackers."""
     for callback in callbacks:
         if type(callback) in (PrinterCallback, ProgressCallback):
             vars(callback)["on_log"] = partial(_print_short_line, callback.on_log)
@@ -56,7 +56,7 @@ def _print_short_line(
 
 
 def add_to_trls_table(run: RunState) -> None:
-    """TRL's own table of completions does not say which row, media and reference each is about."""
+    """Add each completion's row number, media and reference answer to TRL's table."""
     if run.trl.args.log_completions:
         parts = [media_parts(row.fields.get("prompt", "")) for row in run.rows]
         columns: dict[str, list[Any]] = {

@@ -1,4 +1,4 @@
-"""Scoring several short micro-batches in one pass, on a GPU, where a short pass waits for Python and not for the card.
+"""Scoring several short micro-batches in one pass, on a GPU, where Python's overhead dominates a short pass.
 
 TRL still takes a loss and a backward pass for each. All but the last stop at the log-probs, and the last carries their
 sum through the model, so the update is the same.

@@ -1,4 +1,4 @@
-"""Which rows share a micro-batch, and which prompts stay prefilled between micro-batches."""
+"""Putting a group's rows into the same micro-batches, and finding the micro-batches that follow the current one."""
 
 from collections.abc import Sequence
 
@@ -66,16 +66,15 @@ def _reordered(entry: Tensor | list[object] | None, order: list[int]) -> Tensor 
 
 
 def current(trl: TrlAdapter, batch: Batch, micro_step: int | None) -> Microbatch | None:
-    """The micro-batch that TRL is about to train on. None if a subclass has made it without fastmm's samples."""
+    """Describe the micro-batch that TRL is about to train on. Return None if a subclass made it without samples."""
     batches = trl.microbatches
     if not holds_samples(batch.get(SAMPLES)):
         return None
 
     upcoming: list[Batch] = []
     if micro_step is not None and not trl.accelerator.sync_gradients:
-        generate_every = len(batches) * trl.num_iterations
         step = micro_step + 1
-        while step % generate_every and step % trl.args.gradient_accumulation_steps:
+        while step % trl.microbatches_per_rollout and step % trl.args.gradient_accumulation_steps:
             upcoming.append(batches[step % len(batches)])
             step += 1
     return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)

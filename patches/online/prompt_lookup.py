@@ -42,29 +42,29 @@ class PromptIds(_TokenIds):
 
 
 class CompletionIds(_TokenIds):
-    """The tokens of `completion`. A list that is cut from these, or goes on after them, is a plain one."""
+    """The tokens of `completion`. A slice of them, or a list that extends them, is a plain list."""
 
     def __init__(self, completion: Completion) -> None:
         super().__init__(completion.tokens)
         self.completion = completion
 
     def __radd__(self, earlier: list[int]) -> "CompletionIds":
-        """TRL's tool loop puts the earlier turns before the last one, whose finish reason is then the row's."""
+        """Keep the last turn's finish reason when TRL's tool loop prepends the earlier turns."""
         return CompletionIds(Completion([*earlier, *self], None, finish_reason=self.completion.finish_reason))
 
 
 def ids_for_trl(prompt: Prompt) -> PromptIds:
-    """TRL decodes these for its logs. A speech prompt has negative ids where it has no code, and those would fail."""
+    """Return a prompt's ids for TRL. A speech prompt's negative ids become 0, since TRL decodes them for its logs."""
     return PromptIds(prompt.ids.clamp(min=0).tolist(), prompt)
 
 
 def prompt_of(ids: list[int]) -> Prompt | None:
-    """None for ids that vLLM or a `rollout_func` made."""
+    """Return the ids' `Prompt`, or None if vLLM or a `rollout_func` made them."""
     return ids.prompt if isinstance(ids, PromptIds) else None
 
 
 def completion_of(ids: list[int], logprobs: list[float] | None) -> Completion:
-    """All that the engine found while it sampled these tokens. For another sampler's tokens, its `logprobs`."""
+    """Return the engine's `Completion` for these ids, or a new one with `logprobs` if another sampler made them."""
     if isinstance(ids, CompletionIds) and ids == ids.completion.tokens:
         return ids.completion
     return Completion(list(ids), logprobs)
@@ -86,7 +86,7 @@ def from_messages(
 
 
 def ids_of_later_turn(conversation: Prompt, first_turn: Iterable[Prompt]) -> PromptIds:
-    """Some releases render a whole conversation again after a tool call. Its tokens tell which prompt it began with."""
+    """Return a conversation's ids, tied to the first turn's prompt if TRL has rendered it anew after a tool call."""
     ids = ids_for_trl(conversation)
     begun = [prompt for prompt in first_turn if conversation.ids[: len(prompt)].equal(prompt.ids)]
     if begun and not conversation.media:
@@ -117,7 +117,7 @@ def for_scoring(
     completion_ids: Sequence[list[int]],
     images: Images,
 ) -> list[Continuation]:
-    """The very prompts that were sampled from, each with its completion and the images that tools returned in that."""
+    """Return each row's sampled prompt, with its completion and the images that tools returned in it."""
 
     def find(ids: list[int], prompt: Prompt | None, media: list[Part]) -> Prompt:
         if prompt is None:
@@ -148,7 +148,7 @@ def pictures_in(segments: Sequence[Prompt]) -> list[Image]:
 
 
 def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
-    """For releases that render the prompts first: in full for vLLM, and otherwise only for the logs."""
+    """Return the prompts as text, for releases that render them first. Only vLLM needs their special tokens."""
     texts = []
     for row in rows:
         assert row.prompt is not None  # those releases have no environments
@@ -157,7 +157,7 @@ def as_texts(loader: RowLoader, rows: Sequence[LoadedRow]) -> list[str]:
 
 
 def _same_messages(left: Messages, right: Messages) -> bool:
-    """Text counts the same, whether it is a message's whole content or its one part."""
+    """Whether two conversations are equal, taking a string and a list of one text part as the same content."""
     if isinstance(left, str) or isinstance(right, str):
         return same(left, right)
     return same(messages.with_parts(left), messages.with_parts(right))
@@ -168,12 +168,12 @@ def _pictures(prompt: Prompt) -> list[Image]:
 
 
 def _added_images(prompt: Prompt, images: RowImages) -> Sequence[Image]:
-    """TRL appends the images that tools return to the prompt's own."""
+    """Return the images from tools, which TRL has appended to the prompt's own."""
     return (images or ())[len(_pictures(prompt)) :]
 
 
 def _once_per_group(function: Callable[..., Result], calls: Iterable[tuple[object, ...]]) -> list[Result]:
-    """Call `function` with each tuple of arguments. The equal rows of a group all get the very same result."""
+    """Call `function` with each tuple of arguments. Consecutive equal tuples share one call and its result."""
     results: list[Result] = []
     previous = None
     for arguments in calls:

@@ -39,7 +39,7 @@ def save(run: RunState, checkpoint: Path) -> None:
 
 @torch.no_grad()
 def restore(run: RunState, checkpoint: Path) -> None:
-    """Go on with the reference that the run had. The model may have been loaded from the checkpoint itself."""
+    """Load the run's reference from a checkpoint, since the model may have been built from its trained weights."""
     weights = _by_name(run)
     if not weights:
         return
@@ -59,9 +59,9 @@ def restore(run: RunState, checkpoint: Path) -> None:
 
 @contextmanager
 def loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[None]:
-    """Put right what transformers does, within the block, with a checkpoint that has adapters in subfolders.
+    """Correct transformers' loading, within the block, of a checkpoint that has adapters in subfolders.
 
-    Many releases load those alone, and so leave the adapter at the top untrained. All load TRL's copy as an adapter.
+    Many releases load only those, and skip the trained adapter. All load TRL's reference copy as a further adapter.
     """
     if not isinstance(model, PeftModel) or not any(checkpoint.glob(f"*/{CONFIG_NAME}")):
         yield

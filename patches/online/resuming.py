@@ -1,6 +1,6 @@
-"""What a resumed GRPO run needs besides transformers' checkpoint, to go on as the unbroken run would have.
+"""The state that a resumed run needs besides transformers' checkpoint, to continue exactly.
 
-That is its place in TRL's cycle of micro-batches, a rollout that is only partly used, and the order of a later epoch.
+That is the position in TRL's cycle of micro-batches, a partly used rollout, and the order of a later epoch.
 """
 
 import math
@@ -18,7 +18,7 @@ from fastmm.utils.logging import logger
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Position:
     """Where TRL stands between two optimizer steps."""
 
     finished_steps: int
@@ -27,12 +27,12 @@ class _Place:
 
 
 class ResumeCallback(TrainerCallback):
-    """Puts TRL in its place when a run begins, whatever an earlier run on the same trainer has left."""
+    """Restores TRL's position when a run begins, and writes a partly used rollout into each checkpoint."""
 
     def __init__(self, trl: TrlAdapter) -> None:
         self._trl = trl
         self._checkpoint: Path | None = None
-        self._before_step: _Place | None = None
+        self._before_step: _Position | None = None
 
     def resume_from(self, checkpoint: Path | None) -> None:
         self._checkpoint = checkpoint
@@ -50,28 +50,28 @@ class ResumeCallback(TrainerCallback):
 
         micro_step = 0 if trl.args.ignore_data_skip else epochs * batches + steps * accumulation
         microbatches = self._stored_rollout(micro_step) if self._is_within_rollout(micro_step) else []
-        trl.go_on_from(micro_step, microbatches)
+        trl.set_position(micro_step, microbatches)
 
     def on_step_begin(self, *args: object, **kwargs: object) -> None:
-        self._before_step = self._place()
+        self._before_step = self._position()
 
     def write_to(self, checkpoint: Path) -> None:
-        place = self._before_step
-        if place is None or place.finished_steps != self._trl.finished_steps:  # no step is under way
-            place = self._place()
-        if place.microbatches and not self._trl.args.save_only_model:
-            stored_rollout.save(self._file_in(checkpoint), self._layout(place.micro_step), place.microbatches)
+        position = self._before_step
+        if position is None or position.finished_steps != self._trl.finished_steps:  # no step is under way
+            position = self._position()
+        if position.microbatches and not self._trl.args.save_only_model:
+            stored_rollout.save(self._file_in(checkpoint), self._layout(position.micro_step), position.microbatches)
 
-    def _place(self) -> _Place:
+    def _position(self) -> _Position:
         trl = self._trl
         microbatches = trl.microbatches if self._is_within_rollout(trl.micro_step) else []
-        return _Place(trl.finished_steps, trl.micro_step, microbatches)
+        return _Position(trl.finished_steps, trl.micro_step, microbatches)
 
     def _is_within_rollout(self, micro_step: int) -> bool:
         return micro_step % (self._trl.args.steps_per_generation * self._trl.num_iterations) != 0
 
     def _layout(self, micro_step: int) -> list[int]:
-        """A stored rollout fits only a run that agrees on these."""
+        """Return the position and the sizes that a run must share with a stored rollout to use it."""
         trl = self._trl
         sizes = [trl.args.steps_per_generation, trl.num_iterations, trl.args.per_device_train_batch_size]
         return [micro_step, *sizes, trl.accelerator.num_processes, int(bool(trl.beta))]
@@ -80,7 +80,7 @@ class ResumeCallback(TrainerCallback):
         return checkpoint / f"rollout_{self._trl.accelerator.process_index}.pt"
 
     def _stored_rollout(self, micro_step: int) -> list[Batch] | None:
-        """None unless every process has its share, since they sample together or not at all."""
+        """Return this process's stored micro-batches, or None if any process lacks them: all must sample together."""
         assert self._checkpoint is not None
         file = self._file_in(self._checkpoint)
         microbatches = stored_rollout.load(file, self._layout(micro_step), self._trl.accelerator.device)

@@ -1,4 +1,4 @@
-"""The first thing that happens to a batch: each row becomes a `Prompt`, or is refused, or is skipped."""
+"""Loading a batch: each row becomes a `Prompt`, or is refused or skipped."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -9,6 +9,7 @@ from accelerate.utils import gather_object
 
 from fastmm.data import messages
 from fastmm.data.columns import column_media, same
+from fastmm.data.placement import warn_notes
 from fastmm.data.rows import MIXED_FORMS, has_raw_prompts
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
@@ -34,7 +35,7 @@ class LoadedRow:
     """A dataset's row, which all the rows of its group share."""
 
     fields: Batch  # its "prompt" has the decoded media in place
-    prompt: Prompt | None  # None when a rollout_func or an environment has the last word on it
+    prompt: Prompt | None  # None when a rollout_func or an environment makes the final prompt
     number: int | None  # in its dataset
 
 
@@ -46,13 +47,13 @@ class RowLoader:
         self._skipped = 0
         self._last_good: LoadedRow | None = None
         self._processing = Lock()  # a tokenizer may not change its padding while another thread uses it
-        self.go_on_from(recorded_inputs(trl.processor))
+        self.inherit_settings(recorded_inputs(trl.processor))
 
     @property
     def builder(self) -> PromptBuilder:
         return self.reader.builder
 
-    def go_on_from(self, earlier: InputSettings) -> None:
+    def inherit_settings(self, earlier: InputSettings) -> None:
         """Read rows by the trainer's settings, and by those of the `earlier` training where it gives none."""
         trl, model = self.trl, ModelStructure(self.trl.model).base
         settings = earlier.inherited().overridden(
@@ -62,12 +63,12 @@ class RowLoader:
             max_completion_length=trl.args.max_completion_length or 1,
             raw_prompts=has_raw_prompts(trl.train_dataset),
         )
-        self.reader = RowReader.of(model.config, trl.processor, settings)
+        self.reader = RowReader(model.config, trl.processor, settings)
         self.reader.record()
         trl.use_template_options(settings.chat_template_kwargs or {})
 
     def prefetch(self, row: Mapping[str, Any]) -> Prefetched:
-        """Decode the row in a background thread. One with a large image is processed too, so as not to hold that."""
+        """Decode a row in a background thread. A row with a large image is also processed, to free the full image."""
         conversation = self.decode(row)
         large = [part for part in messages.media_parts(conversation or "") if isinstance(part, LargeImage)]
         if conversation is not None and large and self._encodes_rows:
@@ -84,8 +85,7 @@ class RowLoader:
             row = {**row, "prompt": [{"role": "user", "content": ""}]}
         notes: dict[str, str] = {}
         conversation = self.reader.messages(row, notes)
-        for topic, note in notes.items():
-            warn_once(note, topic)
+        warn_notes(notes)
         return self.reader.decode(conversation)
 
     def encode(self, conversation: Messages, tools: Tools, row: Mapping[str, Any]) -> Prompt:
@@ -93,10 +93,11 @@ class RowLoader:
         with self._processing:
             prompt = self.reader.encode(conversation, row, tools=tools or None, chat_template=self.trl.chat_template)
         self.reader.record_media(conversation)
-        return announced(prompt)
+        warn_notes(prompt.notes)
+        return prompt
 
     def load(self, rows: Sequence[Batch]) -> list[LoadedRow]:
-        """If one process finds a bad row, all of them raise, so that all can take part in saving."""
+        """Load each distinct row once. If one process finds a bad row, all raise, so that all take part in saving."""
         loaded: list[LoadedRow] = []
         with failing_together(RowError):
             for position, row in enumerate(rows):
@@ -134,7 +135,7 @@ class RowLoader:
 
     @property
     def _encodes_rows(self) -> bool:
-        """Otherwise a `rollout_func` or an environment has the last word on each prompt."""
+        """Whether the prompts are final here. A `rollout_func` or an environment may still change them."""
         return not (self.trl.has_rollout_func or self.trl.has_environments)
 
     def _load_or_skip(self, row: Batch) -> LoadedRow:
@@ -189,13 +190,6 @@ def with_image_columns(row: Batch) -> Batch:
     return {**row.pop(_IMAGE_COLUMNS, {}), **row}
 
 
-def announced(prompt: Prompt) -> Prompt:
-    """Tell the user what was done to the prompt to make it fit."""
-    for topic, note in prompt.notes.items():
-        warn_once(note, topic)
-    return prompt
-
-
 def _same_row(row: Batch, other: Batch) -> bool:
     if PENDING in row:
         return row[PENDING] is other[PENDING]
@@ -203,7 +197,7 @@ def _same_row(row: Batch, other: Batch) -> bool:
 
 
 def _own_message(message: dict[str, Any]) -> dict[str, Any]:
-    """A copy that shares the media, and nothing that can be added to."""
+    """Copy a message and its list of parts. The media are shared."""
     message = dict(message)
     if isinstance(message.get("content"), list):
         message["content"] = list(message["content"])

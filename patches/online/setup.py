@@ -1,4 +1,4 @@
-"""What the edited `GRPOTrainer.__init__` calls, in order: before TRL's own work, within it, and after it."""
+"""Building a trainer: what fastmm does before TRL's `__init__`, within it and after it, in that order."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from fastmm.patches.online.resuming import ResumeCallback
 from fastmm.patches.online.rows import RowLoader
 from fastmm.patches.online.speech import SpeechRowLoader
 from fastmm.patches.online.state import RunState
-from fastmm.patches.trainer.failures import GradientCallback
+from fastmm.patches.trainer.failures import GradientCallback, RequirePatchesCallback
 from fastmm.training.policy import Policy
 from fastmm.training.weights import frozen_copy
 from fastmm.utils import gpu
@@ -64,7 +64,7 @@ def adapt_arguments(given: dict[str, Any]) -> None:
 
 
 def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) -> PreTrainedModel:
-    """Load a model that was given by name: of an Omni checkpoint the thinker alone, and a speech model at all."""
+    """Load a model by name. An Omni checkpoint gives only its thinker, and a speech model needs fastmm's own class."""
     access: dict[str, Any] = {key: options[key] for key in ("revision", "token") if key in options}
     checkpoint = ModelSource(Location(name, access), None, options.get("trust_remote_code", False))
     if checkpoint.is_speech:
@@ -76,7 +76,7 @@ def load_model(load: Callable[..., PreTrainedModel], name: str, **options: Any) 
 
 @dataclass(frozen=True)
 class _Architecture:
-    """Stands in for a model class."""
+    """A stand-in for a model class, which loads through fastmm's `ModelSource`."""
 
     checkpoint: ModelSource
 
@@ -118,7 +118,7 @@ def attach(trainer: GRPOTrainer) -> None:
     if has_dropout:
         warn_once(
             "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
-            "has none, so the update is not TRL's to the digit. lora_dropout=0 or disable_dropout=True makes it so."
+            "has none, so the update differs from TRL's. Set lora_dropout=0 or disable_dropout=True to match it."
         )
     row_loader = SpeechRowLoader(trl) if ModelStructure(trl.model).frames else RowLoader(trl)
     policy = Policy(trl.model, trl.processor, keep_reference=reference.needs_starting_weights(trl))
@@ -126,6 +126,7 @@ def attach(trainer: GRPOTrainer) -> None:
     run = RunState(trl, policy, row_loader, has_dropout)
     trainer.fastmm = run
     rewards.attach(run)
+    trainer.add_callback(RequirePatchesCallback())
     trainer.add_callback(ResumeCallback(trl))
     trainer.add_callback(GradientCallback(trl))
     trainer.add_callback(StepCallback(run))
@@ -155,7 +156,7 @@ def _refuse_unsupported(trl: TrlAdapter) -> None:
 
 
 def _reconcile_checkpointing(trl: TrlAdapter) -> None:
-    """It is on by default in the loader, so whichever of that and `GRPOConfig` departs from its default decides."""
+    """Switch gradient checkpointing on or off. The loader or `GRPOConfig` decides, whichever is not at its default."""
     args = trl.args
     field = checkpointing_field(args)
     loader_setting = checkpointing_setting(trl.model)
@@ -163,7 +164,7 @@ def _reconcile_checkpointing(trl: TrlAdapter) -> None:
         warn_once("Gradient checkpointing is off, as use_gradient_checkpointing=False asked.")
         vars(args).update({field: False, "gradient_checkpointing": False})
     elif loader_setting and not trl.checkpoints_gradients:
-        if type(args).gradient_checkpointing is False:  # off is this release's default, and so was no choice
+        if type(args).gradient_checkpointing is False:  # this release's default, and not the user's choice
             setattr(args, field, True)
         else:
             switch_checkpointing(ModelStructure(trl.model).base, False)

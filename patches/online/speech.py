@@ -1,4 +1,4 @@
-"""What differs when the policy speaks.
+"""The parts of a step that differ for a text-to-speech model.
 
 A speech model makes a frame of several codes at each step. TRL sees code 0 as the completion's tokens, and each row's
 `Sample` keeps the whole frames.
@@ -7,9 +7,10 @@ A speech model makes a frame of several codes at each step. TRL sees code 0 as t
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fastmm.data.placement import warn_notes
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
-from fastmm.patches.online.rows import Messages, RowLoader, announced
+from fastmm.patches.online.rows import Messages, RowLoader
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder, Utterance
 from fastmm.speech.evaluation import describe_waveform
@@ -40,13 +41,14 @@ class SpeechRowLoader(RowLoader):
 
     def encode(self, conversation: Messages, tools: Tools, row: Mapping[str, Any]) -> Prompt:
         assert isinstance(conversation, Utterance)
-        return announced(conversation.encoded)
+        warn_notes(conversation.encoded.notes)
+        return conversation.encoded
 
 
 def listen(structure: ModelStructure, completions: Sequence[Completion], texts: list[Any]) -> Batch:
-    """The sound that a speech model's rewards are given, and nothing for any other model.
+    """Return the waveforms and the sample rate for a speech model's reward functions, and {} for any other model.
 
-    TRL has decoded the codes as if they were words. Those `texts` are replaced by how long each sound is.
+    TRL has decoded the codes as if they were words. Each of those `texts` is replaced by its sound's duration.
     """
     if not structure.frames:
         return {}
@@ -59,5 +61,5 @@ def listen(structure: ModelStructure, completions: Sequence[Completion], texts: 
 
 
 def texts_to_log(trl: TrlAdapter, given_to_rewards: list[Any], decoded: list[str]) -> list[Any]:
-    """For releases that decode the tokens once more for their logs. A speech model's codes are no words."""
+    """Return the texts to log, on releases that decode the tokens for that. Speech codes do not decode to words."""
     return given_to_rewards if ModelStructure(trl.model).frames else decoded

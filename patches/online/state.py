@@ -1,4 +1,4 @@
-"""The values that one stage of a step hands to the next, and the state that lives beside a trainer."""
+"""The values that one stage of a step hands to the next, and fastmm's state for a trainer."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +85,7 @@ def holds_samples(entry: object) -> TypeGuard[list[Sample]]:
 
 @dataclass
 class RunState:
-    """What lives beside one trainer, as `trainer.fastmm`. The edited methods pass it to each hook."""
+    """fastmm's state for one trainer, kept as `trainer.fastmm`. The edited methods pass it to each hook."""
 
     trl: TrlAdapter
     policy: Policy
@@ -109,12 +109,12 @@ class RunState:
 
     @cached_property
     def modules(self) -> list[nn.Module]:
-        """The policy's modules, as training found them."""
+        """The policy's modules, listed once, since a walk over them is slow."""
         return list(self.trl.model.modules())
 
     @cached_property
     def media_threads(self) -> ThreadPoolExecutor:
-        """All the data loaders decode on these. Unlike worker processes, they share frames without copying them."""
+        """The threads on which all data loaders decode. Unlike worker processes, they need not copy frames."""
         return ThreadPoolExecutor(max(1, self.trl.args.dataloader_num_workers), thread_name_prefix="fastmm-media")
 
     @property

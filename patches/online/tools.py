@@ -1,4 +1,4 @@
-"""What a tool's environment is given, and what the model reads of a tool's result. An error names the row and tool."""
+"""Preparing the row that an environment gets, and checking the tool results that the model reads."""
 
 import copy
 import inspect
@@ -20,7 +20,7 @@ from fastmm.media.sources import Source, is_file
 from fastmm.patches.online.rows import LoadedRow, with_image_columns
 from fastmm.patches.online.state import RunState
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.processors import sanitizes
+from fastmm.prompts.processors import media_kinds, sanitizes
 from fastmm.prompts.special_tokens import check_opens_no_turn, check_spells_no_token
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import warn_once
@@ -93,7 +93,7 @@ def encode_replies(
 ) -> list[int]:
     """The tokens of one row's tool messages. `images` are all that its tools have returned, with these replies' last.
 
-    Those are replaced by decoded copies, since a tool may go on to draw on the picture that it has returned.
+    Those last images are replaced by decoded copies, since a tool may later draw on a picture that it returned.
     """
     reader, builder = run.row_loader.reader, run.row_loader.builder
     checked = []
@@ -121,7 +121,7 @@ def encode_replies(
 
 
 def _show_diagnosis(run: RunState, reply: Mapping[str, Any]) -> None:
-    """A call of a name that no tool has is the model's own mistake, and is not counted."""
+    """Report a tool call to the diagnosis, unless the model called a tool that does not exist."""
     failure = _FAILURE.fullmatch(reply["content"]) if isinstance(reply["content"], str) else None
     error = failure["message"] if failure else None
     if run.diagnosis is not None and error != f"Tool {reply['name']} not found.":
@@ -140,8 +140,8 @@ def _naming(run: RunState, row: int, replies: Sequence[Mapping[str, Any]]) -> It
 
 
 def _checked(builder: PromptBuilder, reply: dict[str, Any]) -> dict[str, Any]:
-    """TRL turns any result but a list into a string. Only a multimodal model's template takes a list for parts."""
-    if isinstance(reply["content"], list) and (builder.media_loader.kinds or _images(reply)):
+    """Check a tool's reply, and decode its images. A list counts as content parts only for a multimodal model."""
+    if isinstance(reply["content"], list) and (media_kinds(builder.processor) or _images(reply)):
         reply = {**reply, "content": [_checked_part(builder, part) for part in reply["content"]]}
     check_text([reply])
     check_spells_no_token([reply], builder.media_tokens)

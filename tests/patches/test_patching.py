@@ -182,7 +182,7 @@ def test_a_trainer_without_a_method_to_wrap_or_a_carrier_is_named():
 
     with pytest.raises(NoMatch, match="takes neither pixel_values nor images"):
         patch.check_wrappable(WithoutImages)
-    with pytest.raises(NoMatch, match="could not wrap GRPOTrainer._generate_and_score_completions"):
+    with pytest.raises(NoMatch, match=r"could not wrap GRPOTrainer\._generate_and_score_completions"):
         patch.check_wrappable(transformers.Trainer)
 
 
