@@ -89,7 +89,7 @@ ollama:
 test-more-stacks: $(INSTALLED) $(MAKERS)/.installed
 	$(ON_STACKS) more
 
-# The exact update, and the options that releases treat differently, on each of the 29 releases of TRL.
+# The exact update, and the options that releases treat differently, on each of the 30 releases of TRL.
 test-releases: $(INSTALLED)
 	$(ON_STACKS) releases
 

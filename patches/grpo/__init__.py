@@ -1,1 +1,1 @@
-"""GRPO through the engine. `hooks.py` shows one step, and `edits.py` lists where TRL is made to call it."""
+"""What only GRPO has: its config, dynamic sampling, and skipping the rows that have no advantage."""
