@@ -45,7 +45,7 @@ def watching():
     def counted_run(graphs, slots, step):
         watch.replays[-1] += len(graphs) > 0
         watch.eager_steps += len(graphs) == 0
-        watch.with_ended_rows += slots > len(step.__self__.rows)
+        watch.with_ended_rows += slots > len(step.__self__.sequences)
         run(graphs, slots, step)
 
     def counted_launch(kernel, *arguments, **options):
