@@ -8,7 +8,7 @@ import torch
 from scipy import stats
 from trl import GRPOTrainer
 
-from fastmm import FastModel, RowError
+from fastmm import FastModel, Policy, RowError
 from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.generation.fusion import decode_weights
 from fastmm.engine.generation.sampling_params import sampling_params
@@ -93,6 +93,20 @@ def test_replayed_log_probs_equal_sampled_ones_and_depend_on_every_code(speech_c
         changed[0, 1, code] = (frames[0, 1, code] + 1) % 32
         difference = (replay(changed).logprobs - scores.logprobs)[0].abs()
         assert difference[:2].max() < 1e-6 and difference[2] > 1e-4
+
+
+def test_a_policy_samples_and_scores_speech_in_a_loop_of_ones_own(speech_checkpoints):
+    model, tokenizer = load(speech_checkpoints / "base")
+    nudge(model, 1)
+    policy = Policy(model, tokenizer)
+    prompts = policy.encode(rows_of(SENTENCES[:2]))
+    groups = policy.generate(prompts, n=2, max_new_tokens=6, temperature=0.8)
+    for prompt, group, found in zip(prompts, groups, policy.logprobs(prompts, groups, 0.8), strict=True):
+        for reply, logprobs in zip(group, found, strict=True):
+            expected = plain_logprobs(model.get_base_model(), prompt, reply.frames, 0.8)
+            torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
+    with pytest.raises(RuntimeError, match="Pass on the replies"):
+        policy.logprobs(prompts[:1], [[groups[0][0].token_ids]])
 
 
 def test_the_predictors_weights_are_folded_too_and_give_the_same_codes(speech_checkpoints, monkeypatch):

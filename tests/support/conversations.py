@@ -165,5 +165,5 @@ def assert_turns_follow_the_policy(engine, turns, completions):
     for turn, completion in zip(turns, completions, strict=True):
         inputs = engine.runner.row_inputs(turn.whole, torch.tensor(completion.tokens))
         logits = engine.runner.structure.model(**inputs).logits[0, len(turn) - 1 : -1]
-        expected = (logits / engine._temperature).log_softmax(-1)[range(len(logits)), completion.tokens]
+        expected = logits.log_softmax(-1)[range(len(logits)), completion.tokens]
         assert torch.allclose(torch.tensor(completion.logprobs), expected, atol=2e-4)

@@ -106,6 +106,6 @@ def _logprob_gap(engine, prompts, completions):
     for turn, completion in zip(map(Continuation.of, prompts), completions, strict=True):
         tokens = torch.tensor(completion.tokens)
         logits = engine.runner.structure.model(**engine.runner.row_inputs(turn.whole, tokens)).logits
-        logprobs = (logits[0, len(turn) - 1 : -1].float().cpu() / engine._temperature).log_softmax(-1)
+        logprobs = logits[0, len(turn) - 1 : -1].float().cpu().log_softmax(-1)
         gaps.append(logprobs[range(len(tokens)), tokens] - torch.tensor(completion.logprobs))
     return float(torch.cat(gaps).abs().mean())

@@ -9,6 +9,7 @@ import weakref
 import pytest
 import torch
 import transformers
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import fastmm
 from fastmm import FastModel, Policy
@@ -144,6 +145,27 @@ def test_the_example_makes_the_trainers_update(checkpoint, monkeypatch):
         optimizer.zero_grad()
     found, expected = ({name: now - before[name] for name, now in trainable(each).items()} for each in (model, twin))
     assert oracle.relative_error(found, expected) < 1e-4 and policy.path == "shared"
+
+
+def test_a_ddp_model_reduces_the_gradients_of_each_call(checkpoint):
+    model, processor = load(checkpoint("llava"), finetune_vision_layers=False)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapped, reduced = torch.nn.parallel.DistributedDataParallel(model.train()), []
+
+        def counted(state, bucket):
+            reduced.append(bucket.buffer().numel())
+            return allreduce_hook(state, bucket)
+
+        wrapped.register_comm_hook(None, counted)
+        policy = Policy(wrapped, processor)
+        prompts = policy.encode(image_rows(1)[0])
+        for _ in range(2):
+            groups = policy.generate(prompts, n=2, max_new_tokens=3, temperature=1.0)
+            flat(policy.logprobs(prompts, groups)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert sum(reduced) == 2 * sum(weight.numel() for weight in trainable(model).values()) and policy.path == "shared"
 
 
 def test_each_policy_has_the_reference_that_it_began_with(llava):
