@@ -19,7 +19,7 @@ _LIST_COLUMNS = (*OPTION_COLUMNS, "candidates", "answer_choices")
 # The names of columns that hold one option each, such as `option_a` or `choice 1`.
 _COLUMN_PATTERNS = ("{}", "option_{}", "option {}", "option{}", "choice_{}", "choice {}", "choice{}", "op{}")
 _LABEL = r"\(?{}\s*[.):\N{{FULLWIDTH COLON}}\N{{IDEOGRAPHIC COMMA}}]\s*"  # as in "(A) " or "A. "
-_SEPARATORS = (r"\n", r"\|", r";", r", ")  # between options in one cell, in order of preference
+_SEPARATORS = ("\n", "|", ";", ", ")  # between options in one cell, in order of preference
 
 
 def take_options(row: Row, stored_names: Sequence[object]) -> list[str]:
@@ -109,8 +109,8 @@ def _split(text: str) -> list[str]:
             rest = rest[following.end() :]
         if options:
             return [*options, rest.strip()]
-    separator = next((separator for separator in _SEPARATORS if re.search(separator, text)), None)
-    return [option.strip() for option in re.split(separator, text) if option.strip()] if separator else []
+    separator = next((separator for separator in _SEPARATORS if separator in text), None)
+    return [option.strip() for option in text.split(separator) if option.strip()] if separator else []
 
 
 def _in_columns(row: Row, stored_names: Sequence[object]) -> list[str]:

@@ -116,13 +116,11 @@ def other_columns(row: Mapping[str, object]) -> Iterator[OtherColumn]:
     for name, cell in row.items():
         if name in (*MEDIA_KEYS, "prompt", "answer", "solution"):
             continue
-        kind = _kind_in(str(name), cell)
-        if kind is not None:
+        if kind := _kind_in(str(name), cell):
             yield OtherColumn(str(name), kind, cell)
         elif isinstance(cell, Mapping):
             for field, value in cell.items():
-                kind = _kind_in(str(field), value)
-                if kind is not None:
+                if kind := _kind_in(str(field), value):
                     yield OtherColumn(f"{name}.{field}", kind, value, is_nested=True)
 
 
@@ -130,20 +128,16 @@ def substitute_columns(others: Sequence[OtherColumn], kind: str) -> list[OtherCo
     """Return the best of the `others` to use in a row that has no standard column of this kind."""
     usable = [column for column in others if column.kind == kind and column.can_be_shown]
     best = min((column.rank for column in usable), default=None)
-    chosen: list[OtherColumn] = []
-    for column in usable:
-        if column.rank == best and not (chosen and column.is_provenance):
-            chosen.append(column)
-    return chosen
+    tied = [column for column in usable if column.rank == best]
+    return tied[:1] + [column for column in tied[1:] if not column.is_provenance]
 
 
 def sources_in(kind: str, cell: object) -> list[Source]:
     """Return the sources in a cell, which holds one medium, a list of them or nothing."""
     if isinstance(cell, np.ndarray) and cell.dtype.kind in "OU":  # pandas gives a list as an array
         cell = cell.tolist()
-    if isinstance(cell, (list, tuple)) and not _is_one_medium(kind, cell):
-        return list(filter(is_given, cell))
-    return list(filter(is_given, [cell]))
+    items = cell if isinstance(cell, (list, tuple)) and not _is_one_medium(kind, cell) else [cell]
+    return list(filter(is_given, items))
 
 
 def same(left: Source, right: Source) -> bool:
@@ -186,10 +180,7 @@ def _words(name: str) -> frozenset[str]:
 
 def _kind_by_name(name: str) -> str | None:
     words = _words(name) - _FILLER_WORDS
-    for kind, kind_words in _KIND_WORDS.items():
-        if words and words <= kind_words:
-            return kind
-    return None
+    return next((kind for kind, kind_words in _KIND_WORDS.items() if words and words <= kind_words), None)
 
 
 def _kind_in(name: str, cell: object) -> str | None:

@@ -42,11 +42,11 @@ class Record:
 def read_records(path: Path) -> list[Record]:
     """Read the file once, and return all its records."""
     parsers = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".csv": _csv, ".tsv": _csv}
-    if path.suffix.lower() not in parsers:
+    parse = parsers.get(path.suffix.lower())
+    if parse is None:
         raise RowError(f"{path} is of no known format. Use {', '.join(parsers)} or .parquet.")
-    lines = _LINE.findall(read_text(path))
-    records = list(parsers[path.suffix.lower()](lines, path))
-    return without_totals(records, str(path)) if path.suffix.lower() in (".csv", ".tsv") else records
+    records = list(parse(_LINE.findall(read_text(path)), path))
+    return without_totals(records, str(path)) if parse is _csv else records
 
 
 def without_totals(records: list[Record], name: str) -> list[Record]:
@@ -123,12 +123,10 @@ def _entries(document: object, path: Path) -> Sequence[object]:
     values = list(document.values())
     if values and all(isinstance(value, dict) and _names_a_prompt(list(value)) for value in values):  # orient="index"
         return values
-    wrapped = list(filter(_is_list_of_dicts, values))
+    wrapped = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(wrapped) > 1:
         raise RowError(f"{path} holds several lists of rows, among {list(document)}. Save the one to use by itself.")
-    if wrapped:
-        return wrapped[0]
-    return [document]
+    return wrapped[0] if wrapped else [document]
 
 
 def _column(cells: object) -> object:
@@ -175,7 +173,6 @@ def _csv(lines: Sequence[str], path: Path) -> Iterator[Record]:
 
 
 def _csv_fields(header: Sequence[str], cells: Sequence[str], place: str, delimiter: str) -> dict[str, object]:
-    """Return one row's cells by the names of their columns."""
     fields = {}
     for column, (name, cell) in enumerate(zip_longest(header, cells)):
         if name and name.strip():
@@ -199,15 +196,9 @@ def _find_header(lines: Sequence[str], path: Path) -> tuple[int, str]:
 
 def _cell_value(name: str, text: str) -> object:
     """Return the cell's text, or None if it is empty. In a column of `_RECORD_KEYS`, return the parsed dict."""
-    text = text.strip().replace("\r\n", "\n")
-    if normal_key(name) in _RECORD_KEYS:
-        return unpacked(text or None)
-    return text or None
+    value = text.strip().replace("\r\n", "\n") or None
+    return unpacked(value) if normal_key(name) in _RECORD_KEYS else value
 
 
 def _names_a_prompt(names: Sequence[str]) -> bool:
     return any(normal_key(name) in PROMPT_KEYS for name in names)
-
-
-def _is_list_of_dicts(value: object) -> bool:
-    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)

@@ -144,25 +144,22 @@ def _has_loss(turn: Message) -> bool:
 
 
 def _prompt_key(row: Row) -> str:
-    for key in PROMPT_KEYS:
-        if is_given(row.get(key)):
+    present = [key for key in PROMPT_KEYS if key in row]
+    if not present:
+        raise RowError(f"It has no prompt: its fields are {list(row)}. Fill one of {', '.join(PROMPT_KEYS)}.")
+    for key in present:
+        if is_given(row[key]):
             return key
-    for key in PROMPT_KEYS:
-        if key in row:
-            raise RowError(f"It has no prompt: `{key}` is empty. Fill it in, or remove the row.")
-    raise RowError(f"It has no prompt: its fields are {list(row)}. Fill one of {', '.join(PROMPT_KEYS)}.")
+    raise RowError(f"It has no prompt: `{present[0]}` is empty. Fill it in, or remove the row.")
 
 
 def _set_answer(row: Row, response: object) -> None:
     """Give the reference answer as both `answer` and `solution`, and keep a response that differs from it."""
-    ground_truth = None
     reward_model = unpacked(row.get("reward_model"))  # verl
-    if isinstance(reward_model, Mapping):
-        ground_truth = _with_normal_keys(reward_model).get("ground_truth")
-    for answer in (row.get("answer"), ground_truth, response, _with_lists(row.get("answers")), row.get("solution")):
-        if answer is not None:
-            break
-    else:
+    ground_truth = _with_normal_keys(reward_model).get("ground_truth") if isinstance(reward_model, Mapping) else None
+    candidates = (row.get("answer"), ground_truth, response, _with_lists(row.get("answers")), row.get("solution"))
+    answer = next((candidate for candidate in candidates if candidate is not None), None)
+    if answer is None:
         return
     if response is not None and response != answer:
         row.setdefault("response", response)
@@ -202,11 +199,8 @@ def _resolved(source: Source, folder: Path | None) -> Source:
     if isinstance(source, list):
         return [_resolved(item, folder) for item in source]
     if isinstance(source, dict) and not source.get("bytes"):
-        resolved = dict(source)
-        for key in source:
-            if normal_key(key) in _PATH_KEYS:
-                resolved[key] = _resolved(source[key], folder)
-        return resolved
+        paths = {key: _resolved(item, folder) for key, item in source.items() if normal_key(key) in _PATH_KEYS}
+        return {**source, **paths}
     if isinstance(source, str) and source and is_path(source):
         return str(_find_file(source, folder))
     return source
@@ -271,6 +265,5 @@ def _history(cell: object) -> Conversation:
     for pair in pairs if isinstance(pairs, (list, tuple)) else [pairs]:
         if not isinstance(pair, (list, tuple)) or len(pair) != 2:
             raise RowError(f"`history` is {pairs!r:.60}. Give it as a list of [question, answer] pairs.")
-        messages.append({"role": "user", "content": pair[0]})
-        messages.append({"role": "assistant", "content": pair[1]})
+        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
     return messages

@@ -57,14 +57,9 @@ def stored_turns(text: str) -> object | None:
         raise RowError(f"The prompt looks like a list of messages, but is not valid JSON: {text!r:.80}. Repair it.")
     if _are_parts(value):
         return [{"role": "user", "content": value}]
-    first = value
-    if isinstance(value, list) and value:
-        first = unpacked(value[0])
-    if isinstance(first, dict):
-        names = {str(name).lower() for name in first}
-        if any(pair <= names for pair in _ROLE_AND_CONTENT):
-            return value
-    return None
+    first = unpacked(value[0]) if isinstance(value, list) and value else value
+    names = {str(name).lower() for name in first} if isinstance(first, dict) else set()
+    return value if any(pair <= names for pair in _ROLE_AND_CONTENT) else None
 
 
 def with_stored_parts(turn: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
-from datasets import Audio, Dataset, Image, IterableDataset, Value, Video
+from datasets import Dataset, IterableDataset, Value
 
 from fastmm.data.choices import OPTION_COLUMNS
 from fastmm.data.files import Record, frame_records, read_records, without_totals
@@ -15,7 +15,7 @@ from fastmm.data.literals import float32_as_decimal
 from fastmm.data.messages import Row
 from fastmm.data.parts import normal_key
 from fastmm.data.placement import prompt_with_media
-from fastmm.data.rows import without_decoding
+from fastmm.data.rows import without_decoding, without_media
 from fastmm.data.storage import store
 from fastmm.utils.errors import RowError
 
@@ -36,9 +36,10 @@ def load_data(
     and not when training reaches it. A plain string `prompt` becomes a user's turn; with `raw_prompts`, data without
     media keep it as a string, which gets no chat template.
     """
-    converter = _Converter(None, verify, raw_prompts)
     if isinstance(source, (str, os.PathLike)):
-        return _from_file(Path(source).expanduser().absolute(), converter)
+        path = Path(source).expanduser().absolute()
+        return _from_file(path, _Converter(path, verify, raw_prompts))
+    converter = _Converter(None, verify, raw_prompts)
     if isinstance(source, Dataset):
         return _from_dataset(source, converter)
     if isinstance(source, IterableDataset):
@@ -71,8 +72,7 @@ class _Converter:
         return self
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
-        for number, record in enumerate(records):
-            yield self.row(record, number)
+        return (self.row(record, number) for number, record in enumerate(records))
 
     def row(self, record: Record, number: int) -> Row:
         try:
@@ -90,7 +90,6 @@ class _Converter:
 
 
 def _from_file(path: Path, converter: _Converter) -> Dataset | list[Row]:
-    converter = replace(converter, path=path)
     if not path.is_file():
         raise FileNotFoundError(
             f"{path} is not a file. For a hub dataset, pass datasets.load_dataset(name, split=...)."
@@ -114,7 +113,7 @@ def _from_dataset(dataset: Dataset, converter: _Converter) -> Dataset | list[Row
         has_options = normal_key(column) in OPTION_COLUMNS and "decode=" not in repr(feature)  # and no media
         if normal_key(column) not in _REWRITTEN_COLUMNS and not (is_text or has_options or column in float32_columns):
             features[normal_key(column)] = feature
-    undecoded = without_decoding(dataset.with_format(None), (Image, Audio, Video))
+    undecoded = without_media(dataset.with_format(None))
 
     def records() -> Iterator[Record]:
         return (_record(fields, float32_columns) for fields in undecoded)
@@ -144,5 +143,5 @@ def _float32_columns(dataset: Dataset | IterableDataset) -> list[str]:
     ]
 
 
-def _record(fields: Row, float32_columns: list[str]) -> Record:
+def _record(fields: Mapping[str, object], float32_columns: list[str]) -> Record:
     return Record({**fields, **{name: float32_as_decimal(fields[name]) for name in fields.keys() & float32_columns}})

@@ -39,9 +39,13 @@ def is_rendered(text: str) -> bool:
     return _RENDERED.search(text) is not None
 
 
+def is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
 def check_conversation(prompt: object, row: Mapping[str, object]) -> None:
     """Raise a `RowError` unless `prompt`, which comes from `row`, is a list of messages."""
-    if not isinstance(prompt, (list, tuple)) or not prompt or not all(map(_is_message, prompt)):
+    if not isinstance(prompt, (list, tuple)) or not prompt or not all(map(is_message, prompt)):
         raise RowError(
             f"`prompt` must be a string or a list of messages with a `role`, but is {prompt!r:.80}. The row's columns "
             f"are {list(row)}. fastmm.load_data converts other layouts."
@@ -126,10 +130,6 @@ def text_only(conversation: Conversation) -> Conversation:
             message = {**message, "content": "".join(texts)}
         messages.append(message)
     return messages
-
-
-def _is_message(value: object) -> bool:
-    return isinstance(value, Mapping) and "role" in value
 
 
 def as_parts(kind: str, sources: Sequence[Source]) -> list[Part]:

@@ -126,9 +126,7 @@ def _kind_of(fields: Part) -> str:
 def _type_name(name: object) -> str:
     """Return a part's type without the affixes of OpenAI's `image_url`, `input_audio` and `output_text`."""
     short = normal_key(name).removesuffix("_url").removeprefix("input_").removeprefix("output_")
-    if short in (*MEDIA, "text"):
-        return short
-    return str(name)
+    return short if short in (*MEDIA, "text") else str(name)
 
 
 def _check_text(fields: Part) -> None:

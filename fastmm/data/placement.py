@@ -49,25 +49,18 @@ def prompt_with_media(
     """
     notes = {} if notes is None else notes
     prompt = row.get("prompt")
-    if not isinstance(prompt, str):
-        check_conversation(prompt, row)
-        return _conversation_with_media(row["prompt"], row, kinds, notes)
+    if isinstance(prompt, str):
+        check_text(prompt)
+        if stored_turns(prompt) is not None:
+            raise RowError("`prompt` holds messages that are stored as text. Pass the rows through fastmm.load_data.")
+        text = Grounding(row).fill(prompt)
+        columns = _columns(row, text, kinds, notes)
+        parts = [part for kind in MEDIA for part in as_parts(kind, columns.get(kind, []))]
+        _apply_options(row, parts, notes)
+        return RenderedPrompt.of(text, parts) if parts else text
 
-    check_text(prompt)
-    if stored_turns(prompt) is not None:
-        raise RowError("`prompt` holds messages that are stored as text. Pass the rows through fastmm.load_data.")
-    text = Grounding(row).fill(prompt)
-    columns = _columns(row, text, kinds, notes)
-    parts = [part for kind in MEDIA for part in as_parts(kind, columns.get(kind, []))]
-    _apply_options(row, parts, notes)
-    return RenderedPrompt.of(text, parts) if parts else text
-
-
-def _conversation_with_media(
-    turns: Conversation, row: Mapping[str, Any], kinds: Sequence[str], notes: Notes
-) -> Conversation:
-    """Return `turns`, which come from `row`, with its media in place."""
-    messages = with_parts(list(map(with_stored_parts, turns)))
+    check_conversation(prompt, row)
+    messages = with_parts(list(map(with_stored_parts, row["prompt"])))
     check_text(messages)
     messages = Grounding(row).fill(messages)
     messages = place_media(messages, _columns(row, messages, kinds, notes))
@@ -136,10 +129,8 @@ def _apply_options(fields: Mapping[str, Any], parts: Sequence[Part], notes: Note
             explicit.update(without_none(given[name]))
     for part in parts:
         kind = part["type"]
-        names = OPTIONS.get(kind, ())
-        if kind == "video":
-            names += _VIDEO_LOOKALIKES
-        for name in names:
+        lookalikes = _VIDEO_LOOKALIKES if kind == "video" else ()
+        for name in OPTIONS.get(kind, ()) + lookalikes:
             if name in part:
                 continue
             if name in explicit:

@@ -63,9 +63,7 @@ def as_dataset(rows: Rows) -> Rows:
         return ListDataset(rows)
     if isinstance(rows, IterableDataset):
         return _numbered_stream(without_decoding(rows))
-    if _can_be_recast(rows):
-        return without_decoding(rows)
-    return rows
+    return without_decoding(rows) if _can_be_recast(rows) else rows
 
 
 def each_row(rows: Rows) -> Iterator[Mapping[str, Any] | RowError]:
@@ -135,10 +133,7 @@ def without_decoding(dataset: AnyDataset, kinds: tuple[type[FeatureType], ...] =
     """Return the dataset with columns of these kinds giving `{bytes, path}`. Decoding them would need torchcodec."""
     for name, feature in (dataset.features or {}).items():
         item: FeatureType = getattr(feature, "feature", feature)  # a column may hold a list of media
-        if not isinstance(item, kinds) or not item.decode:
-            continue
-        undecoded = replace(item, decode=False)
-        if item is not feature:
-            undecoded = type(feature)(undecoded)
-        dataset = dataset.cast_column(name, undecoded)
+        if isinstance(item, kinds) and item.decode:
+            undecoded = replace(item, decode=False)
+            dataset = dataset.cast_column(name, undecoded if item is feature else type(feature)(undecoded))
     return dataset

@@ -47,7 +47,7 @@ def store(
 
     def write() -> Iterator[Row]:
         for row in rows():
-            yield _encoded(row, features)
+            yield {column: _encoded(row.get(column), feature) for column, feature in features.items()}
 
     fingerprint = Hasher.hash([identity, digest.hexdigest(), repr(features)])
     try:
@@ -79,15 +79,9 @@ def _feature(types: set[type]) -> FeatureType:
     return datasets.Json()
 
 
-def _encoded(row: Row, features: datasets.Features) -> Row:
-    """Return the row with a value for every column, and with text in the JSON columns."""
-    encoded = {}
-    for column, feature in features.items():
-        value = row.get(column)
-        if value is not None and isinstance(feature, datasets.Json):
-            value = json.dumps(value, default=_as_text)
-        encoded[column] = value
-    return encoded
+def _encoded(value: object, feature: FeatureType) -> object:
+    is_json = value is not None and isinstance(feature, datasets.Json)
+    return json.dumps(value, default=_as_text) if is_json else value
 
 
 def _as_text(value: object) -> str:

@@ -46,9 +46,7 @@ def rgb(image: Image.Image) -> Image.Image:
         image = from_array(np.asarray(image))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    if image.mode != "RGB":
-        image = image.convert("RGB")
-    return image
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _eight_bit(array: np.ndarray) -> np.ndarray:

@@ -27,7 +27,6 @@ class Sound:
 
     @property
     def seconds(self) -> float:
-        """The length of the samples."""
         return len(self.samples) / self.rate
 
 

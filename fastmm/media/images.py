@@ -44,8 +44,9 @@ def load_image(
 
     `resized` maps the image's own size to the size to return.
     """
-    if _is_unread_file(source):  # reading it would leave its pixels in the user's dataset for the rest of the run
-        source = source.filename
+    is_unread = isinstance(source, ImageFile.ImageFile) and source.tile and source.tell() == 0
+    if is_unread and os.path.isfile(source.filename):
+        source = source.filename  # reading it would leave its pixels in the user's dataset for the rest of the run
     with reading("image", source):
         if is_file(source):
             with opened(source) as file:
@@ -58,9 +59,8 @@ def load_image(
         if _orientation(image) != _UPRIGHT:
             image = ImageOps.exif_transpose(image)
         image = rgb(image)
-        size = image.size
-        if padded(size) != size:
-            size = padded(size)
+        size = padded(image.size)
+        if size != image.size:
             canvas = Image.new("RGB", size, "white")
             canvas.paste(image)
             image = canvas
@@ -81,12 +81,6 @@ def image_size(source: Source) -> Size:
 
 def _orientation(image: Image.Image) -> int:
     return image.getexif().get(ExifTags.Base.Orientation, _UPRIGHT)
-
-
-def _is_unread_file(source: Source) -> bool:
-    if not isinstance(source, ImageFile.ImageFile):
-        return False
-    return bool(source.tile) and source.tell() == 0 and os.path.isfile(source.filename)
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
