@@ -97,10 +97,9 @@ def json_fields(column: str = "answer") -> Reward:
         found = json_leaves.of_reply(reply.text)
         return 0.0 if found is None else json_leaves.f1(found, right)
 
-    def read(reference: str, _: Row) -> json_leaves.Leaves | None:
-        return json_leaves.of_reference(reference)
-
-    return Comparison("json_fields", column, "JSON", read, score, list_is_answer=True)
+    return Comparison(
+        "json_fields", column, "JSON", lambda text, _: json_leaves.of_reference(text), score, list_is_answer=True
+    )
 
 
 def pattern(regex: str | re.Pattern[str], column: str = "answer") -> Reward:

@@ -1,7 +1,7 @@
 """Reading labelled boxes from a text, bringing them into a picture's pixels, and matching two sets of them."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -110,18 +110,14 @@ def mean_iou(found: Sequence[Box], right: Sequence[Box]) -> float:
 
 
 def _boxes_in(text: str) -> list[Box] | None:
-    boxes = list(_each_box(text))
-    return boxes if boxes or re.search(r"\[\s*\]", text) else None
-
-
-def _each_box(text: str) -> Iterator[Box]:
+    boxes = []
     reached, tag = 0, None
     for match in _BOX.finditer(text):
         lead_in, reached = text[reached : match.start()], match.end()
         tag = (_REFERENCE_TAG.findall(lead_in) or [tag])[-1]  # InternVL's, for all the boxes that follow it
         if match["located"]:
             corners = re.findall(r"\d+", match["located"])
-            yield Box(tuple(map(float, corners)), plain_text(match["name"]) or None, coordinates=_PALIGEMMA)
+            boxes.append(Box(tuple(map(float, corners)), plain_text(match["name"]) or None, coordinates=_PALIGEMMA))
             continue
         if match["named"]:
             corners = [value for key in _CORNER_KEYS for value in re.findall(key, match["named"])[:1]]
@@ -129,7 +125,8 @@ def _each_box(text: str) -> Iterator[Box]:
             corners = re.findall(_NUMBER, match["listed"])
         if len(corners) == 4:
             label = _label_in_object(text, match.start() + 1) or tag or ""
-            yield Box(tuple(map(float, corners)), plain_text(label) or None, lead_in[-_CONTEXT:])
+            boxes.append(Box(tuple(map(float, corners)), plain_text(label) or None, lead_in[-_CONTEXT:]))
+    return boxes if boxes or re.search(r"\[\s*\]", text) else None
 
 
 def _label_in_object(text: str, position: int) -> str | None:

@@ -6,7 +6,7 @@ A text's candidate letters are found first. The words before and after each then
 import re
 import string
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,8 +102,10 @@ class _Mention:
     """A letter that may name an option."""
 
     letter: str
+    index: int  # among the text's mentions
     start: int
     end: int
+    before: str  # the text that leads up to it
     is_word: bool  # it may be the article "A", or a small letter that is not set off
 
 
@@ -163,7 +165,7 @@ class _Reply:
         text = plain_typography(unicodedata.normalize("NFKC", without_text_commands(text)))
         self._text = _MARKUP.sub("", text).strip()
         self._options = options
-        self._mentions = list(self._find_mentions())
+        self._mentions = self._find_mentions()
         self.has_letters = any(not mention.is_word for mention in self._mentions)
 
     def declared(self) -> str | None:
@@ -176,9 +178,10 @@ class _Reply:
         for find in (self._declaration, self._conclusion, self._opening, self._by_text):
             if (letter := find()) is not None:
                 return letter or None
-        return self._not_rejected(range(len(self._mentions))) or None
+        return self._not_rejected(self._mentions) or None
 
-    def _find_mentions(self) -> Iterator[_Mention]:
+    def _find_mentions(self) -> list[_Mention]:
+        mentions: list[_Mention] = []
         for match in _LETTER.finditer(self._text):
             letter = match[match.lastgroup or 0].upper()
             before = self._text[max(0, match.start() - _CONTEXT) : match.start()]
@@ -190,7 +193,8 @@ class _Reply:
             opens_sentence = re.search(r"(?:\A|[.!?:\n\"])[ \-\"]*\Z", before)
             has_its_text = self._text.startswith(f" {self._options.get(letter)}", match.end())
             is_word = match["small"] or (letter == "A" and may_be_word and opens_sentence and not has_its_text)
-            yield _Mention(letter, *match.span(), bool(is_word))
+            mentions.append(_Mention(letter, len(mentions), *match.span(), before, bool(is_word)))
+        return mentions
 
     def _declaration(self) -> str | None:
         """The last of "the answer is B", "I choose B" and "B is correct"."""
@@ -200,37 +204,35 @@ class _Reply:
             if (letter := self._stated(start, first_sentence(rest))) is not None:
                 found.append((start, letter))
                 break
-        for index, mention in enumerate(self._mentions):
-            is_right = not mention.is_word and self._is_called_right(index)
-            if (is_right or _PICKED_BEFORE.search(self._before(mention))) and not self._is_rejected(mention):
-                found.append((mention.start, self._unless_hedged(index)))
+        for mention in self._mentions:
+            is_right = not mention.is_word and self._is_called_right(mention)
+            if (is_right or _PICKED_BEFORE.search(mention.before)) and not self._is_rejected(mention):
+                found.append((mention.start, self._unless_hedged(mention)))
         return max(found)[1] if found else None
 
     def _stated(self, start: int, sentence: str) -> str | None:
         """The option in the sentence that follows "the answer is" at `start`."""
         end = self._text.index(sentence, start) + len(sentence)
-        inside = [index for index, mention in enumerate(self._mentions) if start <= mention.start < end]
-        first = self._mentions[inside[0]] if inside else None
-        is_leading = first is not None and _FILLER.fullmatch(self._text[start : first.start][:_CONTEXT])
-        if first and is_leading and not first.is_word and not self._is_rejected(first):
-            return self._unless_hedged(inside[0])
+        inside = [mention for mention in self._mentions if start <= mention.start < end]
+        is_leading = inside and _FILLER.fullmatch(self._text[start : inside[0].start][:_CONTEXT])
+        leading = inside[0] if is_leading and not self._is_rejected(inside[0]) else None
+        if leading and not leading.is_word:
+            return self._unless_hedged(leading)
         letter = _option_with_text(sentence, self._options) or self._not_rejected(inside)
-        if letter is None and first and is_leading and not self._is_rejected(first):
-            return self._unless_hedged(inside[0])
-        return letter
+        return self._unless_hedged(leading) if leading and letter is None else letter
 
     def _conclusion(self) -> str | None:
         """The option of a last sentence that begins with "so", or that is nothing else."""
         ends = [end.end() for end in SENTENCE_END.finditer(self._text) if not self._ends_a_label(end.start())]
         start = ends[-1] if ends else 0
-        inside = [index for index, mention in enumerate(self._mentions) if mention.start >= start]
+        inside = [mention for mention in self._mentions if mention.start >= start]
         if re.fullmatch(r"\W*[A-Z]\W*", self._text[start:]):
             is_list = len(self._mentions) > 1 and not re.search(r"[^\W\d]{2}", self._text)
-            return self._not_rejected(range(len(self._mentions)) if is_list else inside)
+            return self._not_rejected(self._mentions if is_list else inside)
         conclusions = list(_CONCLUDING_WORD.finditer(self._text, start))
         if not conclusions:
             return None
-        return self._not_rejected([index for index in inside if self._mentions[index].start >= conclusions[-1].end()])
+        return self._not_rejected([mention for mention in inside if mention.start >= conclusions[-1].end()])
 
     def _opening(self) -> str | None:
         """The option of "B. a cat", unless that is the first entry of a list of the options."""
@@ -244,7 +246,7 @@ class _Reply:
         listed = [other.letter for other in others if self._is_label(other)]
         if self._is_rejected(first) or not (is_alone or not listed or first.letter in listed):
             return None
-        return self._unless_hedged(0)
+        return self._unless_hedged(first)
 
     def _by_text(self) -> str | None:
         """The option whose text is the reply, or opens it as in "Yes, ...", or ends it as in "... is a cat"."""
@@ -253,19 +255,18 @@ class _Reply:
         texts = (self._text, opening, ending, re.sub(r"^ (?:an?|the) ", "", ending))
         return next(filter(None, (_option_with_text(text, self._options) for text in texts)), None)
 
-    def _not_rejected(self, indices: Sequence[int]) -> str | None:
+    def _not_rejected(self, mentions: Sequence[_Mention]) -> str | None:
         """The one option among these mentions that is not rejected, or `_HEDGE` if there are several."""
-        mentions = [self._mentions[index] for index in indices if not self._mentions[index].is_word]
+        mentions = [mention for mention in mentions if not mention.is_word]
         rejected = {mention.letter for mention in mentions if self._is_rejected(mention)}
         remaining = {mention.letter for mention in mentions} - rejected
         if len(remaining) == 1:
             return remaining.pop()
         return _HEDGE if remaining else None
 
-    def _unless_hedged(self, index: int) -> str:
+    def _unless_hedged(self, mention: _Mention) -> str:
         """The letter of a mention, or `_HEDGE` if a neighbour is offered as an alternative, as in "A or B"."""
-        mention = self._mentions[index]
-        for other in self._mentions[max(0, index - 1) : index + 2]:
+        for other in self._mentions[max(0, mention.index - 1) : mention.index + 2]:
             first, second = (other, mention) if other.start < mention.start else (mention, other)
             gap = self._text[first.end : second.start][:_CONTEXT]
             is_option_text = _option_with_text(other.letter, self._options) == mention.letter  # as in "(B) C"
@@ -275,17 +276,16 @@ class _Reply:
                 return _HEDGE
         return mention.letter
 
-    def _is_called_right(self, index: int) -> bool:
-        mention = self._mentions[index]
+    def _is_called_right(self, mention: _Mention) -> bool:
         verdict = _PICKED_AFTER.match(self._text, mention.end)
-        following = self._mentions[index + 1 : index + 2]
+        following = self._mentions[mention.index + 1 : mention.index + 2]
         return verdict is not None and all(other.start >= verdict.end() for other in following)
 
     def _is_rejected(self, mention: _Mention) -> bool:
         verdict = _REJECTED_AFTER.match(self._text, mention.end)
         if verdict and len(self._mentions) == 1 and verdict[0][0] in ".:":  # it is the text of the option
             verdict = None
-        return bool(verdict or _REJECTED_BEFORE.search(self._before(mention)))
+        return bool(verdict or _REJECTED_BEFORE.search(mention.before))
 
     def _is_label(self, mention: _Mention) -> bool:
         """Whether the letter heads an entry of a list of options."""
@@ -295,6 +295,3 @@ class _Reply:
     def _ends_a_label(self, position: int) -> bool:
         """Whether the full stop at `position` is that of "B. a cat"."""
         return bool(re.fullmatch(r"\W[A-Z]\. ", self._text[max(0, position - 2) : position + 2]))
-
-    def _before(self, mention: _Mention) -> str:
-        return self._text[max(0, mention.start - _CONTEXT) : mention.start]

@@ -46,7 +46,8 @@ def final_turn(completion: Any, prompt: object = None) -> FinalTurn:
     turn = completion if isinstance(completion, str) else _last_turn(completion)
     if isinstance(turn, (_Text, _Message)):
         return turn.final_turn
-    return FinalTurn(_opening(prompt if isinstance(prompt, str) else "") + _with_thinking(turn))
+    opening = _opening(prompt) if isinstance(prompt, str) else ""
+    return FinalTurn(opening + (turn if isinstance(turn, str) else _with_thinking(turn)))
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class CompletionReader:
         coordinates = BoxCoordinates.of(self.config, self._seen_size(prompt))
         if isinstance(completion, str):
             text = _Text(completion)
-            text.final_turn = FinalTurn(_whole_turn(completion, decoded, opening), coordinates)
+            text.final_turn = FinalTurn(_whole_turn({"content": completion}, decoded, opening), coordinates)
             return text
 
         turns = list(completion)
@@ -120,21 +121,20 @@ class CompletionReader:
         return (columns * patch, rows * patch) if patch else None
 
 
-def _whole_turn(turn: str | Mapping[str, Any], decoded: str, opening: str) -> str:
+def _whole_turn(turn: Mapping[str, Any], decoded: str, opening: str) -> str:
     """The turn with its thinking. `decoded` is its tokens' text, after the template's `opening`."""
-    content = _content(turn)
+    content = text_of(turn.get("content"))
     if OPEN in content or CLOSE in content:  # no parser has taken them out
         return opening + content
-    calls_tools = not isinstance(turn, str) and turn.get("tool_calls")
-    if (OPEN in decoded or CLOSE in decoded) and not calls_tools:
+    if (OPEN in decoded or CLOSE in decoded) and not turn.get("tool_calls"):
         return decoded
     return _with_thinking(turn)
 
 
-def _with_thinking(turn: str | Mapping[str, Any]) -> str:
+def _with_thinking(turn: Mapping[str, Any]) -> str:
     """The turn's text with its parsed thinking in tags. If nothing follows, the thinking was cut, and stays open."""
-    content = _content(turn)
-    if isinstance(turn, str) or not _thinking(turn):
+    content = text_of(turn.get("content"))
+    if not _thinking(turn):
         return content
     closing = CLOSE if content or turn.get("tool_calls") else ""
     return OPEN + _thinking(turn) + closing + content
@@ -142,10 +142,6 @@ def _with_thinking(turn: str | Mapping[str, Any]) -> str:
 
 def _last_turn(turns: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
     return next((turn for turn in reversed(turns) if turn.get("role", "assistant") == "assistant"), {})
-
-
-def _content(turn: str | Mapping[str, Any]) -> str:
-    return turn if isinstance(turn, str) else text_of(turn.get("content"))
 
 
 def _thinking(turn: Mapping[str, Any]) -> str:

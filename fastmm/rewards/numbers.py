@@ -1,13 +1,12 @@
 """Which of a text's quantities is its answer, and whether two numbers agree."""
 
 import re
-from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
 
 from fastmm.rewards.answers import SENTENCE_END, declarations, first_sentence, marked_answer
 from fastmm.rewards.expressions import DIGITS_KEPT
-from fastmm.rewards.quantities import Number, Quantity, quantities_in, respelled
+from fastmm.rewards.quantities import Number, quantities_in, respelled
 
 _ROUNDING_ERROR = Fraction(1, 10**13)  # of a float, or of an expression's value
 _APPROXIMATION = 0.01  # the relative difference up to which both sides of ≈ count as the answer
@@ -95,7 +94,7 @@ class _Passage:
 
     def __init__(self, text: str) -> None:
         self.text = respelled(text)
-        self.quantities: Sequence[Quantity] = quantities_in(self.text)
+        self.quantities = quantities_in(self.text)
 
     def is_one_quantity(self) -> bool:
         if len(self.quantities) != 1:

@@ -3,6 +3,7 @@
 `respelled` first normalizes the notation. `quantities_in` then finds each run of digits, operators and brackets.
 """
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable
@@ -205,9 +206,7 @@ def _quantity(text: str, start: int, end: int) -> Quantity:
         spelling = ""
     suffix = _SCALE_AND_PERCENT.match(text, end)
     assert suffix is not None
-    scale = 1
-    for word in re.findall(_SCALE, suffix["scales"].lower())[:4]:
-        scale *= _SCALES[word]
+    scale = math.prod(_SCALES[word] for word in re.findall(_SCALE, suffix["scales"].lower())[:4])
     return Quantity(start, suffix.end(), spelling, scale, bool(suffix["percent"]))
 
 
