@@ -11,6 +11,8 @@ import trl
 
 from fastmm import FastModel
 from fastmm.models.loading import xformers
+from fastmm.models.loading.hardware import choose_attention
+from fastmm.utils import patching
 from support.data import image_rows
 from support.processes import python
 from support.runs import nudge, one_step
@@ -52,10 +54,17 @@ def test_xformers_is_chosen_only_after_a_real_call(checkpoint, monkeypatch, said
         assert model.config._attn_implementation == "sdpa" and reason in said[0]
 
 
+def test_xformers_gives_way_to_sdpa_while_patching_is_off(monkeypatch, said):
+    monkeypatch.setattr(patching, "_is_on", False)
+    assert choose_attention("xformers", torch.float32) == "sdpa" and "switched off" in said[0]
+
+
 @pytest.mark.slow
 def test_unsloth_zoo_agrees_on_log_probs_and_is_harmless_when_installed(checkpoint, peers_python, tmp_path):
     script = f"""
 import importlib.util, os, sys, torch
+from fastmm.models.loading.hardware import choose_attention
+from fastmm.utils import patching
 from support.data import image_rows
 from support.runs import one_step
 from fastmm.kernels.logit_tiles import LogitTransform

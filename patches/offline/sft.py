@@ -12,6 +12,7 @@ import torch
 from datasets import Dataset, IterableDataset
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 
+from fastmm.data.parts import without_none
 from fastmm.data.rows import as_dataset
 from fastmm.models.adapter.origin import default_processor, follow_trainer, origin_of
 from fastmm.models.layers.float16 import prevent_overflow
@@ -61,13 +62,13 @@ def patch(module: ModuleType) -> None:
 
 
 def _init(module: ModuleType, trainer: Trainer, init: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-    settings = _take_moved_settings(kwargs)
+    moved = {setting: kwargs.pop(argument, None) for argument, setting in _MOVED_TO_CONFIG.items()}
     if "tokenizer" in kwargs:
         if kwargs.get("processing_class") is not None:
             raise TypeError("tokenizer is the older name of processing_class. Give one of them.")
         kwargs["processing_class"] = kwargs.pop("tokenizer")
     given = inspect.signature(init).bind(*args, **kwargs).arguments
-    _translate_config(module, given, settings)
+    _translate_config(module, given, without_none(moved))
     _translate_datasets(given)
     collator = given.get("data_collator")
     processor = given["processing_class"] = default_processor(given["model"], given.get("processing_class"))
@@ -105,15 +106,6 @@ class _PadsRight:
     def __call__(self, rows: list[object]) -> object:
         with override_attr(self.tokenizer, "padding_side", "right"):
             return self.collator(rows)
-
-
-def _take_moved_settings(kwargs: Keywords) -> Keywords:
-    settings = {}
-    for argument, setting in _MOVED_TO_CONFIG.items():
-        value = kwargs.pop(argument, None)
-        if value is not None:
-            settings[setting] = value
-    return settings
 
 
 def _translate_config(module: ModuleType, given: Keywords, settings: Keywords) -> None:
@@ -176,12 +168,8 @@ def _translate_datasets(given: Keywords) -> None:
         if isinstance(rows, dict):
             return {name: translated(split) for name, split in rows.items()}
         if isinstance(rows, (list, tuple)):
-            if skips_preparation:
-                return as_dataset(rows)
-            return Dataset.from_list(list(rows))
-        if has_vision_collator:
-            return as_dataset(rows)
-        return rows
+            return as_dataset(rows) if skips_preparation else Dataset.from_list(list(rows))
+        return as_dataset(rows) if has_vision_collator else rows
 
     for name in _DATASETS:
         if name in given:

@@ -48,6 +48,12 @@ def test_the_variable_prevents_every_change_and_a_model_gives_the_same_results(r
     with_patches, without = reports
     assert without["used"]["changed"] == []
     assert without["result"] == with_patches["result"]
+    assert "fastmm_adapter.json" in without["adapter's files"]
+
+
+@pytest.mark.slow
+def test_a_trainer_that_was_made_without_the_patches_refuses_to_run_with_them(reports):
+    assert "was made while fastmm's patches were off" in reports[1]["old trainer, patched again"]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 import tempfile
 
@@ -11,7 +12,7 @@ import torch
 from trl import GRPOTrainer, SFTConfig, SFTTrainer  # noqa: F401
 
 from support import oracle, snapshots
-from support.data import image_rows
+from support.data import image_rows, text_rows
 
 
 def train_sft(model, processor):
@@ -64,6 +65,10 @@ def main(folder):
     report["result"] = use()
     if not patching.is_on():
         note("used")
+        with tempfile.TemporaryDirectory() as adapter:
+            model.save_lora(adapter)
+            report["adapter's files"] = os.listdir(adapter)
+        trainer = runs.make_trainer(*runs.load(folder), datasets.Dataset.from_list(text_rows(1)[0]), bf16=False)
     else:
         trainer = runs.make_trainer(model, processor, rows, learning_rate=0.0)
         trainer.train()
@@ -75,8 +80,7 @@ def main(folder):
         runs.load(folder)
         note("unpatched")
     fastmm.patch()
-    if "old trainer" in report:
-        report["old trainer, patched again"] = refusal(trainer.train)
+    report["old trainer, patched again"] = refusal(trainer.train)
     runs.one_step(folder, rows, meanings, model=model, processor=processor).assert_exact()
     note("patched again")
     return report

@@ -13,7 +13,10 @@ LIBRARIES = ("trl", "transformers", "peft", "accelerate", "bitsandbytes", "datas
 TORCH = ("torch.nn", "torch.optim", "torch.utils.checkpoint", "torch.utils.data", "torch.autograd", "torch.amp")
 FASTMM = tuple(str(Path(__file__).parents[2] / folder) for folder in ("fastmm", "patches"))
 # What Python and the libraries change by themselves in any training run.
-OWN_STATE = re.compile(r"__slotnames__$|^accelerate\.state\.|^torch\.optim\.\w+\.\w+\.step$|\._default_device_type$")
+OWN_STATE = re.compile(
+    r"\.(__slotnames__|__warningregistry__|__dynamo_disable|_default_device_type|tqdm\.monitor)$"
+    r"|^accelerate\.state\.|^torch\.optim\.\w+\.\w+\.step$"
+)
 
 
 def snapshot():
