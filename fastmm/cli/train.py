@@ -106,7 +106,6 @@ def _train(config: RunConfig, record: RunRecord, inputs: _Inputs, checkpoint: Pa
 def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
     """The held-out rows that can be scored. The trainer skips bad rows by itself, and `evaluate` refuses them."""
     from fastmm.data.rows import as_dataset, each_row
-    from fastmm.prompts.reader import read_row
     from fastmm.rewards.comparison import check_reference
 
     rows, faults = inputs.held_out, {}
@@ -114,7 +113,7 @@ def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
         try:
             if isinstance(row, RowError):
                 raise row
-            check_reference(read_row(reader, row, {})[0], inputs.reward_funcs)
+            check_reference(reader.read(row, {})[0], inputs.reward_funcs)
         except RowError as error:
             faults[number] = str(error)
     if faults:

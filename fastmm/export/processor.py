@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from fastmm.prompts.settings import InputSettings, recorded_inputs
+from fastmm.prompts.settings import recorded_inputs
 from fastmm.prompts.video_settings import VideoBounds, VideoSampling
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
@@ -18,7 +18,12 @@ def exported_processor(processor: Processor) -> Processor:
         exported.tokenizer = copy.copy(processor.tokenizer)
     unstored = _store_template_options(exported, dict(settings.chat_template_kwargs or {}))
     if settings.video_tokens is not None and getattr(processor, "video_processor", None) is not None:
-        unstored += _store_video_settings(exported, settings)
+        bounds = VideoBounds(
+            settings.video_fps, settings.video_max_frames, settings.video_max_pixels, settings.video_tokens
+        )
+        unstored += _store_video_bounds(exported, bounds)
+        if settings.use_audio_in_video:
+            unstored.append("use_audio_in_video=True")
     if settings.resize is not None:
         unstored.append(f"pictures at the collator's resize={settings.resize}")
     if unstored:
@@ -58,14 +63,10 @@ def _with_defaults(template: str, options: Mapping[str, Any]) -> str:
     return template
 
 
-def _store_video_settings(exported: Processor, settings: InputSettings) -> list[str]:
-    """Give the video processor the run's settings. Return a description of those that it cannot store."""
-    assert settings.video_tokens is not None
-    bounds = VideoBounds(
-        settings.video_fps, settings.video_max_frames, settings.video_max_pixels, settings.video_tokens
-    )
+def _store_video_bounds(exported: Processor, bounds: VideoBounds) -> list[str]:
+    """Give the video processor the run's bounds. Return a description of those that it cannot store."""
     sampling = VideoSampling(exported, bounds)
-    exported.video_processor = sampling.for_export()
+    exported.video_processor = sampling.videos
     unstored = []
     if "max_frames" in sampling.unstated:
         unstored.append(f"at most {sampling.max_frames} frames of a video")
@@ -74,6 +75,4 @@ def _store_video_settings(exported: Processor, settings: InputSettings) -> list[
         unstored.append(f"frames of at most {pixels} pixels" if pixels else f"videos within {bounds.tokens:.0f} tokens")
     if hasattr(exported, "audio_token") and "Omni" in type(exported).__name__:  # it reads fps only from the call
         unstored.append(f"fps={sampling.fps:g}")
-    if settings.use_audio_in_video:
-        unstored.append("use_audio_in_video=True")
     return unstored

@@ -20,7 +20,7 @@ from fastmm.preflight.image_advice import ImageAdvice, with_image_size
 from fastmm.preflight.trial import try_reward
 from fastmm.prompts.budget import OverBudget
 from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.reader import RowReader, read_row
+from fastmm.prompts.reader import RowReader
 from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, InputSettings, recorded_inputs, stored_inputs
 from fastmm.rewards.comparison import check_reference
 from fastmm.training.types import EncodedRow
@@ -58,7 +58,7 @@ def check(
     location = checkpoint.adapter or checkpoint.weights
     trained = stored_inputs(location) if processor is None else recorded_inputs(processor)
     processor = with_image_size(processor or checkpoint.load_processor(), min_pixels, max_pixels)
-    reader = RowReader.of(checkpoint.config, processor, _with_default_lengths(trained).overridden(**inputs))
+    reader = RowReader(checkpoint.config, processor, _with_default_lengths(trained).overridden(**inputs))
     findings = Findings(reader.builder.budget)
     try:
         is_table = isinstance(data, (str, os.PathLike, pd.DataFrame))  # the trainer takes other rows as they are
@@ -117,7 +117,7 @@ def _examples(
         notes: dict[str, str] = {}
         try:
             check_reference(fetched, [reward])
-            row, prompt = read_row(reader, fetched, notes)
+            row, prompt = reader.read(fetched, notes)
         except RowError as error:
             findings.add_fault(f"Row {number}: {error}")
             if isinstance(error, OverBudget):

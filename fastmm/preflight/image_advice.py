@@ -11,6 +11,7 @@ from fastmm.preflight.findings import Findings
 from fastmm.prompts.budget import Budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.image_sizing import set_image_size, sizing_of
+from fastmm.prompts.processors import media_kinds
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils.hf_compat import Processor
 
@@ -33,7 +34,7 @@ class ImageAdvice:
     def __init__(self, builder: PromptBuilder, min_pixels: int | None) -> None:
         self._builder = builder
         self._areas: list[int] = []  # the values that may be suggested, from the largest down
-        if "image" in builder.media_loader.kinds:
+        if "image" in media_kinds(builder.processor):
             sizing = sizing_of(builder.processor)
             least = max(sizing.least_pixels, min_pixels or 1)
             if "max_pixels" in sizing.native_bounds and least < sizing.most_pixels:

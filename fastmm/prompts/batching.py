@@ -26,7 +26,10 @@ def batched(
     padding = padding or {}
     columns = defaultdict(list)
     for row in rows:
-        for name, value in _with_audio_mask(row).items():
+        if "audio_input_features" in row:  # Phi-4-multimodal omits the mask for one sound, but a batch needs it
+            mask = torch.ones_like(row["audio_input_features"][..., 0], dtype=torch.bool)
+            row = {"audio_attention_mask": mask, **row}
+        for name, value in row.items():
             columns[name].append(value)
     batch: dict[str, Any] = {}
     for name, values in columns.items():
@@ -35,13 +38,6 @@ def batched(
         else:
             batch[name] = _joined(name, values, padding.get(name, 0), unit if name in padding else 1)
     return batch
-
-
-def _with_audio_mask(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the row with an `audio_attention_mask`. Phi-4-multimodal omits it for one sound, but a batch needs it."""
-    if "audio_input_features" not in row:
-        return row
-    return {"audio_attention_mask": torch.ones_like(row["audio_input_features"][..., 0], dtype=torch.bool), **row}
 
 
 def _joined(name: str, values: Sequence[Any], padding: int, unit: int) -> object:

@@ -83,28 +83,23 @@ def fit(prompt: Prompt, budget: Budget, build: Build) -> Prompt:
     """Return `prompt` if it fits the budget, and otherwise what `build` makes of its parts with smaller videos."""
     if len(prompt) <= budget.target:
         return prompt
-    smaller = _lowered(prompt, budget, budget.target, build)
-    if smaller is not None:
+    if smaller := _lowered(prompt, budget, budget.target, build):
         return smaller
     if len(prompt) <= budget.limit:
         message = f"{_excess(prompt, budget, budget.target)}. It runs whole, and takes more memory."
         return _noted(prompt, "over max_seq_length", message)
-    if budget.limit > budget.target:
-        smaller = _lowered(prompt, budget, budget.limit, build)
-        if smaller is not None:
-            return smaller
+    if budget.limit > budget.target and (smaller := _lowered(prompt, budget, budget.limit, build)):
+        return smaller
 
     excess = _excess(prompt, budget, budget.limit)
     if not prompt.parts and budget.limit == budget.max_prompt_length:  # TRL gives that setting this meaning
-        return _noted(_last_tokens(prompt, int(budget.limit)), "text cut", f"{excess}. Such text loses its beginning.")
+        kept = int(budget.limit)
+        per_token_inputs = {name: values[-kept:] for name, values in prompt.per_token_inputs.items()}
+        cut = replace(prompt, ids=prompt.ids[-kept:], per_token_inputs=per_token_inputs, tokens={"text": kept})
+        return _noted(cut, "text cut", f"{excess}. Such text loses its beginning.")
     raise OverBudget(
         f"{excess}. It is not cut to fit. Use fewer or smaller media or less text, or give it more room.", prompt
     )
-
-
-def _last_tokens(prompt: Prompt, count: int) -> Prompt:
-    per_token_inputs = {name: values[-count:] for name, values in prompt.per_token_inputs.items()}
-    return replace(prompt, ids=prompt.ids[-count:], per_token_inputs=per_token_inputs, tokens={"text": count})
 
 
 def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Prompt | None:
@@ -124,8 +119,7 @@ def _lowered(prompt: Prompt, budget: Budget, room: float, build: Build) -> Promp
 
 def _largest_that_fits(prompt: Prompt, room: float, build: Build) -> Prompt | None:
     """Return the longest version that fits `room`, or None. It is found by bisection, since processors round."""
-    clips = clips_of(prompt.parts)
-    if not clips:
+    if not clips_of(prompt.parts):
         return None
 
     def version(share: float) -> Prompt:

@@ -210,23 +210,16 @@ class PromptBuilder:
         for name, value in features.items():
             if name in _NOT_INPUTS or value is None:
                 continue
-            if _is_per_token(name, value, ids):
+            has_token_axis = isinstance(value, Tensor) and value.shape[:2] == (1, len(ids))
+            if has_token_axis and name.endswith(_PER_TOKEN_SUFFIXES):  # the shape alone could match by chance
                 per_token_inputs[name] = value[0]
                 per_token_fill[name] = self._completion_value(name, value[0])
             else:
                 media[name] = value
         notes = {topic: note for part in parts for topic, note in part.notes.items()}
         tokens = self._count_tokens(ids, parts)
-        return Prompt(
-            ids,
-            media=media,
-            per_token_inputs=per_token_inputs,
-            per_token_fill=per_token_fill,
-            parts=tuple(parts),
-            tokens=tokens,
-            wanted_tokens=_before_lowering(tokens, parts),
-            notes=notes,
-        )
+        wanted_tokens = _before_lowering(tokens, parts)
+        return Prompt(ids, media, per_token_inputs, per_token_fill, tuple(parts), tokens, wanted_tokens, notes)
 
     def _count_tokens(self, ids: Tensor, parts: Sequence[Decoded]) -> dict[str, int]:
         """Count tokens by medium. Each medium must have some, and no placeholder may be without its medium."""
@@ -273,8 +266,3 @@ def _before_lowering(tokens: Mapping[str, int], parts: Sequence[Decoded]) -> dic
     kept = [len(clip.frames) * clip.pixels for clip in clips]
     whole = sum(pixels / clip.share for pixels, clip in zip(kept, clips, strict=True))
     return {**tokens, "video": round(tokens["video"] * whole / sum(kept))}
-
-
-def _is_per_token(name: str, value: object, ids: Tensor) -> bool:
-    """Return whether `value` has one entry per token. Its shape alone could match by chance."""
-    return name.endswith(_PER_TOKEN_SUFFIXES) and isinstance(value, Tensor) and value.shape[:2] == (1, len(ids))

@@ -1,6 +1,7 @@
 """A content part together with its decoded medium."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,7 +34,7 @@ class Decoded(dict[str, Any]):
             return self.medium.samples
         return self.medium
 
-    @property
+    @cached_property
     def size(self) -> Size:
         """The width and height of the image or the frames that a processor is given."""
         assert not isinstance(self.medium, Sound)
@@ -57,16 +58,12 @@ class LargeImage(Decoded):
     def __init__(self, part: Part, whole: Image, small: Image, load: Callable[[], Image], notes: Notes) -> None:
         super().__init__(part, small, notes)
         self._whole: Image | None = whole
-        self._size = whole.size
+        self.size = whole.size
         self._load = load
 
     @property
     def array(self) -> Image:
         return self._whole or self._load()
-
-    @property
-    def size(self) -> Size:
-        return self._size
 
     def release(self) -> None:
         self._whole = None

@@ -15,7 +15,7 @@ from fastmm.media.images import load_image
 from fastmm.media.sizes import Bounds, Size, checked, padded
 from fastmm.media.sources import describe
 from fastmm.prompts.decoded import Decoded, LargeImage
-from fastmm.prompts.image_sizing import Sizing, copy_with, remaining_bounds, sizing_of
+from fastmm.prompts.image_sizing import Sizing, copy_with, sizing_of
 from fastmm.utils.logging import warn_once
 
 LARGE_PIXELS = 1 << 20  # a larger image is not kept once it has been processed
@@ -24,11 +24,11 @@ _ORIGINAL = "fastmm_original"  # an attribute of that copy: the image's source, 
 
 
 def decode_image(processor: ProcessorMixin, part: Part, notes: Notes) -> Decoded:
-    """Load the part's image. It keeps its own size unless it has options, or `remaining_bounds` apply."""
-    sizing, options, remaining = sizing_of(processor), PartOptions.of(part), remaining_bounds(processor)
+    """Load the part's image. It keeps its own size unless it has options, or `Sizing.remaining` bounds it."""
+    sizing, options = sizing_of(processor), PartOptions.of(part)
     if not options.sizes:
         source = getattr(part["image"], _ORIGINAL, part["image"])
-        load = partial(load_image, source, partial(_within_remaining, sizing, remaining), _resample_filter(processor))
+        load = partial(load_image, source, partial(_within_remaining, sizing), sizing.resample)
         image = load()
         if math.prod(image.size) <= LARGE_PIXELS:
             return Decoded(part, image, notes)
@@ -37,15 +37,16 @@ def decode_image(processor: ProcessorMixin, part: Part, notes: Notes) -> Decoded
         vars(small)[_ORIGINAL] = source
         return LargeImage(part, image, small, load, notes)
 
+    most = min(sizing.most_pixels, sizing.remaining.max_pixels or math.inf)  # which holds for every image
+
     def resized(size: Size) -> Size:
         size = padded(checked(options.resized(size)))
         asked = _asked(options, size)
-        unmet = _unmet(sizing, asked, size, remaining)
-        if unmet:
+        if unmet := _unmet(asked, size, sizing.least_pixels, most):
             notes["image size"] = f"The image {describe(part['image'])} has {as_keywords(options.sizes)}, but {unmet}"
-        return sizing.seen(size, _within(asked, remaining, sizing))
+        return sizing.seen(size, _within(asked, sizing.remaining, most))
 
-    return Decoded(part, load_image(part["image"], resized, _resample_filter(processor)), notes)
+    return Decoded(part, load_image(part["image"], resized, sizing.resample), notes)
 
 
 def as_seen(processor: ProcessorMixin, part: Decoded) -> Image.Image:
@@ -54,7 +55,8 @@ def as_seen(processor: ProcessorMixin, part: Decoded) -> Image.Image:
     assert isinstance(image, Image.Image)
     if PartOptions.of(part).sizes:
         return image
-    return image.resize(sizing_of(processor).seen(image.size), _resample_filter(processor))
+    sizing = sizing_of(processor)
+    return image.resize(sizing.seen(image.size), sizing.resample)
 
 
 def for_processing(processor: ProcessorMixin, parts: Sequence[Decoded]) -> tuple[ProcessorMixin, Sequence[Decoded]]:
@@ -72,9 +74,9 @@ def for_processing(processor: ProcessorMixin, parts: Sequence[Decoded]) -> tuple
     return copy_with(processor, image_processor=copy_with(processor.image_processor, **settings)), sized
 
 
-def _within_remaining(sizing: Sizing, remaining: Bounds, size: Size) -> Size:
+def _within_remaining(sizing: Sizing, size: Size) -> Size:
     """Return `size`, unless the bounds that the processor cannot express change what the model sees of it."""
-    bounded = sizing.seen(size, remaining)
+    bounded = sizing.seen(size, sizing.remaining)
     return size if bounded == sizing.seen(size) else bounded
 
 
@@ -86,34 +88,23 @@ def _asked(options: PartOptions, size: Size) -> Bounds:
     return Bounds(options.min_pixels or area // 2, options.max_pixels or 2 * area)
 
 
-def _most_pixels(sizing: Sizing, remaining: Bounds) -> float:
-    return min(sizing.most_pixels, remaining.max_pixels or math.inf)
-
-
-def _within(asked: Bounds, remaining: Bounds, sizing: Sizing) -> Bounds:
-    """Return the bounds for one image: its own `asked` bounds, capped by the maximum that holds for every image."""
+def _within(asked: Bounds, remaining: Bounds, most: float) -> Bounds:
+    """Return the bounds for one image: its own `asked` bounds, capped at `most` pixels."""
     least = asked.min_pixels or remaining.min_pixels
-    most = min(asked.max_pixels or math.inf, _most_pixels(sizing, remaining))
+    most = min(asked.max_pixels or math.inf, most)
     if most == math.inf:
         return Bounds(least)
     return Bounds(least and min(least, int(most)), int(most))
 
 
-def _unmet(sizing: Sizing, asked: Bounds, size: Size, remaining: Bounds) -> str | None:
+def _unmet(asked: Bounds, size: Size, least: float, most: float) -> str | None:
     """Return the reason why the `asked` bounds cannot be met, or None."""
-    most = _most_pixels(sizing, remaining)
-    if asked.max_pixels and asked.max_pixels < sizing.least_pixels:
-        return f"this model sees an image at no fewer than {sizing.least_pixels} pixels."
+    if asked.max_pixels and asked.max_pixels < least:
+        return f"this model sees an image at no fewer than {least} pixels."
     wanted = max(asked.min_pixels or 0, min(math.prod(size), asked.max_pixels or 0))
     if wanted > most:
         return f"the processor gives it at most {most} pixels. from_pretrained's bounds hold for every image."
     return None
-
-
-def _resample_filter(processor: ProcessorMixin) -> Image.Resampling:
-    """Return the filter with which the processor itself would scale."""
-    resample = getattr(processor.image_processor, "resample", None)
-    return Image.Resampling(resample) if isinstance(resample, int) else Image.Resampling.BICUBIC
 
 
 class Resize:

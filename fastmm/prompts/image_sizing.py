@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias, TypeVar
 
+from PIL.Image import Resampling
 from transformers import BaseImageProcessor, ProcessorMixin
 from transformers.image_processing_utils import select_best_resolution
 
@@ -37,6 +38,11 @@ class Sizing:
 
     def __init__(self, processor: ProcessorMixin) -> None:
         self.image_processor: BaseImageProcessor = processor.image_processor
+        resample = getattr(self.image_processor, "resample", None)  # the filter with which the processor scales
+        self.resample = Resampling(resample) if isinstance(resample, int) else Resampling.BICUBIC
+        # The bounds that the processor's settings cannot express. fastmm scales images to these first.
+        asked = getattr(self.image_processor, _RECORD, {}).get("bounds", {})
+        self.remaining = Bounds(**{name: value for name, value in asked.items() if name not in self.native_bounds})
 
     def seen(self, size: Size, bounds: Bounds = UNBOUNDED) -> Size:
         """Return the size that an image is scaled to, before any crop or padding. Its tokens follow from that."""
@@ -298,13 +304,6 @@ def set_image_size(processor: Processor, min_pixels: int | None = None, max_pixe
 def has_image_bounds(processor: ProcessorMixin) -> bool:
     """Return whether `set_image_size` has changed how the processor sizes images."""
     return hasattr(processor.image_processor, _RECORD)
-
-
-def remaining_bounds(processor: ProcessorMixin) -> Bounds:
-    """Return the bounds that the processor's settings cannot express. fastmm scales images to these first."""
-    asked = getattr(processor.image_processor, _RECORD, {}).get("bounds", {})
-    native_bounds = sizing_of(processor).native_bounds
-    return Bounds(**{name: value for name, value in asked.items() if name not in native_bounds})
 
 
 def apply_settings(component: object, settings: Settings) -> None:

@@ -15,6 +15,7 @@ from fastmm.prompts.decoded import Decoded
 from fastmm.prompts.image_parts import decode_image
 from fastmm.prompts.settings import MediaSettings
 from fastmm.prompts.video_parts import decode_video
+from fastmm.prompts.video_settings import VideoBounds
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
 
@@ -27,11 +28,6 @@ class MediaLoader:
     settings: MediaSettings = field(default_factory=MediaSettings)
     video_tokens: float = math.inf  # the token budget of one video
 
-    @property
-    def kinds(self) -> list[str]:
-        """The kinds of media that the processor takes."""
-        return processors.media_kinds(self.processor)
-
     def decode(self, part: Part) -> Decoded:
         """Decode one image, video or audio part, unless that has been done."""
         if isinstance(part, Decoded):
@@ -41,8 +37,7 @@ class MediaLoader:
         if kind not in part:
             raise RowError(f"The prompt has a placeholder for {kind}, but nothing to fill it. Add a `{kind}s` column.")
         notes: Notes = {}
-        unknown = unknown_options(part)
-        if unknown:
+        if unknown := unknown_options(part):
             message = f"{unknown} on {kind} parts have no effect. {sorted(OPTIONS[kind])} do."
             notes[f"unknown {kind} keys {unknown}"] = message
         if kind == "image":
@@ -52,7 +47,15 @@ class MediaLoader:
         return Decoded(part, self._audio(part["audio"], PartOptions.of(part), notes), notes)
 
     def _video(self, source: Source, options: PartOptions, notes: Notes) -> Clip:
-        clip = decode_video(self.processor, source, options, self.settings, self.video_tokens, notes)
+        has_own_size = bool(options.min_pixels or options.resized_width)
+        bounds = VideoBounds(  # a part's options override the run's settings
+            fps=options.fps or self.settings.video_fps,
+            max_frames=options.max_frames or self.settings.video_max_frames,
+            max_pixels=options.max_pixels or (None if has_own_size else self.settings.video_max_pixels),
+            tokens=self.video_tokens,
+            enlarges=not options.sizes,
+        )
+        clip = decode_video(self.processor, source, options, bounds, notes)
         hears_video = processors.hears_video(self.processor)
         uses_audio = options.use_audio_in_video
         if uses_audio is None:

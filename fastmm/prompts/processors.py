@@ -203,7 +203,7 @@ def _for_clips(processor: Processor, clips: Sequence[Clip]) -> Processor:
         processor = copy_with(processor, video_processor=videos)
     counts = [len(clip.frames) for clip in clips]
     if len(set(counts)) > 1 and hasattr(processor, "fake_image_token"):
-        return _counting_own_frames(_padding_frames(processor), counts)
+        return _for_uneven_videos(processor, counts)
     if _keeps_outer_markers(processor):
         processor = _without_outer_markers(processor)
     return processor
@@ -211,9 +211,7 @@ def _for_clips(processor: Processor, clips: Sequence[Clip]) -> Processor:
 
 def _keeps_outer_markers(processor: ProcessorMixin) -> bool:
     """Return whether this is a processor of Qwen3-VL that fills a video's placeholder by the generic method."""
-    if not type(processor).__name__.startswith("Qwen3VL"):
-        return False
-    if not hasattr(ProcessorMixin, "get_text_with_replacements"):
+    if not type(processor).__name__.startswith("Qwen3VL") or not hasattr(ProcessorMixin, "get_text_with_replacements"):
         return False
     return type(processor).get_text_with_replacements is ProcessorMixin.get_text_with_replacements
 
@@ -232,20 +230,16 @@ def _without_outer_markers(processor: ProcessorMixin) -> ProcessorMixin:
     return copy_with(processor, get_text_with_replacements=fill)
 
 
-def _padding_frames(processor: ProcessorMixin) -> ProcessorMixin:
-    """Return a copy that pads a prompt's videos to one length, which older processors of SmolVLM fail to do."""
-    video_processor = processor.video_processor
+def _for_uneven_videos(processor: ProcessorMixin, counts: Sequence[int]) -> ProcessorMixin:
+    """Return a copy of SmolVLM's processor that takes videos with these different `counts` of frames.
+
+    Older ones fail to pad the videos to one length, and write the padded count in place of each video's own.
+    """
 
     def pad(videos: torch.Tensor, *, max_num_frames: int, **options: object) -> object:
         missing = max_num_frames - videos.shape[-4]  # (..., frames, channels, height, width)
         lengthened = torch.nn.functional.pad(videos, [0, 0, 0, 0, 0, 0, 0, missing])
-        return video_processor.pad(lengthened, max_num_frames=max_num_frames, **options)
-
-    return copy_with(processor, video_processor=copy_with(video_processor, pad=pad))
-
-
-def _counting_own_frames(processor: ProcessorMixin, counts: Sequence[int]) -> ProcessorMixin:
-    """Return a copy that writes each video's own frame count, where older SmolVLM processors write the padded one."""
+        return processor.video_processor.pad(lengthened, max_num_frames=max_num_frames, **options)
 
     def unpadded(inputs: Features, index: int) -> dict[str, Any]:
         pixels = inputs["pixel_values"][index : index + 1, : counts[index]]
@@ -261,9 +255,10 @@ def _counting_own_frames(processor: ProcessorMixin, counts: Sequence[int]) -> Pr
             text += video + following
         return [text]
 
+    padding = copy_with(processor.video_processor, pad=pad)
     if hasattr(processor, "expand_text_with_video_tokens"):
-        return copy_with(processor, expand_text_with_video_tokens=expand_all)
-    return copy_with(processor, replace_video_token=replace_one)
+        return copy_with(processor, video_processor=padding, expand_text_with_video_tokens=expand_all)
+    return copy_with(processor, video_processor=padding, replace_video_token=replace_one)
 
 
 def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded], arguments: Options) -> Features:
@@ -288,11 +283,15 @@ def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded]
         return processor.replace_multimodal_special_tokens(*args, **options)
 
     arguments = dict(arguments)
-    if uses_audio:
-        arguments["audio"], video_numbers = _sounds_in_order(parts)
+    heard = [part for part in parts if part["type"] != "image"]
+    if uses_audio:  # each video's sound track takes its place among the audios
+        tracks = (clip.sound.samples for clip in clips if clip.sound)
+        arguments["audio"] = [next(tracks) if part["type"] == "video" else part.array for part in heard]
     if hasattr(processor, "replace_video_with_audio_token"):
         timed = copy_with(processor, replace_video_token=replace_one)
         if uses_audio:
+            numbers = iter(range(len(clips)))
+            video_numbers = [next(numbers) if part["type"] == "video" else None for part in heard]
             arguments.update(load_audio_from_video=True, audio_from_video_indices=video_numbers)
     else:
         timed = copy_with(processor, replace_multimodal_special_tokens=expand_all)
@@ -301,19 +300,3 @@ def _process_omni(processor: ProcessorMixin, text: str, parts: Sequence[Decoded]
     if uses_audio:  # the model needs the flag too, in every pass, to give sound and frames the same positions
         features["use_audio_in_video"] = True
     return features
-
-
-def _sounds_in_order(parts: Sequence[Decoded]) -> tuple[list[object], list[int | None]]:
-    """Return the samples of each audio and each sound track, and for each the number of its video or None."""
-    sounds: list[object] = []
-    video_numbers: list[int | None] = []
-    videos = 0
-    for part in parts:
-        if part["type"] == "audio":
-            sounds.append(part.array)
-            video_numbers.append(None)
-        elif isinstance(part.medium, Clip) and part.medium.sound is not None:
-            sounds.append(part.medium.sound.samples)
-            video_numbers.append(videos)
-            videos += 1
-    return sounds, video_numbers

@@ -73,10 +73,8 @@ class Prompt:
             rest = self.per_token_fill[name].expand(missing, *values.shape[1:])
             inputs[name] = torch.cat([values[: len(ids)], rest])[None].to(device)
         for name, value in self.media.items():
-            if name.startswith(("pixel_values", "input_features")):
-                inputs[name] = _moved(value, device, dtype)
-            else:  # sizes and times keep their precision
-                inputs[name] = _moved(value, device, None)
+            is_signal = name.startswith(("pixel_values", "input_features"))  # sizes and times keep their precision
+            inputs[name] = _moved(value, device, dtype if is_signal else None)
         return inputs
 
 

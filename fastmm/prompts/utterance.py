@@ -58,15 +58,21 @@ class SpeechPromptBuilder:
                 notes[f"unused {key}"] = f"`{key}` is not used: a prompt is a speaker vector and the text to say."
 
         media = {}
-        if recording is not None and self._clones_voices:
+        clones_voices = self.config.tts_model_type == "base"
+        speakers = self.config.talker_config.get("spk_id") or {}
+        if recording is not None and clones_voices:
             voice, speaker = SPEAKER, None
             media["input_features"] = _log_mel(recording, notes)
-        elif speaker is not None and speaker in self._speakers:
-            voice = self._speakers[speaker]
+        elif speaker in speakers:
+            voice = speakers[speaker]
             if recording is not None:
                 notes["unused recording"] = "This checkpoint takes no recording."
         else:
-            raise self._no_voice(speaker)
+            ways = ["a recording in `ref_audio`"] if clones_voices else []
+            if speakers:
+                ways.append(f"a `speaker` out of {sorted(speakers)}")
+            remedy = " or ".join(ways) or "to a Base or CustomVoice checkpoint"
+            raise RowError(f"The row has no voice that this checkpoint takes (speaker={speaker!r}). Give it {remedy}.")
 
         prompt = self._prompt(text, voice, self._language(row.get("language"), speaker))
         if len(prompt) > self.budget.limit:
@@ -75,23 +81,6 @@ class SpeechPromptBuilder:
         utterance = Utterance(text)
         utterance.encoded = replace(prompt, media=media, notes=notes)
         return utterance
-
-    @property
-    def _clones_voices(self) -> bool:
-        return self.config.tts_model_type == "base"
-
-    @property
-    def _speakers(self) -> Mapping[str, int]:
-        return self.config.talker_config.get("spk_id") or {}
-
-    def _no_voice(self, speaker: str | None) -> RowError:
-        ways = []
-        if self._clones_voices:
-            ways.append("a recording in `ref_audio`")
-        if self._speakers:
-            ways.append(f"a `speaker` out of {sorted(self._speakers)}")
-        remedy = " or ".join(ways) or "to a Base or CustomVoice checkpoint"
-        return RowError(f"The row has no voice that this checkpoint takes (speaker={speaker!r}). Give it {remedy}.")
 
     def _language(self, named: object, speaker: str | None) -> int | None:
         """Return the language's code, or None if the model is to choose."""

@@ -17,7 +17,6 @@ from fastmm.data.placement import Notes
 from fastmm.media.sizes import Bounds, Size, checked
 from fastmm.media.sources import Source, describe
 from fastmm.media.video import MAX_FRAMES, MIN_FRAMES, Clip, Footage, FrameResizer, load_video
-from fastmm.prompts.settings import MediaSettings
 from fastmm.prompts.video_settings import MIN_PAIR_TOKENS, VideoBounds, VideoSampling
 from fastmm.utils.errors import RowError
 
@@ -26,24 +25,11 @@ _LEAST_FRAMES = 4  # that Qwen's processors sample
 
 
 def decode_video(
-    processor: ProcessorMixin,
-    source: Source,
-    options: PartOptions,
-    settings: MediaSettings,
-    tokens: float,
-    notes: Notes,
+    processor: ProcessorMixin, source: Source, options: PartOptions, bounds: VideoBounds, notes: Notes
 ) -> Clip:
-    """Load a video within a budget of `tokens`. A part's `options` override the run's `settings`."""
+    """Load a video as the part's `options` ask, within `bounds`."""
     if bool(options.resized_width) != bool(options.resized_height):
         raise RowError("One video has only one of resized_width and resized_height. Give it both.")
-    has_own_size = bool(options.min_pixels or options.resized_width)
-    bounds = VideoBounds(
-        fps=options.fps or settings.video_fps,
-        max_frames=options.max_frames or settings.video_max_frames,
-        max_pixels=options.max_pixels or (None if has_own_size else settings.video_max_pixels),
-        tokens=tokens,
-        enlarges=not options.sizes,
-    )
     sampling = VideoSampling(processor, bounds)
     unbounded = VideoSampling(processor, replace(bounds, tokens=math.inf))
 
@@ -55,13 +41,12 @@ def decode_video(
     clip = replace(clip, token_side=sampling.token_side, is_sized=bool(sampling.token_side or sampling.has_one_size))
     count = len(_frame_indices(unbounded, options, clip.footage))
     size = _frame_size(unbounded, options, clip.footage, count) if sampling.token_side else clip.size
-    _note_frame_count(source, clip.footage, count, options, unbounded, notes)
-    _note_frame_size(source, count, options, unbounded, notes)
+    notes.update(_unmet(source, clip.footage, count, options, unbounded))
     if (len(clip.frames), clip.size) == (count, size):
         return clip
     notes["video lowered"] = (
         f"The video {describe(source)} was lowered from {count} frames of {size[0]}x{size[1]} to {clip.summary}, to "
-        f"fit the {tokens:.0f} tokens that a video has of the prompt's room. For more, raise max_seq_length."
+        f"fit the {bounds.tokens:.0f} tokens that a video has of the prompt's room. For more, raise max_seq_length."
     )
     share = len(clip.frames) * clip.pixels / (count * math.prod(size))
     return replace(clip, share=share, tokens_needed=unbounded.tokens_needed(count, size))
@@ -152,23 +137,9 @@ def _scaled(frame: np.ndarray, size: Size, resample: int) -> np.ndarray:
     return scaled.permute(1, 2, 0).numpy()
 
 
-def _note_frame_size(source: Source, count: int, options: PartOptions, sampling: VideoSampling, notes: Notes) -> None:
-    """Add a note if the frames cannot have the size that was asked for."""
-    given = f"The video {describe(source)} has {as_keywords(options.sizes) or 'video_max_pixels'}"
-    most = sampling.most_frame_pixels(count)
-    if sampling.has_one_size and (options.sizes or sampling.bounds.max_pixels):
-        notes["frame size"] = (
-            f"{given}, but this model scales all frames to one size, so that has no effect. For fewer tokens, take "
-            "fewer frames."
-        )
-    elif max(options.min_pixels or 0, (options.resized_width or 0) * (options.resized_height or 0)) > most:
-        notes["frame size"] = f"{given}, but the processor gives each of its frames at most {most} pixels."
-
-
-def _note_frame_count(
-    source: Source, footage: Footage, count: int, options: PartOptions, sampling: VideoSampling, notes: Notes
-) -> None:
-    """Add a note if the `count` frames that are taken differ from what was asked for."""
+def _unmet(source: Source, footage: Footage, count: int, options: PartOptions, sampling: VideoSampling) -> Notes:
+    """Return a note for each way in which the `count` frames that are taken differ from what was asked for."""
+    notes: Notes = {}
     video, asked = f"The video {describe(source)}", options.nframes
     if not footage.is_file and options.fps is None:
         notes["frame rate assumed"] = f"A video given as frames is taken to run at video_fps={footage.fps:g}."
@@ -187,3 +158,14 @@ def _note_frame_count(
         )
     elif options.fps and footage.seconds * options.fps > count + 2:
         notes["frame rate"] = f"{video} has fps={options.fps:g}, but holds only {footage.fps:.3g} frames a second."
+
+    given = f"{video} has {as_keywords(options.sizes) or 'video_max_pixels'}"
+    most = sampling.most_frame_pixels(count)
+    if sampling.has_one_size and (options.sizes or sampling.bounds.max_pixels):
+        notes["frame size"] = (
+            f"{given}, but this model scales all frames to one size, so that has no effect. For fewer tokens, take "
+            "fewer frames."
+        )
+    elif max(options.min_pixels or 0, (options.resized_width or 0) * (options.resized_height or 0)) > most:
+        notes["frame size"] = f"{given}, but the processor gives each of its frames at most {most} pixels."
+    return notes

@@ -20,7 +20,7 @@ DEFAULT_FPS, DEFAULT_MAX_FRAMES = 2.0, 64  # for a checkpoint that states none
 MIN_PAIR_TOKENS = 64  # under a budget, a pair of frames shrinks to this before frames are dropped
 TIMESTAMP_TOKENS = 12  # of the text that some families write before each frame, or pair of frames
 
-_ORIGINAL = "fastmm_video_original"  # an attribute of an exported video processor: the settings that were replaced
+_ORIGINAL = "fastmm_video_original"  # an attribute: the replaced settings, which a run on an export restores
 # By the name of the video processor's class, less "VideoProcessor".
 _AREA_OF_A_FRAME = ("Qwen2VL",)  # `size` bounds each frame
 _AREA_OF_A_VIDEO = ("Qwen3VL", "Glm4v", "Glm46V")  # `size` bounds all frames together
@@ -48,6 +48,7 @@ class VideoSampling:
         self.bounds = bounds
         self.videos: BaseVideoProcessor = copy.copy(processor.video_processor)
         apply_settings(self.videos, getattr(self.videos, _ORIGINAL, {}))
+        setattr(self.videos, _ORIGINAL, {})
         family = type(self.videos).__name__.partition("VideoProcessor")[0]
         self.has_one_size = family in _ONE_SIZE
         self.count_is_a_limit = family == "SmolVLM"  # for the others, `num_frames` is what every video gets
@@ -56,7 +57,6 @@ class VideoSampling:
         self._most_pixels = math.inf  # as the checkpoint's `size` states it
         self._frame_tokens = 0.0  # the fewest tokens that a frame can take, or 0 if unknown
         self._timestamp_share = 0.0  # the share of those that is the frame's timestamp
-        self._original: Settings = {}
         self.unstated: set[str] = set()  # the bounds that the processor has no setting for
 
         if family in (*_AREA_OF_A_FRAME, *_AREA_OF_A_VIDEO):
@@ -67,12 +67,6 @@ class VideoSampling:
         if bounds.max_pixels and not self.token_side and not self.has_one_size:
             self.unstated.add("max_pixels")
         self._bound_frames()
-
-    def for_export(self) -> BaseVideoProcessor:
-        """Return the video processor to save. It records the replaced settings, for a later run to restore."""
-        videos = copy.copy(self.videos)
-        setattr(videos, _ORIGINAL, self._original)
-        return videos
 
     def for_frames(self, count: int) -> BaseVideoProcessor:
         """Return the video processor for a video of `count` frames, with the bounds that depend on that number."""
@@ -162,7 +156,7 @@ class VideoSampling:
 
     def _set(self, settings: Settings) -> None:
         for name in settings:
-            self._original.setdefault(name, as_json(getattr(self.videos, name, None)))
+            getattr(self.videos, _ORIGINAL).setdefault(name, as_json(getattr(self.videos, name, None)))
         apply_settings(self.videos, settings)
 
 

@@ -25,7 +25,7 @@ def plain(checkpoint):
 
 @pytest.fixture
 def reader(plain):
-    return RowReader.of(plain[0].config, plain[1], InputSettings(max_completion_length=8))
+    return RowReader(plain[0].config, plain[1], InputSettings(max_completion_length=8))
 
 
 def text_of(reader, row):
@@ -110,7 +110,7 @@ def test_the_trainer_holds_no_large_photo_and_can_process_one_again(checkpoint, 
 
 def test_vllm_is_sent_each_picture_at_the_policys_size(checkpoint):
     model, processor = FastModel.from_pretrained(checkpoint("qwen2_5_vl"), load_in_4bit=False, max_pixels=56 * 56)
-    prompt = RowReader.of(model.config, processor, InputSettings()).read(
+    prompt = RowReader(model.config, processor, InputSettings()).read(
         {"prompt": [user(picture(0, (112, 112)))]}, {}
     )[1]
     loader = SimpleNamespace(trl=SimpleNamespace(uses_vllm=True, processor=processor))
