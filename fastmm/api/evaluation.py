@@ -58,10 +58,8 @@ class Evaluation:
     def __repr__(self) -> str:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = []
-        for name, *figures in table:
-            lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
-        return "\n".join(lines)
+        padded = [[name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])] for name, *figures in table]
+        return "\n".join("  ".join(cells) for cells in padded)
 
     def _repr_html_(self) -> str:
         lines = []
@@ -99,11 +97,9 @@ def evaluate(
     check_references(without_media(rows), list(rewards.values()))
     base = policy.structure.base
     reader = CompletionReader(base.config, processor)
-    groups = [
-        group
-        for chunk in generate_in_chunks(policy, rows, settings, progress)
-        for group in _scored(chunk, rewards, reader)
-    ]
+    groups = []
+    for chunk in generate_in_chunks(policy, rows, settings, progress):
+        groups += _scored(chunk, rewards, reader)
     if not groups:
         raise ValueError("The dataset is empty. Give it at least one row.")
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 from peft import PeftModel
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.logging import warn_once
 
 
+@torch.no_grad()
 def add_new_tokens(
     model: PreTrainedModel,
     tokenizer: Processor,
@@ -42,7 +42,7 @@ def add_new_tokens(
         return
     _check_can_grow(model)
 
-    spellings = tokenizer(fresh, add_special_tokens=False)["input_ids"]
+    spellings = tokenizer(fresh, add_special_tokens=False)["input_ids"]  # as the old tokenizer splits them
     old_rows = model.get_input_embeddings().num_embeddings
     old_tokens = min(len(tokenizer), old_rows)
     tokenizer.add_tokens(fresh)
@@ -53,7 +53,11 @@ def add_new_tokens(
 
     share = interpolation if method == "interpolation" else 0.0
     for weight in {*model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()}:
-        _initialize_rows(weight, old_tokens, old_rows, dict(zip(ids, spellings, strict=True)), share)
+        mean = weight[:old_tokens].mean(0, dtype=torch.float32)
+        weight[old_rows:] = mean
+        for token, pieces in zip(ids, spellings, strict=True):
+            target = weight[pieces].mean(0, dtype=torch.float32) if pieces else mean
+            weight[token] = mean.lerp(target, share)
     if not getattr(model, "fastmm_full_finetuning", False):
         warn_once(
             "LoRA leaves the new tokens' embeddings as they start. To train them, give get_peft_model "
@@ -69,15 +73,3 @@ def _check_can_grow(model: PreTrainedModel) -> None:
             f"{model.config.model_type} reads every id above its text vocabulary as a medium, so it cannot take new "
             "tokens. Use the <unused...> tokens that its tokenizer has."
         )
-
-
-@torch.no_grad()
-def _initialize_rows(
-    weight: Tensor, old_tokens: int, old_rows: int, spellings: dict[int, list[int]], share: float
-) -> None:
-    """Initialise the added rows and those of the new tokens. `spellings` maps each new id to its old tokenisation."""
-    mean = weight[:old_tokens].mean(0, dtype=torch.float32)
-    weight[old_rows:] = mean
-    for token, pieces in spellings.items():
-        target = weight[pieces].mean(0, dtype=torch.float32) if pieces else mean
-        weight[token] = mean.lerp(target, share)

@@ -1,7 +1,7 @@
 """Checks that an export overwrites nothing but an earlier export, which is recognised by its marker."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
@@ -50,7 +50,7 @@ def require_no_other_model(folder: Path, config: PretrainedConfig) -> None:
             )
 
 
-def require_no_adapter(place: object, files: Iterable[str]) -> None:
+def require_no_adapter(place: object, files: Sequence[str]) -> None:
     """Refuse to put a merge beside an adapter, which transformers would apply to it a second time."""
     if ADAPTER_CONFIG in files:
         raise ValueError(
@@ -59,9 +59,8 @@ def require_no_adapter(place: object, files: Iterable[str]) -> None:
         )
 
 
-def require_no_whole_model(place: object, files: Iterable[str]) -> None:
+def require_no_whole_model(place: object, files: Sequence[str]) -> None:
     """Refuse to put an adapter beside a whole model, whose processor it would replace."""
-    files = list(files)
     if ADAPTER_CONFIG not in files and any(fnmatch(file, pattern) for file in files for pattern in _WHOLE_MODEL[1:]):
         raise ValueError(
             f"{place} holds a whole model, which an adapter beside it would change. "
@@ -87,7 +86,11 @@ def _marks_in(folder: Path) -> Iterator[tuple[str, str | None]]:
     """Yield `(file name, marker or None)` for each full model in the folder."""
     held = [file.name for pattern in _WHOLE_MODEL for file in folder.glob(pattern)]
     if held:
-        yield held[0], _mark_of_merge(folder)
+        try:
+            mark = json.loads((folder / f"{MARK}.json").read_bytes())["model"]
+        except (OSError, ValueError, KeyError):
+            mark = None
+        yield held[0], mark
 
     if (folder / MODELFILE).is_file():
         first_line = (folder / MODELFILE).read_text(encoding="utf-8", errors="replace").partition("\n")[0]
@@ -97,10 +100,3 @@ def _marks_in(folder: Path) -> Iterator[tuple[str, str | None]]:
         with file.open("rb") as stream:
             if stream.read(4) == b"GGUF":
                 yield file.name, None
-
-
-def _mark_of_merge(folder: Path) -> str | None:
-    try:
-        return json.loads((folder / f"{MARK}.json").read_bytes())["model"]
-    except (OSError, ValueError, KeyError):
-        return None

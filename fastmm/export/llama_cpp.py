@@ -97,18 +97,12 @@ def _quantizer(methods: list[str], checkout: Path | None) -> str:
 
 
 def _cached_checkout() -> Path:
+    """Return the cache's checkout of llama.cpp, which is downloaded on first use."""
     folder = cache_path(_ARCHIVE)
-    if not (folder / CONVERTER).is_file():
-        logger.info(f"Downloading llama.cpp's converter (77 MB) into {folder}.")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            checkout = _download(Path(scratch))
-            shutil.rmtree(folder, ignore_errors=True)
-            checkout.rename(folder)
-    return folder
-
-
-def _download(scratch: Path) -> Path:
+    if (folder / CONVERTER).is_file():
+        return folder
+    logger.info(f"Downloading llama.cpp's converter (77 MB) into {folder}.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         with urllib.request.urlopen(_ARCHIVE_URL, timeout=60) as reply:
             archive = reply.read()
@@ -118,9 +112,10 @@ def _download(scratch: Path) -> Path:
         raise OSError(f"The download of llama.cpp's converter is damaged. Try again, or {_CLONE}.")
     inside = f"{_ARCHIVE}/vendor/llama.cpp"
     wanted = tuple(f"{inside}/{name}" for name in ("conver", "gguf-py/", "models/templates/", "LICENSE"))
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(scratch, [member for member in files if member.name.startswith(wanted)], filter="data")
-    return scratch / inside
+        shutil.rmtree(folder, ignore_errors=True)
+        return Path(scratch, inside).rename(folder)
 
 
 def _run(*command: object) -> str:

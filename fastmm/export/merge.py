@@ -36,7 +36,8 @@ class MergedTensor:
 def merged_tensors(module: nn.Module, prefix: str = "", adapters: Sequence[LoraLayer] = ()) -> Iterator[MergedTensor]:
     """Yield every tensor that `module` would store. `adapters` are the LoRA layers that wrap it."""
     if isinstance(module, ModulesToSaveWrapper):
-        yield from _with_originals(_trained_copy(module), module.original_module, prefix)
+        copies = (module.modules_to_save[name] for name in module.active_adapters if name in module.modules_to_save)
+        yield from _with_originals(next(copies, module.original_module), module.original_module, prefix)
     elif getattr(module, "merged_adapters", None):
         raise ValueError(f"{prefix[:-1]} already has its adapter merged in place. Call model.unmerge_adapter() first.")
     elif isinstance(module, TrainableTokensWrapper):
@@ -85,13 +86,6 @@ def _merged_by_peft(layer: BaseTunerLayer, name: str) -> nn.Module:
         return own.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
     own.merge()
     return own.get_base_layer()
-
-
-def _trained_copy(wrapper: ModulesToSaveWrapper) -> nn.Module:
-    for adapter in wrapper.active_adapters:
-        if adapter in wrapper.modules_to_save:
-            return wrapper.modules_to_save[adapter]
-    return wrapper.original_module
 
 
 def _dense_value(module: nn.Module, name: str, stored: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,20 +39,20 @@ def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path,
     source = source_of(base)
     rounding = _Rounding(base.dtype)
     layout = SourceLayout(base, source)
-    tied_weights = _TiedWeights(base, layout)
+    config = copy.deepcopy(base.config)
 
     # Each stage is lazy, so only the shard that is being filled is in memory.
-    merged = tied_weights.without_repeats(merged_tensors(base))
+    merged = _without_tied_repeats(base, layout, config)
     write_shards(layout.arrange(map(rounding.round, merged)), folder, shard_bytes)
     write_mark(folder, base.config)
     adapters = getattr(model, "peft_config", {}).values()  # PEFT puts these on the model that it wraps, too
     if adapters:
-        rounding.check_update(biases_trained=any(getattr(config, "bias", "none") != "none" for config in adapters))
+        rounding.check_update(biases_trained=any(getattr(adapter, "bias", "none") != "none" for adapter in adapters))
 
     if structure.frames:
         base.copy_published_files(folder)
         return
-    _merged_config(base, source, tied_weights.untied).save_pretrained(folder)
+    _merged_config(config, structure, source).save_pretrained(folder)
     base.generation_config.to_json_file(folder / "generation_config.json")
     if hf_compat.is_remote_code(base):
         custom_object_save(base, folder)
@@ -60,7 +60,7 @@ def write_merged(model: nn.Module, processor: hf_compat.Processor, folder: Path,
     added = hf_compat.tokenizer_of(processor).added_tokens_decoder  # llama.cpp finds the control tokens in this table
     add_tokenizer_settings(folder, added_tokens_decoder={number: added[number].__getstate__() for number in added})
     for name in _COPIED:
-        original = source and source.file(name)
+        original = source and source.weights.file(name)
         if original and not (folder / name).exists():
             shutil.copyfile(original, folder / name)
 
@@ -123,40 +123,33 @@ class _Rounding:
             )
 
 
-class _TiedWeights:
-    """Stores a tied head once, unless the source stores it too, or training has made it differ from the embeddings."""
+def _without_tied_repeats(
+    base: PreTrainedModel, layout: SourceLayout, config: PretrainedConfig
+) -> Iterator[MergedTensor]:
+    """Yield the merged tensors, without a tied head unless the source stores it too.
 
-    def __init__(self, base: PreTrainedModel, layout: SourceLayout) -> None:
-        self.untied = False  # known once `without_repeats` has been consumed
-        self._tied_to = hf_compat.tied_weights(base)
-        self._base = base
-        self._layout = layout
-
-    def without_repeats(self, tensors: Iterable[MergedTensor]) -> Iterator[MergedTensor]:
-        """Leave out each tensor that still equals the one that it is tied to."""
-        for merged in tensors:
-            if merged.name in self._tied_to:
-                owner = self._tied_to[merged.name].rpartition(".")[0]
-                other = next(merged_tensors(self._base.get_submodule(owner))).value
-                if not torch.equal(other.float(), merged.value.float().to(other.device)):
-                    self.untied = True
-                elif self._layout.stored_name(merged.name) is None:
-                    continue
-            yield merged
+    If training has made the head differ from the embeddings, it is kept, and untied in `config`.
+    """
+    tied_to = hf_compat.tied_weights(base)
+    for merged in merged_tensors(base):
+        if merged.name in tied_to:
+            owner = tied_to[merged.name].rpartition(".")[0]
+            other = next(merged_tensors(base.get_submodule(owner))).value
+            if not torch.equal(other.float(), merged.value.float().to(other.device)):
+                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            elif layout.stored_name(merged.name) is None:
+                continue
+        yield merged
 
 
-def _merged_config(base: PreTrainedModel, source: ModelSource | None, untied: bool) -> PretrainedConfig:
-    """Return the model's config without its quantisation. A thinker's goes back inside its Omni model's."""
-    config = copy.deepcopy(base.config)
+def _merged_config(config: PretrainedConfig, structure: ModelStructure, source: ModelSource | None) -> PretrainedConfig:
+    """Finish a copy of the model's config for saving. A thinker's goes back inside its Omni model's."""
     vars(config).pop("quantization_config", None)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
             vars(part).pop("_pre_quantization_dtype", None)
-    setattr(config, hf_compat.dtype_keyword(), _dtype_for_config(ModelStructure(base)))
-    config.architectures = [type(base).__name__]
-    if untied:
-        config.tie_word_embeddings = False
-        config.get_text_config().tie_word_embeddings = False
+    setattr(config, hf_compat.dtype_keyword(), _dtype_for_config(structure))
+    config.architectures = [type(structure.base).__name__]
     if source is None or not source.is_omni:
         return config
     omni_config = copy.deepcopy(source.stored_config)

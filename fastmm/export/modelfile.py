@@ -7,11 +7,12 @@ taking the text that it writes between them.
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from jinja2 import TemplateError
 
+from fastmm.data.messages import Conversation
 from fastmm.export.destination import MARK
+from fastmm.prompts.processors import text_message
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 
 _TURN, _SYSTEM = "\ue000turn\ue000", "\ue000system\ue000"  # no template holds a private-use character
@@ -66,11 +67,11 @@ def _go_template(processor: Processor) -> str:
 
 def _gaps(processor: Processor, turns: int, system: bool, padding: str) -> list[str]:
     """Return the text that the template writes before each of `turns` turns and before the reply, in Go's syntax."""
-    messages = [(("user", "assistant")[number % 2], _TURN) for number in range(turns)]
+    messages = [text_message(processor, ("user", "assistant")[number % 2], _TURN) for number in range(turns)]
     text = _rendered(processor, messages)
     if system:
         with suppress(TemplateError):
-            text = _rendered(processor, [("system", _SYSTEM), *messages])
+            text = _rendered(processor, [text_message(processor, "system", _SYSTEM), *messages])
         if _SYSTEM not in text:  # this model has no system turn
             text = text.replace(_TURN, f"{_SYSTEM}\n\n{_TURN}", 1)
 
@@ -90,17 +91,13 @@ def _padding_before_text(processor: Processor) -> str:
     """Return the spaces that open a question only if it has no picture, as SmolVLM's do."""
     if not hasattr(processor, "image_processor"):
         return ""
-    text, pictured = (
-        _rendered(processor, [("user", _TURN)], media).partition(_TURN)[0] for media in ((), ({"type": "image"},))
-    )
+    question = text_message(processor, "user", _TURN)
+    with_picture = {**question, "content": [{"type": "image"}, *question["content"]]}
+    text, pictured = (_rendered(processor, [turn]).partition(_TURN)[0] for turn in (question, with_picture))
     return "" if pictured.startswith(text) else text.removeprefix(text.rstrip(" "))
 
 
-def _rendered(processor: Processor, turns: Sequence[tuple[str, str]], media: Sequence[dict[str, str]] = ()) -> str:
-    takes_parts = processor is not tokenizer_of(processor)
-    messages: list[dict[str, Any]] = []
-    for role, text in turns:
-        messages.append({"role": role, "content": [*media, {"type": "text", "text": text}] if takes_parts else text})
+def _rendered(processor: Processor, messages: Conversation) -> str:
     return processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
 

@@ -42,16 +42,15 @@ def save_pretrained_merged(
     arguments.require_only_unused("save_pretrained_merged", unused, arguments.SAVING)
     if not is_main_process:
         return
+    processor = processor or tokenizer
     if push_to_hub:  # the folder's name is then the repository's
         repo_id = os.fspath(save_directory)
-        push_to_hub_merged(
-            model, repo_id, processor or tokenizer, save_method, token=token, max_shard_size=max_shard_size
-        )
+        push_to_hub_merged(model, repo_id, processor, save_method, token=token, max_shard_size=max_shard_size)
         return
     folder = Path(save_directory).expanduser()
     base = ModelStructure(model).base
     if save_method == "lora":
-        save_lora(model, folder, processor or tokenizer)
+        save_lora(model, folder, processor)
         return
     if save_method != "merged_16bit":
         raise ValueError(
@@ -63,7 +62,7 @@ def save_pretrained_merged(
     destination.require_no_adapter(folder, destination.files_in(folder))
     destination.require_no_other_model(folder, base.config)
     with destination.exporting(folder, destination.MERGED_FILES) as draft:
-        processor = _processor_to_save(processor or tokenizer, base)
+        processor = _processor_to_save(processor, base)
         write_merged(model, processor, draft, convert_file_size_to_int(max_shard_size or "1GB"))
 
 
@@ -148,14 +147,12 @@ def _processor_to_save(given: Processor | None, base: PreTrainedModel) -> Proces
     origin, source = origin_of(base), source_of(base)
     own = origin.processor if origin else None
     given = given or own
-    if hasattr(given, "tokenizer"):
-        return given
-    if source is None:
-        if given is None:
-            raise ValueError("Pass the model's processor or tokenizer, which the merged folder needs.")
-        return given
     if given is None:
+        if source is None:
+            raise ValueError("Pass the model's processor or tokenizer, which the merged folder needs.")
         return source.load_processor()
+    if hasattr(given, "tokenizer") or source is None:
+        return given
     whole: Processor = copy.copy(own) if hasattr(own, "tokenizer") else source.load_processor()
     if not hasattr(whole, "tokenizer"):  # a text model
         return given
