@@ -13,14 +13,11 @@ A comparison on first use chooses between them (`parity_check.py`). The engine's
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
-from itertools import count
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.scheduler import Scheduler
@@ -45,13 +42,11 @@ class Engine:
     def __init__(self, model: nn.Module, role: str = "policy", phases: PhaseTracker | None = None) -> None:
         self.runner = ModelRunner(model)
         self.phases = phases or PhaseTracker()
-        self._dispatcher = AttentionDispatcher(self.runner.structure)
-        self._selector = PathSelector(self.runner, self._dispatcher, role)
-        self.prefix_tree = PrefixTree(self.runner, self._dispatcher, self._selector.can_split)
-        self.scheduler = Scheduler(self.runner, self._dispatcher, self.prefix_tree, self.phases)
-        self._new_forward = partial(SharedForward, self.runner, self._dispatcher, self.prefix_tree)
-        self._forward = self._new_forward(defers_backward=True)
-        self._no_grad_forward = self._new_forward()
+        self._selector = PathSelector(self.runner, role)
+        self.prefix_tree = PrefixTree(self.runner, self._selector.can_split)
+        self.scheduler = Scheduler(self.runner, self.prefix_tree, self.phases)
+        self._forward = SharedForward(self.runner, self.prefix_tree, defers_backward=True)
+        self._no_grad_forward = SharedForward(self.runner, self.prefix_tree)
         self._no_grad_encoder_cache = EncoderCache(self.runner.structure, includes_trainable=True)
 
     @property
@@ -92,7 +87,9 @@ class Engine:
                 self._selector.check([turn.prompt for turn in turns])
         model = self.runner.structure.model
 
-        if not self._generates_on_shared_path(sampling):
+        if self.path != "shared" or sampling.other:
+            if self.path == "shared":
+                warn_once(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
             with torch.no_grad(), evaluating(model):
                 return generate_with_transformers(self.runner, turns, sampling, tokenizer)
 
@@ -140,18 +137,19 @@ class Engine:
     def score_alone(self, rows: ScoringBatch, chunk_size: int) -> Scores:
         """Score rows a chunk at a time, with no prefill from another call, and leave none behind."""
         self.prefix_tree.find(rows.prompts)
-        forward = self._new_forward()
+        forward = SharedForward(self.runner, self.prefix_tree)
         chunks = []
-        for end, chunk in zip(count(chunk_size, chunk_size), rows.chunks(chunk_size), strict=False):
+        for start in range(0, len(rows), chunk_size):
+            end = start + chunk_size
             next_prompt = rows.prompts[end : end + 1]  # its group may straddle the two chunks
-            chunks.append(self._score(forward, chunk, keep=next_prompt))
+            chunks.append(self._score(forward, rows[start:end], keep=next_prompt))
         return Scores.joined(chunks)
 
     def hidden_states(self, rows: ScoringBatch) -> Tensor:
         """Compute the `(tokens, width)` states that predict the rows' tokens, with no prefill from another call."""
         self.prefix_tree.find(rows.prompts)
         self._selector.check(rows.prompts)
-        pieces = self._states(self._new_forward(), rows, keep=(), as_logits=False).predicting
+        pieces = self._states(SharedForward(self.runner, self.prefix_tree), rows, keep=(), as_logits=False).predicting
         return torch.cat(pieces) if pieces else torch.empty(0, self.runner.structure.head.in_features)
 
     def prompts_to_keep(self, prompts: Sequence[Prompt], upcoming: Sequence[Prompt]) -> list[Prompt]:
@@ -221,30 +219,21 @@ class Engine:
     def _states(
         self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt], as_logits: bool
     ) -> BatchStates:
-        if self._scores_on_shared_path(rows):
+        is_shared = self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
+        if is_shared or rows.segments:  # segments are made only for a model that can continue
             return forward.run(rows, keep)
-        return forward_with_transformers(self.runner, rows, rows.with_aux_loss, as_logits)
+        return forward_with_transformers(self.runner, rows, as_logits)
 
     def _aux_loss(self, states: BatchStates, device: torch.device) -> Tensor:
         """The experts' load-balancing loss over each row's prompt and completion, as if every row had run whole."""
         from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-        routers = states.router_logits(device)
+        by_layer = zip(*states.routers, strict=True)
+        routers = tuple(torch.cat([piece.to(device) for piece in pieces]) for pieces in by_layer)
         if not routers:
             return torch.zeros((), device=device)
         experts_per_token = self.runner.structure.text_config.num_experts_per_tok
         return load_balancing_loss_func(routers, routers[0].shape[1], experts_per_token).to(device)
-
-    def _generates_on_shared_path(self, sampling: SamplingParams) -> bool:
-        if self.path == "shared" and sampling.other:
-            warn_once(f"Sampling runs through transformers' slower generate, because of {sorted(sampling.other)}.")
-            return False
-        return self.path == "shared"
-
-    def _scores_on_shared_path(self, rows: ScoringBatch) -> bool:
-        if rows.segments:  # they are made only for a model that can continue
-            return True
-        return self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
 
     def _require_finite(self, logprobs: Tensor, rows: ScoringBatch) -> None:
         if not logprobs.isfinite().all():

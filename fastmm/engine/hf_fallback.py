@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 
@@ -20,7 +19,7 @@ from fastmm.kernels.sampling import policy_scores
 from fastmm.prompts.batching import batched
 from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils.hf_compat import encodes_media_once
-from fastmm.utils.scoped import override_attr
+from fastmm.utils.scoped import override_attrs
 
 
 def generate_with_transformers(
@@ -45,8 +44,9 @@ def generate_with_transformers(
     return completions
 
 
-def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, routers: bool, as_logits: bool) -> BatchStates:
+def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, as_logits: bool) -> BatchStates:
     """Run each row whole. With `as_logits`, the states are the model's own logits and not its hidden states."""
+    routers = rows.with_aux_loss
     predicting = []
     router_pieces = []
     for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
@@ -54,14 +54,11 @@ def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, routers: 
             continue
         if prompt.media_in_completion and not length:
             prompt = Prompt(prompt.ids[-1:])  # masked out, so the tokens that its media need are gone
-        if as_logits:
-            output = runner.forward_row(prompt, tokens[:length], logits_to_keep=length + 1, routers=routers)
-            states = output.logits
-        else:
-            output = runner.forward_row(prompt, tokens[:length], routers=routers)
-            states = output.hidden
+        logits_to_keep = length + 1 if as_logits else 1
+        output = runner.forward_row(prompt, tokens[:length], logits_to_keep=logits_to_keep, routers=routers)
+        states = output.logits if as_logits else output.hidden
         predicting.append(states[0, -length - 1 : -1])
-        router_pieces.append(tuple(logits[0] for logits in output.routers))
+        router_pieces.append(output.routers)
     return BatchStates(predicting, router_pieces)
 
 
@@ -111,11 +108,9 @@ def _generate_group(
     if config.stop_strings:
         inputs["tokenizer"] = tokenizer
 
-    with ExitStack() as stack:
-        stack.enter_context(base.register_forward_hook(recorder.after_forward))
-        stack.enter_context(runner.encoder_cache.serving(prompt))
-        for owner in {model, base}:  # `generate` fills every unset option from the checkpoint's own config
-            stack.enter_context(override_attr(owner, "generation_config", GenerationConfig()))
+    # `generate` fills every unset option from the checkpoint's own config.
+    no_defaults = override_attrs((owner, "generation_config", GenerationConfig()) for owner in {model, base})
+    with base.register_forward_hook(recorder.after_forward), runner.encoder_cache.serving(prompt), no_defaults:
         output = model.generate(**inputs, generation_config=config, stopping_criteria=[recorder])
     sequences = output if isinstance(output, Tensor) else output.sequences
     return sequences[:, len(prompt) :]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.prefill.encoder_cache import EncoderCache
 from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
 from fastmm.models.layers.shared_kv import install_kv_sharing
@@ -24,22 +25,23 @@ INT8_TOLERANCE = 0.2  # its activations are quantised too, and which of them cou
 
 @dataclass(frozen=True)
 class RunnerOutput:
-    """What one forward computed."""
+    """What the forward of one row computed."""
 
-    hidden: Tensor  # (rows, tokens, width): what the head was given
-    logits: Tensor  # (rows, logits_to_keep, vocabulary): the model's own, for the last tokens only
-    positions: Tensor | None  # what the decoder was given: (rows, tokens), or (axes, rows, tokens) for M-RoPE
-    routers: tuple[Tensor, ...]  # (rows, tokens, experts) for each mixture-of-experts layer, if asked for
+    hidden: Tensor  # (1, tokens, width): what the head was given
+    logits: Tensor  # (1, logits_to_keep, vocabulary): the model's own, for the last tokens only
+    positions: Tensor | None  # what the decoder was given: (1, tokens), or (axes, 1, tokens) for M-RoPE
+    routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer, if asked for
 
 
 class ModelRunner:
-    """A model with its encoder cache. The shared path and the fallback both call the model through this."""
+    """A model with its encoder cache and its attention dispatcher. Both paths call the model through this."""
 
     def __init__(self, model: nn.Module) -> None:
         self.structure = ModelStructure(model)
         self.encoder_cache = EncoderCache(self.structure)
         self._checkpointed = CheckpointedLayers(self.structure.base.modules())
         install_kv_sharing(self.structure.decoder)
+        self.dispatcher = AttentionDispatcher(self.structure)
 
     @property
     def device(self) -> torch.device:
@@ -80,24 +82,16 @@ class ModelRunner:
             options["output_router_logits"] = routers
         return options
 
-    def forward_row(
-        self,
-        prompt: Prompt,
-        completion: Tensor | None = None,
-        *,
-        logits_to_keep: int = 1,
-        routers: bool = False,
-        start: Tensor | None = None,
-    ) -> RunnerOutput:
-        """Run one row with its media, which go through the encoder cache."""
+    def forward_row(self, prompt: Prompt, completion: Tensor | None = None, **options: Any) -> RunnerOutput:
+        """Run `forward` with these options on a row and its media, which go through the encoder cache."""
         inputs = self.row_inputs(prompt, completion)
         with self.encoder_cache.serving(prompt):
-            return self.forward(inputs, logits_to_keep=logits_to_keep, routers=routers, start=start)
+            return self.forward(inputs, **options)
 
     def forward(
         self, inputs: Mapping[str, Any], *, logits_to_keep: int = 1, routers: bool = False, start: Tensor | None = None
     ) -> RunnerOutput:
-        """Run the model, and let only the last `logits_to_keep` tokens through its head. That may be none.
+        """Run the model on one row, and let only the last `logits_to_keep` tokens through its head. That may be none.
 
         With `start`, the model's own position ids are shifted to begin there.
         """
@@ -125,11 +119,9 @@ class ModelRunner:
             output = self.structure.model(**{"attention_mask": no_padding, **inputs}, **self.forward_options(routers))
 
         hidden = seen["hidden"]
-        router_logits = []
-        if routers:
-            for logits in output.router_logits or ():
-                router_logits.append(logits.view(*hidden.shape[:2], -1))
-        return RunnerOutput(hidden, output.logits, seen.get("positions"), tuple(router_logits))
+        router_logits = output.router_logits if routers else None
+        by_token = tuple(logits.view(hidden.shape[1], -1) for logits in router_logits or ())
+        return RunnerOutput(hidden, output.logits, seen.get("positions"), by_token)
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.generation.kv_cache import KVCache
@@ -28,11 +27,11 @@ LONG_PROMPT = 8192  # beyond this, a mask that the model built for itself could 
 class PathSelector:
     """Chooses between the shared path and the transformers fallback for one model, and tells the user."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, role: str) -> None:
+    def __init__(self, runner: ModelRunner, role: str) -> None:
         self.path: str | None = None  # "shared" or "fallback", from first use on
         self._runner = runner
-        self._dispatcher = dispatcher
         self._role = role
+        self._name = type(runner.structure.base).__name__
         self._fallback_reason = ""
         self._checked_media: set[frozenset[str]] = set()
         self._checked_splits: dict[tuple[frozenset[str], ...], bool] = {}  # by the media before and after the cut
@@ -72,10 +71,10 @@ class PathSelector:
         try:
             with self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
                 with _errors_as_not_shareable(), torch.enable_grad():
-                    self._dispatcher.require_shareable()
-                    prefix = prefill(self._runner, self._dispatcher, encoded)
+                    self._runner.dispatcher.require_shareable()
+                    prefix = prefill(self._runner, encoded)
                 with self._without_side_effects():
-                    require_parity(self._runner, self._dispatcher, encoded, prefix)
+                    require_parity(self._runner, encoded, prefix)
         except NotShareable:
             set_random_state(random_state)
             return None
@@ -90,12 +89,11 @@ class PathSelector:
         if kind not in self._checked_splits:
             try:
                 with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-                    require_parity_in_segments(self._runner, self._dispatcher, encoded, index)
+                    require_parity_in_segments(self._runner, encoded, index)
             except NotShareable as reason:
-                name = type(self._runner.structure.base).__name__
                 warn_once(
-                    f"The {self._role} ({name}) cannot read a prompt in segments, because {reason}. Prompts that "
-                    "share a prefix, and conversations with such media, are read whole, which is slower."
+                    f"The {self._role} ({self._name}) cannot read a prompt in segments, because {reason}. Prompts "
+                    "that share a prefix, and conversations with such media, are read whole, which is slower."
                 )
                 self._checked_splits[kind] = False
             else:
@@ -112,7 +110,7 @@ class PathSelector:
                 "its logits are more than a scaled or soft-capped linear layer, and so must be held whole"
             )
         with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-            require_parity(self._runner, self._dispatcher, encoded)
+            require_parity(self._runner, encoded)
 
     def _choose_shared_path(self) -> None:
         if self.path is None:
@@ -121,13 +119,12 @@ class PathSelector:
 
     def _choose_fallback(self, reason: NotShareable) -> None:
         if self._runner.structure.frames:
-            name = type(self._runner.structure.base).__name__
-            raise RuntimeError(f"{name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
+            raise RuntimeError(f"{self._name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
         self.path, self._fallback_reason = "fallback", str(reason)
         self._tell_path()
 
     def _tell_path(self) -> None:
-        model = f"The {self._role} ({type(self._runner.structure.base).__name__})"
+        model = f"The {self._role} ({self._name})"
         if self.path == "fallback":
             logger.warning(f"{model} runs on the slower transformers fallback, because {self._fallback_reason}.")
         elif self.path == "shared" and self._role == "policy":
@@ -137,19 +134,13 @@ class PathSelector:
     def _without_side_effects(self) -> Iterator[None]:
         """Let the model run with no effect on its gradients, or on the random numbers of the run."""
         try:
-            with (
-                torch.no_grad(),
-                evaluating(self._runner.structure.model),
-                keeping_random_state(),
-            ):
+            with torch.no_grad(), evaluating(self._runner.structure.model), keeping_random_state():
                 yield
         finally:
             torch.clear_autocast_cache()  # weights that were cast without a graph must not be reused with one
 
 
-def require_parity(
-    runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, prefix: Prefix | None = None
-) -> None:
+def require_parity(runner: ModelRunner, prompt: Prompt, prefix: Prefix | None = None) -> None:
     """Raise `NotShareable` unless scoring and decoding after this prompt both match the model's own forward."""
     placeholders = prompt.ids.new_tensor(runner.structure.never_sampled)
     text = prompt.ids[~torch.isin(prompt.ids, placeholders)]
@@ -159,12 +150,13 @@ def require_parity(
     if len(prompt) <= LONG_PROMPT:  # an error in the model's own forward is not the shared path's, and stays as it is
         whole_row = runner.forward_row(prompt, completion).hidden
     with _errors_as_not_shareable():
-        dispatcher.require_shareable()
+        runner.dispatcher.require_shareable()
         if whole_row is None:
-            whole_row = forward_segment(runner, dispatcher, prompt.continued(completion.tolist())).hidden
-        prefix = prefix or prefill(runner, dispatcher, prompt)
-        scored = _score(runner, dispatcher, prefix, completion)
-        decoded = _decode(runner, dispatcher, prompt, prefix, completion)
+            whole_row = forward_segment(runner, prompt.continued(completion.tolist())).hidden
+        prefix = prefix or prefill(runner, prompt)
+        rows = [(prefix, completion[1:]), (prefix, completion)]  # packed after another row, which it must not see
+        scored = torch.cat([prefix.hidden, packed_forward(runner, rows).hidden[0, -CHECK_TOKENS:]])
+        decoded = _decode(runner, prompt, prefix, completion)
 
     expected = whole_row[0, -CHECK_TOKENS - 1 :].float()
     if not expected.isfinite().all():
@@ -173,15 +165,13 @@ def require_parity(
     _require_close(runner, "shared sampling", decoded, expected)
 
 
-def require_parity_in_segments(
-    runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, index: int
-) -> None:
+def require_parity_in_segments(runner: ModelRunner, prompt: Prompt, index: int) -> None:
     """Raise `NotShareable` unless the prompt gives the same states when it is read in two parts."""
     first, rest = prompt.split(index, runner.structure.never_sampled)
     with _errors_as_not_shareable():
-        whole = forward_segment(runner, dispatcher, prompt).hidden[0, index - 1 :]
-        earlier = prefill(runner, dispatcher, first)
-        later = forward_segment(runner, dispatcher, rest, [earlier]).hidden[0]
+        whole = forward_segment(runner, prompt).hidden[0, index - 1 :]
+        earlier = prefill(runner, first)
+        later = forward_segment(runner, rest, [earlier]).hidden[0]
     _require_close(runner, "the first part", earlier.hidden, whole[:1].float())
     _require_close(runner, "the second part", later, whole[1:].float())
 
@@ -202,21 +192,12 @@ def _errors_as_not_shareable() -> Iterator[None]:
         raise NotShareable(f"it fails on the shared path ({type(error).__name__}: {error})") from error
 
 
-def _score(runner: ModelRunner, dispatcher: AttentionDispatcher, prefix: Prefix, completion: Tensor) -> Tensor:
-    """Return the hidden states from the prompt's last token on, as scoring computes them."""
-    rows = [(prefix, completion[1:]), (prefix, completion)]  # it is packed after another row, which it must not see
-    hidden = packed_forward(runner, dispatcher, rows).hidden[0, -CHECK_TOKENS:]
-    return torch.cat([prefix.hidden, hidden])
-
-
-def _decode(
-    runner: ModelRunner, dispatcher: AttentionDispatcher, prompt: Prompt, prefix: Prefix, completion: Tensor
-) -> Tensor:
+def _decode(runner: ModelRunner, prompt: Prompt, prefix: Prefix, completion: Tensor) -> Tensor:
     """Return the hidden states from the prompt's last token on, as decoding computes them."""
     states = [prefix.hidden]
     cache = KVCache(runner, BatchShape.for_all({prompt: 1}, CHECK_TOKENS, 1, runner.device), prefix)
     cache.add(prompt, prefix, 1)
-    with dispatcher.dispatching(cache):
+    with runner.dispatcher.dispatching(cache):
         for length, token in enumerate(completion):
             cache.prepare([length], 1, 1)
             states.append(cache.step(token[None])[1])

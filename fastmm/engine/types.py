@@ -29,6 +29,10 @@ class KVState:
     position: Tensor  # the last token's: (1, 1), or (axes, 1, 1) for M-RoPE
     length: int
 
+    def recurrent_states(self, layer: nn.Module, rows: int = 1) -> LayerRecord:
+        """Return a copy of a recurrent layer's states for each of `rows`, as one batch."""
+        return {name: state.repeat_interleave(rows, 0) for name, state in self.layers[layer].items()}
+
 
 @dataclass(frozen=True)
 class Prefix(KVState):
@@ -36,7 +40,7 @@ class Prefix(KVState):
 
     hidden: Tensor  # (1, width): the last token's, which predicts each completion's first
     logits: Tensor  # (1, vocabulary): the same, after the head
-    routers: tuple[Tensor, ...]  # (1, tokens, experts) for each mixture-of-experts layer, if asked for
+    routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer, if asked for
 
     def tensors(self) -> list[Tensor]:
         """List every tensor through which a gradient can reach the prompt."""
@@ -63,7 +67,7 @@ class Prefix(KVState):
                 layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
         routers = self.routers
         if routers and isinstance(earlier, Prefix):
-            routers = tuple(torch.cat(pair, 1) for pair in zip(earlier.routers, routers, strict=True))
+            routers = tuple(torch.cat(pair) for pair in zip(earlier.routers, routers, strict=True))
         return replace(self, layers=layers, length=earlier.length + self.length, routers=routers)
 
 
@@ -116,13 +120,6 @@ class ScoringBatch:
         """The `(rows, columns)` mask that is False on padding. It is on the host."""
         return torch.arange(self.tokens.shape[1]) < torch.tensor(self.lengths)[:, None]
 
-    @property
-    def decoder_inputs(self) -> Tensor:
-        """What the model is fed for each completion: its frames if it has them, and otherwise its tokens."""
-        if self.frames is None:
-            return self.tokens
-        return self.frames
-
 
 @dataclass(frozen=True)
 class BatchStates:
@@ -132,13 +129,6 @@ class BatchStates:
     # reproduced, these are the model's own logits.
     predicting: list[Tensor]
     routers: list[tuple[Tensor, ...]]  # each piece has a (tokens, experts) tensor for each mixture-of-experts layer
-
-    def router_logits(self, device: torch.device) -> tuple[Tensor, ...]:
-        """Join the pieces into one `(tokens, experts)` tensor for each layer."""
-        layers = []
-        for pieces in zip(*self.routers, strict=True):
-            layers.append(torch.cat([piece.to(device) for piece in pieces]))
-        return tuple(layers)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ a recurrence, whose state is a matrix for each head. Layers offer one of two way
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -22,7 +21,7 @@ from torch.nn.functional import pad
 
 from fastmm.engine.types import NotShareable
 from fastmm.models.layers.delta_net import DeltaRule
-from fastmm.utils.scoped import override_attr
+from fastmm.utils.scoped import Override, override_attrs
 
 # The names of a layer's cache argument. The decoder's call shows which one applies. The signature cannot: a decorator
 # may hide it, and a layer accepts any keyword.
@@ -98,30 +97,25 @@ class RecurrentLayer:
         """Call the layer's own `forward` on `(rows, tokens, width)`, starting from `states` and updating them."""
         options = {**options, "attention_mask": None}  # nothing is padded
         if self._has_delta_rule or self._only_convolves:
-            with self._carrying(states):
+            with override_attrs(self._carrying(states)):
                 return forward(hidden, **options)
         for name in _CACHE_ARGUMENTS:
             if name in options:
                 return forward(hidden, **{**options, name: states})
         raise NotShareable(f"its {type(self.module).__name__} layers are given no cache")
 
-    @contextmanager
-    def _carrying(self, states: StateCache) -> Iterator[None]:
-        """Make a layer that runs without a cache continue from `states`."""
+    def _carrying(self, states: StateCache) -> list[Override]:
+        """List the attributes that make a layer that runs without a cache continue from `states`."""
         module = self.module
         convolve = partial(_convolve, self._convolution.forward, self._convolution.kernel_size[0], states)
-        with ExitStack() as stack:
-            stack.enter_context(override_attr(self._convolution, "forward", convolve))
-            # The causal-conv1d package would go around the convolution module, so it is switched off.
-            if self._has_delta_rule:
-                chunked = cast(DeltaRule, module.chunk_gated_delta_rule)
-                stepwise = cast(DeltaRule, module.recurrent_gated_delta_rule)
-                rule = partial(_delta_rule, chunked, stepwise, states)
-                stack.enter_context(override_attr(module, "chunk_gated_delta_rule", rule))
-                stack.enter_context(override_attr(module, "causal_conv1d_fn", None))
-            else:
-                stack.enter_context(override_attr(inspect.getmodule(type(module)), "is_fast_path_available", False))
-            yield
+        convolution = (self._convolution, "forward", convolve)
+        # The causal-conv1d package would go around the convolution module, so it is switched off.
+        if not self._has_delta_rule:
+            return [convolution, (inspect.getmodule(type(module)), "is_fast_path_available", False)]
+        chunked = cast(DeltaRule, module.chunk_gated_delta_rule)
+        stepwise = cast(DeltaRule, module.recurrent_gated_delta_rule)
+        rule = partial(_delta_rule, chunked, stepwise, states)
+        return [convolution, (module, "chunk_gated_delta_rule", rule), (module, "causal_conv1d_fn", None)]
 
 
 def recurrent_layers(modules: Iterable[nn.Module]) -> list[RecurrentLayer]:

@@ -9,7 +9,6 @@ from collections import abc, defaultdict
 from dataclasses import dataclass
 
 from fastmm.data.columns import same
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.generation.sequence import Sequence
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import prefill
@@ -38,9 +37,8 @@ class _CachedTurn:
 class PrefixCache:
     """The prefills that generation starts from. A miss is prefilled again, so holding less is only slower."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree) -> None:
+    def __init__(self, runner: ModelRunner, prefix_tree: PrefixTree) -> None:
         self._runner = runner
-        self._dispatcher = dispatcher
         self._prefix_tree = prefix_tree
         self._prefilled: abc.Mapping[Prompt, Prefix] = {}
         self.clear()
@@ -86,9 +84,9 @@ class PrefixCache:
         matches = (cached for cached in self._last_turn.get(turn.prompt, ()) if cached.is_prefix_of(turn))
         known = max(matches, key=lambda cached: len(cached.tokens), default=None)
         if known is None:
-            return prefill(self._runner, self._dispatcher, turn.segment(), [prefix])
+            return prefill(self._runner, turn.segment(), [prefix])
         reply = turn.segment(len(known.tokens), len(known.images))
-        return prefill(self._runner, self._dispatcher, reply, [prefix, known.state]).after(known.state)
+        return prefill(self._runner, reply, [prefix, known.state]).after(known.state)
 
     def keep(self, sequence: Sequence, state: KVState) -> None:
         """Cache a finished sequence for its next turn. `state` covers all after its prompt but the last token."""

@@ -11,7 +11,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.generation.cuda_graph import CudaGraphs, DecodeStep
 from fastmm.engine.generation.fusion.decode_weights import DecodeWeights
 from fastmm.engine.generation.fusion.search import Fusions, customizations
@@ -30,12 +29,11 @@ SampledToken = tuple[list[int], float, float]  # the frame (for text, just the t
 class RunningBatch:
     """The KV cache, decode weights and CUDA graphs of a batch. It can serve any call with the same `reuse_key`."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher, cache: KVCache, sampler: Sampler) -> None:
+    def __init__(self, runner: ModelRunner, cache: KVCache, sampler: Sampler) -> None:
         self.sequences: list[Sequence] = []  # by slot
         self.cache = cache
         self.weights: DecodeWeights | None = None  # until `enable_fusion`, the model runs as it is
         self._runner = runner
-        self._dispatcher = dispatcher
         self._sampler = sampler
         self._overrides: list[Override] = []
         self._captured_at: int | None = None  # `cache.allocations` when the graphs were captured
@@ -110,7 +108,7 @@ class RunningBatch:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """Set the model up for `decode`. It cannot prefill inside the block."""
-        with self._dispatcher.dispatching(self.cache), override_attrs(self._overrides):
+        with self._runner.dispatcher.dispatching(self.cache), override_attrs(self._overrides):
             yield
 
     def decode(self, steps: int) -> list[list[SampledToken]]:

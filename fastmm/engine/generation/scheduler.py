@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import torch
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import MAX_SLOTS, BatchShape
 from fastmm.engine.generation.fusion.search import Fusions
@@ -63,19 +62,16 @@ class Scheduler:
     _sampling: SamplingParams  # of the current call of `generate`
     _stop_checker: StopChecker
 
-    def __init__(
-        self, runner: ModelRunner, dispatcher: AttentionDispatcher, prefix_tree: PrefixTree, phases: PhaseTracker
-    ) -> None:
+    def __init__(self, runner: ModelRunner, prefix_tree: PrefixTree, phases: PhaseTracker) -> None:
         self.max_slots = MAX_SLOTS
         self.uses_graphs = True
         self.on_prompt_read: Callable[[], object] = lambda: None  # these two are for a progress bar
         self.on_row_end: Callable[[], object] = lambda: None
         self.batch: RunningBatch | None = None  # on a GPU it outlives a call, with its CUDA graphs
-        self.fusions = Fusions(runner, dispatcher)
-        self.prefix_cache = PrefixCache(runner, dispatcher, prefix_tree)
+        self.fusions = Fusions(runner)
+        self.prefix_cache = PrefixCache(runner, prefix_tree)
         self._prefix_tree = prefix_tree
         self._runner = runner
-        self._dispatcher = dispatcher
         self._phases = phases
         self._waiting: deque[SequenceGroup] = deque()
         self._fuse_after = 0.0  # tokens
@@ -258,7 +254,7 @@ class Scheduler:
         shape = wanted.within_memory(first.prefix, runner.device)
         self._wanted_shape, self._reuse_key, self._slots = wanted, key, shape.slots
         sampler = make_sampler(runner, self._sampling, vocab_size=first.prefix.logits.shape[1])
-        self.batch = RunningBatch(runner, self._dispatcher, KVCache(runner, shape, first.prefix), sampler)
+        self.batch = RunningBatch(runner, KVCache(runner, shape, first.prefix), sampler)
         self.batch.graphs.enabled &= self.uses_graphs
         return self.batch
 

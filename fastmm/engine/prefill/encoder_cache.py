@@ -4,9 +4,10 @@ Its output is kept on the `Prompt` for the step, and in a `HostCache` for any ot
 """
 
 import copy
+import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import wraps
 
@@ -20,7 +21,7 @@ from fastmm.engine.prefill.host_cache import HostCache, fingerprint, flatten, un
 from fastmm.media import MEDIA
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
-from fastmm.utils.scoped import in_eval_mode, override_attr
+from fastmm.utils.scoped import in_eval_mode, override_attr, override_attrs
 
 CachedMethod = tuple[nn.Module, str]  # a method whose result depends on the prompt's media alone
 _ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
@@ -77,15 +78,11 @@ class EncoderCache:
         for module, method in policy._methods:
             self._methods.append((own_modules[policy_names[module]], method))
 
-    @contextmanager
-    def serving(self, prompt: Prompt) -> Iterator[None]:
+    def serving(self, prompt: Prompt) -> AbstractContextManager[None]:
         """For one forward of `prompt`, answer each call of a frozen encoder from the cache if it was made before."""
-        with ExitStack() as stack:
-            if prompt.media:
-                calls = _CachedCalls(self._owner, prompt)
-                for module, name in self._methods:
-                    stack.enter_context(override_attr(module, name, calls.wrap(module, name)))
-            yield
+        calls = _CachedCalls(self._owner, prompt)
+        methods = self._methods if prompt.media else []
+        return override_attrs((module, name, calls.wrap(module, name)) for module, name in methods)
 
     @contextmanager
     def as_if_frozen(self, prompt: Prompt) -> Iterator[Prompt]:
@@ -122,7 +119,7 @@ class EncoderCache:
         return self.fetch_or_compute(call)
 
     def _parts(self) -> list[nn.Module]:
-        """List the modules that an encoder's output may depend on. Some models embed image codes with the text embeddings."""
+        """List what an encoder's output may depend on. Some models embed image codes with the text embeddings."""
         return [*self._structure.media_modules.values(), self._structure.base.get_input_embeddings()]
 
     def _is_cached(self, part: nn.Module) -> bool:
@@ -146,12 +143,9 @@ class EncoderCache:
 
     def _feature_methods(self) -> list[CachedMethod]:
         """Find `get_image_features` and its like, which cover an encoder together with its projector."""
-        methods = []
-        for module in (self._structure.base, *self._structure.base.children()):
-            for kind in MEDIA:
-                if hasattr(module, f"get_{kind}_features"):
-                    methods.append((module, f"get_{kind}_features"))
-        return methods
+        modules = (self._structure.base, *self._structure.base.children())
+        names = [f"get_{kind}_features" for kind in MEDIA]
+        return [(module, name) for module in modules for name in names if hasattr(module, name)]
 
 
 class _CachedCalls:
@@ -172,12 +166,14 @@ class _CachedCalls:
         def cached(*args: object, **kwargs: object) -> object:
             if self._is_computing:  # one cached method calls another, and the outer result covers both
                 return method(*args, **kwargs)
-            return self._result(EncoderCall.of(name, method, args, kwargs))
+            positional = dict(zip(inspect.signature(method).parameters, args, strict=False))
+            return self._result(EncoderCall(name, method, positional | kwargs))
 
         return cached
 
     def _result(self, call: EncoderCall) -> object:
-        site = (call.name, _input_shape(call.arguments))
+        shapes = (value.shape for value in call.arguments.values() if isinstance(value, Tensor))
+        site = (call.name, next(shapes, None))
         self._counts[site] += 1
         key = (self._cache, self._cache.generation, site, self._counts[site])
         if key not in self._prompt.encoded:
@@ -191,13 +187,6 @@ class _CachedCalls:
         if isinstance(result, dict):  # a `ModelOutput`, whose fields the model may go on to replace
             return copy.copy(result)
         return result
-
-
-def _input_shape(arguments: Mapping[str, object]) -> torch.Size | None:
-    for value in arguments.values():
-        if isinstance(value, Tensor):
-            return value.shape
-    return None
 
 
 def _adapters(part: nn.Module) -> list[nn.Module]:

@@ -4,7 +4,6 @@ An encoder reads each image, tile or video by itself, so that changes nothing. T
 call with any other tensor, as for audio, stays whole.
 """
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -27,14 +26,6 @@ class EncoderCall:
     method: Callable[..., object]
     arguments: Mapping[str, Any]
 
-    @classmethod
-    def of(
-        cls, name: str, method: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> "EncoderCall":
-        """Give each positional argument its name."""
-        names = inspect.signature(method).parameters
-        return cls(name, method, {**dict(zip(names, args, strict=False)), **kwargs})
-
     def __call__(self) -> object:
         return self.method(**self.arguments)
 
@@ -48,8 +39,7 @@ class EncoderCall:
 
     def for_each_medium(self) -> list["EncoderCall"]:
         """Return the calls whose results `joined` makes into this one's."""
-        tensors = {name: value for name, value in self.arguments.items() if _has_tensors(value)}
-        pieces = _pieces(tensors, self)
+        pieces = _pieces(self)
         if not pieces:
             return [self]
         by_medium = [dict(zip(pieces, values, strict=True)) for values in zip(*pieces.values(), strict=True)]
@@ -95,8 +85,9 @@ def joined(results: Sequence[Any]) -> object:
     return whole
 
 
-def _pieces(tensors: Mapping[str, Any], call: EncoderCall) -> dict[str, Sequence[Tensor]]:
-    """Cut each tensor into its media, or return nothing if the packing is not known."""
+def _pieces(call: EncoderCall) -> dict[str, Sequence[Tensor]]:
+    """Cut each tensor of a call into its media, or return nothing if the packing is not known."""
+    tensors = {name: value for name, value in call.arguments.items() if _has_tensors(value)}
     if not tensors or not all(isinstance(value, Tensor) for value in tensors.values()):
         return {}
     grids = [name for name in tensors if name.endswith("grid_thw")]

@@ -18,14 +18,9 @@ _SAMPLES = 61  # words that a fingerprint takes of each tensor. A prime, so that
 
 
 @dataclass(frozen=True)
-class _HostTensor:
-    tensor: Tensor
-    device: torch.device  # where it came from
-
-
-@dataclass(frozen=True)
 class _Entry:
-    leaves: list[object]  # with a `_HostTensor` in place of each tensor
+    leaves: list[Any]  # with each tensor on the host
+    devices: dict[int, torch.device]  # where each tensor came from, by its index in `leaves`
     layout: TreeSpec
     nbytes: int
 
@@ -46,14 +41,20 @@ class HostCache:
         entry = self._entries.get(key)
         if entry is None:
             return None
-        return unflatten(map(_from_host, entry.leaves), entry.layout)
+        leaves = list(entry.leaves)
+        for index, device in entry.devices.items():
+            leaves[index] = leaves[index].to(device)
+        return unflatten(leaves, entry.layout)
 
     def put(self, key: Hashable, result: object) -> None:
         """Keep a copy of `result`, unless it is larger than the whole cache."""
         leaves, layout = flatten(result)
-        nbytes = sum(leaf.nbytes for leaf in leaves if isinstance(leaf, Tensor))
+        devices = {index: leaf.device for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
+        nbytes = sum(leaves[index].nbytes for index in devices)
         if nbytes <= self._entries.maxsize:
-            self._entries[key] = _Entry(list(map(_to_host, leaves)), layout, nbytes)
+            for index in devices:  # a copy even on the host, since a view would keep a larger tensor alive
+                leaves[index] = leaves[index].to("cpu", copy=True)
+            self._entries[key] = _Entry(leaves, devices, layout, nbytes)
 
 
 def flatten(result: object) -> tuple[list[Any], TreeSpec]:
@@ -109,18 +110,6 @@ def _as_words(tensor: Tensor) -> Tensor:
     if len(octets) % 8 or octets.storage_offset() % 8:
         octets = torch.cat([octets, octets.new_zeros(-len(octets) % 8)])
     return octets.view(torch.int64)
-
-
-def _to_host(leaf: object) -> object:
-    if isinstance(leaf, Tensor):  # a copy even on the host, since a view would keep a larger tensor alive
-        return _HostTensor(leaf.to("cpu", copy=True), leaf.device)
-    return leaf
-
-
-def _from_host(leaf: object) -> object:
-    if isinstance(leaf, _HostTensor):
-        return leaf.tensor.to(leaf.device)
-    return leaf
 
 
 def _extra_attributes(result: object) -> dict[str, object]:

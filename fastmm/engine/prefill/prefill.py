@@ -4,7 +4,6 @@ A segment is prefilled in the same way, on top of the records of what came befor
 of a prompt after a prefix that it shares with others.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams, BlockMask, RecurrentForward
+from fastmm.engine.attention.backend import AttentionParams, BlockMask, RecurrentForward
 from fastmm.engine.attention.blockwise import causal_attention
 from fastmm.engine.attention.recurrent import StateCache
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput, compute_dtype
@@ -21,16 +20,9 @@ from fastmm.prompts.prompt import Prompt
 from fastmm.utils.scoped import in_eval_mode
 
 
-def prefill(
-    runner: ModelRunner,
-    dispatcher: AttentionDispatcher,
-    prompt: Prompt,
-    after: Sequence[KVState] = (),
-    *,
-    routers: bool = False,
-) -> Prefix:
+def prefill(runner: ModelRunner, prompt: Prompt, after: Sequence[KVState] = (), *, routers: bool = False) -> Prefix:
     """Run a prompt, or a segment `after` earlier ones, and record what each layer made of its own tokens."""
-    output, layers = _forward(runner, dispatcher, prompt, after, routers, is_recorded=True)
+    output, layers = _forward(runner, prompt, after, routers, is_recorded=True)
     position = torch.tensor([[len(prompt) - 1]])
     if output.positions is not None:
         position = output.positions[..., -1:]
@@ -45,28 +37,18 @@ def prefill(
 
 
 def forward_segment(
-    runner: ModelRunner,
-    dispatcher: AttentionDispatcher,
-    segment: Prompt,
-    after: Sequence[KVState] = (),
-    *,
-    routers: bool = False,
+    runner: ModelRunner, segment: Prompt, after: Sequence[KVState] = (), *, routers: bool = False
 ) -> RunnerOutput:
     """Compute the state of each token, with long masks built a block at a time, and record nothing."""
-    return _forward(runner, dispatcher, segment, after, routers, is_recorded=False)[0]
+    return _forward(runner, segment, after, routers, is_recorded=False)[0]
 
 
 def _forward(
-    runner: ModelRunner,
-    dispatcher: AttentionDispatcher,
-    segment: Prompt,
-    after: Sequence[KVState],
-    routers: bool,
-    is_recorded: bool,
+    runner: ModelRunner, segment: Prompt, after: Sequence[KVState], routers: bool, is_recorded: bool
 ) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
     """Run a segment. The model itself places any media and builds their masks and positions, which are then shifted."""
     backend = _PrefillBackend(after, is_recorded)
-    dispatching = partial(dispatcher.dispatching, backend, last_token_only=is_recorded)
+    dispatching = partial(runner.dispatcher.dispatching, backend, last_token_only=is_recorded)
     if not after:
         with dispatching(masks="prompt"):
             output = runner.forward_row(segment, routers=routers)
@@ -79,27 +61,6 @@ def _forward(
         with dispatching(), in_eval_mode(runner.structure.around_decoder):
             output = runner.forward(inputs, routers=routers)
     return output, backend.finish()
-
-
-def next_positions(groups: Sequence[tuple[Prefix, int]]) -> Tensor:
-    """Return the position of each row's first completion token, given each prefix and its number of rows.
-
-    The shape is `(rows, 1)`, or `(axes, rows, 1)` if any prompt has M-RoPE axes.
-    """
-    last_positions = torch.broadcast_tensors(*(prefix.position for prefix, _ in groups))
-    per_row = []
-    for position, (_, rows) in zip(last_positions, groups, strict=True):
-        per_row.append(position.repeat_interleave(rows, -2))
-    return 1 + torch.cat(per_row, -2)
-
-
-def states_per_row(groups: Sequence[tuple[KVState, int]], layer: nn.Module) -> LayerRecord:
-    """Return a recurrent layer's states after each row's prompt, as one batch."""
-    pieces = defaultdict(list)
-    for prefix, rows in groups:
-        for name, state in prefix.layers[layer].items():
-            pieces[name].append(state.expand(rows, *state.shape[1:]))
-    return {name: torch.cat(states) for name, states in pieces.items()}
 
 
 class _PrefillBackend:
@@ -140,7 +101,7 @@ class _PrefillBackend:
         states: LayerRecord = {}
         if self._is_recording:
             self._layers[layer] = states
-        before = states_per_row([(self._earlier[-1], 1)], layer) if self._earlier else {}
+        before = self._earlier[-1].recurrent_states(layer) if self._earlier else {}
         return forward(hidden, StateCache(before, states))
 
 

@@ -17,7 +17,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.host_cache import digest
 from fastmm.engine.prefill.prefill import prefill
@@ -50,16 +49,13 @@ _Branch = tuple[Sequence[_Path], Prompt | None]  # sorted paths, and the shared 
 class PrefixTree:
     """Finds shared prefixes, and prefills on top of them. `can_split` says whether the model can read such a cut."""
 
-    def __init__(
-        self, runner: ModelRunner, dispatcher: AttentionDispatcher, can_split: Callable[[Prompt, int], bool]
-    ) -> None:
+    def __init__(self, runner: ModelRunner, can_split: Callable[[Prompt, int], bool]) -> None:
         self._runner = runner
-        self._dispatcher = dispatcher
         self._can_split = can_split
         self._parent_of: WeakKeyDictionary[Prompt, Prompt | None] = WeakKeyDictionary()
 
     def find(self, prompts: Iterable[Prompt]) -> None:
-        """Find the shared prefixes of the prompts that are not in the tree yet. The result does not depend on their order."""
+        """Find the shared prefixes of the prompts that are not in the tree yet. Their order makes no difference."""
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._parent_of]
         self._parent_of.update(dict.fromkeys(new))
         new = [prompt for prompt in new if not prompt.media_in_completion]
@@ -93,10 +89,10 @@ class PrefixTree:
         """Prefill what follows the prompt's longest shared prefix, whose prefill `prefix_of` gives."""
         parent = self._parent_of.get(prompt)
         if parent is None or not self._orders_backward() or not self._can_split(prompt, len(parent)):
-            return prefill(self._runner, self._dispatcher, prompt, routers=routers)
+            return prefill(self._runner, prompt, routers=routers)
         earlier = prefix_of(parent)
         _, rest = prompt.split(len(parent), self._runner.structure.never_sampled)
-        return prefill(self._runner, self._dispatcher, rest, [earlier], routers=routers).after(earlier)
+        return prefill(self._runner, rest, [earlier], routers=routers).after(earlier)
 
     def _orders_backward(self) -> bool:
         """Whether autograd will run a shared prefix's backward last. With several devices, their threads race."""

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from fastmm.engine.attention.backend import AttentionDispatcher, AttentionParams, RecurrentForward
+from fastmm.engine.attention.backend import AttentionParams, RecurrentForward
 from fastmm.engine.attention.blockwise import causal_attention, masked_attention
 from fastmm.engine.attention.recurrent import StateCache
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput
-from fastmm.engine.prefill.prefill import next_positions, states_per_row
 from fastmm.engine.types import Prefix
 from fastmm.utils import gpu
 from fastmm.utils.scoped import in_eval_mode
@@ -24,24 +23,24 @@ MAX_MASK = 1 << 21  # tokens times keys, in one attention for all the rows. Most
 
 
 def packed_forward(
-    runner: ModelRunner,
-    dispatcher: AttentionDispatcher,
-    rows: Sequence[tuple[Prefix, Tensor]],
-    *,
-    routers: bool = False,
+    runner: ModelRunner, rows: Sequence[tuple[Prefix, Tensor]], *, routers: bool = False
 ) -> RunnerOutput:
     """Run each row's tokens, of which it has at least one, after its prefix. The output is one row, of them all."""
-    starts = next_positions([(prefix, 1) for prefix, _ in rows]).split(1, -2)
-    input_ids = []
-    position_ids = []
-    for (_, tokens), start in zip(rows, starts, strict=True):
-        input_ids.append(tokens)
-        position_ids.append(start + torch.arange(len(tokens), device=runner.device))
-    inputs = {"input_ids": torch.cat(input_ids)[None].to(runner.device), "position_ids": torch.cat(position_ids, -1)}
+    input_ids = torch.cat([tokens for _, tokens in rows])[None].to(runner.device)
+    starts = next_positions([prefix for prefix, _ in rows])
+    offsets = [torch.arange(len(tokens), device=runner.device) for _, tokens in rows]
+    positions = [start + offset for start, offset in zip(starts.split(1, -2), offsets, strict=True)]
+    inputs = {"input_ids": input_ids, "position_ids": torch.cat(positions, -1)}
 
     # In training mode, the model around Gemma's decoder may demand token types, for a mask that is not used here.
-    with dispatcher.dispatching(_PackedBackend(_blocks(rows))), in_eval_mode(runner.structure.around_decoder):
+    with runner.dispatcher.dispatching(_PackedBackend(_blocks(rows))), in_eval_mode(runner.structure.around_decoder):
         return runner.forward(inputs, logits_to_keep=0, routers=routers)
+
+
+def next_positions(prefixes: Sequence[Prefix]) -> Tensor:
+    """Return the position that follows each prefix: `(rows, 1)`, or `(axes, rows, 1)` if any has M-RoPE axes."""
+    last_positions = torch.broadcast_tensors(*(prefix.position for prefix in prefixes))
+    return 1 + torch.cat(last_positions, -2)
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ class _PackedBackend:
         for block, batch in zip(self._blocks, self._unpack(hidden), strict=True):
             if block.length == 1:  # a single token would be taken for decoding, whose kernel has no backward
                 batch = pad(batch, (0, 0, 0, 1))
-            states = StateCache(states_per_row([(block.prefix, block.rows)], layer), {})
+            states = StateCache(block.prefix.recurrent_states(layer, block.rows), {})
             outputs.append(forward(batch, states)[:, : block.length])
         return _pack(outputs)
 

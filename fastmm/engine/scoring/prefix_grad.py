@@ -43,12 +43,8 @@ class DeferredBackward:
 
     def _through_accumulator(self, is_last: bool) -> list[Tensor]:
         tensors = list(self._tensors)
-        indices = []
-        inputs = []
-        for index, tensor in enumerate(tensors):
-            if tensor.requires_grad:
-                indices.append(index)
-                inputs.append(tensor if is_last else tensor.detach().requires_grad_())
+        indices = [index for index, tensor in enumerate(tensors) if tensor.requires_grad]
+        inputs = [tensors[index] if is_last else tensors[index].detach().requires_grad_() for index in indices]
         if inputs:
             outputs = _AccumulateGradients.apply(self._accumulated, is_last, *inputs)
             for index, output in zip(indices, outputs, strict=True):

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import forward_segment
 from fastmm.engine.prefill.prefix_tree import PrefixTree
@@ -36,16 +35,9 @@ class SharedForward:
     With `defers_backward`, each batch may have a backward pass of its own, and the last goes through the prompt.
     """
 
-    def __init__(
-        self,
-        runner: ModelRunner,
-        dispatcher: AttentionDispatcher,
-        prefix_tree: PrefixTree,
-        defers_backward: bool = False,
-    ) -> None:
+    def __init__(self, runner: ModelRunner, prefix_tree: PrefixTree, defers_backward: bool = False) -> None:
         self._defers_backward = defers_backward
         self._runner = runner
-        self._dispatcher = dispatcher
         self._prefix_tree = prefix_tree
         self.ahead: dict[Prompt, OpenPrefix] = {}  # with their graphs, for the next pass that has gradients
         self._open: dict[Prompt, OpenPrefix] = {}
@@ -77,7 +69,7 @@ class SharedForward:
         for row, completion in zip(rows, completions, strict=True):
             prefix = prefixes[row.prompt]
             predicting.append(prefix.hidden[: row.length])  # the prompt's last state predicts the first token
-            router_pieces.append(tuple(logits[0] for logits in prefix.routers))
+            router_pieces.append(prefix.routers)
             if completion is not None:
                 predicting.append(completion.hidden[: row.length - 1])
                 router_pieces.append(completion.routers)
@@ -137,15 +129,15 @@ class SharedForward:
             keys.append(key)
             if row.segment is not None:
                 after = [prefixes[row.prompt]]
-                output = forward_segment(self._runner, self._dispatcher, row.segment, after, routers=routers)
-                states[key] = _RowStates(output.hidden[0], tuple(logits[0] for logits in output.routers))
+                output = forward_segment(self._runner, row.segment, after, routers=routers)
+                states[key] = _RowStates(output.hidden[0], output.routers)
             elif len(row.inputs):
                 distinct[key] = (prefixes[row.prompt], row.inputs)
 
         if distinct:
-            output = packed_forward(self._runner, self._dispatcher, list(distinct.values()), routers=routers)
+            output = packed_forward(self._runner, list(distinct.values()), routers=routers)
             sizes = [len(inputs) for _, inputs in distinct.values()]
-            split_tensors = [tensor[0].split(sizes) for tensor in (output.hidden, *output.routers)]
+            split_tensors = [tensor.split(sizes) for tensor in (output.hidden[0], *output.routers)]
             for key, hidden, *router_logits in zip(distinct, *split_tensors, strict=True):
                 states[key] = _RowStates(hidden, tuple(router_logits))
         return [states.get(key) for key in keys]
@@ -153,7 +145,8 @@ class SharedForward:
 
 def _rows_to_compute(batch: ScoringBatch, routers: bool) -> list[_Row]:
     """A masked-out row, and each row's last token, predict nothing. Only the routers' loss needs them."""
-    all_inputs = batch.decoder_inputs.cpu()  # one wait for a GPU, and not one for each row
+    fed = batch.tokens if batch.frames is None else batch.frames
+    all_inputs = fed.cpu()  # one wait for a GPU, and not one for each row
     rows = []
     for index, (prompt, tokens, length) in enumerate(zip(batch.prompts, all_inputs, batch.lengths, strict=True)):
         if not length and not routers:

@@ -133,11 +133,11 @@ def test_six_rows_in_a_bucket_of_eight_keep_the_triton_attention(checkpoint, sai
     engine, prompts = prepared(checkpoint("llama"), "llama")
     attend.chosen.clear()
     with torch.no_grad(), gpu_mode():
-        prefix = prefill(engine.runner, engine._dispatcher, prompts[0])
+        prefix = prefill(engine.runner, prompts[0])
         cache = KVCache(engine.runner, BatchShape.for_all({prompts[0]: 8}, 4, 8, engine.runner.device), prefix)
         cache.add(prompts[0], prefix, 6)
         cache.prepare([0] * 6, 1, 8)
-        with engine._dispatcher.dispatching(cache):
+        with engine.runner.dispatcher.dispatching(cache):
             cache.step(torch.arange(8))
     assert set(attend.chosen.values()) == {"Triton"} and not said
 

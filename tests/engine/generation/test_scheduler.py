@@ -110,7 +110,7 @@ def test_running_out_of_memory_lowers_the_slots_and_changes_no_token(checkpoint,
     expected = sample(engine, prompts, limit=40)
 
     def run_out(batch, *args):
-        cache = args[2] if args else batch.cache
+        cache = args[1] if args else batch.cache
         if cache.shape.slots > 2 and (args or len(batch.sequences[0].tokens) > 9):
             raise torch.OutOfMemoryError
 
@@ -124,7 +124,7 @@ def test_the_slots_come_back_after_running_out_of_memory(checkpoint, monkeypatch
     engine, prompts = prepared(checkpoint("llama"), "llama")
     failed, slots = [], []
 
-    def run_out(batch, runner, dispatcher, cache, sampler):
+    def run_out(batch, runner, cache, sampler):
         if cache.shape.slots > 4 and len(failed) < failures:
             failed.append(len(slots))
             raise torch.OutOfMemoryError

@@ -259,8 +259,7 @@ def _stacks(modules: Iterable[nn.Module]) -> list[list[LinearLayer]]:
                 stacks.append(stack)
                 for name in names:
                     del layers[name]
-        for layer in layers.values():
-            stacks.append([layer])
+        stacks += [[layer] for layer in layers.values()]
     return stacks
 
 

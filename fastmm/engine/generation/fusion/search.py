@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
-from fastmm.engine.attention.backend import AttentionDispatcher
 from fastmm.engine.generation.cuda_graph import restoring
 from fastmm.engine.generation.fusion.decode_weights import DecodeWeights, one_by_one
 from fastmm.engine.generation.fusion.modules import (
@@ -38,10 +37,9 @@ Builder = Callable[[Resources], Any]  # makes a fused module
 class Fusions:
     """The fused modules of one model. The search runs again when a module, its hooks or its `forward` change."""
 
-    def __init__(self, runner: ModelRunner, dispatcher: AttentionDispatcher) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self.builders: dict[nn.Module, Builder] = {}
         self._runner = runner
-        self._dispatcher = dispatcher
         self._searched: object = None  # the modules and customizations for which `builders` hold
 
     def overrides(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> list[Override]:
@@ -68,7 +66,7 @@ class Fusions:
         if not expected.isfinite().all():  # the sampler reports that
             return False
         probe = FusionProbe(cache, self._runner.device)
-        with self._dispatcher.dispatching(probe):
+        with self._runner.dispatcher.dispatching(probe):
             self.builders = _search(decoder, calls, probe)
         problem = "they differ from the model's own"
         try:
@@ -85,7 +83,7 @@ class Fusions:
     def _trial_step(self, weights: DecodeWeights, cache: KVCache, tokens: Tensor) -> Tensor:
         """Return a step's hidden states, and undo the step."""
         overrides = self._overrides(weights, cache)
-        with restoring(cache.state()), self._dispatcher.dispatching(cache), override_attrs(overrides):
+        with restoring(cache.state()), self._runner.dispatcher.dispatching(cache), override_attrs(overrides):
             return cache.step(tokens)[1]
 
 
