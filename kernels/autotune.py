@@ -177,10 +177,7 @@ class Kernel(Generic[Parameters, Result]):
             return math.inf
 
     def _copies(self, args: Arguments) -> list[Any]:
-        copies = list(args)
-        for index in self._changes:
-            copies[index] = args[index].clone()
-        return copies
+        return [value.clone() if index in self._changes else value for index, value in enumerate(args)]
 
     def _triton(self, *args: object) -> Result:
         return getattr(_triton_module(self.reference.__module__), self.reference.__name__)(*args)

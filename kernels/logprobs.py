@@ -7,7 +7,7 @@ The forward sums that mean while it has each tile, so the whole takes two matrix
 head trains, or the entropy has a gradient, the backward computes each tile again instead.
 """
 
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,11 +24,7 @@ _PROBABILITY_SCALE = 256.0  # multiplies the probabilities in a tile, which fp16
 
 
 def token_logprobs(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    transform: LogitTransform,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     """Return each target's log-prob, and the entropy, under `softmax(transform(hidden @ weight.T + bias))`.
 
@@ -66,23 +62,10 @@ def candidate_logprobs(
     return torch.cat(chunks)
 
 
-class _Saved(Protocol):
-    """What `_TokenLogprobs` keeps on autograd's context."""
-
-    transform: LogitTransform
-    hidden_grads: Tensor | None  # (tokens, width): each log-prob's gradient for its hidden state
-    saved_tensors: tuple[Tensor, ...]
-    needs_input_grad: tuple[bool, ...]
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
-
-    def set_materialize_grads(self, value: bool) -> None: ...
-
-
 class _TokenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: _Saved,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -111,7 +94,7 @@ class _TokenLogprobs(torch.autograd.Function):
         ctx.transform = transform
         ctx.set_materialize_grads(False)
         logprobs = chosen - peak - log_mass
-        ctx.hidden_grads = None
+        ctx.hidden_grads = None  # (tokens, width): each log-prob's gradient for its hidden state
         if other_rows is not None:
             # The target's two terms nearly cancel when it is likely, so they are taken together, in fp32.
             share = -logprobs.expm1() * transform.slope(chosen)
@@ -121,7 +104,7 @@ class _TokenLogprobs(torch.autograd.Function):
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: _Saved, grad_logp: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_logp: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         hidden_grads, ctx.hidden_grads = ctx.hidden_grads, None  # changed in place, so a second backward recomputes
         if hidden_grads is not None and grad_logp is not None and grad_entropy is None:
@@ -130,13 +113,9 @@ class _TokenLogprobs(torch.autograd.Function):
         incoming = [torch.zeros_like(entropy) if grad is None else grad for grad in (grad_logp, grad_entropy)]
         totals = torch.stack([normaliser, entropy, *incoming], 1)
         needs_hidden, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad_hidden = grad_weight = grad_bias = None
-        if needs_hidden:
-            grad_hidden = torch.zeros_like(hidden, dtype=totals.dtype)
-        if needs_weight:
-            grad_weight = torch.empty_like(weight)
-        if needs_bias:
-            grad_bias = torch.zeros_like(bias, dtype=totals.dtype)
+        grad_hidden = torch.zeros_like(hidden, dtype=totals.dtype) if needs_hidden else None
+        grad_weight = torch.empty_like(weight) if needs_weight else None
+        grad_bias = torch.zeros_like(bias, dtype=totals.dtype) if needs_bias else None
 
         row_spans, column_spans = _tile_spans(hidden, weight)
         with torch.autocast(hidden.device.type, enabled=False):

@@ -6,7 +6,7 @@ by side into a scratch buffer for each product, and never kept. The products the
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -141,22 +141,11 @@ class _Plan:
         return [(dequantized(self.weights, dtype), slice(None))]
 
 
-class _Saved(Protocol):
-    """What `_Project` keeps on autograd's context."""
-
-    plan: _Plan
-    input_dtype: torch.dtype
-    saved_tensors: tuple[Tensor, ...]
-    needs_input_grad: tuple[bool, ...]
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
-
-
 class _Project(torch.autograd.Function):
     """`matrices` are A and B of the first adapter, then A and B of the second, and so on."""
 
     @staticmethod
-    def forward(ctx: _Saved, plan: _Plan, rows: Tensor, *matrices: Tensor) -> Tensor:
+    def forward(ctx: Any, plan: _Plan, rows: Tensor, *matrices: Tensor) -> Tensor:
         low_rank = None
         with torch.autocast(rows.device.type, enabled=False):
             x, scales = plan.product_input(rows)
@@ -180,8 +169,8 @@ class _Project(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: _Saved, grad: Tensor) -> tuple[Tensor | None, ...]:
-        plan = ctx.plan
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        plan: _Plan = ctx.plan
         x, scales, low_rank, *matrices = ctx.saved_tensors
         dtype = plan.adapter_dtype
         with torch.autocast(grad.device.type, enabled=False):
