@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from datasets import Dataset
 
 from fastmm.data.layouts import as_message
-from fastmm.data.messages import Conversation
+from fastmm.data.messages import Conversation, Row
 from fastmm.data.rows import Rows
 from fastmm.prompts.processors import text_message
 from fastmm.unsloth_compat.arguments import CHAT_TEMPLATE, drop_unused
@@ -99,27 +98,26 @@ def standardize_data_formats(
     roles = {}
     for role, aliases in aliases_by_role.items():
         roles.update(dict.fromkeys([aliases] if isinstance(aliases, str) else aliases, role))
-    return _standardized(dataset, roles, {"writer_batch_size": batch_size, "num_proc": num_proc})
 
+    def messages(row: Row, number: int) -> Conversation:
+        try:
+            return [as_message(_with_role(turn, roles)) for turn in row["conversations"]]
+        except RowError as error:
+            raise RowError(f"Row {number}: {error}") from None
 
-def _standardized(dataset: Rows, roles: Mapping[str, str], map_options: Mapping[str, int | None]) -> Rows:
-    if isinstance(dataset, dict):
-        return type(dataset)({name: _standardized(rows, roles, map_options) for name, rows in dataset.items()})
-    if "conversations" not in next(iter(dataset), ()):
-        return dataset
-    if isinstance(dataset, (list, tuple)):
-        return [{**row, "conversations": _messages(row, number, roles)} for number, row in enumerate(dataset)]
-    options = map_options if isinstance(dataset, Dataset) else {}
-    # The turns go to a new column, because under its old type this one would keep the old keys.
-    mapped = dataset.map(lambda row, number: {"_turns": _messages(row, number, roles)}, with_indices=True, **options)
-    return mapped.remove_columns("conversations").rename_column("_turns", "conversations")
+    def standardized(rows: Rows) -> Rows:
+        if isinstance(rows, dict):
+            return type(rows)({name: standardized(split) for name, split in rows.items()})
+        if "conversations" not in next(iter(rows), ()):
+            return rows
+        if isinstance(rows, (list, tuple)):
+            return [{**row, "conversations": messages(row, number)} for number, row in enumerate(rows)]
+        options = {"writer_batch_size": batch_size, "num_proc": num_proc} if isinstance(rows, Dataset) else {}
+        # The turns go to a new column, because under its old type this one would keep the old keys.
+        mapped = rows.map(lambda row, number: {"_turns": messages(row, number)}, with_indices=True, **options)
+        return mapped.remove_columns("conversations").rename_column("_turns", "conversations")
 
-
-def _messages(row: Mapping[str, Any], number: int, roles: Mapping[str, str]) -> Conversation:
-    try:
-        return [as_message(_with_role(turn, roles)) for turn in row["conversations"]]
-    except RowError as error:
-        raise RowError(f"Row {number}: {error}") from None
+    return standardized(dataset)
 
 
 def _with_role(turn: object, roles: Mapping[str, str]) -> object:

@@ -15,7 +15,7 @@ from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
 from fastmm.data.literals import stored_turns, whole_as_int
-from fastmm.data.messages import Conversation, Row, check_conversation, text_only, with_parts
+from fastmm.data.messages import Conversation, Row, check_conversation, is_message, text_only, with_parts
 from fastmm.data.placement import Notes, warn_notes
 from fastmm.data.rows import with_pictures, without_media
 from fastmm.models.structure import ModelStructure
@@ -68,6 +68,11 @@ class VisionDataCollator:
             raise TypeError(f"train_on_responses_only={train_on_responses_only!r}. Give ignore_index by its name.")
         if pad_to_multiple_of is not None and pad_to_multiple_of < 1:
             raise ValueError(f"pad_to_multiple_of={pad_to_multiple_of} must be at least 1, or None.")
+        drop_unused(media, COLLATOR)
+        known = [field.name for field in fields(MediaSettings)]
+        for name in media:
+            if name not in known:
+                raise TypeError(f"The collator has no argument {name!r}. Its media settings are {', '.join(known)}.")
         self.processor = processor
         self._mask_options = MaskOptions(instruction_part, response_part, last_response_only, mask_out_tokens)
         self._response_masker = ResponseMasker(processor, self._mask_options) if train_on_responses_only else None
@@ -86,9 +91,9 @@ class VisionDataCollator:
             chat_template_kwargs=chat_template_kwargs,
             resize=None if resize == "max" else resize,
             resize_dimension=resize_dimension,
-            **_media_settings(media),
+            **media,
         )
-        self.reader = RowReader.of(structure.base.config, processor, settings)
+        self.reader = RowReader(structure.base.config, processor, settings)
         self._media_token_ids = torch.tensor(structure.never_sampled, dtype=torch.long)
         self._dtype = structure.base.dtype
 
@@ -135,7 +140,10 @@ class VisionDataCollator:
             answers[len(example) - self._answer_length(conversation, len(question), row) :] = True
             trained &= answers
         if not trained[1:].any():
-            raise self._nothing_to_train_on(example)
+            message = f"A row has no token to train on: {self._tokenizer.decode(example.ids[-60:])!r}."
+            if self._response_masker is not None:
+                message += f" Does response_part={self._response_masker.response_part!r} suit the chat template?"
+            raise RowError(message)
         return example, example.ids.masked_fill(~trained, self._ignore_index)
 
     def _earlier_answers(self, example: Prompt, question: Conversation, turns: Sequence[int]) -> Tensor:
@@ -165,12 +173,6 @@ class VisionDataCollator:
         shared_prefix = list(takewhile(bool, map(eq, question_ids, whole_ids)))
         return len(whole_ids) - len(shared_prefix)
 
-    def _nothing_to_train_on(self, example: Prompt) -> RowError:
-        message = f"A row has no token to train on: {self._tokenizer.decode(example.ids[-60:])!r}."
-        if self._response_masker is not None:
-            message += f" Does response_part={self._response_masker.response_part!r} suit the chat template?"
-        return RowError(message)
-
 
 def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
     """Store an SFT run's input settings in the processor. With another collator, only `max_seq_length` is known."""
@@ -185,16 +187,6 @@ def record_sft_inputs(trainer: Trainer, processor: Processor) -> None:
         record_inputs(processor, InputSettings(max_seq_length=getattr(base, "max_seq_length", None)))
 
 
-def _media_settings(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Read the collator's remaining keyword arguments."""
-    drop_unused(arguments, COLLATOR)
-    known = [field.name for field in fields(MediaSettings)]
-    for name in arguments:
-        if name not in known:
-            raise TypeError(f"The collator has no argument {name!r}. Its media settings are {', '.join(known)}.")
-    return arguments
-
-
 def _split(row: Row) -> tuple[Conversation, Conversation]:
     """Return the question's turns and the answer's. A whole conversation in `messages` has no separate answer."""
     for key in ("messages", "conversations"):
@@ -206,13 +198,10 @@ def _split(row: Row) -> tuple[Conversation, Conversation]:
         raise RowError(
             f"A row needs `messages`, or a `prompt` with one of {', '.join(_ANSWER_KEYS)}. Its columns are {list(row)}."
         )
-    if isinstance(question, str) and stored_turns(question) is not None:
-        question = as_messages(question)
-    elif isinstance(question, str):
-        question = [{"role": "user", "content": question}]
+    if isinstance(question, str):
+        question = as_messages(question) if stored_turns(question) else [{"role": "user", "content": question}]
     answer = answers[0]
-    first = answer[0] if isinstance(answer, list) and answer else None
-    if not isinstance(first, Mapping) or "role" not in first:
+    if not (isinstance(answer, list) and answer and is_message(answer[0])):
         answer = [{"role": "assistant", "content": _as_text(answer)}]
     check_conversation([*question, *answer], row)
     return list(question), answer

@@ -66,9 +66,7 @@ class ResponseMasker:
         for marker, following in zip_longest(markers, markers[1:]):
             if marker["response"] is None:
                 continue
-            stop = len(ids)
-            if following is not None:
-                stop = bisect_left(ends, following.start() + 1)
+            stop = bisect_left(ends, following.start() + 1) if following else len(ids)
             start = self._past_marker_spaces(pieces, bisect_left(ends, marker.end()) + 1, stop)
             responses.append((start, self._end_of_turn(ids, bare_pieces, start, stop)))
         if self._last_response_only:
