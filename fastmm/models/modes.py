@@ -40,9 +40,10 @@ def generate_in_eval_mode(model: nn.Module) -> None:
 
 
 def mixed_precision(model: PreTrainedModel) -> AbstractContextManager[object]:
-    """Autocast, if a trainer has left fp32 weights in a 16-bit model."""
+    """Autocast, if a trainer has left fp32 weights in a 16-bit model. LoRA's layers cast their own inputs."""
     half = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
-    if half and any(map(_is_upcast, model.named_parameters())):
+    outside_lora = (weight for name, weight in model.named_parameters() if ".lora_" not in name)
+    if half and any(weight.requires_grad and weight.dtype == torch.float32 for weight in outside_lora):
         return torch.autocast(model.device.type, half.pop())
     return nullcontext()
 
@@ -51,9 +52,3 @@ def _generate(model: PreTrainedModel, /, *args: object, **kwargs: object) -> obj
     """In training mode, dropout would be on, and checkpointed layers would drop the KV cache."""
     with evaluating(model), mixed_precision(model):
         return type(model).generate(model, *args, **kwargs)
-
-
-def _is_upcast(named_weight: tuple[str, nn.Parameter]) -> bool:
-    """LoRA's layers cast their own inputs. Any other fp32 weight that trains in a 16-bit model needs autocast."""
-    name, weight = named_weight
-    return weight.requires_grad and weight.dtype == torch.float32 and ".lora_" not in name

@@ -68,11 +68,8 @@ class ModelStructure:
     @cached_property
     def around_decoder(self) -> list[nn.Module]:
         """The decoder's ancestors in the module tree, which prepare its inputs."""
-        holders = []
-        for module in self.base.modules():
-            if module is not self.decoder and self.decoder in module.modules():
-                holders.append(module)
-        return holders
+        others = (module for module in self.base.modules() if module is not self.decoder)
+        return [module for module in others if self.decoder in module.modules()]
 
     @property
     def head(self) -> nn.Linear:
@@ -141,12 +138,8 @@ class ModelStructure:
     @cached_property
     def never_sampled(self) -> list[int]:
         """The placeholders, and the tokens after which Qwen's position code expects one."""
-        tokens = list(self.placeholder_ids.values())
-        for kind in ("vision", "audio"):
-            opener = getattr(self.base.config, f"{kind}_start_token_id", None)
-            if opener is not None:
-                tokens.append(opener)
-        return tokens
+        openers = [getattr(self.base.config, f"{kind}_start_token_id", None) for kind in ("vision", "audio")]
+        return [*self.placeholder_ids.values(), *(token for token in openers if token is not None)]
 
 
 def placeholder_ids(config: PretrainedConfig) -> dict[str, int]:

@@ -80,13 +80,8 @@ def look_up(module: str, name: str) -> object:
     if name == "vLLMSamplingParams":  # only its fields are read, so vLLM need not be installed
         return SamplingArguments
     if name in _ALTERNATIVE_OF:
-        return unavailable(name)
+        return Unavailable(name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
-
-
-def unavailable(name: str) -> "_Unavailable":
-    """Return the stub for a function, class or method in the table of alternatives."""
-    return _Unavailable(f"fastmm has no {name}. {_ALTERNATIVE_OF[name]}")
 
 
 def _train(trainer: "Trainer", *args: object, **kwargs: object) -> object:
@@ -94,16 +89,17 @@ def _train(trainer: "Trainer", *args: object, **kwargs: object) -> object:
 
 
 @dataclass(frozen=True)
-class _Unavailable:
-    """A stub that raises when it, or any method of it, is called."""
+class Unavailable:
+    """The stub for a name in the table of alternatives. It raises when it, or any method of it, is called."""
 
-    message: str
+    _name: str
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        warn_once(self.message)  # reward functions often catch every exception, and would silently score 0
-        raise NotImplementedError(self.message)
+        message = f"fastmm has no {self._name}. {_ALTERNATIVE_OF[self._name]}"
+        warn_once(message)  # reward functions often catch every exception, and would silently score 0
+        raise NotImplementedError(message)
 
-    def __getattr__(self, name: str) -> "_Unavailable":
+    def __getattr__(self, name: str) -> "Unavailable":
         if name.startswith("_"):
             raise AttributeError(name)
         return self

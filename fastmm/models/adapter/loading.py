@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastmm.models.adapter.origin import Origin, change_file, first_spare_id, sizes
-from fastmm.models.adapter.record import MERGE, RECORD_NAME, TOKENS, Change, Settings, resize_vocabulary
+from fastmm.models.adapter.record import MERGE, RECORD_NAME, TOKENS, Change, resize_vocabulary
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.utils.hf_compat import HOLDERS, Processor, core_name, tokenizer_of
 from fastmm.utils.logging import warn_once
@@ -30,28 +30,22 @@ def restore_base(base: PreTrainedModel, processor: Processor, source: ModelSourc
             origin.first_added_id, origin.stored_sizes = first_spare_id(base, tokenizer.vocab_size), None
         return origin
 
-    changes = _read_changes(source.adapter, source.record.changes)
-    for count, change in enumerate(changes, 1):
-        change.apply(base)
-        if change.kind == TOKENS:
-            origin.first_added_id, origin.stored_sizes = change.settings["first_id"], None
-        elif change.kind == MERGE:
-            origin.merges = changes[:count]
-    return origin
-
-
-def _read_changes(adapter: Location, listed: list[Settings]) -> list[Change]:
-    """Read the changes that an adapter's record lists."""
     changes = []
-    for index, settings in enumerate(listed):
-        path = adapter.file(change_file(index))
+    for index, settings in enumerate(source.record.changes):
+        path = source.adapter.file(change_file(index))
         if path is None:
             raise ValueError(
-                f"{adapter.name} lacks {change_file(index)}, which holds the {settings['kind']} that {RECORD_NAME} "
-                "lists. Copy the adapter's whole folder."
+                f"{source.adapter.name} lacks {change_file(index)}, which holds the {settings['kind']} that "
+                f"{RECORD_NAME} lists. Copy the adapter's whole folder."
             )
-        changes.append(Change(settings, load_file(path)))
-    return changes
+        change = Change(settings, load_file(path))
+        change.apply(base)
+        changes.append(change)
+        if change.kind == TOKENS:
+            origin.first_added_id, origin.stored_sizes = settings["first_id"], None
+        elif change.kind == MERGE:
+            origin.merges = list(changes)
+    return origin
 
 
 def load_adapter(base: PreTrainedModel, adapter: Location) -> PeftModel:

@@ -7,7 +7,7 @@ of its own experts, as it would in a linear layer.
 
 import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -79,7 +79,9 @@ class _ExpertsForward:
     def _with_adapters(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         from transformers.integrations import moe
 
-        wrappers = list(_nested(self.outermost))
+        wrappers = [self.outermost]
+        while adapts_a_parameter(wrappers[-1].base_layer):  # PEFT nests a wrapper for each parameter that it adapts
+            wrappers.append(wrappers[-1].base_layer)
         if kwargs or any(wrapper.merged for wrapper in wrappers):
             return self.fallback(*args, **kwargs)
         unapplied = {id(wrapper.get_param()): wrapper for wrapper in wrappers}
@@ -88,13 +90,6 @@ class _ExpertsForward:
         if unapplied:  # a weight bypassed the grouped product, so its adapter was not applied
             return self.fallback(*args)
         return output
-
-
-def _nested(wrapper: LoraLayer) -> Iterator[LoraLayer]:
-    """Yield the nested wrappers of a module. PEFT adds one for each parameter that it adapts."""
-    while adapts_a_parameter(wrapper):
-        yield wrapper
-        wrapper = wrapper.base_layer
 
 
 def _adapted_product(

@@ -57,9 +57,9 @@ def _install_in(modules: Sequence[nn.Module]) -> None:
         norm = as_rms_norm(module)
         if norm is not None:
             module.forward = RMSNormForward(module, norm)
-    for module in modules:
+        elif _mlp_layers(module) and (activation := gated_activation(module)):
+            module.forward = _GatedMLPForward(module, activation)
         _install_stacks(module)
-        _install_gated_mlp(module)
     for module in modules:
         _keep_installed(module)
 
@@ -136,14 +136,6 @@ def _install_stacks(module: nn.Module) -> None:
             forward.index = index
 
 
-def _install_gated_mlp(module: nn.Module) -> None:
-    if not _mlp_layers(module):
-        return
-    activation = gated_activation(module)
-    if activation is not None:
-        module.forward = _GatedMLPForward(module, activation)
-
-
 def _keep_installed(parent: nn.Module) -> None:
     """Reinstall the children's forwards at each call. `train()` and `eval()` reset those that Hub kernels can serve."""
     children = [child.forward for child in parent.children()]
@@ -211,10 +203,6 @@ def _compute_dtype(layer: LinearLayer, x: Tensor) -> torch.dtype:
 
 def _mlp_layers(module: nn.Module) -> list[LinearLayer]:
     """Return a module's gate, up and down layers if the kernels serve all three, and otherwise an empty list."""
-    layers = []
-    for name in MLP_LAYERS:
-        layer = module._modules.get(name)
-        if layer is None or not isinstance(layer.forward, _LinearForward):
-            return []
-        layers.append(layer)
-    return layers
+    layers: list[LinearLayer] = [module._modules.get(name) for name in MLP_LAYERS]
+    are_served = all(layer is not None and isinstance(layer.forward, _LinearForward) for layer in layers)
+    return layers if are_served else []

@@ -6,6 +6,7 @@ transformers runs such a layer through its `_gradient_checkpointing_func`. This 
 only for the length of a forward, since trainers set it afresh whenever they switch checkpointing on.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -160,42 +161,26 @@ class ActivationBudget:
 
     def counting(self) -> AbstractContextManager[None]:
         """Count what autograd saves inside the block, for as long as it holds it."""
-        return saved_tensors_hooks(partial(_CountedTensor, self), _CountedTensor.unpack)
+        return saved_tensors_hooks(self._add, lambda saved: saved)
 
-    def add(self, tensor: Tensor) -> None:
-        """Count a saved tensor."""
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
+    def _add(self, tensor: Tensor) -> Tensor:
+        """Return the tensor for the graph to hold. It counts until the graph drops it, unless it is a weight."""
+        saved = tensor.detach()
+        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+            return saved
+        storage = saved.untyped_storage()
+        address, size = storage.data_ptr(), storage.nbytes()
         if address not in self._references:
-            self.held += storage.nbytes()
+            self.held += size
         self._references[address] += 1
+        weakref.finalize(saved, self._remove, address, size)
+        return saved
 
-    def remove(self, tensor: Tensor) -> None:
-        """Stop counting a saved tensor."""
-        storage = tensor.untyped_storage()
-        address = storage.data_ptr()
+    def _remove(self, address: int, size: int) -> None:
         self._references[address] -= 1
         if not self._references[address]:
             del self._references[address]
-            self.held -= storage.nbytes()
-
-
-class _CountedTensor:
-    """A saved tensor, which counts against the budget until its graph drops it. Weights are not counted."""
-
-    def __init__(self, budget: ActivationBudget, tensor: Tensor) -> None:
-        self._budget = budget
-        self._tensor = tensor.detach()
-        self._is_weight = isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
-        if not self._is_weight:
-            budget.add(self._tensor)
-
-    def unpack(self) -> Tensor:
-        return self._tensor
-
-    def __del__(self) -> None:
-        if not self._is_weight:
-            self._budget.remove(self._tensor)
+            self.held -= size
 
 
 def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:

@@ -6,7 +6,6 @@ All of this acts under fp16 autocast only.
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
 
@@ -80,19 +79,15 @@ class WideExpertsForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         if not args or not in_float16(args[0]):
             return self.__wrapped__(*args, **kwargs)
-        with _wide_expert_products():
+        from transformers.integrations import moe
+
+        overrides: list[Override] = []
+        for name in ("_grouped_linear", "_batched_linear"):
+            product = getattr(moe, name, None)
+            if product is not None and not hasattr(product, WIDE):
+                overrides.append((moe, name, _widened(product)))
+        with override_attrs(overrides):
             return self.__wrapped__(args[0].float(), *args[1:], **kwargs)
-
-
-def _wide_expert_products() -> AbstractContextManager[None]:
-    from transformers.integrations import moe
-
-    overrides: list[Override] = []
-    for name in ("_grouped_linear", "_batched_linear"):
-        product = getattr(moe, name, None)
-        if product is not None and not hasattr(product, WIDE):
-            overrides.append((moe, name, _widened(product)))
-    return override_attrs(overrides)
 
 
 def _widened(product: Callable[..., Tensor]) -> Callable[..., Tensor]:

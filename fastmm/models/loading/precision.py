@@ -39,7 +39,10 @@ def choose_precision(
     source: ModelSource, dtype: torch.dtype | str | None, bits: int | None, config: QuantizationConfigMixin | None
 ) -> Precision:
     """Return the precision to load in. Each argument is None if the user did not give it."""
-    chosen = _chosen_dtype(source, dtype)
+    trained = source.record.dtype if source.record else None
+    chosen = trained if dtype in (None, "auto") else str(dtype).removeprefix("torch.")
+    if trained not in (None, chosen):
+        source.note_override(f"in {trained}", f"in {chosen}")
     compute_dtype = hardware.choose_dtype(chosen)
     return Precision(compute_dtype, chosen, _quantization(source, bits, config, compute_dtype))
 
@@ -51,8 +54,7 @@ def stored_precision(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """
     location = Location(name, {"revision": given.get("revision")})
     source = ModelSource.find(location, bool(given.get("trust_remote_code")))
-    asks_for_bits = any(given.get(f"load_in_{bits}bit") for bits in (4, 8))
-    if source.record is not None or source.is_quantized or asks_for_bits:
+    if source.record is not None or source.is_quantized or given.get("load_in_4bit") or given.get("load_in_8bit"):
         return dict(given)
     if source.adapter is not None and not given.get("load_in_16bit"):
         warn_once(
@@ -100,23 +102,18 @@ def describe_weights(quantization: Settings | None) -> str:
     return f"{name} without double quantisation"
 
 
-def _chosen_dtype(source: ModelSource, requested: torch.dtype | str | None) -> str | None:
-    trained = source.record.dtype if source.record else None
-    if requested is None or requested == "auto":
-        return trained
-    name = str(requested).removeprefix("torch.")
-    if trained not in (None, name):
-        source.note_override(f"in {trained}", f"in {name}")
-    return name
-
-
 def _quantization(
     source: ModelSource, bits: int | None, config: QuantizationConfigMixin | None, dtype: torch.dtype
 ) -> QuantizationConfigMixin | None:
     """Return the quantisation to apply. Warn if it may differ from the one that an adapter was trained on."""
     record = None if source.is_quantized else source.record
     if config is None and record is not None and bits in (None, _bits_of(record.quantization)):
-        return _recorded_config(record.quantization, dtype)
+        if record.quantization is None:
+            return None
+        recorded = AutoQuantizationConfig.from_dict(dict(record.quantization))
+        if isinstance(recorded, BitsAndBytesConfig):
+            recorded.bnb_4bit_compute_dtype = dtype
+        return recorded
     if config is None and bits is None and source.adapter is not None and not source.is_quantized:
         warn_once(
             f"The adapter in {source.adapter.name} does not say how its base was quantised, so that is loaded in "
@@ -147,15 +144,6 @@ def _bits_of(quantization: Settings | None) -> int | None:
     return None
 
 
-def _recorded_config(quantization: Settings | None, dtype: torch.dtype) -> QuantizationConfigMixin | None:
-    if quantization is None:
-        return None
-    config = AutoQuantizationConfig.from_dict(dict(quantization))
-    if isinstance(config, BitsAndBytesConfig):
-        config.bnb_4bit_compute_dtype = dtype
-    return config
-
-
 def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
     """Upcast trainable 16-bit weights to fp32, or warn why not. Autocast still multiplies them in 16 bits.
 
@@ -170,7 +158,9 @@ def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
         warn_once(f"{rounded} With bf16=True or fp16=True they are held in float32.")
         return
 
-    needed = count * _more_bytes_per_weight(args)
+    moments = 2 if "bit" in args.optim else 8
+    kl_reference = 4 if getattr(args, "beta", 0.0) else 0
+    needed = count * (2 + 4 + moments + kl_reference)  # in bytes. 2 widen a weight, and 4 hold its gradient
     memory = gpu.memory(args.device)
     if args.bf16 and memory is not None and needed > memory.free:  # fp16's gradient scaler leaves no choice
         warn_once(
@@ -180,10 +170,3 @@ def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
         return
     for weight in weights:
         weight.data = weight.data.float()
-
-
-def _more_bytes_per_weight(args: TrainingArguments) -> int:
-    """Return the cost of upcasting: two more bytes, the gradient, the optimizer's moments and the KL reference."""
-    moments = 2 if "bit" in args.optim else 8
-    reference = 4 if getattr(args, "beta", 0.0) else 0
-    return 2 + 4 + moments + reference

@@ -25,10 +25,19 @@ def choose_quantization(
         return None
     if config is None and bits is not None:
         config = bitsandbytes_config(bits, dtype)
-    if isinstance(config, BitsAndBytesConfig):
-        skeleton = source.skeleton()
-        _warn_of_fused_experts(skeleton, dtype)
-        return _skip_media_and_head(config, skeleton)
+    if not isinstance(config, BitsAndBytesConfig):
+        return config
+    skeleton = source.skeleton()
+    _warn_of_fused_experts(skeleton, dtype)
+
+    # The encoders, the projector and the head are small, and suffer most from quantisation.
+    structure = ModelStructure(skeleton)
+    skipped = list(structure.media_modules)
+    for name, module in skeleton.named_modules():
+        if module is structure.head or name.endswith(".altup"):  # Gemma 3n reads its `altup` weights directly
+            skipped.append(name)
+    config = copy.deepcopy(config)
+    config.llm_int8_skip_modules = [*skipped, *(config.llm_int8_skip_modules or [])]
     return config
 
 
@@ -39,18 +48,6 @@ def bitsandbytes_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-
-
-def _skip_media_and_head(quantization: BitsAndBytesConfig, skeleton: PreTrainedModel) -> BitsAndBytesConfig:
-    """Return a copy that also skips the encoders, the projector and the head, which are small and suffer most."""
-    structure = ModelStructure(skeleton)
-    skipped = list(structure.media_modules)
-    for name, module in skeleton.named_modules():
-        if module is structure.head or name.endswith(".altup"):  # Gemma 3n reads its `altup` weights directly
-            skipped.append(name)
-    config = copy.deepcopy(quantization)
-    config.llm_int8_skip_modules = [*skipped, *(quantization.llm_int8_skip_modules or [])]
-    return config
 
 
 def _warn_of_fused_experts(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:

@@ -95,7 +95,7 @@ class ModelSource:
         if Path(self.weights.name).is_dir():
             folder = str(Path(self.weights.name).resolve())
             return BaseWeights(folder, _fingerprint(self.weight_files()))
-        commit = extract_commit_hash(str(self.file("config.json")), None)
+        commit = extract_commit_hash(str(self.weights.file("config.json")), None)
         return BaseWeights(revision=commit, subfolder=self.weights.access.get("subfolder"))
 
     def note_override(self, trained: str, loaded: str) -> None:
@@ -207,10 +207,6 @@ class ModelSource:
             "GRPO trains models that continue a text: choose one of those."
         )
 
-    def file(self, name: str) -> Path | None:
-        """Return the local path of a file that lies beside the weights, or None if there is no such file."""
-        return self.weights.file(name)
-
     def folder(self) -> Path:
         """Return a local folder that holds every file of the checkpoint."""
         if Path(self.weights.name).is_dir():
@@ -222,10 +218,10 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """Return the local paths of the safetensors shards."""
         names = {"model.safetensors"}
-        index = self.file("model.safetensors.index.json")
+        index = self.weights.file("model.safetensors.index.json")
         if index is not None:
             names = set(json.loads(index.read_text())["weight_map"].values())
-        paths = map(self.file, sorted(names))
+        paths = map(self.weights.file, sorted(names))
         return [path for path in paths if path is not None]
 
     def skeleton(self) -> PreTrainedModel:
@@ -242,7 +238,13 @@ class ModelSource:
         if "dtype" in options:
             options[dtype_keyword()] = options.pop("dtype")
         if self.is_speech:
-            return self._load_speech_model(options)
+            model, report = self._load(self.model_class, self.weights, output_loading_info=True, **options)
+            missing = sorted(report["missing_keys"])
+            if missing:
+                raise ValueError(f"{self.weights.name} lacks {missing[0]} ({len(missing)} weights). Fetch it again.")
+            model.fastmm_source = self
+            model.freeze_all_but_the_policy()
+            return model
         if self.is_omni:
             name = "_keys_to_ignore_on_load_unexpected"
             ignored = [_OMNI_SPEECH_WEIGHTS, *(getattr(self.model_class, name) or ())]
@@ -265,15 +267,6 @@ class ModelSource:
         if adapter is None:
             return processor
         return _with_tokenizer(processor, self._load(transformers.AutoTokenizer, adapter))
-
-    def _load_speech_model(self, options: dict[str, object]) -> PreTrainedModel:
-        model, report = self._load(self.model_class, self.weights, output_loading_info=True, **options)
-        missing = sorted(report["missing_keys"])
-        if missing:
-            raise ValueError(f"{self.weights.name} lacks {missing[0]} ({len(missing)} weights). Fetch it again.")
-        model.fastmm_source = self
-        model.freeze_all_but_the_policy()
-        return model
 
     def _load(self, loadable: type[Any], location: Location, **options: object) -> Any:
         """Call `from_pretrained` on a class of transformers: a model, a config or a processor."""

@@ -12,6 +12,7 @@ from fastmm.models.lora.targets import as_list
 from fastmm.unsloth_compat import arguments
 from fastmm.utils.logging import warn_once
 
+_KNOWN = inspect.signature(peft.LoraConfig).parameters
 _NEEDS_DENSE_WEIGHTS = ("pissa", "loftq", "corda", "astra", "lora_ga", "mica", "orthogonal")
 # PEFT offers these for layers, and not for the parameters of fused experts.
 _FOR_LAYERS_ONLY = (
@@ -23,13 +24,12 @@ _FOR_LAYERS_ONLY = (
 def peft_options(model: PreTrainedModel, given: dict[str, object]) -> dict[str, object]:
     """Return the options for `peft.LoraConfig`. Any other gets a notice or an error."""
     arguments.drop_unused(given, arguments.GET_PEFT_MODEL)
-    known = inspect.signature(peft.LoraConfig).parameters
     options: dict[str, object] = {"task_type": "CAUSAL_LM"}
     for name, value in given.items():
         if value is None and name != "task_type":
             continue
-        if name not in known:
-            close = get_close_matches(name, known, 1, 0.8)
+        if name not in _KNOWN:
+            close = get_close_matches(name, _KNOWN, 1, 0.8)
             remedy = f"Did you mean {close[0]}?" if close else "Remove it, or upgrade PEFT if a later one has it."
             raise TypeError(f"{name} is not an argument of get_peft_model, or of PEFT {peft.__version__}. {remedy}")
         options[name] = value
@@ -38,7 +38,14 @@ def peft_options(model: PreTrainedModel, given: dict[str, object]) -> dict[str, 
         options.setdefault("init_lora_weights", "loftq")
     elif options.get("init_lora_weights") == "loftq":
         options["loftq_config"] = peft.LoftQConfig()
-    _check_init(model, str(options.get("init_lora_weights")))
+    init = str(options.get("init_lora_weights"))
+    if getattr(model, "is_quantized", False) and init.startswith(_NEEDS_DENSE_WEIGHTS):
+        raise ValueError(f"init_lora_weights={init!r} starts from unquantised weights. Load with load_in_4bit=False.")
+    if init.startswith("pissa_niter"):
+        warn_once(
+            f"init_lora_weights={init!r} cuts a random part out of the weights, and another when the adapter is "
+            "loaded again. Keep the result with save_pretrained_merged, or use 'pissa'."
+        )
     return options
 
 
@@ -68,7 +75,7 @@ def experts_to_adapt(experts: Sequence[str], fully_trained: Sequence[str], optio
 
 def checked_parameters(model: PreTrainedModel, suffixes: Sequence[str]) -> list[str]:
     """Return `suffixes`, after checking that each names a parameter."""
-    if not _has_target_parameters():
+    if "target_parameters" not in _KNOWN:
         raise TypeError(f"PEFT {peft.__version__} has no target_parameters. Upgrade it.")
     names = [f".{name}" for name, _ in model.named_parameters()]
     for suffix in as_list(suffixes):
@@ -79,7 +86,7 @@ def checked_parameters(model: PreTrainedModel, suffixes: Sequence[str]) -> list[
 
 def _obstacle_to_experts(options: Mapping[str, object]) -> str | None:
     """Name what keeps PEFT from putting LoRA on fused experts, or return None if nothing does."""
-    if not _has_target_parameters():
+    if "target_parameters" not in _KNOWN:
         return f"PEFT {peft.__version__}"
     init = options.get("init_lora_weights", True)
     if init not in (True, False, "gaussian"):
@@ -88,17 +95,3 @@ def _obstacle_to_experts(options: Mapping[str, object]) -> str | None:
         if options.get(name):
             return name
     return None
-
-
-def _has_target_parameters() -> bool:
-    return "target_parameters" in inspect.signature(peft.LoraConfig).parameters
-
-
-def _check_init(model: PreTrainedModel, init: str) -> None:
-    if getattr(model, "is_quantized", False) and init.startswith(_NEEDS_DENSE_WEIGHTS):
-        raise ValueError(f"init_lora_weights={init!r} starts from unquantised weights. Load with load_in_4bit=False.")
-    if init.startswith("pissa_niter"):
-        warn_once(
-            f"init_lora_weights={init!r} cuts a random part out of the weights, and another when the adapter is "
-            "loaded again. Keep the result with save_pretrained_merged, or use 'pissa'."
-        )

@@ -97,8 +97,7 @@ def using_adapter(model: nn.Module, request: LoRARequest | None) -> Iterator[Non
 
 def _adapter_tensors(model: PeftModel) -> dict[str, Tensor]:
     """Return the parameters of the active adapter themselves, under their names in its file."""
-    name = active_adapter(model)
-    return peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), name)
+    return peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), active_adapter(model))
 
 
 def _has_trained(model: PeftModel) -> bool:

@@ -104,7 +104,9 @@ def choose_targets(structure: ModelStructure, parts: Parts, patterns: Patterns |
         named = [layer for layer in layers if layer.kind != "other" and layer.matches(patterns)]
     else:
         named = [layer for layer in layers if layer.matches(patterns)]
-        modules_to_save = [name for name in _embedding_and_head_names(structure) if _matches(name, patterns)]
+        tables = (structure.head, structure.base.get_input_embeddings())
+        table_names = [name for name, module in structure.base.named_modules() if module in tables]
+        modules_to_save = [name for name in table_names if _matches(name, patterns)]
     if modules_to_save:
         warn_once(f"target_modules names {modules_to_save}, which are trained in full, as modules_to_save.")
 
@@ -163,11 +165,6 @@ def _adaptable_layers(structure: ModelStructure) -> list[Layer]:
         aliases = [f"{owner}.{alias}" for alias in _UNFUSED_NAMES.get(own_name, ())]
         layers.append(Layer(name, "experts", part(name), (*aliases, owner)))
     return layers
-
-
-def _embedding_and_head_names(structure: ModelStructure) -> list[str]:
-    modules = (structure.head, structure.base.get_input_embeddings())
-    return [name for name, module in structure.base.named_modules() if module in modules]
 
 
 def _matches(name: str, patterns: Patterns) -> bool:

@@ -69,9 +69,8 @@ class _CodePredictor(nn.Module):
         if config.hidden_size != talker_width:
             self.small_to_mtp_projection = nn.Linear(talker_width, config.hidden_size)
 
-        self._cache_keyword = "past_key_values"
-        if "cache" in inspect.signature(self.model.forward).parameters:
-            self._cache_keyword = "cache"
+        keywords = inspect.signature(self.model.forward).parameters
+        self._cache_keyword = "cache" if "cache" in keywords else "past_key_values"
 
     def step(self, inputs: Tensor, cache: DynamicCache) -> Tensor:
         """Append `(rows, tokens, talker width)` to `cache`, and return the last token's hidden state."""

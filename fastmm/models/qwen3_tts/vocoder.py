@@ -28,7 +28,9 @@ class Vocoder:
             )
         published = json.loads((folder / "config.json").read_text())
         self.sample_rate: int = published["output_sample_rate"]
-        weights = _read_decoder_weights(folder / "model.safetensors")
+        with safe_open(folder / "model.safetensors", "pt") as file:
+            names = [name for name in file.offset_keys() if name.startswith("decoder.")]
+            weights = {name.removeprefix("decoder."): file.get_tensor(name).float() for name in names}
         with keeping_random_state():  # building the layers draws random numbers
             self._net = _build_network(published["decoder_config"], weights).to(device).eval()
 
@@ -54,15 +56,6 @@ class _ProjectedTransformer(omni.Qwen3OmniMoeCode2WavTransformerModel):
         output = super().forward(inputs_embeds=self.input_proj(latents), use_cache=False)
         output.last_hidden_state = self.output_proj(output.last_hidden_state)
         return output
-
-
-def _read_decoder_weights(path: Path) -> dict[str, Tensor]:
-    weights = {}
-    with safe_open(path, "pt") as file:
-        for name in file.offset_keys():
-            if name.startswith("decoder."):
-                weights[name.removeprefix("decoder.")] = file.get_tensor(name).float()
-    return weights
 
 
 def _build_network(published: Published, weights: Mapping[str, Tensor]) -> omni.Qwen3OmniMoeCode2Wav:
@@ -95,15 +88,12 @@ def _code_table(weights: Mapping[str, Tensor], count: int) -> Tensor:
 
     They are multiplied by `count`, because Qwen3-Omni takes the mean of a frame's entries and Qwen3-TTS their sum.
     """
-    tables = [_projected_codebook(weights, "rvq_first", 0)]
-    for layer in range(count - 1):
-        tables.append(_projected_codebook(weights, "rvq_rest", layer))
+    codebooks = [("rvq_first", 0), *(("rvq_rest", layer) for layer in range(count - 1))]
+    tables = []
+    for quantizer, layer in codebooks:
+        book = f"quantizer.{quantizer}.vq.layers.{layer}._codebook"
+        usage = weights[f"{book}.cluster_usage"].clamp(min=1e-5)
+        entries = weights[f"{book}.embedding_sum"] / usage[:, None]
+        projection = weights[f"quantizer.{quantizer}.output_proj.weight"][:, :, 0]  # a convolution of width 1
+        tables.append(entries @ projection.T)
     return count * torch.cat(tables)
-
-
-def _projected_codebook(weights: Mapping[str, Tensor], quantizer: str, layer: int) -> Tensor:
-    book = f"quantizer.{quantizer}.vq.layers.{layer}._codebook"
-    usage = weights[f"{book}.cluster_usage"].clamp(min=1e-5)
-    entries = weights[f"{book}.embedding_sum"] / usage[:, None]
-    projection = weights[f"quantizer.{quantizer}.output_proj.weight"][:, :, 0]  # a convolution of width 1
-    return entries @ projection.T

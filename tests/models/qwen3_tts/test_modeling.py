@@ -32,7 +32,7 @@ def test_cached_codes_equal_those_of_an_uncached_pass_over_the_frame(kind):
         cached.append(logits)
         return logits.argmax(1)
 
-    codes = model.other_codes(hidden, first, draw)
+    codes = model.complete_frames(hidden, first, draw)
 
     predictor = model.predictor
     frame = [hidden, model.talker.model.codec_embedding(first)]
@@ -51,4 +51,4 @@ def test_a_decoder_that_swallows_its_cache_is_an_error(monkeypatch):
         model.predictor.model, "forward", lambda inputs_embeds, **_: forward(inputs_embeds=inputs_embeds)
     )
     with pytest.raises(RuntimeError, match="did not fill the cache"):
-        model.other_codes(torch.randn(1, 64), torch.tensor([1]), lambda _, logits: logits.argmax(1))
+        model.complete_frames(torch.randn(1, 64), torch.tensor([1]), lambda _, logits: logits.argmax(1))
