@@ -30,7 +30,7 @@ from fastmm.prompts.settings import DEFAULT_MAX_SEQ_LENGTH, record_inputs, store
 from fastmm.training.engines import release_decoding_memory
 from fastmm.unsloth_compat import arguments
 from fastmm.unsloth_compat.chat_calls import accept_chat_calls
-from fastmm.unsloth_compat.names import unavailable
+from fastmm.unsloth_compat.names import Unavailable
 from fastmm.utils.hf_compat import Processor, drop_device_map, tokenizer_of
 from fastmm.utils.logging import begin_run
 
@@ -144,9 +144,9 @@ class FastModel:
     get_peft_model = staticmethod(get_peft_model)
     for_training = staticmethod(modes.for_training)
     for_inference = staticmethod(modes.for_inference)
-    patch_peft_model = unavailable("patch_peft_model")
-    post_patch_model = unavailable("post_patch_model")
-    get_mtp_head = unavailable("get_mtp_head")
+    patch_peft_model = Unavailable("patch_peft_model")
+    post_patch_model = Unavailable("post_patch_model")
+    get_mtp_head = Unavailable("get_mtp_head")
 
     @classmethod
     def _load_processor(cls, source: ModelSource) -> Processor:

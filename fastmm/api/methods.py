@@ -12,7 +12,7 @@ from fastmm.export import saving
 from fastmm.models.lora.requests import load_lora
 from fastmm.models.modes import for_inference, for_training
 from fastmm.training.engines import release_decoding_memory
-from fastmm.unsloth_compat.names import EXPORT_METHODS, unavailable
+from fastmm.unsloth_compat.names import EXPORT_METHODS, Unavailable
 from fastmm.utils.patching import Function, on_demand, patch
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,7 +33,7 @@ def add_methods(model: Model) -> Model:
         setattr(model, method.__name__, partial(method, model))
     for export in _EXPORTS:
         setattr(model, export.__name__, partial(_export, export, model))
-    vars(model).update({name: unavailable(name) for name in EXPORT_METHODS})
+    vars(model).update({name: Unavailable(name) for name in EXPORT_METHODS})
     patch(PeftModel, "__init__", _REASON, _inherit_methods)
     return model
 

@@ -71,11 +71,8 @@ def _taking_messages(processor: ProcessorMixin, call: Method, /, *args: Any, **k
         raise TypeError(f"{type(processor).__name__} takes {names[0]} first. Give the messages as text=messages.")
     conversations = list(map(_with_parts, conversations))
     _check_media_are_given(conversations, given)
-    opens_a_reply = given.pop("add_generation_prompt", True)
-    given["text"] = []
-    for messages in conversations:
-        rendered = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=opens_a_reply)
-        given["text"].append(rendered)
+    options = {"tokenize": False, "add_generation_prompt": given.pop("add_generation_prompt", True)}
+    given["text"] = [processor.apply_chat_template(messages, **options) for messages in conversations]
     bos = processor.tokenizer.bos_token
     if bos and given["text"][0].startswith(bos):
         given.setdefault("add_special_tokens", False)

@@ -98,7 +98,10 @@ def follow_trainer(trainer: Trainer, processor: Processor) -> None:
         return
     if origin is None:  # any token that is not of the tokenizer's own vocabulary may be the user's
         first_added_id = first_spare_id(base, tokenizer_of(processor).vocab_size)
-        set_origin(base, Origin(_weights_of(base), processor, first_added_id, stored_sizes=None))
+        weights = BaseWeights(revision=getattr(base.config, "_commit_hash", None))
+        if base.name_or_path and Path(base.name_or_path).is_dir():
+            weights = BaseWeights(folder=str(Path(base.name_or_path).resolve()))
+        set_origin(base, Origin(weights, processor, first_added_id, stored_sizes=None))
     elif processor is not tokenizer_of(origin.processor):
         origin.processor = processor
 
@@ -161,10 +164,8 @@ def _noting_merges(model: PeftModel, to_merge: list[str], remove_adapters: Calla
     origin = origin_of(model)
     if origin is None:
         return remove_adapters()
-    merged = []
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer):
-            merged += layer.merged_adapters
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    merged = [name for layer in layers for name in layer.merged_adapters]
     names = dict.fromkeys([*merged, *to_merge])
     if not names:
         return remove_adapters()
@@ -205,10 +206,3 @@ def _save_with_record(model: PeftModel, save: Callable[..., None], *args: object
     top = Path(given["save_directory"])
     for name in given.get("selected_adapters") or model.peft_config:
         write_record(model, name, top if name == "default" else top / name)
-
-
-def _weights_of(base: PreTrainedModel) -> BaseWeights:
-    """Return the folder or the revision of a model that fastmm did not load."""
-    if base.name_or_path and Path(base.name_or_path).is_dir():
-        return BaseWeights(folder=str(Path(base.name_or_path).resolve()))
-    return BaseWeights(revision=getattr(base.config, "_commit_hash", None))

@@ -59,9 +59,7 @@ def _memory_efficient_attention(
     query = query.transpose(1, 2).to(value.dtype)
     key = key.repeat_interleave(group_size, 1).transpose(1, 2).to(value.dtype)
     value = value.repeat_interleave(group_size, 1).transpose(1, 2)
-    bias = None
-    if is_causal:
-        bias = ops.LowerTriangularMask()
+    bias = ops.LowerTriangularMask() if is_causal else None
     return ops.memory_efficient_attention(query, key, value, attn_bias=bias, p=dropout, scale=scale).transpose(1, 2)
 
 
@@ -74,12 +72,7 @@ def _attention(
     is_causal = options.get("is_causal")
     if is_causal is None:
         is_causal = getattr(layer, "is_causal", True)
-    output = _memory_efficient_attention(
-        query,
-        key,
-        value,
-        is_causal=is_causal and query.shape[2] > 1,
-        dropout=options.get("dropout", 0.0),
-        scale=options.get("scaling"),
-    )
+    is_causal = is_causal and query.shape[2] > 1
+    dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+    output = _memory_efficient_attention(query, key, value, is_causal=is_causal, dropout=dropout, scale=scale)
     return output.transpose(1, 2).contiguous(), None

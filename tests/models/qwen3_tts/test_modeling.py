@@ -32,7 +32,9 @@ def test_cached_codes_equal_those_of_an_uncached_pass_over_the_frame(kind):
         cached.append(logits)
         return logits.argmax(1)
 
-    codes = model.complete_frames(hidden, first, draw)
+    frames = model.complete_frames(hidden, first, draw)
+    assert torch.equal(frames[:, 0], first)
+    codes = frames[:, 1:]
 
     predictor = model.predictor
     frame = [hidden, model.talker.model.codec_embedding(first)]
