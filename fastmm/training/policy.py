@@ -19,7 +19,7 @@ from fastmm.engine.generation.sampling_params import sampling_params
 from fastmm.models.modes import mixed_precision
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Continuation, Prompt
-from fastmm.prompts.reader import RowReader, read_row
+from fastmm.prompts.reader import RowReader
 from fastmm.prompts.settings import InputSettings, recorded_inputs
 from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.training import scoring, weights
@@ -37,10 +37,10 @@ from fastmm.training.types import (
     ScoringBatch,
     end_tokens,
 )
-from fastmm.utils import gpu
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
 from fastmm.utils.phases import PhaseTracker
+from fastmm.utils.random_state import keeping_random_state
 
 
 class Policy:
@@ -147,7 +147,7 @@ class Policy:
         if trained.max_completion_length is None:
             trained = replace(trained, max_completion_length=DEFAULT_MAX_NEW_TOKENS)
         trained = trained.overridden(max_seq_length=getattr(base, "max_seq_length", None))
-        return RowReader.of(base.config, self.processor, trained.overridden(**self._inputs))
+        return RowReader(base.config, self.processor, trained.overridden(**self._inputs))
 
     def dataset(self, rows: Rows) -> Rows:
         """Return the rows, which may be in a file, as a dataset."""
@@ -170,7 +170,7 @@ class Policy:
                     builder = SpeechPromptBuilder(self.tokenizer, self.structure.base.config)
                     row, prompt = dict(fetched), builder.utterance(fetched).encoded
                 else:
-                    row, prompt = read_row(self.reader, fetched, notes)
+                    row, prompt = self.reader.read(fetched, notes)
             except RowError as error:
                 raise RowError(f"Row {number}: {error}") from error
             warn_notes({**notes, **prompt.notes})
@@ -182,7 +182,7 @@ class Policy:
         config = {"pad_token_id": self.tokenizer.pad_token_id or 0, **settings.as_generation_config()}
         with ExitStack() as stack:
             if settings.seed is not None or settings.is_greedy:
-                stack.enter_context(gpu.keeping_random_state(self.structure.embedding_weight.device))
+                stack.enter_context(keeping_random_state())
                 torch.manual_seed(settings.seed or 0)
             completions = self.sample([prompt for prompt in prompts for _ in range(distinct)], config, bar)
         replies = [self._reply(completion, settings.stop) for completion in completions]
