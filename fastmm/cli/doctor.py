@@ -76,9 +76,8 @@ def _devices() -> Section:
     for index in range(torch.cuda.device_count()):
         card = torch.cuda.get_device_properties(index)
         size = f"{card.total_memory / 2**30:.0f} GiB"
-        lines.append(
-            f"Device cuda:{index}: {card.name}, sm_{card.major}{card.minor}, {size}, CUDA {torch.version.cuda}"
-        )
+        capability = f"sm_{card.major}{card.minor}"
+        lines.append(f"Device cuda:{index}: {card.name}, {capability}, {size}, CUDA {torch.version.cuda}")
     if not lines:
         capability = torch.backends.cpu.get_cpu_capability()
         lines.append(f"Device: CPU, {os.cpu_count()} cores, {capability}. No GPU is visible.")

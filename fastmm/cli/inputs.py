@@ -42,13 +42,11 @@ def _import_source(source: str) -> ModuleType:
     """Import a file or a module. It may import from the working folder, and a file from its own folder too."""
     sys.path.insert(0, os.getcwd())
     try:
-        if not source.endswith(".py"):
-            with users_code(f"the import of {source}"):
-                return importlib.import_module(source)
-        file = Path(source).expanduser().resolve()
-        text = file.read_bytes()
         with users_code(f"the import of {source}"):
-            return _run_file(file, text)
+            if not source.endswith(".py"):
+                return importlib.import_module(source)
+            file = Path(source).expanduser().resolve()
+            return _run_file(file, file.read_bytes())
     except (ImportError, OSError, SyntaxError) as error:
         raise ValueError(f"{source} cannot be imported from {os.getcwd()}: {error}") from None
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastmm.cli.inputs import checked_rows, resolve_model, reward_named
+from fastmm.cli.inputs import Reward, checked_rows, resolve_model, reward_named
 from fastmm.utils.errors import RowError
 from fastmm.utils.logging import logger
 from fastmm.utils.patching import require_patches
@@ -19,15 +19,6 @@ if TYPE_CHECKING:  # these import TRL, which the other commands need not wait fo
     from fastmm.cli.runs.record import RunRecord
 
 SUMMARY = "Train a model on a data file. Run again on the same folder, it resumes."
-
-
-@dataclass(frozen=True)
-class _Inputs:
-    """The reward functions and the rows that a command names."""
-
-    reward_funcs: list[Any]
-    rows: Any
-    held_out: Any
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,32 +37,35 @@ def run(arguments: Sequence[str]) -> int:
     flags = parse(arguments, SUMMARY)
     config = RunConfig.from_flags({**flags, "model": resolve_model(flags["model"])})
     reward_funcs = list(map(reward_named, config.job.reward))
-    inputs = _read(config, reward_funcs)
+    rows, held_out = _read(config, reward_funcs)
     folder = Path(config.args.output_dir)
     resuming.refuse_to_overwrite(folder)
     with resuming.locked(folder) if config.args.should_save else nullcontext():
         checkpoint = resuming.checkpoint_to_resume(config)
         if checkpoint is not None and stored_inputs(Location(str(checkpoint), {})).raw_prompts:
-            inputs = _read(config, reward_funcs, raw_prompts=True)  # as the run has read them so far
-        record = record_of(config, len(inputs.rows), digests_of(config, inputs.rows, inputs.held_out))
+            rows, held_out = _read(config, reward_funcs, raw_prompts=True)  # as the run has read them so far
+        record = record_of(config, len(rows), digests_of(config, rows, held_out))
         if checkpoint is not None:
             logged_names = [getattr(function, "__name__", "") for function in reward_funcs]
             config, record = resuming.reconcile(config, record, checkpoint, logged_names)
-        _train(config, record, inputs, checkpoint)
+        _train(config, record, checkpoint, reward_funcs, rows, held_out)
     return 0
 
 
-def _read(config: RunConfig, reward_funcs: list[Any], raw_prompts: bool = False) -> _Inputs:
+def _read(config: RunConfig, reward_funcs: list[Reward], raw_prompts: bool = False) -> tuple[Any, Any]:
     job, skips = config.job, config.args.on_bad_row == "skip"
     rows = checked_rows(job.data, reward_funcs, skips, raw_prompts)
     held_out = checked_rows(job.eval_data, reward_funcs, skips, raw_prompts) if job.eval_data else None
-    return _Inputs(reward_funcs, rows, held_out)
+    return rows, held_out
 
 
-def _train(config: RunConfig, record: RunRecord, inputs: _Inputs, checkpoint: Path | None) -> None:
+def _train(
+    config: RunConfig, record: RunRecord, checkpoint: Path | None, rewards: list[Reward], rows: Any, held_out: Any
+) -> None:
     from trl import GRPOTrainer
 
     from fastmm import FastModel
+    from fastmm.api.evaluation import evaluate
     from fastmm.cli.runs.record import RUN_RECORD, RecordCallback, RunRecord
     from fastmm.report.page import write_report
 
@@ -79,12 +73,16 @@ def _train(config: RunConfig, record: RunRecord, inputs: _Inputs, checkpoint: Pa
     source = str(checkpoint) if record.began_in_script else config.job.model
     model, processor = FastModel.from_pretrained(source, **config.loading)
     model = FastModel.get_peft_model(model, **config.lora)
-    trainer = GRPOTrainer(model, inputs.reward_funcs, args, inputs.rows, inputs.held_out, processing_class=processor)
+    trainer = GRPOTrainer(model, rewards, args, rows, held_out, processing_class=processor)
     trainer.add_callback(RecordCallback(record))
-    is_scored = args.should_save and inputs.held_out is not None
-    if is_scored and args.on_bad_row == "skip":
-        inputs = replace(inputs, held_out=_readable_held_out(inputs, trainer.fastmm.row_loader.reader))
-    before = _evaluate("Before", model, processor, inputs, args) if is_scored else None
+    is_scored = args.should_save and held_out is not None
+    if is_scored:
+        if args.on_bad_row == "skip":
+            held_out = _readable_rows(held_out, rewards, trainer.fastmm.row_loader.reader)
+        # Greedy replies, with the prompt settings that the trainer has given the model.
+        score = partial(evaluate, model, processor, held_out, rewards, max_new_tokens=args.max_completion_length)
+        before = score()
+        print(f"Before training:\n{before}\n")
     try:
         trainer.train(checkpoint)
     except KeyboardInterrupt:
@@ -99,21 +97,23 @@ def _train(config: RunConfig, record: RunRecord, inputs: _Inputs, checkpoint: Pa
         record.write(folder)
     if is_scored:
         print(f"Before training:\n{before}\n")
-        _evaluate("After", model, processor, inputs, args).save(folder / "eval.html")
+        after = score()
+        print(f"After training:\n{after}\n")
+        after.save(folder / "eval.html")
     print(f"The model is in {folder}, and its report is {write_report(folder)}")
 
 
-def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
+def _readable_rows(rows: Any, rewards: list[Reward], reader: Any) -> Any:
     """The held-out rows that can be scored. The trainer skips bad rows by itself, and `evaluate` refuses them."""
     from fastmm.data.rows import as_dataset, each_row
     from fastmm.rewards.comparison import check_reference
 
-    rows, faults = inputs.held_out, {}
+    faults = {}
     for number, row in enumerate(each_row(as_dataset(rows))):
         try:
             if isinstance(row, RowError):
                 raise row
-            check_reference(reader.read(row, {})[0], inputs.reward_funcs)
+            check_reference(reader.read(row, {})[0], rewards)
         except RowError as error:
             faults[number] = str(error)
     if faults:
@@ -121,12 +121,3 @@ def _readable_held_out(inputs: _Inputs, reader: Any) -> Any:
         logger.warning(f"{len(faults)} of the {len(rows)} held-out rows are not scored. Row {first}: {faults[first]}")
     good = [number for number in range(len(rows)) if number not in faults]
     return [rows[number] for number in good] if isinstance(rows, list) else rows.select(good)
-
-
-def _evaluate(when: str, model: Any, processor: Any, inputs: _Inputs, args: Any) -> Any:
-    """Score greedy replies to the held-out rows, with the prompt settings that the trainer has given the model."""
-    from fastmm.api.evaluation import evaluate
-
-    result = evaluate(model, processor, inputs.held_out, inputs.reward_funcs, max_new_tokens=args.max_completion_length)
-    print(f"{when} training:\n{result}\n")
-    return result

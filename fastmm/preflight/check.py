@@ -97,9 +97,7 @@ def _add_to_reservoir(sample: list[EncodedRow], example: EncodedRow, seen: int, 
     """Keep a uniform sample of the rows, and not the first few: files are often sorted by difficulty."""
     if seen < TRIAL_GROUPS:
         sample.append(example)
-        return
-    place = generator.randint(0, seen)
-    if place < TRIAL_GROUPS:
+    elif (place := generator.randint(0, seen)) < TRIAL_GROUPS:
         sample[place] = example
 
 

@@ -24,9 +24,7 @@ class Findings:
     fault_count: int = 0
     over_budget: int = 0  # rows that exceed the budget, including those that fit once cut or downscaled
     remarks: list[str] = field(default_factory=list)
-    image_settings: dict[str, int] = field(
-        default_factory=dict
-    )  # the settings under which the rows with images would fit
+    image_settings: dict[str, int] = field(default_factory=dict)  # under which the rows with images would fit
     # For each medium, how many rows have each count of tokens.
     _histograms: defaultdict[str, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     _first_notes: dict[str, str] = field(default_factory=dict)  # by topic

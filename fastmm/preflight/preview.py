@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 from transformers import BaseImageProcessor, ProcessorMixin
 
+from fastmm.prompts.decoded import clips_of
 from fastmm.prompts.prompt import Prompt
 
 # In pixels.
@@ -66,11 +67,8 @@ def model_pictures(prompt: Prompt, processor: ProcessorMixin) -> Iterator[tuple[
 
 
 def _video_frames(prompt: Prompt, name: str, processor: BaseImageProcessor) -> Iterator[tuple[str, Image.Image]]:
-    times, frame_counts = [], []
-    for part in prompt.parts:
-        if part["type"] == "video":
-            times += part.medium.times
-            frame_counts.append(len(part.medium.frames))
+    times = [time for clip in clips_of(prompt.parts) for time in clip.times]
+    frame_counts = [len(clip.frames) for clip in clips_of(prompt.parts)]
     for index, frame in enumerate(_frames(prompt.media, name, processor, frame_counts)):
         picture = _to_picture(frame, processor)
         yield f"{times[index]:.1f} s, {picture.width}x{picture.height}", picture

@@ -7,7 +7,8 @@ import base64
 import hashlib
 import io
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -53,10 +54,10 @@ def evaluation_page(model: str, table: Sequence[Sequence[str]], groups: Sequence
 def _page(summary: Mapping[str, object], sheets: Sequence[Sheet]) -> str:
     """The page's HTML. Over `MAX_BYTES`, the thumbnails shrink first, and then only every n-th sheet is kept."""
     data = _data(summary, sheets, 1, None)
-    smaller: dict[str, str] = {}
+    shrink = cache(_shrunk)
     stride = 1
     while len(data) > MAX_BYTES and stride <= len(sheets):
-        data = _data(summary, sheets, stride, smaller)
+        data = _data(summary, sheets, stride, shrink)
         stride = max(stride + 1, stride * len(data) // MAX_BYTES)
     folder = files(__package__)
     template, style, script = (folder.joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
@@ -64,8 +65,10 @@ def _page(summary: Mapping[str, object], sheets: Sequence[Sheet]) -> str:
     return Template(template).substitute(style=style, script=script, script_hash=script_hash, data=data)
 
 
-def _data(summary: Mapping[str, object], sheets: Sequence[Sheet], stride: int, smaller: dict[str, str] | None) -> str:
-    """The page's JSON, which stores each thumbnail once. With the cache `smaller`, the thumbnails are shrunk."""
+def _data(
+    summary: Mapping[str, object], sheets: Sequence[Sheet], stride: int, shrink: Callable[[str], str] | None
+) -> str:
+    """The page's JSON, which stores each thumbnail once."""
     numbers: dict[str, int] = {}
     shown = []
     for label, step, groups in sheets[::-stride][::-1]:  # the last is always among them
@@ -77,10 +80,7 @@ def _data(summary: Mapping[str, object], sheets: Sequence[Sheet], stride: int, s
                 media.append({**medium, "thumbnail": number})
             plain.append({**group, "media": media, "advantages": [round(value, 3) for value in group["advantages"]]})
         shown.append({"label": label, "step": step, "groups": plain})
-    pictures = list(numbers)
-    if smaller is not None:
-        smaller.update({picture: _shrunk(picture) for picture in pictures if picture not in smaller})
-        pictures = [smaller[picture] for picture in pictures]
+    pictures = list(map(shrink, numbers) if shrink else numbers)
     data = {**summary, "sheets": shown, "leftOut": len(sheets) - len(shown), "pictures": pictures}
     return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")  # so that no text can end its element
 

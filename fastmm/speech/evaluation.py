@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import wave
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import stats
+from scipy.io import wavfile
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
 
@@ -83,7 +83,7 @@ class SpeechEvaluation(TrainerCallback):
         folder = _folder(args, state.global_step)
         folder.mkdir(parents=True, exist_ok=True)
         for number, waveform in enumerate(waveforms):
-            _write_wav(folder / f"{number:03}.wav", waveform, rate)
+            wavfile.write(folder / f"{number:03}.wav", rate, np.round(waveform * 32767).astype("<i2"))
         scores = self._score(waveforms, rate)
         record = {"identity": self._identity, "texts": self._texts, "scores": scores}
         (folder / "scores.json").write_text(json.dumps(record, ensure_ascii=False, indent=1), encoding="utf-8")
@@ -131,9 +131,3 @@ def describe_waveform(waveform: np.ndarray, rate: int) -> str:
 
 def _folder(args: TrainingArguments, step: int) -> Path:
     return Path(args.output_dir, "speech", f"step-{step}")
-
-
-def _write_wav(path: Path, waveform: np.ndarray, rate: int) -> None:
-    with wave.open(str(path), "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(np.round(waveform * 32767).astype("<i2").tobytes())

@@ -140,12 +140,8 @@ def _implied(flags: Flags) -> dict[str, Any]:
     if flags.get("load_best_model_at_end") or flags.get("save_strategy") == "best":
         strategy = flags.get("eval_strategy") or ("epoch" if flags.get("save_strategy") == "epoch" else "steps")
         interval = flags.get("eval_steps") or flags.get("save_steps") or DEFAULTS["save_steps"]
-        implied |= {
-            "eval_strategy": strategy,
-            "save_strategy": strategy,
-            "eval_steps": interval,
-            "save_steps": interval,
-        }
+        implied["eval_strategy"] = implied["save_strategy"] = strategy
+        implied["eval_steps"] = implied["save_steps"] = interval
     return implied
 
 

@@ -47,8 +47,7 @@ def record_from_files(checkpoint: Path, reward_names: Collection[str]) -> RunRec
 
 
 def _arguments(checkpoint: Path) -> dict[str, Any]:
-    file = checkpoint / "training_args.bin"
-    stored = training_arguments(file) if file.exists() else {}
+    stored = training_arguments(checkpoint / "training_args.bin")
     if "num_generations" not in stored:
         return {}
     known = {name: _enum_value(value) for name, value in stored.items() if name in GRPOConfig.__dataclass_fields__}

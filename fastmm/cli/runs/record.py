@@ -45,9 +45,8 @@ class RunRecord:
     began_in_script: bool = False  # its adapter is then loaded from the checkpoint, since no flags describe it
 
     def write(self, folder: Path) -> None:
-        (folder / RUN_RECORD).write_text(
-            json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n", encoding="utf-8"
-        )
+        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2)
+        (folder / RUN_RECORD).write_text(f"{text}\n", encoding="utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord | None":
