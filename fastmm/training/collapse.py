@@ -40,13 +40,9 @@ class CollapseDetector:
     ) -> None:
         groups = defaultdict(list)
         for prompt, completion, text in zip(prompts, tokens, texts, strict=False):
-            if not text.strip():
-                completion = ()  # empty completions are a sign of their own
-            groups[prompt].append(tuple(completion))
-        repeated = 0
-        for group in groups.values():
-            if len(group) > 1 and len(set(group)) == 1 and group[0]:
-                repeated += 1
+            is_empty = not text.strip()  # which is a sign of its own
+            groups[prompt].append(() if is_empty else tuple(completion))
+        repeated = sum(len(group) > 1 and len(set(group)) == 1 for group in groups.values() if group[0])
 
         self._window.append(_Counts(len(groups), repeated, totals))
         while _is_long_enough(self._window[1:]):

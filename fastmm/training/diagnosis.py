@@ -59,9 +59,7 @@ class _Summary:
     truncated: int
     expects_gradient: bool
     first_text: str
-    longest_length: int  # of a prompt
-    longest_tokens: Mapping[str, int]  # by medium
-    longest_summary: str
+    why_empty: str  # the likely cause, should the completions be empty
 
 
 class Diagnosis:
@@ -98,16 +96,17 @@ class Diagnosis:
         self._first_step = self._first_step or rollout.step
         self._groups += len(rollout.rewards)
         self._completions += rollout.totals.numel()
-        self._recent.append(self._summarize(rollout))
+        is_varied = varies(rollout.totals)  # for each group
+        self._recent.append(self._summarize(rollout, rewards_differ=bool(is_varied.any())))
         is_silent = rollout.rewards.isnan().flatten(0, 1).all(0)
         self._silent_functions = [index for index in self._silent_functions if is_silent[index]]
 
-        if varies(rollout.totals).any():
+        if is_varied.any():
             self._zero_variance_rewards = []
             self._rewards_ever_varied = True
         elif "zero variance" not in self._warned:
             self._zero_variance_rewards.append(rollout.rewards)
-        self._is_flat.extend((~varies(rollout.totals)).tolist())
+        self._is_flat.extend((~is_varied).tolist())
         self._collapse.add(rollout.prompts, rollout.tokens, rollout.texts, rollout.totals)
         if self._rewards_ever_varied:
             self._warn("collapse", self._collapse.explanation())
@@ -124,13 +123,12 @@ class Diagnosis:
         """Warn of each sign that has shown so far."""
         if not self._recent:
             return
-        completions = empty = truncated = 0
-        for summary in self._recent:
-            completions += summary.completions
-            empty += summary.empty
-            truncated += summary.truncated
+        completions = sum(summary.completions for summary in self._recent)
+        empty = sum(summary.empty for summary in self._recent)
+        truncated = sum(summary.truncated for summary in self._recent)
         if empty > EMPTY_SHARE * completions:
-            self._warn("empty", self._explain_empty(empty, completions))
+            found = f"{empty} of the last {completions} completions are empty, so there is nothing to learn from."
+            self._warn("empty", f"{found} {self._recent[-1].why_empty}")
         else:
             if truncated > TRUNCATED_SHARE * completions and not self._run.forces_length:
                 self._warn("truncated", self._explain_truncated(truncated, completions))
@@ -149,8 +147,8 @@ class Diagnosis:
 
     def on_gradients(self, gradients: Mapping[str, Tensor | None]) -> None:
         """Take in the gradients before an optimizer step."""
-        present = {name: grad for name, grad in gradients.items() if grad is not None}
-        if self._gradient_ever_nonzero or any(grad.any() for grad in present.values()):
+        present = [grad for grad in gradients.values() if grad is not None]
+        if self._gradient_ever_nonzero or any(grad.any() for grad in present):
             self._gradient_ever_nonzero = True
             return
         if self._recent and self._recent[-1].expects_gradient:
@@ -172,9 +170,8 @@ class Diagnosis:
                 "rollout_func or vLLM has the same prompt, media, temperature and weights; or try dtype=torch.float32.",
             )
 
-    def _summarize(self, rollout: ObservedRollout) -> _Summary:
+    def _summarize(self, rollout: ObservedRollout, rewards_differ: bool) -> _Summary:
         # A gradient of 0 is right for equal rewards, for equal completions, and for completions that are masked.
-        rewards_differ = bool(varies(rollout.totals).any())
         texts_differ = len(set(rollout.texts)) > len(set(rollout.prompts))
         masked = self._run.masks_truncated and any(rollout.truncated)
         longest = max(rollout.prompts, key=len, default=Prompt(torch.empty(0)))
@@ -184,9 +181,7 @@ class Diagnosis:
             truncated=sum(rollout.truncated),
             expects_gradient=rewards_differ and texts_differ and not masked,
             first_text=rollout.texts[0],
-            longest_length=len(longest),
-            longest_tokens=longest.tokens,
-            longest_summary=longest.summary,
+            why_empty=self._explain_empty(longest),
         )
 
     def _is_stalled(self) -> bool:
@@ -196,17 +191,14 @@ class Diagnosis:
             return bool(rollouts)
         return len(rollouts) >= STALLED_STEPS and sum(map(len, rollouts)) >= STALLED_GROUPS
 
-    def _explain_empty(self, empty: int, completions: int) -> str:
-        budget = self._run.budget
-        latest = self._recent[-1]
-        length, tokens, prompt = latest.longest_length, latest.longest_tokens, latest.longest_summary
-        found = f"{empty} of the last {completions} completions are empty, so there is nothing to learn from."
-        if budget.context and length >= FULL_CONTEXT_SHARE * (budget.context - budget.completion):
+    def _explain_empty(self, longest: Prompt) -> str:
+        budget, tokens, prompt = self._run.budget, longest.tokens, longest.summary
+        if tokens and budget.context and len(longest) >= FULL_CONTEXT_SHARE * (budget.context - budget.completion):
             largest = max(tokens, key=tokens.__getitem__)
             remedy = "Lower video_max_frames or video_max_pixels" if largest == "video" else f"Use less {largest}"
-            return f"{found} A prompt has {prompt}, which all but fills the context of {budget.context}. {remedy}."
+            return f"A prompt has {prompt}, which all but fills the context of {budget.context}. {remedy}."
         return (
-            f"{found} The prompts are not too long: the longest has {prompt}, in a context of "
+            f"The prompts are not too long: the longest has {prompt}, in a context of "
             f"{budget.context}. The model ends at once, so the checkpoint or its chat template is likely broken. Try "
             "model.generate on one row, and check that the template ends by opening the assistant's turn."
         )
@@ -263,10 +255,8 @@ def _explain_failing_tool(tool: str, errors: Sequence[str]) -> str:
 
 
 def _explain_no_gradient(trainable_names: Sequence[str]) -> str:
-    modules: Counter[str] = Counter()
-    for name in trainable_names:
-        path = name.removeprefix("base_model.model.").split(".")
-        modules[".".join(path[:2])] += 1
+    paths = [name.removeprefix("base_model.model.").split(".") for name in trainable_names]
+    modules = Counter(".".join(path[:2]) for path in paths)
     listed = ", ".join(f"{module} ({count} tensors)" for module, count in modules.items()) or "nowhere"
     return (
         f"In this step no trainable weight got a gradient. The trainable weights are in: {listed}. "

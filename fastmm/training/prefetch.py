@@ -32,9 +32,6 @@ class Prefetched:
     prompt: Prompt | None = None
 
 
-Decode = Callable[[Row], Prefetched]
-
-
 @dataclass(frozen=True, eq=False)
 class PendingRow:
     """A row whose media are being decoded. All the rows of a group hold the same one."""
@@ -51,7 +48,7 @@ class PrefetchingDataset(Dataset[Row]):
     since accelerate holds on to every loader that it has seen.
     """
 
-    def __init__(self, decode: Decode, threads: Executor, repeats: int | None, rows: Any) -> None:
+    def __init__(self, decode: Callable[[Row], Prefetched], threads: Executor, repeats: int | None, rows: Any) -> None:
         self._rows = rows
         self._decode = decode
         self._threads = threads

@@ -12,10 +12,9 @@ from fastmm.utils.logging import warn_once
 
 def create_optimizer(trainer: Trainer, create: Callable[..., Optimizer], *args: object, **kwargs: object) -> Optimizer:
     """Regroup the optimizer that the trainer builds, before a scheduler reads the rates."""
-    is_new = trainer.optimizer is None
+    if trainer.optimizer is not None:
+        return create(*args, **kwargs)
     optimizer = create(*args, **kwargs)
-    if not is_new:
-        return optimizer
     rate = getattr(trainer.args, "embedding_learning_rate", None)
     if rate is not None and not _regroup(optimizer, _embedding_weights(trainer.model), rate):
         warn_once(

@@ -150,10 +150,8 @@ def _with_settings(
         args = copy.copy(args)
         vars(args).update(settings)
         return args
-    inherited = {}
-    for field in dataclasses.fields(args):
-        if field.init and field.name in config_class.__dataclass_fields__:
-            inherited[field.name] = getattr(args, field.name)
+    names = [field.name for field in dataclasses.fields(args) if field.init]
+    inherited = {name: getattr(args, name) for name in names if name in config_class.__dataclass_fields__}
     inherited["accelerator_config"] = args.accelerator_config.to_dict()
     return config_class(**inherited | settings)
 
@@ -179,17 +177,15 @@ def _translate_datasets(given: Keywords) -> None:
 def _translate_processor(module: ModuleType, given: Keywords) -> None:
     """Give TRL the processor or only its tokenizer, whichever it can use on these rows."""
     collator = given.get("data_collator")
-    processor = given.get("processing_class")
+    processor = given["processing_class"]
     if not hasattr(processor, "tokenizer"):
         if isinstance(collator, VisionDataCollator):  # TRL refuses images with a bare tokenizer
             given["processing_class"] = collator.processor
     elif collator is None and not _takes_a_processor(module, given):
-        tokenizer = copy.copy(given["processing_class"].tokenizer)
-        template = given["processing_class"].chat_template
-        given["processing_class"] = tokenizer
-        if template is None:
+        tokenizer = given["processing_class"] = copy.copy(processor.tokenizer)
+        if processor.chat_template is None:
             return
-        tokenizer.chat_template = template
+        tokenizer.chat_template = processor.chat_template
         if given.get("formatting_func") is None:
             for name in _DATASETS:
                 given[name] = _with_content_parts(given.get(name))
@@ -213,11 +209,7 @@ def _with_content_parts(rows: Rows | dict[str, Rows] | None) -> Rows | dict[str,
     columns = [name for name in ("messages", "prompt", "completion") if isinstance(first_row.get(name), list)]
     if not columns:
         return rows
-
-    def convert(row: Keywords) -> Keywords:
-        return {name: [_message_with_parts(message) for message in row[name]] for name in columns}
-
-    return rows.map(convert)
+    return rows.map(lambda row: {name: list(map(_message_with_parts, row[name])) for name in columns})
 
 
 def _message_with_parts(message: Keywords) -> Keywords:

@@ -7,7 +7,6 @@ import json
 import math
 import os
 from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -39,17 +38,15 @@ def translate_keywords(config_class: "type[TrainingArguments]", *translations: T
 
     Each class needs its own call, because a dataclass does not use its base's `__init__`.
     """
-    common = (_warmup_ratio, _no_step_limit, _unused_arguments, _precision_on_a_cpu)
+
+    def hook(config: "TrainingArguments", init: Function, /, *args: Any, **given: Any) -> None:
+        drop_unused(given, ANY_CONFIG)
+        for translate in (_warmup_ratio, _no_step_limit, _precision_on_a_cpu, *translations):
+            translate(config, given)
+        init(*args, **given)
+
     reason = "Accept older and Unsloth's spellings of settings, and adjust those that cannot run as they are given."
-    patch(config_class, "__init__", reason, partial(_init, (*common, *translations)))
-
-
-def _init(
-    translations: tuple[Translation, ...], config: "TrainingArguments", init: Function, /, *args: Any, **kwargs: Any
-) -> None:
-    for translate in translations:
-        translate(config, kwargs)
-    init(*args, **kwargs)
+    patch(config_class, "__init__", reason, hook)
 
 
 def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
@@ -134,10 +131,6 @@ def _no_step_limit(config: "TrainingArguments", given: Keywords) -> None:
     """Notebooks tell their readers to write `max_steps=None` for a whole run."""
     if given.get("max_steps", -1) is None:
         del given["max_steps"]
-
-
-def _unused_arguments(config: "TrainingArguments", given: Keywords) -> None:
-    drop_unused(given, ANY_CONFIG)
 
 
 def _optimizer_settings(config: "TrainingArguments", given: Keywords) -> None:

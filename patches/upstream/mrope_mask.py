@@ -31,7 +31,7 @@ EDITS = (
 
 _REASON = "Let the M-RoPE positions be worked out from a boolean attention mask."
 
-Mask = Tensor | dict[str, Tensor] | None  # a dict holds one for each kind of layer
+Mask = Tensor | dict[str, "Mask"] | None  # a dict holds one for each kind of layer
 
 
 def patch(module: ModuleType) -> None:
@@ -56,11 +56,7 @@ def patch(module: ModuleType) -> None:
 def usable(mask: Mask) -> Mask:
     """The mask, with a 4D one of integers made boolean."""
     if isinstance(mask, dict):
-        return {kind: _boolean_if_integer(inner) for kind, inner in mask.items()}
-    return mask if mask is None else _boolean_if_integer(mask)
-
-
-def _boolean_if_integer(mask: Tensor) -> Tensor:
+        return {kind: usable(inner) for kind, inner in mask.items()}
     if isinstance(mask, Tensor) and mask.ndim == 4 and not mask.is_floating_point():
         return mask.bool()
     return mask

@@ -43,9 +43,8 @@ def patch_availability_checks(import_utils: ModuleType) -> None:
 
 
 def _also_importing(modules: tuple[str, ...], is_available: Function, *args: object, **kwargs: object) -> bool:
-    if kwargs.get("kernels_fallback_ok"):  # a kernel from the Hub may stand in, and then nothing is imported
-        return is_available(*args, **kwargs)
-    return is_available(*args, **kwargs) and _can_import(modules)
+    may_use_hub_kernel = bool(kwargs.get("kernels_fallback_ok"))  # and then nothing is imported
+    return is_available(*args, **kwargs) and (may_use_hub_kernel or _can_import(modules))
 
 
 @cache

@@ -78,7 +78,8 @@ class Guard(TrainerCallback):
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         trainer = self._trainer
         self._trainable = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-        settings.note_rates(trainer)
+        for group in trainer.optimizer.param_groups:  # for checkpoints. A scheduler that follows a metric sets none.
+            group.setdefault("initial_lr", group["lr"])
         if self._resumed is not None:
             settings.update_state(trainer, self._resumed)
         if trainer.accelerator.scaler is not None:  # a dropped step may have left it marked as unscaled

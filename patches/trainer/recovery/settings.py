@@ -14,7 +14,7 @@ from transformers import Trainer
 
 from fastmm.patches.trainer.recovery import output_dir
 from fastmm.utils.logging import logger
-from fastmm.utils.scoped import override_attrs
+from fastmm.utils.scoped import override_attr
 
 _OPTIMIZER_ARGUMENTS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _HYPERPARAMETERS = ("weight_decay", "betas", "eps")  # of a parameter group
@@ -40,22 +40,15 @@ def following_arguments(trainer: Trainer) -> Iterator[None]:
         """Use the arguments' batch size. transformers 4 passes the checkpoint's."""
         return run_loop(batch_size if trainer.args.auto_find_batch_size else trainer.args.train_batch_size, **options)
 
-    overrides = {
-        "_load_optimizer_and_scheduler": load_optimizer_and_scheduler,
-        "_inner_training_loop": inner_training_loop,
-    }
     try:
-        with override_attrs((trainer, name, method) for name, method in overrides.items()):
+        with (
+            override_attr(trainer, "_load_optimizer_and_scheduler", load_optimizer_and_scheduler),
+            override_attr(trainer, "_inner_training_loop", inner_training_loop),
+        ):
             yield
     finally:
         if is_trainers_own and trainer.optimizer is not None:
             trainer.optimizer.fastmm_arguments = arguments
-
-
-def note_rates(trainer: Trainer) -> None:
-    """Store each group's `initial_lr` for checkpoints. A scheduler that follows a metric does not set it."""
-    for group in trainer.optimizer.param_groups:
-        group.setdefault("initial_lr", group["lr"])
 
 
 def update_state(trainer: Trainer, checkpoint: Path) -> None:

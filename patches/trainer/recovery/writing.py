@@ -34,7 +34,13 @@ def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writ
 
     `save` is given the folder that the trainer will fill. Processes that write together name the same `writer`.
     """
-    _require_finite_weights(trainer, checkpoint)
+    damaged = not_finite({name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad})
+    if damaged:
+        raise NotFinite(
+            f"The weight {damaged[0]} holds NaN or infinity, so {checkpoint} is not written. "
+            "Resume from an earlier checkpoint, with a lower learning_rate."
+        )
+
     draft = draft_of(checkpoint, writer)
     written = draft / checkpoint.name
     state = trainer.state
@@ -86,15 +92,6 @@ def publish(trainer: Trainer, checkpoint: Path) -> None:
         if args.push_to_hub:
             trainer._push_from_checkpoint(str(checkpoint))
         rotate(checkpoint, args.save_total_limit, trainer.state.best_model_checkpoint)
-
-
-def _require_finite_weights(trainer: Trainer, checkpoint: Path) -> None:
-    damaged = not_finite({name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad})
-    if damaged:
-        raise NotFinite(
-            f"The weight {damaged[0]} holds NaN or infinity, so {checkpoint} is not written. "
-            "Resume from an earlier checkpoint, with a lower learning_rate."
-        )
 
 
 def _wait_for_other_writers(trainer: Trainer) -> None:
