@@ -40,7 +40,7 @@ def test_a_t4s_run_trains_through_every_kernel(checkpoint, said, bits, dequantis
         scaler = scale_gradients(trainer)
         trainer.train()
         assert trainer.fastmm.policy.path == "shared" and scaler.get_scale() == 2**8
-        assert trainer.fastmm.policy.scheduler.batch is None
+        assert trainer.fastmm.policy.engine.scheduler.batch is None
         return trainer.reward_funcs[0].seen, {name: weight - before[name] for name, weight in trainable(model).items()}
 
     expected_samples, expected = train()

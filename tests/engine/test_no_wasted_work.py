@@ -7,11 +7,11 @@ from trl import GRPOTrainer
 
 from fastmm.engine.engine import Engine
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.phases import METRICS
 from fastmm.engine.prefill import host_cache
 from fastmm.models.layers import fused
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import memory
+from fastmm.utils.phases import METRICS
 from support import oracle
 from support.data import image_rows, picture, text_rows
 from support.runs import Reward, Work, load, make_trainer, nudge, one_step, spy, trainable

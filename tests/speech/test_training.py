@@ -239,7 +239,7 @@ def test_frames_that_do_not_match_their_tokens_are_an_error(speech_checkpoints):
             return super()._compute_loss(model, {**inputs, "completion_ids": (inputs["completion_ids"] + 1) % 32})
 
     options = {"trainer_class": Meddling, "extra": {"reward_funcs": loudness}}
-    with pytest.raises(RuntimeError, match="codes that were sampled"):
+    with pytest.raises(RuntimeError, match="frames that were sampled"):
         make_trainer(*load(speech_checkpoints / "base"), rows_of(["Hi"]), **options).train()
 
 
