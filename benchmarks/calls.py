@@ -1,6 +1,6 @@
 """Repeated calls of `fastmm.generate` beside transformers' own `generate`, as in a notebook or a demo.
 
-python benchmarks/calls.py [--model NAME] [--adapter]
+python benchmarks/calls.py [--model NAME] [--adapter] [--split]
 
 Each side is timed from the PIL image to the decoded text. fastmm's first call, with its checks, is one of the six.
 """
@@ -33,8 +33,9 @@ def conversation(picture: Image.Image, question: str) -> list[dict[str, object]]
     return [{"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": question}]}]
 
 
-def with_fastmm(name: str, has_adapter: bool) -> Ask:
+def with_fastmm(name: str, has_adapter: bool, splits: bool) -> Ask:
     model, processor = fastmm.FastVisionModel.from_pretrained(name, load_in_4bit=False)
+    processor.image_processor.do_image_splitting = splits
     if has_adapter:
         model = fastmm.FastVisionModel.get_peft_model(model, r=16)
 
@@ -45,11 +46,12 @@ def with_fastmm(name: str, has_adapter: bool) -> Ask:
     return ask
 
 
-def with_transformers(name: str) -> Ask:
+def with_transformers(name: str, splits: bool) -> Ask:
     """On the plain model, which is no slower than with an adapter."""
     device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, device_map=device)
     processor = AutoProcessor.from_pretrained(name)
+    processor.image_processor.do_image_splitting = splits
 
     def ask(picture: Image.Image, question: str) -> str:
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
@@ -78,10 +80,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--adapter", action="store_true", help="give fastmm's model LoRA, in its encoder too")
+    parser.add_argument("--split", action="store_true", help="cut each picture into tiles, as SmolVLM does by default")
     options = parser.parse_args()
     first, second = map(Image.fromarray, load_sample_images().images)  # two photographs of 640 x 427
     others = [second, second.rotate(180), first.rotate(180)]
-    sides = [with_transformers(options.model), with_fastmm(options.model, options.adapter)]
+    sides = [
+        with_transformers(options.model, options.split),
+        with_fastmm(options.model, options.adapter, options.split),
+    ]
     sides[0](first.rotate(90), QUESTIONS[0])  # the process's own start-up is neither side's
 
     same = map(sum, seconds_in_turns(sides, [(first, question) for question in QUESTIONS]))

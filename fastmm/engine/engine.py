@@ -12,7 +12,7 @@ A comparison on first use chooses between them (`parity_check.py`). The engine's
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -77,15 +77,16 @@ class Engine:
         if not prompts:
             return []
         turns = list(map(Continuation.of, prompts))
-        first = None
+        model = self.runner.structure.model
         with self.phases.running(PREFILL):
             if train_next:
                 self._forward.ahead.clear()
+            with torch.set_grad_enabled(train_next), nullcontext() if train_next else evaluating(model):
                 first = self._selector.check_while_prefilling(turns[0].prompt)
+            prefilled = {} if first is None or train_next else {turns[0].prompt: first}
             if not self.can_continue(turns):
                 turns = [Continuation(turn.whole, max_new_tokens=turn.max_new_tokens) for turn in turns]
                 self._selector.check([turn.prompt for turn in turns])
-        model = self.runner.structure.model
 
         if self.path != "shared" or sampling.other:
             if self.path == "shared":
@@ -100,7 +101,7 @@ class Engine:
         del first  # its graph may have found no use
         with torch.no_grad(), evaluating(model):
             stop_checker = StopChecker(sampling, tokenizer)
-            return self.scheduler.generate(turns, sampling, stop_checker, self.prefilled, may_continue)
+            return self.scheduler.generate(turns, sampling, stop_checker, prefilled | self.prefilled, may_continue)
 
     def can_continue(self, rows: Sequence[Continuation]) -> bool:
         """Whether each row's own tokens and images can be read on top of its prompt's prefix."""

@@ -61,7 +61,7 @@ class PathSelector:
             self._checked_media.add(frozenset(prompt.media))  # not before, since the check may be interrupted
 
     def check_while_prefilling(self, prompt: Prompt) -> Prefix | None:
-        """Run the parity check on a prefill with gradients, and return that for training, which saves a prefill.
+        """Run the parity check on a prefill in the caller's grad mode, and return that, which saves the caller its own.
 
         Return None if no check is due or this one fails, as it may under dropout. `check` then decides.
         """
@@ -70,7 +70,7 @@ class PathSelector:
         random_state = get_random_state()
         try:
             with self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-                with _errors_as_not_shareable(), torch.enable_grad():
+                with _errors_as_not_shareable():
                     self._runner.dispatcher.require_shareable()
                     prefix = prefill(self._runner, encoded)
                 with self._without_side_effects():

@@ -5,6 +5,7 @@ import gc
 import pickle
 import runpy
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 import fastmm
 from fastmm import FastModel, Policy
 from fastmm.engine.engine import Engine
+from fastmm.engine.generation.fusion import decode_weights
 from fastmm.prompts.settings import recorded_inputs
 from support import oracle
 from support.data import image_rows, picture, text_rows
@@ -186,6 +188,24 @@ def test_each_policy_has_the_reference_that_it_began_with(llava):
     assert flat(first.logprobs(prompts, groups)).equal(now) and first.engine is second.engine
     with pytest.raises(RuntimeError, match="keep_reference"), Policy(*llava, keep_reference=False).reference():
         pass
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5"])
+def test_the_first_call_samples_from_the_checks_prefill_and_spreads_its_products_over_threads(
+    checkpoint, monkeypatch, request, family
+):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    (model, processor), (rows, meanings) = oracle.load_plain(checkpoint(family)), image_rows(1, 2)
+    work, products, own = Work(model), set(), decode_weights._linear_by_blocks
+    monkeypatch.setattr(decode_weights, "_linear_by_blocks", lambda x, **k: products.add(x.shape[:2]) or own(x, **k))
+    groups = fastmm.generate(model, processor, rows, n=3, max_new_tokens=4, min_new_tokens=4, temperature=1.0)
+    inputs = [oracle.encode(processor, meaning) for meaning in meanings]
+    first, second = (row["input_ids"].shape[1] for row in inputs)
+    assert work.lengths[first] == work.lengths[second] == 1 and {(6, 1), (1, second)} <= products
+    for row, group in zip(inputs, groups, strict=True):
+        for reply in group:
+            assert reply.logprobs == pytest.approx(oracle.row_logprobs(model, row, reply.token_ids).tolist(), abs=1e-4)
 
 
 def test_replies_are_those_of_generate(llava):

@@ -12,7 +12,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
 from fastmm.engine.generation.cuda_graph import CudaGraphs, DecodeStep
-from fastmm.engine.generation.fusion.decode_weights import DecodeWeights
+from fastmm.engine.generation.fusion.decode_weights import DecodeWeights, threaded_products
 from fastmm.engine.generation.fusion.search import Fusions, customizations
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.sampler import Sampler
@@ -21,7 +21,7 @@ from fastmm.engine.generation.sequence import Sequence
 from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.engine.types import Prefix
 from fastmm.utils import gpu
-from fastmm.utils.scoped import Override, override_attrs
+from fastmm.utils.scoped import override_attrs
 
 SampledToken = tuple[list[int], float, float]  # the frame (for text, just the token), its log-prob, and the entropy
 
@@ -32,10 +32,10 @@ class RunningBatch:
     def __init__(self, runner: ModelRunner, cache: KVCache, sampler: Sampler) -> None:
         self.sequences: list[Sequence] = []  # by slot
         self.cache = cache
-        self.weights: DecodeWeights | None = None  # until `enable_fusion`, the model runs as it is
+        self.weights: DecodeWeights | None = None  # until `enable_fusion`, the model's own modules run
         self._runner = runner
         self._sampler = sampler
-        self._overrides: list[Override] = []
+        self._overrides = threaded_products(runner.structure)
         self._captured_at: int | None = None  # `cache.allocations` when the graphs were captured
         self._is_checked = False  # whether a replay has been compared with the model in this call
         device = runner.device

@@ -13,6 +13,7 @@ import torch
 
 from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import MAX_SLOTS, BatchShape
+from fastmm.engine.generation.fusion.decode_weights import threaded_products
 from fastmm.engine.generation.fusion.search import Fusions
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.prefix_cache import PrefixCache
@@ -27,6 +28,7 @@ from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import gpu, memory
 from fastmm.utils.logging import warn_once
 from fastmm.utils.phases import PREFILL, PhaseTracker
+from fastmm.utils.scoped import override_attrs
 
 # Decode steps between two waits for the device. A CPU has no queue of work that a wait would drain.
 SYNC_INTERVAL = 1
@@ -34,6 +36,7 @@ GPU_SYNC_INTERVAL = 8
 # A CPU merges the decode weights again in each call, which short answers would not repay.
 MIN_TOKENS_FOR_FUSION = 16  # a CPU never fuses under a lower limit on new tokens
 UNFUSED_WARMUP_TOKENS = 8  # decoded before fusing, so that short answers skip its set-up
+SHORT_PROMPT = 128  # tokens, up to which a CPU's prefill gains from `threaded_products` too
 
 
 @dataclass
@@ -189,7 +192,8 @@ class Scheduler:
                 batch.remove_finished()
 
     def _prefill(self, prompt: Prompt) -> Prefix:
-        with self._phases.running(PREFILL):
+        overrides = threaded_products(self._runner.structure) if len(prompt) <= SHORT_PROMPT else []
+        with self._phases.running(PREFILL), override_attrs(overrides):
             prefix = self.prefix_cache.prompt_prefix(prompt)
         self.on_prompt_read()
         return prefix

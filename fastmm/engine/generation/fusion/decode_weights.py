@@ -5,6 +5,7 @@ merged copy of it, which is one. A GPU reads the weights as they are stored, and
 model's own weights are not touched.
 """
 
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -17,6 +18,7 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from fastmm.engine.model_runner import compute_dtype
 from fastmm.kernels.layer_ops import scale_rows
 from fastmm.kernels.product import LowRank, stacked_product
 from fastmm.kernels.weights import Dense, dequantized
@@ -92,6 +94,28 @@ class DecodeWeights:
         for tokens, table in self._token_tables.items():
             overrides.append((tokens, "get_merged_weights", lambda _, table=table: table))
         return overrides
+
+
+def threaded_products(structure: ModelStructure) -> list[Override]:
+    """List the attributes that spread each plain fp32 layer of a decoder on a CPU over the threads, with no copy.
+
+    A CPU's BLAS may multiply a few rows on one thread, and so read the weights at a fraction of the memory's speed.
+    """
+    if gpu.is_gpu(structure.embedding_weight.device) or torch.get_num_threads() == 1:
+        return []
+    overrides: list[Override] = []
+    for layer in (*structure.decoder_modules, structure.head):
+        is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
+        if is_plain and _prepacks(layer.weight, compute_dtype(layer.weight)):
+            blocks = layer.weight.unflatten(0, (math.gcd(layer.out_features, torch.get_num_threads()), -1))
+            overrides.append((layer, "forward", partial(_linear_by_blocks, blocks=blocks, bias=layer.bias)))
+    return overrides
+
+
+def _linear_by_blocks(x: Tensor, blocks: Tensor, bias: Tensor | None) -> Tensor:
+    columns = x.reshape(-1, x.shape[-1]).T
+    y = torch.bmm(blocks, columns.expand(len(blocks), -1, -1)).flatten(0, 1).T.contiguous().unflatten(0, x.shape[:-1])
+    return y if bias is None else y + bias
 
 
 def one_by_one(layers: Sequence[LinearLayer], wide: bool = False) -> Product:
