@@ -110,9 +110,7 @@ def test_the_trainer_holds_no_large_photo_and_can_process_one_again(checkpoint, 
 
 def test_vllm_is_sent_each_picture_at_the_policys_size(checkpoint):
     model, processor = FastModel.from_pretrained(checkpoint("qwen2_5_vl"), load_in_4bit=False, max_pixels=56 * 56)
-    prompt = RowReader(model.config, processor, InputSettings()).read(
-        {"prompt": [user(picture(0, (112, 112)))]}, {}
-    )[1]
+    prompt = RowReader(model.config, processor, InputSettings()).read({"prompt": [user(picture(0, (112, 112)))]}, {})[1]
     loader = SimpleNamespace(trl=SimpleNamespace(uses_vllm=True, processor=processor))
     ((sent,), _) = prompt_lookup.images_of(loader, [prompt, prompt])
     servers = oracle.load_plain(checkpoint("qwen2_5_vl"))[1].image_processor([sent], return_tensors="pt")
