@@ -81,8 +81,10 @@ class Engine:
         with self.phases.running(PREFILL):
             if train_next:
                 self._forward.ahead.clear()
-            with torch.set_grad_enabled(train_next), nullcontext() if train_next else evaluating(model):
-                first = self._selector.check_while_prefilling(turns[0].prompt)
+            first = None
+            if train_next or not torch.is_grad_enabled():  # then the first-use check's prefill can serve this call
+                with torch.set_grad_enabled(train_next), nullcontext() if train_next else evaluating(model):
+                    first = self._selector.check_while_prefilling(turns[0].prompt)
             prefilled = {} if first is None or train_next else {turns[0].prompt: first}
             if not self.can_continue(turns):
                 turns = [Continuation(turn.whole, max_new_tokens=turn.max_new_tokens) for turn in turns]

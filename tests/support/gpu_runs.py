@@ -51,7 +51,7 @@ def run(folder, case, dtype, steps=2, graphs=True):
             limits = [2 + (row + len(gaps)) % len(prompts) for row in range(len(prompts))]
             prompts = [replace(Continuation.of(one), max_new_tokens=n) for one, n in zip(prompts, limits, strict=True)]
         completions = generate(prompts, *args, **kwargs)
-        gaps.append(_logprob_gap(engine, prompts, completions) / engine.runner.tolerance)
+        gaps.append(_logprob_gap(engine, prompts, completions, trainer.args.temperature) / engine.runner.tolerance)
         return completions
 
     with watching() as watch, patch.object(engine, "generate", compared):
@@ -100,12 +100,12 @@ def _trainer(folder, case, dtype, steps):
 
 @torch.no_grad()
 @references_only()
-def _logprob_gap(engine, prompts, completions):
+def _logprob_gap(engine, prompts, completions, temperature):
     """The mean difference between the sampled log-probs and those of the model's own forward on each whole row."""
     gaps = []
     for turn, completion in zip(map(Continuation.of, prompts), completions, strict=True):
         tokens = torch.tensor(completion.tokens)
         logits = engine.runner.structure.model(**engine.runner.row_inputs(turn.whole, tokens)).logits
-        logprobs = logits[0, len(turn) - 1 : -1].float().cpu().log_softmax(-1)
+        logprobs = (logits[0, len(turn) - 1 : -1].float().cpu() / temperature).log_softmax(-1)
         gaps.append(logprobs[range(len(tokens)), tokens] - torch.tensor(completion.logprobs))
     return float(torch.cat(gaps).abs().mean())
