@@ -158,7 +158,7 @@ def test_it_trains_with_the_commands_defaults_and_its_encoders_stay_as_they_are(
     for row in rows:
         for_media |= called(family.model, family.inputs(row["prompt"])) - for_text
     modules = dict(model.get_base_model().named_modules())
-    assert for_media and any(is_quantized(modules[name]) for name in for_text)
+    assert for_media and any(is_quantized(modules[name]) for name in for_text & modules.keys())
     for_media = [name for name in for_media if ".language_model." not in name]  # cross-attention, and experts
     assert not [name for name in for_media if is_quantized(modules[name]) or hasattr(modules[name], "lora_A")]
 

@@ -30,7 +30,9 @@ def test_every_kernel_compiles_within_shared_memory_and_without_spills(capabilit
     variables = {"TRITON_INTERPRET": None, "TRITON_CACHE_DIR": tmp_path}
     if triton:
         assert '"torch>=2.6"' in (ROOT / "pyproject.toml").read_text()
-        variables["PYTHONPATH"] = os.pathsep.join(map(str, [package_folder("triton", triton), ROOT / "tests"]))
+        variables["PYTHONPATH"] = os.pathsep.join(
+            map(str, [package_folder("triton", triton, is_compiled=True), ROOT / "tests"])
+        )
     kernels = json.loads(python("-m", "support.compile_kernels", capability, dtype, **variables))
     sources = "".join(path.read_text() for path in Path(fastmm.kernels.autotune.__file__).parent.glob("*_triton.py"))
     expected = set(re.findall(r"^def (\w+_kernel)", sources, re.MULTILINE))

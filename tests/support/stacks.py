@@ -63,7 +63,8 @@ COLAB = Libraries(
     "torchao==0.10.0 numpy==2.1.3 pillow==11.3.0",
     python="3.12",
 )
-KAGGLE = Libraries("kaggle", "torch==2.10.0 torchvision==0.25.0 peft==0.19.1 torchao==0.10.0", python="3.12")
+# The interpreter of this torch's Triton, which stands in for a GPU, fails on NumPy 2.4.
+KAGGLE = Libraries("kaggle", "torch==2.10.0 torchvision==0.25.0 peft==0.19.1 torchao==0.10.0 numpy<2.4", python="3.12")
 
 # The last patch of each minor release of TRL, with the libraries of its time.
 RELEASES = {
@@ -115,9 +116,9 @@ GROUPS = {
 }
 
 
-def package_folder(name, release):
+def package_folder(name, release, is_compiled=False):
     """A folder that holds that release of a package, and nothing else."""
-    folder = FOLDER / f"{name}-{release}"
+    folder = FOLDER / (f"{name}-{release}" + (f"-{sys.implementation.cache_tag}" if is_compiled else ""))
     with FileLock(f"{folder}.lock"):
         if not (folder / ".installed").exists():
             options = ["--no-deps", "--ignore-requires-python", "--upgrade", "--target", folder]
