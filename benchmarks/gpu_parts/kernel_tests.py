@@ -7,6 +7,7 @@ from pathlib import Path
 from gpu_parts.context import Context
 
 TESTS = Path(__file__).parents[2] / "tests"
+FILES = ("kernels", "utils/test_gpu.py")
 
 
 def run(context: Context) -> None:
@@ -14,7 +15,7 @@ def run(context: Context) -> None:
     selection = ["-m", "not slow and not hypothesis"]
     if context.small:
         selection += ["-k", "first_use_check_accepts"]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "kernels", "test_gpu.py", *selection]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *FILES, *selection]
     done = subprocess.run(command, cwd=TESTS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, file=sys.stderr)
     summary = done.stdout.strip().rpartition("\n")[2]

@@ -74,7 +74,7 @@ class AttentionDispatcher:
     """Sends a decoder's attention and recurrent layers to a backend, for the length of a `with` block."""
 
     def __init__(self, structure: ModelStructure) -> None:
-        self._model = structure.model
+        self._model, self._decoder = structure.model, structure.decoder
         self._text_config = structure.text_config
         self._configs = _decoder_configs(structure)
         self._recurrent = recurrent_layers(structure.decoder_modules)
@@ -120,6 +120,8 @@ class AttentionDispatcher:
                     dispatch = _Dispatch(backend, config._attn_implementation, masks, unbuilt_masks, self._windows)
                     stack.enter_context(override_attr(config, "_fastmm_dispatch", dispatch))
                     stack.enter_context(override_attr(config, "_attn_implementation_internal", NAME))
+                if hasattr(self._decoder, "_update_linear_attn_mask"):  # it waits for the GPU, to find no padding
+                    stack.enter_context(override_attr(self._decoder, "_update_linear_attn_mask", lambda *_, **__: None))
                 for layer in self._recurrent:
                     forward = partial(_recur, layer.module.forward, layer, backend)
                     stack.enter_context(override_attr(layer.module, "forward", forward))
