@@ -105,8 +105,9 @@ def threaded_products(structure: ModelStructure) -> list[Override]:
         return []
     overrides: list[Override] = []
     for layer in (*structure.decoder_modules, structure.head):
-        is_plain = type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and "forward" not in vars(layer)
-        if is_plain and _prepacks(layer.weight, compute_dtype(layer.weight)):
+        if type(layer) is not nn.Linear or "forward" in vars(layer):
+            continue
+        if type(layer.weight) is nn.Parameter and _prepacks(layer.weight, compute_dtype(layer.weight)):
             blocks = layer.weight.unflatten(0, (math.gcd(layer.out_features, torch.get_num_threads()), -1))
             overrides.append((layer, "forward", partial(_linear_by_blocks, blocks=blocks, bias=layer.bias)))
     return overrides
