@@ -29,6 +29,12 @@ class LogitTransform:
             return raw * (self.scale / self.temperature)
         return torch.tanh(raw * (self.scale / self.softcap)) * (self.softcap / self.temperature)
 
+    def row_sums(self, raw: Tensor) -> Tensor:
+        """Return the sum of each row's logits."""
+        if self.softcap is None:  # the map is linear, so no mapped copy of the tile is needed
+            return self(raw.sum(1, dtype=torch.promote_types(raw.dtype, torch.float32)))
+        return self(raw).sum(1)
+
     def slope(self, logits: Tensor) -> Tensor | float:
         """Return the derivative of the map, at the points that it takes to `logits`."""
         if self.softcap is None:

@@ -7,7 +7,7 @@ The forward sums that mean while it has each tile, so the whole takes two matrix
 head trains, or the entropy has a gradient, the backward computes each tile again instead.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +23,34 @@ MAX_TILE_COLUMNS = 1 << 14  # bounds the slice of the head that is cast, and tha
 _PROBABILITY_SCALE = 256.0  # multiplies the probabilities in a tile, which fp16 would otherwise round to 0
 
 
+class TokenScores(NamedTuple):
+    """What one pass over the logits finds. Each field is `(tokens,)`, and the first two are differentiable."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    is_top1: Tensor  # whether no token is likelier than the target
+    mean_logits: Tensor  # over the vocabulary. It is 0 unless it was asked for
+
+
 def token_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> tuple[Tensor, Tensor]:
-    """Return each target's log-prob, and the entropy, under `softmax(transform(hidden @ weight.T + bias))`.
+    """Return the log-probs and the entropies of `token_scores`."""
+    return token_scores(hidden, weight, bias, targets, transform)[:2]
+
+
+def token_scores(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    with_mean: bool = False,
+) -> TokenScores:
+    """Score each target under `softmax(transform(hidden @ weight.T + bias))`.
 
     `hidden` is `(tokens, width)`, `weight` `(vocabulary, width)` and `targets` `(tokens,)`. The products run in
-    `hidden`'s dtype, and the rest in fp32. Both results are `(tokens,)`, and both are differentiable.
+    `hidden`'s dtype, and the rest in fp32.
     """
     if bool(((targets < 0) | (targets >= len(weight))).any()):
         raise ValueError(
@@ -38,7 +59,7 @@ def token_logprobs(
         )
     trains_head = weight.requires_grad or (bias is not None and bias.requires_grad)
     sums_rows = torch.is_grad_enabled() and hidden.requires_grad and not trains_head
-    return _TokenLogprobs.apply(hidden, weight, bias, targets, transform, sums_rows)
+    return TokenScores(*_TokenLogprobs.apply(hidden, weight, bias, targets, transform, sums_rows, with_mean))
 
 
 def candidate_logprobs(
@@ -72,8 +93,10 @@ class _TokenLogprobs(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         sums_rows: bool,
-    ) -> tuple[Tensor, Tensor]:
+        with_mean: bool,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         running = empty_softmax(hidden)
+        logit_sums = running.new_zeros(len(hidden))
         other_rows = torch.zeros_like(hidden, dtype=running.dtype) if sums_rows else None
         row_spans, column_spans = _tile_spans(hidden, weight)
         with torch.autocast(hidden.device.type, enabled=False):
@@ -82,6 +105,8 @@ class _TokenLogprobs(torch.autograd.Function):
                 for rows in row_spans:
                     tile = linear(hidden[rows], weight_slice, bias_slice)
                     in_tile = targets[rows] - columns.start
+                    if with_mean:
+                        logit_sums[rows] += transform.row_sums(tile)
                     if other_rows is None:
                         accumulate(tile, in_tile, running[rows], transform)
                     else:
@@ -101,14 +126,18 @@ class _TokenLogprobs(torch.autograd.Function):
             ctx.hidden_grads = other_rows.div_(-_PROBABILITY_SCALE)
             for rows in row_spans:
                 ctx.hidden_grads[rows].addcmul_(share[rows, None], weight[targets[rows]].to(hidden.dtype))
-        return logprobs, entropy
+        is_top1, mean_logits = chosen >= peak, logit_sums / len(weight)
+        ctx.mark_non_differentiable(is_top1, mean_logits)
+        return logprobs, entropy, is_top1, mean_logits
 
     @staticmethod
-    def backward(ctx: Any, grad_logp: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad_logp: Tensor | None, grad_entropy: Tensor | None, *_: None
+    ) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, normaliser, entropy = ctx.saved_tensors
         hidden_grads, ctx.hidden_grads = ctx.hidden_grads, None  # changed in place, so a second backward recomputes
         if hidden_grads is not None and grad_logp is not None and grad_entropy is None:
-            return hidden_grads.mul_(grad_logp[:, None]), None, None, None, None, None
+            return hidden_grads.mul_(grad_logp[:, None]), None, None, None, None, None, None
 
         incoming = [torch.zeros_like(entropy) if grad is None else grad for grad in (grad_logp, grad_entropy)]
         totals = torch.stack([normaliser, entropy, *incoming], 1)
@@ -134,7 +163,7 @@ class _TokenLogprobs(torch.autograd.Function):
                         grad_bias[columns] += tile.sum(0, dtype=totals.dtype)
                 if grad_weight is not None:
                     grad_weight[columns] = grad_slice
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
 
 
 def _accumulate_with_rows(

@@ -13,6 +13,7 @@ A comparison on first use chooses between them (`parity_check.py`). The engine's
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.parity_check import PathSelector
 from fastmm.engine.prefill.encoder_cache import EncoderCache
 from fastmm.engine.prefill.prefix_tree import PrefixTree
-from fastmm.engine.scoring.lm_head import batch_logprobs
+from fastmm.engine.scoring.lm_head import batch_scores
 from fastmm.engine.scoring.shared_forward import SharedForward
 from fastmm.engine.types import BatchStates, Completion, Prefix, Scores, ScoringBatch
 from fastmm.prompts.prompt import Continuation, Prompt
@@ -43,7 +44,7 @@ class Engine:
         self.runner = ModelRunner(model)
         self.phases = phases or PhaseTracker()
         self._selector = PathSelector(self.runner, role)
-        self.prefix_tree = PrefixTree(self.runner, self._selector.can_split)
+        self.prefix_tree = PrefixTree(self.runner, self._selector.can_split, self._selector.can_pack)
         self.scheduler = Scheduler(self.runner, self.prefix_tree, self.phases)
         self._forward = SharedForward(self.runner, self.prefix_tree, defers_backward=True)
         self._no_grad_forward = SharedForward(self.runner, self.prefix_tree)
@@ -65,14 +66,14 @@ class Engine:
         prompts: Sequence[Prompt | Continuation],
         sampling: SamplingParams,
         tokenizer: PreTrainedTokenizerBase | None = None,
-        train_next: bool = False,
+        train_next: int = 0,
         may_continue: bool = False,
     ) -> list[Completion]:
         """Sample one completion for each entry of `prompts`, in which the rows of a group stand together.
 
-        With `train_next`, the first prompt is prefilled with its autograd graph, and the next policy pass over it
-        reuses that prefill. With `may_continue`, what the rows have read is kept, and a `Continuation` in the next call
-        reads only what is new. Call `reset_prefix_cache` before any weight changes.
+        The first `train_next` prompts are prefilled with their autograd graphs, and the next policy pass over them
+        reuses those prefills. With `may_continue`, what the rows have read is kept, and a `Continuation` in the next
+        call reads only what is new. Call `reset_prefix_cache` before any weight changes.
         """
         if not prompts:
             return []
@@ -83,7 +84,7 @@ class Engine:
                 self._forward.ahead.clear()
             first = None
             if train_next or not torch.is_grad_enabled():  # then the first-use check's prefill can serve this call
-                with torch.set_grad_enabled(train_next), nullcontext() if train_next else evaluating(model):
+                with torch.set_grad_enabled(train_next > 0), nullcontext() if train_next else evaluating(model):
                     first = self._selector.check_while_prefilling(turns[0].prompt)
             prefilled = {} if first is None or train_next else {turns[0].prompt: first}
             if not self.can_continue(turns):
@@ -99,7 +100,8 @@ class Engine:
         with self.phases.running(PREFILL):
             self.prefix_tree.find(turn.prompt for turn in turns)
             if train_next and not turns[0].tokens:
-                self._forward.prefill_ahead(turns[0].prompt, first)
+                in_order = self.prefix_tree.in_order(turn.prompt for turn in turns)
+                self._forward.prefill_ahead(in_order[:train_next], first)
         del first  # its graph may have found no use
         with torch.no_grad(), evaluating(model):
             stop_checker = StopChecker(sampling, tokenizer)
@@ -137,10 +139,21 @@ class Engine:
         """Score without gradients in the middle of a policy pass, and leave that pass's kept prompts alone."""
         return self._score(self._no_grad_forward, rows, keep=rows.prompts[-1:])
 
-    def score_alone(self, rows: ScoringBatch, chunk_size: int) -> Scores:
-        """Score rows a chunk at a time, with no prefill from another call, and leave none behind."""
+    def prefill(self, rows: ScoringBatch, keep: Collection[Prompt]) -> None:
+        """Prefill the rows' prompts now, for a `score` with the same `keep`. `score_alone` may borrow them."""
+        self._selector.check(rows.prompts)
+        if self._is_shared(rows):
+            self._forward.prefill(rows.prompts, keep, rows.with_aux_loss)
+
+    def score_alone(self, rows: ScoringBatch, chunk_size: int, borrows: bool = False) -> Scores:
+        """Score rows a chunk at a time, and leave no prefill behind.
+
+        Only a pass that `borrows`, which has no gradients and the policy's weights, uses the policy pass's prefills.
+        """
         self.prefix_tree.find(rows.prompts)
         forward = SharedForward(self.runner, self.prefix_tree)
+        if borrows:
+            forward.adopt(self._forward.prefixes)
         chunks = []
         for start in range(0, len(rows), chunk_size):
             end = start + chunk_size
@@ -148,12 +161,18 @@ class Engine:
             chunks.append(self._score(forward, rows[start:end], keep=next_prompt))
         return Scores.joined(chunks)
 
-    def hidden_states(self, rows: ScoringBatch) -> Tensor:
-        """Compute the `(tokens, width)` states that predict the rows' tokens, with no prefill from another call."""
+    def hidden_states(self, rows: ScoringBatch, keep: Collection[Prompt] | None = None) -> Tensor:
+        """Compute the `(tokens, width)` states that predict the rows' tokens.
+
+        With `keep`, this is a micro-batch of a policy pass, as in `score`. Without, the call stands alone.
+        """
         self.prefix_tree.find(rows.prompts)
         self._selector.check(rows.prompts)
-        pieces = self._states(SharedForward(self.runner, self.prefix_tree), rows, keep=(), as_logits=False).predicting
-        return torch.cat(pieces) if pieces else torch.empty(0, self.runner.structure.head.in_features)
+        forward = SharedForward(self.runner, self.prefix_tree) if keep is None else self._forward
+        pieces = self._states(forward, rows, keep or (), as_logits=False).predicting
+        head = self.runner.structure.head
+        states = torch.cat(pieces) if pieces else torch.empty(0, head.in_features, device=rows.tokens.device)
+        return states if keep is None else forward.release_unused(keep, states)
 
     def prompts_to_keep(self, prompts: Sequence[Prompt], upcoming: Sequence[Prompt]) -> list[Prompt]:
         """The prompts and shared prefixes that are prefilled once `prompts` are scored, and that `upcoming` ones need.
@@ -214,16 +233,19 @@ class Engine:
         self._selector.check(rows.prompts)
         head = self._selector.head
         states = self._states(forward, rows, keep, as_logits=head is None)
-        logprobs, entropy = batch_logprobs(head, states, rows)
-        self._require_finite(logprobs, rows)
-        logprobs = forward.release_unused(keep, logprobs)
-        return Scores(logprobs, entropy, self._aux_loss(states, logprobs.device) if rows.with_aux_loss else None)
+        scores = batch_scores(head, states, rows)
+        self._require_finite(scores.logprobs, rows)
+        logprobs = forward.release_unused(keep, scores.logprobs)
+        aux_loss = self._aux_loss(states, logprobs.device) if rows.with_aux_loss else None
+        return replace(scores, logprobs=logprobs, aux_loss=aux_loss)
+
+    def _is_shared(self, rows: ScoringBatch) -> bool:
+        return self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
 
     def _states(
         self, forward: SharedForward, rows: ScoringBatch, keep: Collection[Prompt], as_logits: bool
     ) -> BatchStates:
-        is_shared = self.path == "shared" and not any(prompt.media_in_completion for prompt in rows.prompts)
-        if is_shared or rows.segments:  # segments are made only for a model that can continue
+        if self._is_shared(rows) or rows.segments:  # segments are made only for a model that can continue
             return forward.run(rows, keep)
         return forward_with_transformers(self.runner, rows, as_logits)
 
@@ -243,4 +265,4 @@ class Engine:
             row = int(logprobs.isfinite().all(1).int().argmin())
             if row in rows.segments:
                 raise bad_logits_error(self.runner, rows.segments[row])
-            raise bad_logits_error(self.runner, rows.prompts[row], rows.tokens[row, : rows.lengths[row]])
+            raise bad_logits_error(self.runner, rows.prompts[row], rows.tokens[row, rows.completion_span(row)])

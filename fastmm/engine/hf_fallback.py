@@ -49,15 +49,17 @@ def forward_with_transformers(runner: ModelRunner, rows: ScoringBatch, as_logits
     routers = rows.with_aux_loss
     predicting = []
     router_pieces = []
-    for prompt, tokens, length in zip(rows.prompts, rows.tokens, rows.lengths, strict=True):
+    for row, (prompt, length) in enumerate(zip(rows.prompts, rows.lengths, strict=True)):
         if not length and not routers:
             continue
         if prompt.media_in_completion and not length:
             prompt = Prompt(prompt.ids[-1:])  # masked out, so the tokens that its media need are gone
-        logits_to_keep = length + 1 if as_logits else 1
-        output = runner.forward_row(prompt, tokens[:length], logits_to_keep=logits_to_keep, routers=routers)
-        states = output.logits if as_logits else output.hidden
-        predicting.append(states[0, -length - 1 : -1])
+        completion = rows.tokens[row, rows.completion_span(row)]
+        in_prompt = len(prompt) if prompt.is_scored else 1
+        kept = in_prompt + len(completion)
+        output = runner.forward_row(prompt, completion, logits_to_keep=kept if as_logits else 1, routers=routers)
+        states = (output.logits if as_logits else output.hidden)[0, -kept:]
+        predicting += rows.predicting(row, states[:in_prompt], states[in_prompt:] if len(completion) else None)
         router_pieces.append(output.routers)
     return BatchStates(predicting, router_pieces)
 

@@ -1,6 +1,8 @@
 """Running a model's own `forward`, and taking its hidden states before the head turns them into logits."""
 
+import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +33,10 @@ class RunnerOutput:
     logits: Tensor  # (1, logits_to_keep, vocabulary): the model's own, for the last tokens only
     positions: Tensor | None  # what the decoder was given: (1, tokens), or (axes, 1, tokens) for M-RoPE
     routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer, if asked for
+
+
+class _ReachedDecoder(Exception):
+    """Ends a forward whose decoder is not to run."""
 
 
 class ModelRunner:
@@ -88,18 +94,39 @@ class ModelRunner:
         with self.encoder_cache.serving(prompt):
             return self.forward(inputs, **options)
 
-    def forward(
-        self, inputs: Mapping[str, Any], *, logits_to_keep: int = 1, routers: bool = False, start: Tensor | None = None
-    ) -> RunnerOutput:
-        """Run the model on one row, and let only the last `logits_to_keep` tokens through its head. That may be none.
+    def decoder_inputs(self, prompt: Prompt, routers: bool = False) -> Options:
+        """Run a row through the encoders and as far as the decoder, and return what that would have been given."""
+        given: Options = {}
 
-        With `start`, the model's own position ids are shifted to begin there.
+        def stop(module: nn.Module, args: Arguments, kwargs: Options) -> None:
+            given.update(zip(inspect.signature(module.forward).parameters, args, strict=False), **kwargs)
+            raise _ReachedDecoder
+
+        with self.structure.decoder.register_forward_pre_hook(stop, with_kwargs=True), suppress(_ReachedDecoder):
+            self.forward_row(prompt, routers=routers)
+        return given
+
+    def forward(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        logits_to_keep: int | Tensor = 1,
+        routers: bool = False,
+        start: Tensor | None = None,
+        decoder_inputs: Options | None = None,
+    ) -> RunnerOutput:
+        """Run the model on one row. Only the last `logits_to_keep` tokens, or those at these indices, reach its head.
+
+        With `start`, the model's own position ids are shifted to begin there. `decoder_inputs` replace all that it
+        gives its decoder.
         """
         seen: dict[str, Any] = {}
 
         def before_decoder(module: nn.Module, args: Arguments, kwargs: Options) -> tuple[Arguments, Options]:
+            if decoder_inputs is not None:
+                args, kwargs = (), dict(decoder_inputs)
             if start is not None:
-                moved = _moved_to(start, kwargs.get("position_ids"), inputs["input_ids"].shape[1])
+                moved = positions_from(start, kwargs.get("position_ids"), inputs["input_ids"].shape[1])
                 kwargs = {**kwargs, "position_ids": moved}
             seen["positions"] = kwargs.get("position_ids")
             return args, kwargs
@@ -107,6 +134,8 @@ class ModelRunner:
         def before_head(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             hidden, *others = args
             seen["hidden"] = hidden
+            if isinstance(logits_to_keep, Tensor):
+                return (hidden[:, logits_to_keep], *others)
             return (hidden[:, hidden.shape[1] - logits_to_keep :], *others)
 
         # Without a mask, transformers would search the positions for packed sequences.
@@ -139,7 +168,8 @@ def _uses_tf32() -> bool:
     return matmul.allow_tf32
 
 
-def _moved_to(start: Tensor, positions: Tensor | None, tokens: int) -> Tensor:
+def positions_from(start: Tensor, positions: Tensor | None, tokens: int) -> Tensor:
+    """Return the positions that a model gave its decoder, shifted to begin at `start`."""
     if positions is None:  # the decoder would count them itself
         return start + torch.arange(tokens, device=start.device)
     return start + (positions - positions[..., :1]).to(start.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from fastmm.engine.finite import bad_logits_error
 from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.model_runner import ModelRunner
+from fastmm.engine.prefill.packed_prefill import Segment, packed_prefill
 from fastmm.engine.prefill.prefill import forward_segment, prefill
 from fastmm.engine.scoring.lm_head import LMHead
 from fastmm.engine.scoring.packed_forward import packed_forward
@@ -35,6 +37,7 @@ class PathSelector:
         self._fallback_reason = ""
         self._checked_media: set[frozenset[str]] = set()
         self._checked_splits: dict[tuple[frozenset[str], ...], bool] = {}  # by the media before and after the cut
+        self._checked_packing: dict[frozenset[str], bool] = {}  # by the media
 
     @cached_property
     def head(self) -> LMHead | None:
@@ -99,6 +102,21 @@ class PathSelector:
             else:
                 self._checked_splits[kind] = True
         return self._checked_splits[kind]
+
+    def can_pack(self, prompt: Prompt) -> bool:
+        """Whether a prompt may be prefilled in one pass with others. Each combination of media is tried once."""
+        kind = frozenset(prompt.media)
+        if self._runner.structure.frames:
+            return False
+        if kind not in self._checked_packing:
+            try:
+                with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
+                    require_parity_when_packed(self._runner, encoded)
+            except NotShareable:  # it is still read once, in a pass of its own
+                self._checked_packing[kind] = False
+            else:
+                self._checked_packing[kind] = True
+        return self._checked_packing[kind]
 
     def _is_due(self, prompt: Prompt) -> bool:
         is_new = frozenset(prompt.media) not in self._checked_media
@@ -174,6 +192,17 @@ def require_parity_in_segments(runner: ModelRunner, prompt: Prompt, index: int) 
         later = forward_segment(runner, rest, [earlier]).hidden[0]
     _require_close(runner, "the first part", earlier.hidden, whole[:1].float())
     _require_close(runner, "the second part", later, whole[1:].float())
+
+
+def require_parity_when_packed(runner: ModelRunner, prompt: Prompt) -> None:
+    """Raise `NotShareable` unless the prompt gives the same states after another in one pass as it does alone."""
+    other = Prompt(torch.zeros(2, dtype=torch.long))
+    never_sampled = runner.structure.never_sampled
+    prompt, _ = prompt.split(prompt.media_span(never_sampled).stop + 4 * CHECK_TOKENS, never_sampled)  # enough to tell
+    with _errors_as_not_shareable():
+        _, packed = packed_prefill(runner, [Segment(other), Segment(replace(prompt, is_scored=True))])
+        alone = forward_segment(runner, prompt).hidden[0]
+    _require_close(runner, "a packed prefill", packed.states, alone.float())
 
 
 def _require_close(runner: ModelRunner, name: str, found: Tensor, expected: Tensor) -> None:

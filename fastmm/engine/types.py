@@ -11,6 +11,9 @@ from fastmm.prompts.prompt import Prompt
 
 # An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.
 LayerRecord = dict[str, Tensor]
+# What scoring can find besides log-probs and entropies: whether a token is the likeliest, the mean of the logits, and
+# the log of the sum of the squared probabilities. None has a gradient.
+Statistic = Literal["is_top1", "mean_logits", "log_sum_sq_probs"]
 FinishReason = Literal["stop", "length"]  # an end token or a stop string came, or else a limit was reached
 
 # What a model of an unknown design may raise when it is run in a way that it does not expect.
@@ -38,13 +41,18 @@ class KVState:
 class Prefix(KVState):
     """The result of a prefill, which every completion of the prompt continues from."""
 
-    hidden: Tensor  # (1, width): the last token's, which predicts each completion's first
-    logits: Tensor  # (1, vocabulary): the same, after the head
+    states: Tensor  # (tokens, width): the head's input, for the last token, or for all if the prompt `is_scored`
+    logits: Tensor  # (1, vocabulary): the last token's
     routers: tuple[Tensor, ...]  # (tokens, experts) for each mixture-of-experts layer, if asked for
+
+    @property
+    def hidden(self) -> Tensor:
+        """The last token's `(1, width)` state, which predicts each completion's first."""
+        return self.states[-1:]
 
     def tensors(self) -> list[Tensor]:
         """List every tensor through which a gradient can reach the prompt."""
-        tensors = [self.hidden, *self.routers]
+        tensors = [self.states, *self.routers]
         for record in self.layers.values():
             tensors.extend(record.values())
         return tensors
@@ -52,12 +60,12 @@ class Prefix(KVState):
     def with_tensors(self, tensors: Iterable[Tensor]) -> "Prefix":
         """Return a copy that holds these tensors, which come in the order that `tensors()` lists them."""
         remaining = iter(tensors)
-        hidden = next(remaining)
+        states = next(remaining)
         routers = tuple(next(remaining) for _ in self.routers)
         layers = {}
         for layer, record in self.layers.items():
             layers[layer] = {name: next(remaining) for name in record}
-        return replace(self, layers=layers, hidden=hidden, routers=routers)
+        return replace(self, layers=layers, states=states, routers=routers)
 
     def after(self, earlier: KVState) -> "Prefix":
         """Join a segment's prefix to the state that it was prefilled on. A recurrent state covers both already."""
@@ -65,10 +73,12 @@ class Prefix(KVState):
         for layer, record in self.layers.items():
             if "keys" in record:
                 layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
-        routers = self.routers
+        routers, states = self.routers, self.states
         if routers and isinstance(earlier, Prefix):
             routers = tuple(torch.cat(pair) for pair in zip(earlier.routers, routers, strict=True))
-        return replace(self, layers=layers, length=earlier.length + self.length, routers=routers)
+        if len(states) > 1 and isinstance(earlier, Prefix):
+            states = torch.cat([earlier.states, states])
+        return replace(self, layers=layers, length=earlier.length + self.length, states=states, routers=routers)
 
 
 @dataclass(frozen=True)
@@ -84,7 +94,11 @@ class Completion:
 
 @dataclass(frozen=True)
 class ScoringBatch:
-    """Completions to score, each with its prompt."""
+    """Completions to score, each with its prompt.
+
+    With a `loss_mask`, a row of `tokens` is a whole conversation from its second token on, so it begins with the rest
+    of its prompt. Only the marked tokens are scored, and any within the prompt need one that `is_scored`.
+    """
 
     prompts: Sequence[Prompt]  # one for each row
     tokens: Tensor  # (rows, columns), padded on the right
@@ -93,6 +107,8 @@ class ScoringBatch:
     frames: Tensor | None = None  # (rows, columns, codes): what a `FrameModel` is fed in place of `tokens`
     # By row: a completion in which a tool returned images, as a prompt that holds those.
     segments: Mapping[int, Prompt] = field(default_factory=dict)
+    loss_mask: Tensor | None = None  # (rows, columns), on the host
+    statistics: tuple[Statistic, ...] = ()
     temperature: float = 1.0  # divides the logits
     head_in_fp32: bool = False
     with_aux_loss: bool = False  # also compute the load-balancing loss of a mixture of experts
@@ -109,6 +125,7 @@ class ScoringBatch:
             lengths=self.lengths[span],
             candidates=None if self.candidates is None else self.candidates[span],
             frames=None if self.frames is None else self.frames[span],
+            loss_mask=None if self.loss_mask is None else self.loss_mask[span],
             segments={rows.index(row): segment for row, segment in self.segments.items() if row in rows},
         )
 
@@ -117,8 +134,25 @@ class ScoringBatch:
 
     @property
     def is_token(self) -> Tensor:
-        """The `(rows, columns)` mask that is False on padding. It is on the host."""
+        """The `(rows, columns)` mask of the tokens that are scored. It is on the host."""
+        if self.loss_mask is not None:
+            return self.loss_mask
         return torch.arange(self.tokens.shape[1]) < torch.tensor(self.lengths)[:, None]
+
+    def completion_span(self, row: int) -> slice:
+        """The columns of a row that follow its prompt."""
+        start = 0 if self.loss_mask is None else len(self.prompts[row]) - 1
+        return slice(start, max(start, self.lengths[row]))
+
+    def predicting(self, row: int, in_prompt: Tensor, in_completion: Tensor | None) -> list[Tensor]:
+        """Pick the states that predict a row's scored tokens, from its prompt's last ones and its completion's."""
+        if self.loss_mask is None:
+            length = self.lengths[row]
+            first = in_prompt[-1:][:length]
+            return [first] if in_completion is None else [first, in_completion[: length - 1]]
+        states = in_prompt if in_completion is None else torch.cat([in_prompt, in_completion])
+        places = self.loss_mask[row].nonzero()[:, 0] - (len(self.prompts[row]) - len(in_prompt))
+        return [states.index_select(0, places.to(states.device))]
 
 
 @dataclass(frozen=True)
@@ -138,6 +172,7 @@ class Scores:
     logprobs: Tensor  # (rows, columns), 0 on padding
     entropy: Tensor  # the same shape
     aux_loss: Tensor | None = None
+    statistics: Mapping[Statistic, Tensor] = field(default_factory=dict)  # each has the shape of `logprobs`
 
     @classmethod
     def joined(cls, chunks: Sequence["Scores"]) -> "Scores":
@@ -147,4 +182,5 @@ class Scores:
             torch.cat([chunk.logprobs for chunk in chunks]),
             torch.cat([chunk.entropy for chunk in chunks]),
             torch.stack(aux_losses).mean() if aux_losses else None,
+            {name: torch.cat([chunk.statistics[name] for chunk in chunks]) for name in chunks[0].statistics},
         )

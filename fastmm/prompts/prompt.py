@@ -27,6 +27,7 @@ class Prompt:
     wanted_tokens: Mapping[str, int] | None = None  # those numbers before a video was made smaller to fit
     notes: Mapping[str, str] = field(default_factory=dict)  # warnings for the user, by topic
     media_in_completion: bool = False  # `media` includes images that a tool returned in the completion
+    is_scored: bool = False  # its own tokens have a loss, as in SFT, so its prefill keeps the state of each
     encoded: dict[Any, Any] = field(default_factory=dict, repr=False)  # the encoder cache's entries for it
 
     def __len__(self) -> int:
@@ -41,6 +42,13 @@ class Prompt:
     def continued(self, ids: Sequence[int]) -> "Prompt":
         """Return a prompt with the same media, and `ids` after its own tokens."""
         return replace(self, ids=torch.cat([self.ids, self.ids.new_tensor(ids)]))
+
+    def without_last(self, count: int) -> "Prompt":
+        """Return a prompt with the same media, and without its last `count` tokens, which are text."""
+        kept = slice(len(self) - count)
+        inputs = {name: values[kept] for name, values in self.per_token_inputs.items()}
+        tokens = {**self.tokens, "text": self.tokens["text"] - count}
+        return replace(self, ids=self.ids[kept], per_token_inputs=inputs, tokens=tokens)
 
     def media_span(self, media_tokens: Sequence[int]) -> range:
         """Return the indices from the first token that is not plain text to the last. For text, that is empty."""
@@ -58,9 +66,8 @@ class Prompt:
 
     def _part(self, span: slice, has_media: bool) -> "Prompt":
         inputs = {name: values[span] for name, values in self.per_token_inputs.items()}
-        if has_media:
-            return Prompt(self.ids[span], self.media, inputs, self.per_token_fill, encoded=self.encoded)
-        return Prompt(self.ids[span], {}, inputs, self.per_token_fill)
+        text = Prompt(self.ids[span], {}, inputs, self.per_token_fill, is_scored=self.is_scored)
+        return replace(text, media=self.media, encoded=self.encoded) if has_media else text
 
     def inputs(self, device: torch.device, dtype: torch.dtype, completion: Tensor | None = None) -> dict[str, Any]:
         """Return the model's arguments for one row: this prompt, and then `completion`."""

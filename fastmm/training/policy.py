@@ -237,12 +237,12 @@ class Policy:
         eos_token_ids: Sequence[int],
         temperature: float,
         *,
-        train_next: bool,
+        train_next: int,
         may_continue: bool,
     ) -> list[Completion]:
         """Sample one turn for each row, with its log-probs at `temperature`.
 
-        With `train_next`, the first prompt is prefilled with its graph, for `score` to reuse. With `may_continue`, the
+        The first `train_next` prompts are prefilled with their graphs, for `score` to reuse. With `may_continue`, the
         next turn reads only what is new.
         """
         self._notice_weights()
@@ -269,6 +269,11 @@ class Policy:
         self.engine.prefix_tree.find(prompts)
         return self.engine.prefix_tree.in_order([*self.engine.prefilled, *prompts])
 
+    def prompts_of_rows(self, rows: Sequence[Prompt]) -> list[Prompt]:
+        """Return the part of each whole row to prefill: its shared prefix if only text follows that, or all of it."""
+        self.engine.prefix_tree.find(rows)
+        return list(map(self.engine.prefix_tree.last_to_prefill, rows))
+
     def score(self, batch: ScoringBatch, chunk_size: int, upcoming: Sequence[Prompt] = ()) -> Scores:
         """Score a micro-batch, `chunk_size` rows at a time.
 
@@ -282,6 +287,34 @@ class Policy:
         self._notice_weights()
         keep = self.engine.prompts_to_keep(batch.prompts, upcoming)
         return Scores.joined([self.engine.score(chunk, keep) for chunk in batch.chunks(chunk_size)])
+
+    def score_with_others(
+        self, batch: ScoringBatch, others: ScoringBatch | None, upcoming: Sequence[Prompt] = ()
+    ) -> tuple[Scores, Scores | None]:
+        """Score a micro-batch in one pass, and on the same prefills `others`, which get no gradient."""
+        self._notice_weights()
+        keep = self.engine.prompts_to_keep(batch.prompts, upcoming)
+        of_others = None
+        if others is not None:
+            self.engine.prefill(batch, keep)
+            of_others = self.rescore(others)
+        return self.engine.score(batch, keep), of_others
+
+    @torch.no_grad()
+    def rescore(self, batch: ScoringBatch) -> Scores:
+        """Score rows without gradients, on any prefills that the policy pass holds. The weights must be that pass's."""
+        return self.engine.score_alone(batch, scoring.no_grad_chunk_size(batch), borrows=True)
+
+    def states(self, batch: ScoringBatch, upcoming: Sequence[Prompt] = ()) -> Tensor:
+        """The twin of `score` that returns the head's `(rows, columns, width)` input, with 0 on padding."""
+        if torch.is_grad_enabled():
+            self._notice_weights()
+            states = self.engine.hidden_states(batch, self.engine.prompts_to_keep(batch.prompts, upcoming))
+        else:
+            with self.engine.caching_any_encoder():
+                states = self.engine.hidden_states(batch)
+        where = batch.is_token.nonzero(as_tuple=True)
+        return states.new_zeros(*batch.tokens.shape, states.shape[1]).index_put(where, states)
 
     def score_no_grad(self, batch: ScoringBatch) -> Scores:
         """Score rows that get no gradient. The last prompt stays prefilled for the next micro-batch's."""

@@ -63,7 +63,8 @@ def require_prompts(prompts: Sequence[object]) -> None:
 
 def no_grad_chunk_size(batch: ScoringBatch) -> int:
     """How many rows a pass without gradients scores at once."""
-    longest_row = max(map(len, batch.prompts), default=1) + batch.tokens.shape[1]
+    longest_prompt = max(map(len, batch.prompts), default=1) if batch.loss_mask is None else 1
+    longest_row = longest_prompt + batch.tokens.shape[1]
     return max(1, NO_GRAD_TOKENS // longest_row)
 
 

@@ -9,12 +9,12 @@ from tqdm.auto import tqdm
 from fastmm.data.messages import Row
 from fastmm.engine.generation.sampling_params import end_tokens
 from fastmm.engine.scoring.prefix_grad import DeferredBackward
-from fastmm.engine.types import Completion, FinishReason, Scores, ScoringBatch
+from fastmm.engine.types import Completion, FinishReason, Scores, ScoringBatch, Statistic
 from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils.logging import warn_once
 
 # A trainer also handles these of the engine's, and imports them from here.
-__all__ = ["Completion", "DeferredBackward", "Scores", "ScoringBatch", "end_tokens"]
+__all__ = ["Completion", "DeferredBackward", "Scores", "ScoringBatch", "Statistic", "end_tokens"]
 
 DEFAULT_MAX_NEW_TOKENS = 256
 

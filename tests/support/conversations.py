@@ -91,9 +91,10 @@ class TokensRead:
         self._watch(engine, "generate", "sampling")
         self._watch(engine, "score", "scoring")
         self._watch(engine, "score_alone", "scoring")
-        for check in ("check", "check_while_prefilling", "can_split"):
+        for check in ("check", "check_while_prefilling", "can_split", "can_pack"):
             self._watch(engine._selector, check, None)
         engine.prefix_tree._can_split = engine._selector.can_split
+        engine.prefix_tree._can_pack = engine._selector.can_pack
         engine.runner.structure.decoder.register_forward_hook(self._count)
 
     def _watch(self, owner, name, stage):

@@ -3,6 +3,7 @@
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 import transformers
@@ -112,8 +113,12 @@ class Work:
         positions = kwargs.get("position_ids")
         if hidden.shape[1] == 1:  # a decoding step, which must not wait for its positions
             self.trained_tokens += torch.is_grad_enabled()
-        elif positions is None or positions.flatten()[0] == 0:
+        elif positions is None:
             self.lengths[hidden.shape[1]] += hidden.shape[0]
+        elif positions.flatten()[0] == 0:  # so do prompts, and each of them starts there
+            starts = (positions.reshape(-1, hidden.shape[1]) == 0).all(0).nonzero()[:, 0].tolist()
+            for start, end in pairwise([*starts, hidden.shape[1]]):
+                self.lengths[end - start] += hidden.shape[0]
         elif torch.is_grad_enabled():
             self.trained_tokens += hidden.shape[0] * hidden.shape[1]
 

@@ -65,16 +65,17 @@ class EncoderCache:
         self.generation += 1
 
     def share_with(self, policy: "EncoderCache") -> None:
-        """Let a separate reference model use the policy's results, if its encoders have the same weights."""
+        """Let a reference model or a teacher use the policy's results, if its encoders have the same weights."""
         self._owner = self
         self._methods = []
         own_modules = dict(self._structure.base.named_modules())
-        for name, module in policy._structure.media_modules.items():
+        policy_names = {module: name for name, module in policy._structure.base.named_modules()}
+        for module in policy._parts():
+            name = policy_names[module]
             if _is_frozen(module) and not (name in own_modules and _same_weights(own_modules[name], module)):
                 return
 
         self._owner = policy._owner
-        policy_names = {module: name for name, module in policy._structure.base.named_modules()}
         for module, method in policy._methods:
             self._methods.append((own_modules[policy_names[module]], method))
 

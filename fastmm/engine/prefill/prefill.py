@@ -30,7 +30,7 @@ def prefill(runner: ModelRunner, prompt: Prompt, after: Sequence[KVState] = (), 
         layers=layers,
         position=position.to(runner.device),
         length=len(prompt),
-        hidden=output.hidden[:, -1].clone(),  # a view would keep every token's state alive
+        states=output.hidden[0] if prompt.is_scored else output.hidden[:, -1].clone(),  # a view would keep them all
         logits=output.logits[:, -1].detach(),
         routers=output.routers,
     )
@@ -47,8 +47,9 @@ def _forward(
     runner: ModelRunner, segment: Prompt, after: Sequence[KVState], routers: bool, is_recorded: bool
 ) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
     """Run a segment. The model itself places any media and builds their masks and positions, which are then shifted."""
-    backend = _PrefillBackend(after, is_recorded)
-    dispatching = partial(runner.dispatcher.dispatching, backend, last_token_only=is_recorded)
+    backend = PrefillBackend(after, is_recorded)
+    last_token_only = is_recorded and not segment.is_scored
+    dispatching = partial(runner.dispatcher.dispatching, backend, last_token_only=last_token_only)
     if not after:
         with dispatching(masks="prompt"):
             output = runner.forward_row(segment, routers=routers)
@@ -63,7 +64,7 @@ def _forward(
     return output, backend.finish()
 
 
-class _PrefillBackend:
+class PrefillBackend:
     """The `AttentionBackend` that records. It leaves a short prompt to the model's own attention."""
 
     def __init__(self, earlier: Sequence[KVState], is_recording: bool) -> None:

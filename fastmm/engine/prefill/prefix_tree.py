@@ -10,8 +10,9 @@ A prompt's media are never cut. A shared prefix has all of them, or none.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
 from weakref import WeakKeyDictionary
 
@@ -19,8 +20,9 @@ import torch
 
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.host_cache import digest
+from fastmm.engine.prefill.packed_prefill import MAX_TOKENS, Segment, packed_prefill
 from fastmm.engine.prefill.prefill import prefill
-from fastmm.engine.types import Prefix
+from fastmm.engine.types import NotShareable, Prefix
 from fastmm.prompts.prompt import Prompt
 
 MIN_TEXT = 64  # the fewest tokens of text that repay a forward of their own
@@ -47,11 +49,16 @@ _Branch = tuple[Sequence[_Path], Prompt | None]  # sorted paths, and the shared 
 
 
 class PrefixTree:
-    """Finds shared prefixes, and prefills on top of them. `can_split` says whether the model can read such a cut."""
+    """Finds shared prefixes, and prefills on top of them.
 
-    def __init__(self, runner: ModelRunner, can_split: Callable[[Prompt, int], bool]) -> None:
+    `can_split` says whether the model can read a prompt with such a cut, and `can_pack` whether beside others.
+    """
+
+    def __init__(
+        self, runner: ModelRunner, can_split: Callable[[Prompt, int], bool], can_pack: Callable[[Prompt], bool]
+    ) -> None:
         self._runner = runner
-        self._can_split = can_split
+        self._can_split, self._can_pack = can_split, can_pack
         self._parent_of: WeakKeyDictionary[Prompt, Prompt | None] = WeakKeyDictionary()
 
     def find(self, prompts: Iterable[Prompt]) -> None:
@@ -77,6 +84,14 @@ class PrefixTree:
             ancestors.append(parent)
         return ancestors
 
+    def last_to_prefill(self, row: Prompt) -> Prompt:
+        """Return a whole row's shared prefix if only text follows that, and otherwise the row itself.
+
+        Such text can run as a completion, in one pass with that of the other rows.
+        """
+        parent = self._parent_of.get(row)
+        return row if parent is None or (row.media and not parent.media) else parent
+
     def in_order(self, prompts: Iterable[Prompt]) -> list[Prompt]:
         """Return each prompt once. Those that share a prefix stand together, so that it need not be held long."""
         ranks: dict[Prompt, int] = {}
@@ -87,12 +102,42 @@ class PrefixTree:
 
     def prefill(self, prompt: Prompt, prefix_of: Callable[[Prompt], Prefix], routers: bool = False) -> Prefix:
         """Prefill what follows the prompt's longest shared prefix, whose prefill `prefix_of` gives."""
+        segment = self._segment(prompt, prefix_of)
+        if segment.earlier is None:
+            return prefill(self._runner, prompt, routers=routers)
+        return prefill(self._runner, segment.prompt, [segment.earlier], routers=routers).after(segment.earlier)
+
+    def prefill_together(
+        self, prompts: Sequence[Prompt], prefix_of: Callable[[Prompt], Prefix], routers: bool = False
+    ) -> dict[Prompt, Prefix]:
+        """Prefill those of the prompts that can share a pass, and leave the others out. One backward must serve all."""
+        prefixes: dict[Prompt, Prefix] = {}
+        for pack in self._packs(prompts):
+            pack = [prompt for prompt in pack if len(pack) > 1 and self._can_pack(prompt)]
+            if len(pack) > 1:
+                segments = [self._segment(prompt, prefix_of) for prompt in pack]
+                with suppress(NotShareable):  # kinds of media that the model prepares differently
+                    prefixes.update(zip(pack, packed_prefill(self._runner, segments, routers=routers), strict=True))
+        return prefixes
+
+    def _packs(self, prompts: Sequence[Prompt]) -> Iterator[list[Prompt]]:
+        pack: list[Prompt] = []
+        tokens = 0
+        for prompt in prompts:
+            own = len(prompt) - len(self._parent_of.get(prompt) or ())
+            if tokens + own > MAX_TOKENS:
+                yield pack
+                pack, tokens = [], 0
+            pack.append(prompt)
+            tokens += own
+        yield pack
+
+    def _segment(self, prompt: Prompt, prefix_of: Callable[[Prompt], Prefix]) -> Segment:
         parent = self._parent_of.get(prompt)
         if parent is None or not self._orders_backward() or not self._can_split(prompt, len(parent)):
-            return prefill(self._runner, prompt, routers=routers)
-        earlier = prefix_of(parent)
+            return Segment(prompt)
         _, rest = prompt.split(len(parent), self._runner.structure.never_sampled)
-        return prefill(self._runner, rest, [earlier], routers=routers).after(earlier)
+        return Segment(rest, prefix_of(parent))
 
     def _orders_backward(self) -> bool:
         """Whether autograd will run a shared prefix's backward last. With several devices, their threads race."""
@@ -119,6 +164,7 @@ class PrefixTree:
         least = max(MIN_TEXT, start // 4) if is_deep else MIN_TEXT
         if end - start >= least or (first.media and start <= first.media.start < end and end - start >= MIN_REST):
             longer, _ = first.prompt.split(end, self._runner.structure.never_sampled)
+            longer = replace(longer, is_scored=any(path.prompt.is_scored for path in paths))
             self._parent_of[longer] = parent
             parent = longer
         for path in paths:

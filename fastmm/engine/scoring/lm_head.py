@@ -8,9 +8,9 @@ from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
 from fastmm.engine.model_runner import ModelRunner, compute_dtype
-from fastmm.engine.types import BatchStates, ScoringBatch
+from fastmm.engine.types import BatchStates, Scores, ScoringBatch
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
-from fastmm.kernels.logprobs import candidate_logprobs, token_logprobs
+from fastmm.kernels.logprobs import TokenScores, candidate_logprobs, token_scores
 from fastmm.models.layers.linear import LinearLayer, active_adapters, base_layer, is_plain_lora
 from fastmm.models.structure import FrameModel
 from fastmm.prompts.prompt import Prompt
@@ -24,6 +24,7 @@ class LMHead:
     transform: LogitTransform
     in_fp32: bool = False
     frames: FrameModel | None = None
+    with_mean: bool = False  # also find the mean of the logits
 
     @classmethod
     def measure(cls, runner: ModelRunner) -> "LMHead | None":
@@ -52,21 +53,18 @@ class LMHead:
             return None
         return cls(layer, transform, frames=runner.structure.frames)
 
-    def logprobs(
-        self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, columns: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Return `(tokens,)` log-probs and entropies. `columns` is each token's index within its completion."""
+    def scores(self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, columns: Tensor) -> TokenScores:
+        """Score `(tokens,)` targets. `columns` is each token's index within its completion."""
         if self.frames is None:
-            return self._logprobs(hidden, targets, candidates)
-        logprobs, entropy = self._logprobs(hidden, targets, None, self.frames.logit_bias(early=False))
+            return self._scores(hidden, targets, candidates)
+        scores = self._scores(hidden, targets, None, self.frames.logit_bias(early=False))
         early = (columns < self.frames.early_steps).nonzero(as_tuple=True)
-        early_bias = self.frames.logit_bias(early=True)
-        early_logprobs, early_entropy = self._logprobs(hidden[early], targets[early], None, early_bias)
-        return logprobs.index_put(early, early_logprobs), entropy.index_put(early, early_entropy)
+        early_scores = self._scores(hidden[early], targets[early], None, self.frames.logit_bias(early=True))
+        return TokenScores(*(later.index_put(early, own) for later, own in zip(scores, early_scores, strict=True)))
 
-    def _logprobs(
+    def _scores(
         self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, extra_bias: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> TokenScores:
         hidden, weight, bias = _as_one_product(self.layer, hidden)
         if bias is None:
             bias = extra_bias
@@ -75,10 +73,11 @@ class LMHead:
         dtype = torch.float32 if self.in_fp32 else compute_dtype(weight)
         hidden = hidden.to(weight.device, dtype)
         targets = targets.to(weight.device)
-        logprobs, entropy = token_logprobs(hidden, weight, bias, targets, self.transform)
-        if candidates is not None:
-            logprobs = candidate_logprobs(hidden, weight, bias, targets, candidates.to(weight.device), self.transform)
-        return logprobs, entropy
+        scores = token_scores(hidden, weight, bias, targets, self.transform, self.with_mean)
+        if candidates is None:
+            return scores
+        candidates = candidates.to(weight.device)
+        return scores._replace(logprobs=candidate_logprobs(hidden, weight, bias, targets, candidates, self.transform))
 
 
 def _as_one_product(layer: LinearLayer, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -99,38 +98,46 @@ def _as_one_product(layer: LinearLayer, hidden: Tensor) -> tuple[Tensor, Tensor,
     return torch.cat(inputs, 1), torch.cat(weights, 1), bias
 
 
-def batch_logprobs(head: LMHead | None, states: BatchStates, rows: ScoringBatch) -> tuple[Tensor, Tensor]:
-    """Return `(rows, columns)` log-probs and entropies, with 0 on padding. Without a head, `states` holds logits."""
+def batch_scores(head: LMHead | None, states: BatchStates, rows: ScoringBatch) -> Scores:
+    """Return a batch's scores, with 0 wherever no token is scored. Without a head, `states` holds logits."""
     is_token = rows.is_token
     zeros = torch.zeros(is_token.shape, device=rows.tokens.device)
     if not is_token.any():
-        return zeros, zeros
+        statistics = {name: zeros.bool() if name == "is_top1" else zeros for name in rows.statistics}
+        return Scores(zeros, zeros, statistics=statistics)
 
     where = is_token.nonzero(as_tuple=True)
     predicting = torch.cat(states.predicting)
     targets = rows.tokens[where]
     candidates = None if rows.candidates is None else rows.candidates[where]
-    if head is None:
-        logprobs, entropy = _logprobs_from_logits(predicting, targets, candidates, rows.temperature)
-    else:
-        head = replace(head, transform=replace(head.transform, temperature=rows.temperature), in_fp32=rows.head_in_fp32)
-        logprobs, entropy = head.logprobs(predicting, targets, candidates, columns=where[1])
+
+    def at(temperature: float) -> TokenScores:
+        if head is None:
+            return _scores_from_logits(predicting, targets, candidates, temperature)
+        transform, with_mean = replace(head.transform, temperature=temperature), "mean_logits" in rows.statistics
+        tempered = replace(head, transform=transform, in_fp32=rows.head_in_fp32, with_mean=with_mean)
+        return tempered.scores(predicting, targets, candidates, columns=where[1])
 
     def padded(values: Tensor) -> Tensor:
         return zeros.to(values.dtype).index_put(where, values.to(zeros.device))
 
-    return padded(logprobs), padded(entropy)
+    scores = at(rows.temperature)
+    found = scores._asdict()
+    if "log_sum_sq_probs" in rows.statistics:
+        with torch.no_grad():  # at half the temperature, a token's probability is its square over that sum
+            found["log_sum_sq_probs"] = 2 * scores.logprobs - at(rows.temperature / 2).logprobs
+    statistics = {name: padded(found[name]) for name in rows.statistics}
+    return Scores(padded(scores.logprobs), padded(scores.entropy), statistics=statistics)
 
 
-def _logprobs_from_logits(
-    logits: Tensor, targets: Tensor, candidates: Tensor | None, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """The same as `LMHead.logprobs`, from `(tokens, vocabulary)` logits."""
-    distribution = (logits.float() / temperature).clamp(min=FLOOR).log_softmax(1)
-    logprobs = distribution.gather(1, targets.to(logits.device)[:, None])[:, 0]
+def _scores_from_logits(logits: Tensor, targets: Tensor, candidates: Tensor | None, temperature: float) -> TokenScores:
+    """The same as `LMHead.scores`, from `(tokens, vocabulary)` logits."""
+    logits, targets = logits.float() / temperature, targets.to(logits.device)
+    distribution = logits.clamp(min=FLOOR).log_softmax(1)
+    logprobs = distribution.gather(1, targets[:, None])[:, 0]
     if candidates is not None:
         candidates = candidates.to(logits.device)
         of_candidates = distribution.gather(1, candidates.clamp(min=0)).masked_fill(candidates < 0, FLOOR)
         logprobs = logprobs - of_candidates.logsumexp(1)
     entropy = -(distribution.exp() * distribution).sum(1)
-    return logprobs, entropy
+    return TokenScores(logprobs, entropy, logits.argmax(1) == targets, logits.detach().mean(1))

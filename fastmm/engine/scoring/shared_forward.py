@@ -1,7 +1,8 @@
-"""A scoring batch's forward on the shared path: one prefill for each prompt, then one pass over all completions."""
+"""A scoring batch on the shared path: each prompt is prefilled once, and then one pass runs all completions."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ from fastmm.prompts.prompt import Prompt
 
 @dataclass(frozen=True)
 class _Row:
+    index: int  # in its batch
     prompt: Prompt
-    length: int  # of its completion
     inputs: Tensor  # the part of its completion that goes through the decoder
     segment: Prompt | None  # the same with its media, if it has any
 
@@ -41,70 +42,95 @@ class SharedForward:
         self._prefix_tree = prefix_tree
         self.ahead: dict[Prompt, OpenPrefix] = {}  # with their graphs, for the next pass that has gradients
         self._open: dict[Prompt, OpenPrefix] = {}
+        self._adopted: Mapping[Prompt, Prefix] = {}
 
     @property
     def kept(self) -> Collection[Prompt]:
         """The prompts and shared prefixes that an earlier batch has left prefilled."""
         return self._open.keys()
 
+    @property
+    def prefixes(self) -> dict[Prompt, Prefix]:
+        """Every prefill that is held."""
+        return {prompt: opened.prefix for prompt, opened in (self.ahead | self._open).items()}
+
     @torch.enable_grad()
-    def prefill_ahead(self, prompt: Prompt, prefix: Prefix | None) -> None:
-        """Prefill a prompt with its graph, for sampling and the policy pass together, unless `prefix` is just that."""
-        if prefix is not None and self._prefix_tree.ancestors(prompt) == [prompt]:
-            self.ahead[prompt] = OpenPrefix(prefix)
-        self._opened(prompt, self.ahead, routers=False)
+    def prefill_ahead(self, prompts: Sequence[Prompt], first: Prefix | None) -> None:
+        """Prefill prompts with their graphs, for sampling and the policy pass together. `first` may be the first's."""
+        if first is not None and self._prefix_tree.ancestors(prompts[0]) == [prompts[0]]:
+            self.ahead[prompts[0]] = OpenPrefix(first)
+        for prompt in prompts:
+            self._opened(prompt, self.ahead, routers=False)
+
+    def prefill(self, prompts: Sequence[Prompt], keep: Collection[Prompt], routers: bool) -> set[Prompt]:
+        """Prefill the prompts that are not yet, and return what must outlast their own rows.
+
+        That is the prompts in `keep`, and every shared prefix. The others end with this batch, and so can be packed.
+        """
+        ancestors = self._prefix_tree.ancestors
+        lasting = {node for prompt in prompts for node in ancestors(prompt)[1:]}
+        lasting.update(node for prompt in keep for node in ancestors(prompt))
+        if torch.is_grad_enabled():
+            for node in {node for prompt in prompts for node in ancestors(prompt)} & self.ahead.keys():
+                self._open[node] = self.ahead.pop(node)
+
+        new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._open]
+        packable = [prompt for prompt in new if prompt not in lasting and prompt not in self._adopted]
+        packed = self._prefix_tree.prefill_together(packable, partial(self._borrowed, self._open, routers), routers)
+        self._open.update((prompt, OpenPrefix(prefix, is_deferred=False)) for prompt, prefix in packed.items())
+        for prompt in new:
+            self._opened(prompt, self._open, routers)
+        return lasting
+
+    def adopt(self, prefixes: Mapping[Prompt, Prefix]) -> None:
+        """Use another pass's prefills, in passes without gradients."""
+        self._adopted = prefixes
 
     def run(self, batch: ScoringBatch, keep: Collection[Prompt]) -> BatchStates:
         """Compute the states of a batch. The prompts in `keep` stay prefilled for a later one."""
         routers = batch.with_aux_loss
         rows = _rows_to_compute(batch, routers)
-        prefixes: dict[Prompt, Prefix] = {}
-        for row in rows:
-            if row.prompt not in prefixes:
-                prefixes[row.prompt] = self._prefix(row.prompt, row.prompt in keep, routers)
+        prompts = list(dict.fromkeys(row.prompt for row in rows))
+        lasting = self.prefill(prompts, keep, routers)
+        prefixes = {
+            prompt: self._open[prompt].borrow() if prompt in lasting else self._release(prompt) for prompt in prompts
+        }
         completions = self._run_completions(rows, prefixes, routers)
 
         predicting = []
         router_pieces = []
         for row, completion in zip(rows, completions, strict=True):
             prefix = prefixes[row.prompt]
-            predicting.append(prefix.hidden[: row.length])  # the prompt's last state predicts the first token
+            predicting += batch.predicting(row.index, prefix.states, None if completion is None else completion.hidden)
             router_pieces.append(prefix.routers)
             if completion is not None:
-                predicting.append(completion.hidden[: row.length - 1])
                 router_pieces.append(completion.routers)
         return BatchStates(predicting, router_pieces)
 
-    def release_unused(self, keep: Collection[Prompt], logprobs: Tensor) -> Tensor:
+    def release_unused(self, keep: Collection[Prompt], result: Tensor) -> Tensor:
         """Release what is still prefilled, apart from the prompts in `keep` and their shared prefixes.
 
-        Each is added to `logprobs` with a weight of 0, so that the next backward carries the gradient that it is owed.
+        Each is added to `result` with a weight of 0, so that the next backward carries the gradient that it is owed.
         """
         needed = {node for prompt in keep for node in self._prefix_tree.ancestors(prompt)}
         for prompt in list(self._open):
             if prompt not in needed:
-                logprobs = logprobs + 0 * self._release(prompt).hidden[0, 0].to(logprobs.device)
-        return logprobs
+                result = result + 0 * self._release(prompt).hidden[0, 0].to(result)
+        return result
 
     def clear(self) -> None:
         """Drop every prefill."""
         self.ahead.clear()
         self._open.clear()
 
-    def _prefix(self, prompt: Prompt, keep: bool, routers: bool) -> Prefix:
-        if torch.is_grad_enabled():
-            for node in self._prefix_tree.ancestors(prompt):
-                if node in self.ahead:
-                    self._open[node] = self.ahead.pop(node)
-        opened = self._opened(prompt, self._open, routers)
-        return opened.borrow() if keep else self._release(prompt)
+    def _borrowed(self, held: dict[Prompt, OpenPrefix], routers: bool, prompt: Prompt) -> Prefix:
+        return self._opened(prompt, held, routers).borrow()
 
     def _opened(self, prompt: Prompt, held: dict[Prompt, OpenPrefix], routers: bool) -> OpenPrefix:
-        def borrow(parent: Prompt) -> Prefix:
-            return self._opened(parent, held, routers).borrow()
-
         if prompt not in held:
-            held[prompt] = OpenPrefix(self._prefix_tree.prefill(prompt, borrow, routers), self._defers_backward)
+            borrow = partial(self._borrowed, held, routers)
+            prefix = self._adopted.get(prompt) or self._prefix_tree.prefill(prompt, borrow, routers)
+            held[prompt] = OpenPrefix(prefix, self._defers_backward)
         return held[prompt]
 
     def _release(self, prompt: Prompt) -> Prefix:
@@ -151,10 +177,11 @@ def _rows_to_compute(batch: ScoringBatch, routers: bool) -> list[_Row]:
     for index, (prompt, tokens, length) in enumerate(zip(batch.prompts, all_inputs, batch.lengths, strict=True)):
         if not length and not routers:
             continue
-        inputs = tokens[: length if routers else length - 1]
+        completion = tokens[batch.completion_span(index)]
+        inputs = completion if routers else completion[:-1]
         segment = None
         if index in batch.segments and length:
-            inputs = tokens[:length]  # a medium's last token may be the row's
+            inputs = completion  # a medium's last token may be the row's
             segment = replace(batch.segments[index], ids=inputs)
-        rows.append(_Row(prompt, length, inputs, segment))
+        rows.append(_Row(index, prompt, inputs, segment))
     return rows

@@ -105,7 +105,7 @@ def test_a_shared_prefix_is_a_true_prefix_with_all_of_the_media_or_none_whatever
         media = {"pixel_values": torch.tensor([shade])} if "image" in names else {}
         prompts.append(Prompt(torch.tensor([token for name in names for token in PIECES[name]]), media))
     runner = SimpleNamespace(structure=SimpleNamespace(frames=None, never_sampled=[MEDIUM]))
-    found, backwards = PrefixTree(runner, None), PrefixTree(runner, None)
+    found, backwards = PrefixTree(runner, None, None), PrefixTree(runner, None, None)
     found.find(prompts)
     backwards.find(prompts[::-1])
     for prompt in prompts:
@@ -129,7 +129,7 @@ def test_a_thousand_prompts_that_each_extend_the_last_hold_a_few_times_the_longe
     ids = torch.arange(1000 * growth + MIN_REST) % 7
     prompts = [Prompt(ids[: number * growth + MIN_REST]) for number in range(1, 1001, 1 if growth == 1 else 8)]
     runner = SimpleNamespace(structure=SimpleNamespace(frames=None, never_sampled=[MEDIUM]))
-    found = PrefixTree(runner, None)
+    found = PrefixTree(runner, None, None)
     found.find(prompts)
     longest, *prefix_tree = found.ancestors(prompts[-1])
     assert len(prefix_tree[0]) > 0.75 * len(longest) and sum(map(len, prefix_tree)) < 6 * len(longest)
