@@ -13,12 +13,20 @@ from fastmm.patches.upstream.optional_packages import unsloth_has_patched_trl
 from fastmm.utils import patching
 
 # Each module, and the function under `fastmm.patches` that receives it once it is imported. The functions are named by
-# strings so that nothing heavy is imported early. The trainer comes first: if it is refused, nothing has changed.
+# strings so that nothing heavy is imported early. GRPO comes first: if its trainer is refused, nothing has changed.
 PATCHES = {
-    "trl.trainer.grpo_trainer": "online.patch.patch",
-    "trl.trainer.grpo_config": "grpo.config.patch",
-    "trl.trainer.sft_trainer": "offline.sft.patch",
-    "trl.trainer.sft_config": "trainer.arguments.patch_sft_config",
+    "trl.trainer.grpo_trainer": "online.patch.patch_grpo",
+    "trl.trainer.grpo_config": "trainer.config.patch_grpo",
+    "trl.trainer.rloo_trainer": "online.patch.patch_rloo",
+    "trl.trainer.rloo_config": "trainer.config.patch_rloo",
+    "trl.trainer.distillation_trainer": "online.patch.patch_distillation",
+    "trl.trainer.distillation_config": "trainer.config.patch_distillation",
+    "trl.trainer.sft_trainer": "offline.patch.patch_sft",
+    "trl.trainer.sft_config": "trainer.config.patch_sft",
+    "trl.trainer.dpo_trainer": "offline.patch.patch_dpo",
+    "trl.trainer.dpo_config": "trainer.config.patch_dpo",
+    "trl.trainer.kto_trainer": "offline.patch.patch_kto",
+    "trl.trainer.kto_config": "trainer.config.patch_kto",
     "trl.models.utils": "upstream.peft.patch_kbit_preparation",
     "transformers.training_args": "trainer.arguments.patch_training_arguments",
     "transformers.utils.import_utils": "upstream.optional_packages.patch_availability_checks",
@@ -36,7 +44,10 @@ IMPORT_CONTEXTS = {
 }
 
 # The modules that some supported stacks lack or cannot import, and whose patches those stacks do not need.
-_OPTIONAL = {"peft.utils.transformers_weight_conversion"}
+_OPTIONAL = {
+    "peft.utils.transformers_weight_conversion",
+    *(f"trl.trainer.{method}_{part}" for method in ("distillation", "kto") for part in ("trainer", "config")),
+}
 
 
 def install() -> None:

@@ -19,6 +19,7 @@ from fastmm.media.sources import Source, is_path, opened_container
 from fastmm.utils.errors import RowError
 
 MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
+TEACHER_IMAGES = "teacher_images"  # the column of pictures that a teacher is shown, and the student never
 
 _AXES = {"image": 3, "video": 4}  # the dimensions of one medium's array
 _SUFFIXES = {
@@ -41,7 +42,7 @@ _FILLER_WORDS = _FILE_WORDS | {"name", "id", "byte", "base", "b", "data", "list"
 _REMARK_WORDS = {"source", "origin", "original", "provenance", "note", "comment", "title", "question", "query"}
 _PICTURE = re.compile("im(?:a?g)|pic|photo|chart|fig|scan|page", re.IGNORECASE)  # within a column's name
 _REWARD_WORDS = {"answer", "solution", "target", "ref", "reference", "gt", "truth", "gold", "expected", "label"}
-_REWARD_WORDS |= {"mask", "output", "response", "completion", "chosen", "rejected", "reward"}
+_REWARD_WORDS |= {"mask", "output", "response", "completion", "chosen", "rejected", "reward", "teacher"}
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ def column_media(row: Mapping[str, object]) -> dict[str, list[Source]]:
 def other_columns(row: Mapping[str, object]) -> Iterator[OtherColumn]:
     """Yield the columns that hold media under any other name."""
     for name, cell in row.items():
-        if name in (*MEDIA_KEYS, "prompt", "answer", "solution"):
+        if name in (*MEDIA_KEYS, TEACHER_IMAGES, "prompt", "answer", "solution"):
             continue
         if kind := _kind_in(str(name), cell):
             yield OtherColumn(str(name), kind, cell)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from fastmm.data.choices import append_options, take_options
-from fastmm.data.columns import MEDIA_KEYS, other_columns
+from fastmm.data.columns import MEDIA_KEYS, TEACHER_IMAGES, other_columns
 from fastmm.data.grounding import Grounding
 from fastmm.data.literals import stored_turns, unpacked, with_stored_parts
 from fastmm.data.messages import Conversation, Message, Row, is_rendered
@@ -172,7 +172,7 @@ def _prepare_media(row: Row, folder: Path | None) -> None:
     """In each column whose media the model may be shown, read a list that is stored as text and resolve the paths."""
     for key, cell in row.items():
         value = _with_lists(unpacked(cell))
-        if key in MEDIA_KEYS:
+        if key in (*MEDIA_KEYS, TEACHER_IMAGES):
             row[key] = _resolved(value, folder)
             continue
         for column in other_columns({key: value}):

@@ -15,15 +15,8 @@ from fastmm.utils.errors import RowError
 _STRIPS = {"pixel_values": "target_sizes", "pixel_values_videos": "target_sizes_videos"}
 
 
-def batched(
-    rows: Iterable[Mapping[str, Any]], padding: Mapping[str, int] | None = None, unit: int = 1
-) -> dict[str, Any]:
-    """Return one batch of the rows' inputs.
-
-    `padding` names the inputs that have an entry for each token, with the value that pads each on the right to a
-    multiple of `unit`. Any other input is padded with zeros, as far as its rows differ.
-    """
-    padding = padding or {}
+def batched(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return one batch of the rows' inputs, each padded with zeros as far as its rows differ."""
     columns = defaultdict(list)
     for row in rows:
         if "audio_input_features" in row:  # Phi-4-multimodal omits the mask for one sound, but a batch needs it
@@ -36,30 +29,28 @@ def batched(
         if _STRIPS.get(name) in columns:
             batch[name] = torch.cat(values, -1)
         else:
-            batch[name] = _joined(name, values, padding.get(name, 0), unit if name in padding else 1)
+            batch[name] = _joined(name, values)
     return batch
 
 
-def _joined(name: str, values: Sequence[Any], padding: int, unit: int) -> object:
+def _joined(name: str, values: Sequence[Any]) -> object:
     first = values[0]
     if isinstance(first, list):
         return list(chain.from_iterable(values))
     if isinstance(first, Tensor) and first.ndim:
-        return _pad_and_concatenate(values, padding, unit)
+        return _pad_and_concatenate(values)
     if any(value != first for value in values):
         raise RowError(f"The rows of a batch differ in `{name}`. Give them one value, or use a batch size of 1.")
     return first
 
 
-def _pad_and_concatenate(tensors: Sequence[Tensor], padding: int, unit: int) -> Tensor:
-    """Concatenate along the first axis, with the others padded on the right, the second to a multiple of `unit`."""
+def _pad_and_concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """Concatenate along the first axis, with the others padded on the right."""
     largest = torch.tensor([tensor.shape for tensor in tensors]).amax(0).tolist()
-    if unit > 1:
-        largest[1] += -largest[1] % unit
     padded = []
     for tensor in tensors:
         widths = []
         for axis in range(tensor.ndim - 1, 0, -1):  # `pad` starts at the last axis
             widths += [0, largest[axis] - tensor.shape[axis]]
-        padded.append(pad(tensor, widths, value=padding))
+        padded.append(pad(tensor, widths))
     return torch.cat(padded)

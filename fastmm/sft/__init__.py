@@ -1,1 +1,1 @@
-"""Supervised fine-tuning with TRL's `SFTTrainer`: the collator, response masking and chat templates."""
+"""Rows with given completions: the collators for supervised and preference training, and their labels."""

@@ -16,20 +16,10 @@ from torch.utils.data import Dataset, IterableDataset
 from fastmm.data.columns import same
 from fastmm.data.messages import Row
 from fastmm.data.rows import NUMBER, READ_ERRORS, unreadable, with_pictures
-from fastmm.prompts.prompt import Prompt
-from fastmm.prompts.reader import Messages
 from fastmm.utils.errors import RowError
 
 PENDING = "fastmm_pending"  # the entry of a fetched row that holds its `PendingRow`
 _ERROR = "fastmm_error"
-
-
-@dataclass(frozen=True)
-class Prefetched:
-    """What a background thread has made of a row."""
-
-    messages: Messages | None  # with their media decoded. None if an environment writes them
-    prompt: Prompt | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +27,7 @@ class PendingRow:
     """A row whose media are being decoded. All the rows of a group hold the same one."""
 
     number: int | None  # in its dataset
-    prefetched: Future[Prefetched]  # raises a RowError for a bad row
+    prefetched: Future[Any]  # what a background thread has made of it. It raises a RowError for a bad row
     dataset: PrefetchingDataset
 
 
@@ -48,7 +38,7 @@ class PrefetchingDataset(Dataset[Row]):
     since accelerate holds on to every loader that it has seen.
     """
 
-    def __init__(self, decode: Callable[[Row], Prefetched], threads: Executor, repeats: int | None, rows: Any) -> None:
+    def __init__(self, decode: Callable[[Row], object], threads: Executor, repeats: int | None, rows: Any) -> None:
         self._rows = rows
         self._decode = decode
         self._threads = threads
@@ -111,7 +101,7 @@ class PrefetchingDataset(Dataset[Row]):
         weakref.finalize(pending, pending.prefetched.cancel)  # resuming reads past many rows without using them
         return {**row, PENDING: pending}
 
-    def _decode_or_raise(self, row: Row) -> Prefetched:
+    def _decode_or_raise(self, row: Row) -> object:
         if _ERROR in row:
             raise row[_ERROR]
         return self._decode(row)

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastmm.models.structure import ModelStructure
 from fastmm.prompts.prompt import Prompt
+from fastmm.sft.examples import Example
 from fastmm.training.types import Completion, Reply, Sample, ScoringBatch
 from fastmm.utils.scoped import override_attr
 
@@ -50,10 +51,24 @@ def batch_of_groups(structure: ModelStructure, prompts: Sequence[Prompt], groups
             samples.append(Sample(prompt, _completion(structure, given, f"groups[{row}][{number}]"), None))
     rows = [torch.tensor(sample.completion.tokens, dtype=torch.long) for sample in samples]
     tokens = pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0, dtype=torch.long)
+    return batch_of_samples(structure, samples, _beside_the_model(structure, tokens), list(map(len, rows)))
+
+
+def batch_of_examples(
+    structure: ModelStructure, examples: Sequence[Example], prompts: Sequence[Prompt], columns: int = 0
+) -> ScoringBatch:
+    """The batch that scores whole rows, each on top of a prompt that it begins with. It has at least `columns`."""
+    lengths = [len(example) - 1 for example in examples]  # a row's first token is never predicted
+    tokens = torch.zeros(len(examples), max(columns, *lengths), dtype=torch.long)
+    loss_mask = torch.zeros_like(tokens, dtype=torch.bool)
+    for row, (example, length) in enumerate(zip(examples, lengths, strict=True)):
+        tokens[row, :length], loss_mask[row, :length] = example.ids[1:], example.trained[1:]
+    return ScoringBatch(prompts, _beside_the_model(structure, tokens), lengths, loss_mask=loss_mask)
+
+
+def _beside_the_model(structure: ModelStructure, tokens: Tensor) -> Tensor:
     device = structure.embedding_weight.device
-    return batch_of_samples(
-        structure, samples, tokens if device.type == "meta" else tokens.to(device), list(map(len, rows))
-    )
+    return tokens if device.type == "meta" else tokens.to(device)
 
 
 def require_prompts(prompts: Sequence[object]) -> None:

@@ -33,6 +33,11 @@ REFERENCE = Phase(
     "the reference pass",
     f"Set beta=0, or lower per_device_train_batch_size, max_completion_length or {_PROMPT_SIZE}.",
 )
+TEACHER = Phase(
+    "reference",
+    "the teacher's pass",
+    f"Load the teacher in 4 bits, or lower per_device_train_batch_size, max_completion_length or {_PROMPT_SIZE}.",
+)
 POLICY = Phase("policy", "the policy pass", _FOR_TRAINING)
 BACKWARD = Phase("policy", "the backward pass", _FOR_TRAINING)
 OPTIMIZER = Phase(

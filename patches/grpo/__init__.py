@@ -1,1 +1,1 @@
-"""What only GRPO has: its config, dynamic sampling, and skipping the rows that have no advantage."""
+"""What only GRPO has: dynamic sampling."""

@@ -14,9 +14,10 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastmm.patches.online.adapter import Batch, TrlAdapter
+from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
 from fastmm.patches.online.rows import LoadedRow
-from fastmm.patches.online.state import SAMPLES, Rollout, RunState, holds_samples
+from fastmm.patches.online.state import Rollout, RunState, holds_samples
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.rewards.calling import varies
 from fastmm.training.prefetch import PENDING, PrefetchingDataset
 
@@ -45,7 +46,7 @@ class ScoredRollout:
 
 def refuse_unsupported(trl: TrlAdapter) -> None:
     setting = trl.batch_dependent_advantages
-    if trl.args.dynamic_sample and setting:
+    if trl.resamples and setting:
         raise ValueError(
             f"dynamic_sample=True cannot go with {setting}, under which the groups that are dropped would still shape "
             "the advantages of the others. Leave one of the two out."

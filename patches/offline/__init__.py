@@ -1,1 +1,1 @@
-"""Patches for TRL's trainers of given completions, which today means `SFTTrainer`. Start at `sft.py`."""
+"""TRL's trainers of given completions, on a `Policy`: SFT, DPO and KTO. Start at `hooks.py`."""

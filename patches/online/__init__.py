@@ -1,1 +1,1 @@
-"""TRL's sampling trainers on a `Policy`. `hooks.py` shows one step, and `edits.py` lists where TRL calls it."""
+"""TRL's trainers that sample, on a `Policy`: GRPO, RLOO and distillation. Start at `hooks.py`."""

@@ -1,91 +1,31 @@
-"""`TrlAdapter`: typed access to a `GRPOTrainer`, which hides the differences between TRL's releases.
+"""`TrlAdapter`: typed access to a trainer that samples, which is GRPO's, RLOO's or that of distillation."""
 
-A feature that a release lacks reads as switched off. Values are read when they are needed, since users change a trainer
-after they have built it.
-"""
-
-from __future__ import annotations
-
-import inspect
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase
 
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.online.edits import LOGPROBS
-from fastmm.patches.rewriter.ast_edits import NoMatch
+from fastmm.patches.online.edits import LOGPROBS, LOSS
+from fastmm.patches.online.scoring_method import ScoringMethod
+from fastmm.patches.online.teacher import StartingWeights
+from fastmm.patches.trainer.adapter import Batch, TrainerAdapter
 from fastmm.training.types import Completion, end_tokens
-from fastmm.utils.hf_compat import Processor, checkpointing_field, tokenizer_of
-from fastmm.utils.patching import PatchError
 
-if TYPE_CHECKING:
-    from trl import GRPOConfig, GRPOTrainer
-
-Batch = dict[str, Any]  # a dataset's row, or TRL's tensors and lists with an entry for each row
 Tools = Sequence[Callable[..., object]] | None
 
-_CARRIERS = ("pixel_values", "images")
-
-# The parameters of TRL's scoring method: those that come first in every release, the options that fastmm implements,
-# and those that describe the media, which the samples replace.
-_SCORING_INPUTS = ("model", "input_ids", "attention_mask", "logits_to_keep")
-_SCORING_OPTIONS = ("batch_size", "compute_entropy", "compute_aux_loss", "sampling_mask")
-_SCORING_MEDIA = (
-    *("image_grid_thw", "image_position_ids", "image_sizes", "mm_token_type_ids", "num_images", "num_tiles"),
-    *("pixel_attention_mask", "pixel_position_ids", "spatial_shapes", "token_type_ids"),
-)
+# The entry of a batch that holds each row's `Sample` while TRL shuffles, splits and buffers the rows. For scoring and
+# for subclasses they are also under `TrlAdapter.carrier`, which some releases would take for a tensor at that stage.
+SAMPLES = "fastmm_samples"
 
 
-def carrier_of(trainer_class: type) -> str:
-    """Return the name under which TRL keeps a batch's images, and passes them to its scoring method."""
-    signature = inspect.signature(getattr(trainer_class, LOGPROBS))
-    for name in _CARRIERS:
-        with suppress(TypeError):
-            signature.bind_partial(**{name: None})
-            return name
-    raise NoMatch(f"it could not pass its samples to {LOGPROBS}, which takes neither {' nor '.join(_CARRIERS)}")
-
-
-class TrlAdapter:
-    """A view of one trainer."""
-
-    def __init__(self, trainer: GRPOTrainer) -> None:
-        self._trainer = trainer
-
-    # The model and the machine
-
-    @property
-    def args(self) -> GRPOConfig:
-        return self._trainer.args
-
-    @property
-    def accelerator(self) -> Accelerator:
-        return self._trainer.accelerator
-
-    @property
-    def model(self) -> nn.Module:
-        return self._trainer.model
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return self._trainer.optimizer
-
-    @property
-    def processor(self) -> Processor:
-        return self._trainer.processing_class
-
-    @property
-    def tokenizer(self) -> PreTrainedTokenizerBase:
-        return tokenizer_of(self.processor)
+class TrlAdapter(TrainerAdapter):
+    """A view of one sampling trainer."""
 
     @property
     def sharding(self) -> str | None:
@@ -98,10 +38,6 @@ class TrlAdapter:
             return "tensor parallelism"
         return None
 
-    @property
-    def checkpoints_gradients(self) -> bool:
-        return bool(getattr(self.args, checkpointing_field(self.args)))
-
     # Prompts
 
     @property
@@ -112,10 +48,6 @@ class TrlAdapter:
     @property
     def chat_template_kwargs(self) -> dict[str, object]:
         return dict(getattr(self._trainer, "chat_template_kwargs", {}))
-
-    @property
-    def train_dataset(self) -> Any:
-        return self._trainer.train_dataset
 
     def use_template_options(self, options: Mapping[str, object]) -> None:
         """Give TRL the prompts' chat template options, with which it renders the replies of tools."""
@@ -203,38 +135,16 @@ class TrlAdapter:
     # Scoring
 
     @cached_property
+    def scoring_method(self) -> ScoringMethod:
+        return ScoringMethod(self.stock_class)
+
+    @property
     def carrier(self) -> str:
         """The entry of the batch, and the parameter of the scoring method, in which each row's `Sample` travels.
 
         It is where TRL would have put the images, so a subclass that was written for images passes the samples on too.
         """
-        return carrier_of(self._stock_class)
-
-    def scoring_arguments(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
-        """Return the arguments of a call of the scoring method, by name."""
-        names = list(self._scoring_parameters)[1:]
-        if "args" in names:  # the method only forwards them
-            names = list(_SCORING_INPUTS)
-        return {**dict(zip(names, args, strict=False)), **kwargs}
-
-    def scoring_request(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the arguments that fastmm implements. One that it does not know is refused if it is switched on."""
-        request = {}
-        for name, value in arguments.items():
-            if name in (*_SCORING_INPUTS, *_SCORING_OPTIONS):
-                request[name] = value
-            elif name not in (self.carrier, *_SCORING_MEDIA) and value is not None and value is not False:
-                raise PatchError(
-                    f"fastmm cannot score with `{name}`, an argument of {LOGPROBS} that it does not know. "
-                    "Switch off the setting that needs it, or pip install --upgrade fastmm-trl."
-                )
-        return request
-
-    def scoring_results(self, logprobs: Tensor, entropies: Tensor | None, aux_loss: Tensor | None) -> tuple[Any, ...]:
-        """Return what this release's scoring method returns."""
-        if "compute_aux_loss" in self._scoring_parameters:
-            return logprobs, entropies, aux_loss
-        return logprobs, entropies
+        return self.scoring_method.carrier if self.has_rewards else SAMPLES
 
     def profiling_scoring(self) -> AbstractContextManager[object]:
         """Report a block's time to the trackers, as TRL does for its own scoring."""
@@ -242,15 +152,22 @@ class TrlAdapter:
 
         return profiling_context(self._trainer, LOGPROBS)
 
-    @cached_property
-    def _scoring_parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(getattr(self._stock_class, LOGPROBS)).parameters
-
     # Rewards and the loss
 
     @property
+    def has_rewards(self) -> bool:
+        """False in distillation."""
+        return hasattr(self._trainer, "reward_funcs")
+
+    @property
+    def teachers(self) -> list[nn.Module]:
+        """The models that a distillation learns from."""
+        several = getattr(self._trainer, "teacher_models", {}).values()
+        return list(dict.fromkeys(filter(None, [*several, getattr(self._trainer, "teacher_model", None)])))
+
+    @property
     def reward_names(self) -> list[str]:
-        return self._trainer.reward_func_names
+        return getattr(self._trainer, "reward_func_names", [])
 
     def reward_name(self, function: Callable[..., object]) -> str:
         position = [id(known) for known in self._trainer.reward_funcs].index(id(function))
@@ -268,12 +185,16 @@ class TrlAdapter:
 
     @property
     def reward_functions(self) -> list[object]:
-        return self._trainer.reward_funcs
+        return getattr(self._trainer, "reward_funcs", [])
 
     def total_rewards(self, rewards: Tensor) -> Tensor:
         """The weighted sum of `(rows, reward functions)`, on the host. It is NaN where no function applies."""
         rewards = rewards.cpu()
         return (rewards * self.reward_weights.cpu()).nansum(1).masked_fill(rewards.isnan().all(1), float("nan"))
+
+    @property
+    def resamples(self) -> bool:
+        return getattr(self.args, "dynamic_sample", False)
 
     @property
     def batch_dependent_advantages(self) -> str | None:
@@ -298,33 +219,32 @@ class TrlAdapter:
 
     @property
     def group_size(self) -> int:
-        return self._trainer.num_generations
+        return getattr(self._trainer, "num_generations", 1)
 
     @property
     def evaluation_group_size(self) -> int:
         return getattr(self._trainer, "num_generations_eval", self.group_size)
 
     @property
-    def beta(self) -> float:
-        return self._trainer.beta
+    def has_reference(self) -> bool:
+        if self.has_rewards:
+            return super().has_reference
+        return any(isinstance(teacher, StartingWeights) for teacher in self.teachers)  # its `beta` is no KL term's
+
+    @property
+    def has_kl_loss(self) -> bool:
+        """Whether the KL term is part of the loss. In RLOO it is part of the reward."""
+        return self.has_reference and self.method == "GRPO"
 
     @property
     def masks_truncated_completions(self) -> bool:
         return self._trainer.mask_truncated_completions
 
     @property
-    def reference_model(self) -> nn.Module | None:
-        """The separate model of the KL term. An adapter has none."""
-        model = self._trainer.ref_model
-        if model is None:
-            return None
-        return self.accelerator.unwrap_model(model, keep_torch_compile=False)
-
-    @property
     def batch_dependent_term(self) -> str | None:
         """The setting, if any, that adds to the loss a term over all the tokens of a micro-batch."""
         trainer = self._trainer
-        if trainer.top_entropy_quantile < 1.0:
+        if getattr(trainer, "top_entropy_quantile", 1.0) < 1.0:
             return "top_entropy_quantile"
         if getattr(trainer, "entropy_coef", 0.0) or getattr(trainer, "use_adaptive_entropy", False):
             return "the entropy bonus"
@@ -335,26 +255,16 @@ class TrlAdapter:
     @property
     def order_dependent_setting(self) -> str | None:
         """The setting, if any, that makes the loss depend on which rows share a micro-batch."""
-        if self._trainer.loss_type == "bnpo" and self.args.per_device_train_batch_size > 1:
+        if getattr(self._trainer, "loss_type", None) == "bnpo" and self.args.per_device_train_batch_size > 1:
             return "loss_type='bnpo'"
         return self.batch_dependent_term
 
     @property
     def has_own_loss(self) -> bool:
         """Whether a subclass computes the loss."""
-        own, stock = type(self._trainer), self._stock_class
-        return own.compute_loss is not stock.compute_loss or own._compute_loss is not stock._compute_loss
+        return self.overrides("compute_loss", LOSS)
 
     # The training loop
-
-    @property
-    def is_training(self) -> bool:
-        """False during an evaluation."""
-        return self.model.training
-
-    @property
-    def finished_steps(self) -> int:
-        return self._trainer.state.global_step
 
     @property
     def micro_step(self) -> int:
@@ -363,30 +273,22 @@ class TrlAdapter:
 
     @property
     def num_iterations(self) -> int:
-        return self._trainer.num_iterations
+        return getattr(self._trainer, "num_iterations", 1)
+
+    @property
+    def steps_per_generation(self) -> int:
+        """The number of micro-batches that a rollout is split into."""
+        return getattr(self.args, "steps_per_generation", self.args.gradient_accumulation_steps)
 
     @property
     def microbatches_per_rollout(self) -> int:
         """The number of micro-steps that one rollout lasts, over all its iterations."""
-        return self.args.steps_per_generation * self.num_iterations
+        return self.steps_per_generation * self.num_iterations
 
     @property
     def microbatches(self) -> list[Batch]:
         """The latest rollout, as TRL has split it."""
         return self._trainer._buffered_inputs
-
-    @property
-    def metrics(self) -> dict[str, list[float]]:
-        """The values that TRL averages at its next log."""
-        return self._trainer._metrics["train" if self.is_training else "eval"]
-
-    @property
-    def evaluation_metrics(self) -> dict[str, list[float]]:
-        return self._trainer._metrics["eval"]
-
-    def scale_loss_once(self) -> None:
-        """Keep accelerate from dividing the loss by the accumulation steps, which TRL's loss has already done."""
-        self.accelerator.gradient_accumulation_steps = 1
 
     def train_dataloader(self) -> DataLoader[Batch]:
         """Build the training loader through `_get_dataloader`, for releases that would bypass that method."""
@@ -396,7 +298,7 @@ class TrlAdapter:
         return trainer._get_dataloader(
             dataset=trainer.train_dataset,
             description="Training",
-            batch_size=trainer._train_batch_size * self.args.steps_per_generation,
+            batch_size=trainer._train_batch_size * self.steps_per_generation,
             sampler_fn=trainer._get_train_sampler,
             is_training=True,
         )
@@ -406,9 +308,3 @@ class TrlAdapter:
         self._trainer._step = micro_step
         self._trainer._buffered_inputs = microbatches
         self._trainer._metrics["train"].clear()
-
-    @property
-    def _stock_class(self) -> type[GRPOTrainer]:
-        """TRL's own class among the trainer's ancestors."""
-        owners = [owner for owner in type(self._trainer).__mro__ if "_compute_loss" in vars(owner)]
-        return owners[-1]

@@ -1,57 +1,9 @@
-"""The callbacks that run at the start and the end of a run and of each optimizer step."""
+"""The callback that shows a run with rewards to its diagnosis."""
 
-from functools import wraps
-from types import MethodType
-
-from torch.optim import Optimizer
 from transformers import TrainerCallback
 
 from fastmm.patches.online.state import RunState
 from fastmm.training.diagnosis import Diagnosis, RunSettings
-from fastmm.training.engines import release_decoding_memory
-from fastmm.utils import phases
-from fastmm.utils.finite import require_finite_weights
-
-
-class StepCallback(TrainerCallback):
-    """Refuses damaged weights, frees the prefills before each optimizer step, and times each phase."""
-
-    def __init__(self, run: RunState) -> None:
-        self._run = run
-        self._optimizer: Optimizer | None = None
-
-    def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        run = self._run
-        require_finite_weights(run.policy.structure.base)
-        run.end_policy_pass()  # an interrupted run may have left prompts prefilled
-        optimizer = run.trl.optimizer
-        if optimizer is not self._optimizer:
-            self._optimizer = optimizer
-            step = run.policy.phases.running(phases.OPTIMIZER)(optimizer.step)
-            # The scheduler of a later run wraps it in turn, and needs a bound method.
-            unbound = wraps(step)(lambda _, *args, **kwargs: step(*args, **kwargs))
-            vars(optimizer)["step"] = MethodType(unbound, optimizer)
-
-    def on_step_begin(self, *args: object, **kwargs: object) -> None:
-        self._run.policy.phases.read()  # an evaluation is no part of a step
-        self._run.sampled_tokens = 0
-
-    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
-        self._run.end_policy_pass()
-
-    def on_step_end(self, *args: object, **kwargs: object) -> None:
-        """Record this process's timings, which TRL averages over the steps between two logs."""
-        run = self._run
-        metrics = run.trl.metrics
-        seconds = run.policy.phases.read()
-        for name, value in seconds.items():
-            metrics[f"seconds/{name}"].append(value)
-        if run.sampled_tokens:
-            metrics["tokens_per_second/rollout"].append(run.sampled_tokens / seconds["rollout"])
-            metrics["tokens_per_second/step"].append(run.sampled_tokens / sum(seconds.values()))
-
-    def on_train_end(self, *args: object, **kwargs: object) -> None:
-        release_decoding_memory()  # saving and merging need the memory
 
 
 class DiagnosisCallback(TrainerCallback):
@@ -71,7 +23,7 @@ class DiagnosisCallback(TrainerCallback):
             self._run.row_loader.builder.budget,
             masks_truncated=trl.masks_truncated_completions,
             forces_length=reaches_limit and not trl.masks_truncated_completions,
-            resamples=trl.args.dynamic_sample,
+            resamples=trl.resamples,
         )
         self._run.diagnosis = Diagnosis(settings)
 

@@ -1,13 +1,13 @@
-"""The table of fastmm's changes to TRL's `GRPOTrainer`: one table for all releases.
+"""The table of fastmm's changes to TRL's sampling trainers: one table for all of them, and for all releases.
 
 TRL keeps its loss, advantages, rewards and logging. fastmm changes how a prompt is processed, sampled from and scored.
 
-The table leans on what TRL changes least. It wraps a method (`WRAPPED`) where it can, then intercepts a call by its
+The table leans on what TRL changes least. It wraps a method where it can, then intercepts a call by its
 name, and matches a statement only as a last resort. TRL's own code for images needs no edit: the hooks hand TRL rows
 without image columns and a rollout without images, so that code does not run.
 
 No edit names a release. An edit that only some releases need has a trigger (`when`), and wherever the source has that
-trigger, the edit must fit. In the edited code, `_fastmm` is this package and `self.fastmm` is the trainer's `RunState`.
+trigger, the edit must fit. Each trainer takes the sections that it has the code for, in the last lines.
 """
 
 import ast
@@ -35,8 +35,16 @@ from fastmm.patches.rewriter.matchers import (
     statement,
     takes,
 )
+from fastmm.patches.trainer.edits import (
+    INIT,
+    LOADING_THE_MODEL,
+    MAKING_THE_REFERENCE,
+    RESUMING,
+    SAVING,
+    Table,
+    leaving_checkpointing_on,
+)
 
-INIT = "__init__"
 ROLLOUT = "_generate_and_score_completions"
 GENERATE = "_generate"
 TURN = "_generate_single_turn"
@@ -45,21 +53,21 @@ TOOL_LOOP = "_tool_call_loop"
 REWARDS = "_calculate_rewards"
 MICROBATCH = "_prepare_inputs"
 LOGPROBS = "_get_per_token_logps_and_entropies"
+HIDDEN_STATES = "_get_last_hidden_state"
+LOSS = "_compute_loss"
 
-# Each wrapped method, and the reason. Its wrapper is the function in `hooks` that has its name, without underscores.
-WRAPPED = {
+_WRAPPED = {
     INIT: "Accept lists of rows and fastmm's models, and attach the engine.",
-    "train": "Save the finished steps, whatever ends the run.",
-    "_save_checkpoint": "Write each checkpoint whole or not at all.",
-    "_save_optimizer_and_scheduler": "Store the KL reference in each checkpoint.",
-    "_load_from_checkpoint": "Restore the KL reference and the input settings.",
+    **SAVING,
+    **RESUMING,
     "_get_dataloader": "Fetch each row once, and decode its media in the background.",
     "training_step": "Time the backward pass.",
     "prediction_step": "Average an evaluation's metrics over rows.",
     MICROBATCH: "Tell the engine which micro-batches follow.",
     ROLLOUT: "Turn each row into one prompt for its whole group.",
-    LOGPROBS: "Score through the engine.",
 }
+_WRAPPED_WITH_REWARDS = {**_WRAPPED, LOGPROBS: "Score through the engine."}
+_WRAPPED_WITH_A_TEACHER = {**_WRAPPED, HIDDEN_STATES: "Run the student and the teacher through their engines."}
 
 # Early releases sample inside the rollout, on padded tensors. Later ones have a method for it, which returns lists.
 _SAMPLES_LISTS = method(TURN)
@@ -69,44 +77,12 @@ _VLLM_OR_TRANSFORMERS = statement(ast.If, mentions("use_vllm"), calls("generate"
 _HAS_TOOL_IMAGES = assigns("tool_images")
 
 
-def _adds_a_reference_adapter(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and mentions("beta")(node.test) and calls("add_adapter")(node)
-
-
 def _tests_the_head(node: ast.AST) -> bool:
     return isinstance(node, ast.If) and calls("get_output_embeddings")(node.test)
 
 
 _BUILDING_THE_TRAINER = (
-    Edit(
-        "load an Omni model's thinker",
-        INIT,
-        Intercept(call_of("create_model_from_path"), "_fastmm.setup.load_model()"),
-        when=calls("create_model_from_path"),
-    ),
-    Edit(
-        "copy the reference model from the policy",
-        INIT,
-        Replace(
-            statement(ast.Assign, mentions("ref_model"), reads("model_init_kwargs")),
-            "self.ref_model = _fastmm.setup.frozen_copy(model)",
-        ),
-    ),
-    Edit("leave out the reference adapter", INIT, Replace(_adds_a_reference_adapter, ""), when=calls("add_adapter")),
-    Edit(
-        "keep the adapter's precision",
-        INIT,
-        Replace(statement(ast.If, mentions("requires_grad"), mentions("bfloat16")), ""),
-        when=method(INIT, mentions("bfloat16")),
-    ),
-    Edit(
-        "allow an adapter on the head", INIT, Replace(_tests_the_head, ""), when=method(INIT, anywhere(_tests_the_head))
-    ),
-    Edit(
-        "fit the precision to the model and the GPU",
-        INIT,
-        Before(statement(ast.Expr, calls("__init__")), "_fastmm.setup.fit_precision(args, model)"),
-    ),
+    *LOADING_THE_MODEL,
     Edit(
         "suppress every placeholder token",
         INIT,
@@ -114,7 +90,7 @@ _BUILDING_THE_TRAINER = (
             statement(ast.Assign, mentions("suppress_tokens"), mentions("image_token_id")),
             "generation_kwargs['suppress_tokens'] = _fastmm.setup.placeholder_tokens(model)",
         ),
-        when=mentions("suppress_tokens"),
+        when=method(INIT, mentions("suppress_tokens")),
     ),
     Edit(
         "build the training loader like any other",
@@ -123,6 +99,21 @@ _BUILDING_THE_TRAINER = (
         when=method("get_train_dataloader", calls("DataLoader")),
     ),
 )
+
+
+def _asking_why_rows_ended(name: str, rows: str) -> Edit:
+    code = f"is_truncated = _fastmm.hooks.find_truncated(self.fastmm, {rows})"
+    where = statement(ast.Assign, assigns("is_truncated"))
+    return Edit("ask the sampler why each row ended", name, Replace(where, code), when=_SAMPLES_LISTS)
+
+
+def _keeping_the_rollout(logprobs: str, images: str) -> Edit:
+    """`logprobs` and `images` are the trainer's variables for those of its sampler and of its tools."""
+    arguments = f"self.fastmm, prompts, prompt_ids_list, completion_ids_list, {logprobs}, {images}"
+    code = f"images, tool_images = _fastmm.hooks.collect_rollout({arguments})"
+    where = statement(ast.Assign, calls(GENERATE))
+    return Edit("keep the sampled prompts for scoring", ROLLOUT, After(where, code), when=_SAMPLES_LISTS)
+
 
 _SAMPLING = (
     *(
@@ -163,28 +154,7 @@ _SAMPLING = (
         ),
         when=_SAMPLES_LISTS,
     ),
-    *(
-        Edit(
-            "ask the sampler why each row ended",
-            name,
-            Replace(
-                statement(ast.Assign, assigns("is_truncated")),
-                f"is_truncated = _fastmm.hooks.find_truncated(self.fastmm, {rows})",
-            ),
-            when=_SAMPLES_LISTS,
-        )
-        for name, rows in ((GENERATE, "completion_ids"), (ROLLOUT, "completion_ids_list"))
-    ),
-    Edit(
-        "keep the sampled prompts for scoring",
-        ROLLOUT,
-        After(
-            statement(ast.Assign, calls(GENERATE)),
-            "images, tool_images = _fastmm.hooks.collect_rollout("
-            "self.fastmm, prompts, prompt_ids_list, completion_ids_list, sampling_per_token_logps_list, images)",
-        ),
-        when=_SAMPLES_LISTS,
-    ),
+    _asking_why_rows_ended(GENERATE, "completion_ids"),
 )
 
 _SAMPLING_PADDED_BATCHES = (
@@ -253,15 +223,15 @@ _TOOLS = (
 )
 
 _SCORING_AND_REWARDS = (
+    *MAKING_THE_REFERENCE,
+    Edit(
+        "allow an adapter on the head", INIT, Replace(_tests_the_head, ""), when=method(INIT, anywhere(_tests_the_head))
+    ),
+    _asking_why_rows_ended(ROLLOUT, "completion_ids_list"),
     Edit(
         "pass the samples to scoring", ROLLOUT, Intercept(call_of(LOGPROBS), "_fastmm.hooks.score_rollout(self.fastmm)")
     ),
-    Edit(
-        "leave checkpointing on",
-        ROLLOUT,
-        Intercept(call_of("disable_gradient_checkpointing"), "_fastmm.scoring.leave_checkpointing_on()"),
-        when=calls("disable_gradient_checkpointing"),
-    ),
+    leaving_checkpointing_on(ROLLOUT),
     Edit(
         "measure KL from the starting adapter",
         ROLLOUT,
@@ -273,7 +243,10 @@ _SCORING_AND_REWARDS = (
         REWARDS,
         Intercept(call_with("prompts", "completions"), "_fastmm.rewards.call_checked(self.fastmm)"),
     ),
-    # These two stand at the call, and so also apply to a subclass's own rollout.
+)
+
+# These stand at the call, and so also apply to a subclass's own rollout.
+_MICROBATCHES = (
     Edit(
         "resample and log the groups",
         MICROBATCH,
@@ -283,6 +256,35 @@ _SCORING_AND_REWARDS = (
         "keep a group's rows together",
         MICROBATCH,
         Intercept(call_of("split_tensor_dict"), "_fastmm.hooks.split_into_microbatches(self.fastmm)"),
+    ),
+)
+
+_RLOO = (
+    Edit(
+        "reuse the log-probs of sampling",
+        ROLLOUT,
+        Intercept(
+            call_of("score_rollout"),
+            "_fastmm.rloo.score_as_sampled(self.fastmm)",
+            within=statement(ast.Assign, assigns("old_per_token_logps")),
+        ),
+    ),
+    Edit(
+        "keep rounding out of the ratio",
+        LOSS,
+        After(
+            statement(ast.Assign, assigns("old_logps")),
+            "old_logps = _fastmm.rloo.on_policy(self.fastmm, inputs, old_logps, logps)",
+        ),
+    ),
+)
+
+_DISTILLATION = (
+    Edit(
+        "give each teacher its own rows",
+        LOSS,
+        Intercept(call_of("_forward_redirection"), "_fastmm.distillation.for_rows(self.fastmm, scored)"),
+        when=method(LOSS, assigns("scored")),
     ),
 )
 
@@ -300,7 +302,7 @@ _LOGGING = (
             "prompts_text = _fastmm.speech.texts_to_log(self.fastmm.trl, prompts, prompts_text)\n"
             "completions_text = _fastmm.speech.texts_to_log(self.fastmm.trl, completions, completions_text)",
         ),
-        when=method(ROLLOUT, assigns("completions_text")),
+        when=method(ROLLOUT, assigns("completions_text"), calls(REWARDS)),
     ),
     Edit(
         "return the metrics of an evaluation",
@@ -311,4 +313,20 @@ _LOGGING = (
 )
 
 # `_LOGGING` comes before the rewards' edit, which renames the call that it looks for.
-EDITS = (*_BUILDING_THE_TRAINER, *_SAMPLING, *_SAMPLING_PADDED_BATCHES, *_TOOLS, *_LOGGING, *_SCORING_AND_REWARDS)
+_EVERY_TRAINER = (*_BUILDING_THE_TRAINER, *_SAMPLING, *_SAMPLING_PADDED_BATCHES, *_TOOLS, *_LOGGING, *_MICROBATCHES)
+
+GRPO = Table(
+    "GRPOTrainer",
+    _WRAPPED_WITH_REWARDS,
+    (*_EVERY_TRAINER, _keeping_the_rollout("sampling_per_token_logps_list", "images"), *_SCORING_AND_REWARDS),
+)
+RLOO = Table(
+    "RLOOTrainer",
+    _WRAPPED_WITH_REWARDS,
+    (*_EVERY_TRAINER, _keeping_the_rollout("None", "None"), *_SCORING_AND_REWARDS, *_RLOO),
+)
+DISTILLATION = Table(
+    "DistillationTrainer",
+    _WRAPPED_WITH_A_TEACHER,
+    (*_EVERY_TRAINER, _keeping_the_rollout("None", "images"), *_DISTILLATION),
+)

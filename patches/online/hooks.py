@@ -1,53 +1,54 @@
-"""One GRPO step, from top to bottom. The edited trainer calls these functions in the order in which they stand.
+"""One step of GRPO, from top to bottom. The edited trainer calls these functions in the order in which they stand.
 
     rows -> Prompt -> prefill -> generate -> Rollout -> rewards -> score -> loss -> backward through the prefix
 
 Between them TRL does its own work: tool calls, advantages, the loss, logging and the optimizer. A hook that takes the
 trainer wraps TRL's method of the same name. One that takes a function, such as `calculate` or `split`, stands where TRL
 would have called that function. The stages are numbered as in docs/design/step.md.
-"""
 
-from __future__ import annotations
+RLOO takes the same step. Distillation has no stage 5, and in stage 7 it asks for hidden states.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, Trainer
 
-from fastmm.models.loading.source import Location
 from fastmm.patches.grpo import dynamic_sampling
 from fastmm.patches.grpo.dynamic_sampling import MakeRollout, ScoredRollout
-from fastmm.patches.online import logs, microbatches, prompt_lookup, reference, rewards, scoring, setup, speech
-from fastmm.patches.online.adapter import Batch
+from fastmm.patches.online import distillation, logs, microbatches, prompt_lookup, rewards, scoring, setup, speech
+from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
+from fastmm.patches.online.hints import HintedRowLoader
 from fastmm.patches.online.prompt_lookup import CompletionIds, Images, completion_of
 from fastmm.patches.online.rewards import Prediction
 from fastmm.patches.online.rows import Messages, with_image_columns
-from fastmm.patches.online.state import SAMPLES, Rollout, RunState, Tokenized, Turn, holds_samples
-from fastmm.patches.trainer import dataloader
+from fastmm.patches.online.state import HINTED, Rollout, RunState, Tokenized, Turn, holds_samples
+from fastmm.patches.trainer import dataloader, reference, tables
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.patches.trainer.recovery import loop
-from fastmm.prompts.settings import stored_inputs
 from fastmm.training.scoring import as_forward_of
 from fastmm.training.types import Sample
 from fastmm.utils import phases
 from fastmm.utils.logging import warn_once
 from fastmm.utils.patching import PatchError, temporarily
-from fastmm.utils.scoped import override_attr, skipping_idle_train_calls
-
-if TYPE_CHECKING:
-    from trl import GRPOTrainer
+from fastmm.utils.scoped import override_attr
 
 
-def init(trainer: GRPOTrainer, build: Callable[..., None], *args: object, **kwargs: object) -> None:
+def init(trainer: Trainer, build: Callable[..., None], *args: object, **kwargs: object) -> None:
     given = inspect.signature(build).bind(*args, **kwargs)
     given.apply_defaults()
+    sharding = tables.sharding_asked_for(given.arguments["args"])
+    if sharding is not None and TrlAdapter(trainer).method != "GRPO":
+        tables.run_as_stock(given.arguments, f"fastmm's engine cannot run under {sharding}", "launch with plain DDP.")
+        build(*args, **kwargs)
+        return
+    trainer.fastmm = None
     setup.adapt_arguments(given.arguments)
     with temporarily(PreTrainedModel, "warnings_issued", {}):  # older releases write to it, and transformers 5 lacks it
         build(*given.args, **given.kwargs)
@@ -57,10 +58,12 @@ def init(trainer: GRPOTrainer, build: Callable[..., None], *args: object, **kwar
 # Around the steps. Whatever ends a run, its finished steps are saved. A resumed run first loads its checkpoint.
 
 save_checkpoint = loop.save_checkpoint
+save_optimizer_and_scheduler = reference.save_with_optimizer
+load_from_checkpoint = reference.load_with_weights
 
 
-def train(trainer: GRPOTrainer, *args: Any, **kwargs: Any) -> object:
-    if not hasattr(trainer, "fastmm"):
+def train(trainer: Trainer, *args: Any, **kwargs: Any) -> object:
+    if not hasattr(trainer, "fastmm") and TrlAdapter(trainer).method == "GRPO":
         raise PatchError(
             "This GRPOTrainer was made while fastmm's patches were off. "
             "Make it again, or call fastmm.unpatch() to train it as stock TRL."
@@ -68,52 +71,36 @@ def train(trainer: GRPOTrainer, *args: Any, **kwargs: Any) -> object:
     return loop.train(trainer, *args, **kwargs)
 
 
-def load_from_checkpoint(
-    trainer: GRPOTrainer, load: Callable[..., None], resume_from_checkpoint: str, *args: object, **kwargs: object
-) -> None:
-    with reference.loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
-        load(resume_from_checkpoint, *args, **kwargs)
-    reference.restore(trainer.fastmm, Path(resume_from_checkpoint))
-    trainer.fastmm.row_loader.inherit_settings(stored_inputs(Location(str(resume_from_checkpoint), {})))
-
-
-def save_optimizer_and_scheduler(trainer: GRPOTrainer, save: Callable[[str], None], output_dir: str) -> None:
-    """Also save the KL reference. transformers calls this for each checkpoint that a run can be resumed from."""
-    save(output_dir)
-    if trainer.args.should_save:
-        reference.save(trainer.fastmm, Path(output_dir))
-
-
 # Ahead of each step, the data loader fetches each row once, and decodes its media in the background.
 
 
-def get_dataloader(trainer: GRPOTrainer, build: Callable[..., DataLoader[Batch]], *args: Any, **kwargs: Any) -> Any:
+def get_dataloader(trainer: Trainer, build: Callable[..., DataLoader[Batch]], *args: Any, **kwargs: Any) -> Any:
     run: RunState = trainer.fastmm
     repeats = run.trl.microbatches_per_rollout if kwargs.get("is_training") else None
     prefetch = partial(dataloader.PrefetchingDataset, run.row_loader.prefetch, run.media_threads, repeats)
-    return dataloader.prefetching(trainer, prefetch, build, *args, **kwargs)
+    if trainer.args.remove_unused_columns:
+        warn_once("remove_unused_columns=True is ignored: it would drop the video, audio and reward columns.")
+    return dataloader.prefetching(trainer, prefetch, list, build, *args, **kwargs)
 
 
 # Everything below runs within one of these two.
 
 
-def training_step(trainer: GRPOTrainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    run: RunState = trainer.fastmm
-    backward = run.policy.phases.running(phases.BACKWARD)  # whatever time no inner phase claims
-    with backward, skipping_idle_train_calls(run.trl.model, run.modules):
+def training_step(trainer: Trainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    with trainer.fastmm.in_training_step():
         return step(*args, **kwargs)
 
 
-def prediction_step(trainer: GRPOTrainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
+def prediction_step(trainer: Trainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
     return rewards.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
 
 
-def prepare_inputs(trainer: GRPOTrainer, prepare: Callable[[Any], Batch], generation_batch: Any) -> Batch:
+def prepare_inputs(trainer: Trainer, prepare: Callable[[Any], Batch], generation_batch: Any) -> Batch:
     """Return the next micro-batch. At the start of each generation batch, TRL first runs stages 1 to 6."""
     run: RunState = trainer.fastmm
     trl = run.trl
     micro_step = None if trl.microbatches is None else trl.micro_step  # without a rollout, TRL may count anew
-    batch = prepare(generation_batch)
+    run.batch = batch = prepare(generation_batch)
     if SAMPLES in batch:
         batch[trl.carrier] = batch[SAMPLES]
     if trl.is_training:
@@ -127,20 +114,24 @@ def prepare_inputs(trainer: GRPOTrainer, prepare: Callable[[Any], Batch], genera
 def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
     rollout = ScoredRollout.make(run, make, rows)
     if not isinstance(rollout, ScoredRollout):
+        if SAMPLES in rollout and not run.trl.has_rewards:
+            logs.note_groups(run, run.rows, rollout, None)
         return rollout
-    if run.trl.args.dynamic_sample and run.trl.is_training:
+    if run.trl.resamples and run.trl.is_training:
         rollout = dynamic_sampling.resample(run, make, rows, rollout)
         count_loss_tokens(run, rollout.batch)
-    logs.note_groups(run, rollout)
+    logs.note_groups(run, rollout.rows, rollout.batch, rollout.rewards)
     return rollout.batch
 
 
-def generate_and_score_completions(trainer: GRPOTrainer, make: MakeRollout, inputs: Sequence[Batch]) -> Batch:
+def generate_and_score_completions(trainer: Trainer, make: MakeRollout, inputs: Sequence[Batch]) -> Batch:
     """Return one rollout as TRL's batch, with the samples where TRL would have put the images."""
     run: RunState = trainer.fastmm
     batch = make(load_prompts(run, inputs))
     assert run.rollout is not None
     batch[run.trl.carrier] = run.rollout.samples
+    if run.rollout.hinted is not None:
+        batch[HINTED] = run.rollout.hinted
     count_loss_tokens(run, batch)
     return batch
 
@@ -174,7 +165,7 @@ def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> 
     budget = trl.max_completion_length if has_tools else None
     with run.policy.phases.running(phases.MEDIA):
         turns = prompt_lookup.for_sampling(run.row_loader.builder, prompt_ids, images, budget)
-    train_next = not run.first_turn and microbatches.can_reuse_prefill(run)
+    train_next = 0 if run.first_turn else microbatches.prefills_to_reuse(run, [turn.prompt for turn in turns])
     run.first_turn = run.first_turn or [turn.prompt for turn in turns]
     with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast():
         completions = run.policy.roll_out(
@@ -231,8 +222,13 @@ def collect_rollout(
     completions = [completion_of(ids, logprobs[row] if logprobs else None) for row, ids in enumerate(completion_ids)]
     is_repeatable = run.trl.is_training and not run.trl.tools and not run.has_dropout
     with run.policy.phases.running(phases.MEDIA), run.trl.accelerator.autocast():
-        samples = run.policy.end_rollout(rows, completions, run.reference_policies, is_repeatable)
-    run.rollout = Rollout(samples)
+        samples = run.policy.end_rollout(rows, completions, run.other_scorers, is_repeatable)
+        hinted = None
+        if isinstance(run.row_loader, HintedRowLoader):
+            for_teacher = zip(rows, run.row_loader.for_teacher(run.rows, prompts), strict=True)
+            rows = [replace(row, prompt=prompt) for row, prompt in for_teacher]
+            hinted = run.policy.end_rollout(rows, completions, run.other_scorers, is_repeatable=False)
+    run.rollout = Rollout(samples, hinted)
     run.trl.log_images([prompt_lookup.pictures_in(sample.segments) for sample in samples])
     return None, []
 
@@ -245,13 +241,7 @@ def score_rollout(run: RunState, trls_method: Callable[..., object], *args: obje
     return trls_method(*args, **{**kwargs, run.trl.carrier: run.rollout.samples})
 
 
-def use_reference(
-    run: RunState, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
-) -> AbstractContextManager[None]:
-    """Swap in the adapter that training started from, where TRL's `switch` would turn the adapter off."""
-    if not run.policy.reference_weights:  # `beta` was 0 when the trainer was built
-        return switch(*args, **kwargs)
-    return run.policy.reference()
+use_reference = reference.use
 
 
 # 5. TRL runs the reward functions, and makes advantages of their results.
@@ -301,11 +291,11 @@ def split_into_microbatches(
 
 
 def get_per_token_logps_and_entropies(
-    trainer: GRPOTrainer, trls_own: Callable[..., tuple[Any, ...]], *args: object, **kwargs: object
+    trainer: Trainer, trls_own: Callable[..., tuple[Any, ...]], *args: object, **kwargs: object
 ) -> tuple[Any, ...]:
     run: RunState = trainer.fastmm
     trl = run.trl
-    given = trl.scoring_arguments(args, kwargs)
+    given = trl.scoring_method.arguments(args, kwargs)
     samples = given.get(trl.carrier)
     if not holds_samples(samples):
         warn_once(
@@ -314,7 +304,7 @@ def get_per_token_logps_and_entropies(
         )
         return trls_own(*args, **kwargs)
     with trl.profiling_scoring():
-        return score(run, samples, **trl.scoring_request(given))
+        return score(run, samples, **trl.scoring_method.request(given))
 
 
 def score(
@@ -340,11 +330,16 @@ def score(
         scores = scoring.score(run, policy, samples, batch, batch_size or len(batch))
         return scores.logprobs, scores.entropy, scores.aux_loss  # DDP looks for tensors in a tuple
 
-    is_reference_pass = run.trl.is_training and run.trl.beta and not torch.is_grad_enabled()
+    is_reference_pass = run.trl.is_training and run.trl.has_reference and not torch.is_grad_enabled()
     phase = phases.REFERENCE if is_reference_pass else phases.POLICY
     with run.policy.phases.running(phase), run.trl.accelerator.autocast():
         logprobs, entropy, aux_loss = as_forward_of(model, compute, input_ids)
-    return run.trl.scoring_results(logprobs, entropy if compute_entropy else None, aux_loss)
+    return run.trl.scoring_method.results(logprobs, entropy if compute_entropy else None, aux_loss)
 
 
-# The optimizer steps. Just before it does, `callbacks.StepCallback` frees the prefills that are still held.
+def get_last_hidden_state(trainer: Trainer, trls_own: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
+    model, ids, mask, count, *_media = inspect.signature(trls_own).bind(*args, **kwargs).args
+    return distillation.hidden_states(trainer.fastmm, model, ids, mask, count)
+
+
+# The optimizer steps. Just before it does, `StepCallback` frees the prefills that are still held.

@@ -10,9 +10,10 @@ from dataclasses import replace
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from fastmm.patches.grpo import zero_advantage
-from fastmm.patches.online.adapter import Batch
-from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, ScoredAhead
+from fastmm.patches.online import zero_advantage
+from fastmm.patches.online.adapter import SAMPLES
+from fastmm.patches.online.state import Microbatch, RunState, ScoredAhead
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.training.types import DeferredBackward, Scores, ScoringBatch
 from fastmm.utils import gpu
 

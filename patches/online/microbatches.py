@@ -1,25 +1,35 @@
 """Putting a group's rows into the same micro-batches, and finding the micro-batches that follow the current one."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 from torch import Tensor
 
-from fastmm.patches.online.adapter import Batch, TrlAdapter
-from fastmm.patches.online.state import SAMPLES, Microbatch, RunState, holds_samples
+from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
+from fastmm.patches.online.state import Microbatch, RunState, holds_samples
+from fastmm.patches.trainer.adapter import Batch
+from fastmm.prompts.prompt import Prompt
 from fastmm.training.policy import Policy
 from fastmm.training.types import Sample
 from fastmm.utils.logging import warn_once
 
+# Of the prompts whose graphs are kept from sampling, beyond those that one micro-batch would hold anyway.
+MAX_TOKENS_AHEAD = 2048
 
-def can_reuse_prefill(run: RunState) -> bool:
-    """Whether sampling may keep one prompt's graph for the policy pass.
 
-    That graph is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
+def prefills_to_reuse(run: RunState, prompts: Sequence[Prompt]) -> int:
+    """For how many of the rows' prompts sampling may keep the graph, so that the policy pass does not read them again.
+
+    A graph is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
     """
     trl = run.trl
     if not trl.is_training or not trl.checkpoints_gradients or trl.accelerator.num_processes > 1:
-        return False
-    return not (run.has_dropout or trl.order_dependent_setting)
+        return 0
+    if run.has_dropout or trl.order_dependent_setting:
+        return 0
+    in_one_microbatch = len(set(prompts[: trl.args.per_device_train_batch_size]))
+    totals = accumulate(map(len, dict.fromkeys(prompts)))
+    return max(in_one_microbatch, sum(total <= MAX_TOKENS_AHEAD for total in totals))
 
 
 def with_groups_together(run: RunState, batch: Batch) -> Batch:
@@ -40,7 +50,7 @@ def with_groups_together(run: RunState, batch: Batch) -> Batch:
 
 def _grouped_order(trl: TrlAdapter, samples: Sequence[Sample], policy: Policy) -> list[int]:
     """A permutation that brings each prompt's rows together, and leaves every row in its optimizer steps."""
-    microbatches = trl.args.steps_per_generation
+    microbatches = trl.steps_per_generation
     rows_each = len(samples) // microbatches
     first_micro_step = trl.micro_step - trl.micro_step % trl.microbatches_per_rollout
 
@@ -77,4 +87,4 @@ def current(trl: TrlAdapter, batch: Batch, micro_step: int | None) -> Microbatch
         while step % trl.microbatches_per_rollout and step % trl.args.gradient_accumulation_steps:
             upcoming.append(batches[step % len(batches)])
             step += 1
-    return Microbatch(batch[SAMPLES], batch["advantages"], upcoming)
+    return Microbatch(batch[SAMPLES], batch.get("advantages", Tensor()), upcoming)

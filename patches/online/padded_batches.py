@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastmm.patches.online import hooks
-from fastmm.patches.online.adapter import Batch
 from fastmm.patches.online.prompt_lookup import PromptIds, ids_for_trl
 from fastmm.patches.online.rows import Messages
 from fastmm.patches.online.state import RunState
+from fastmm.patches.trainer.adapter import Batch
 
 # Entries that fastmm adds to the processor's batch, and that TRL does not look at.
 _PROMPTS = "fastmm_prompts"

@@ -1,53 +1,63 @@
-"""Applying the table in `edits` to the installed `GRPOTrainer`."""
+"""Applying the table in `edits` to the installed `GRPOTrainer`, `RLOOTrainer` and `DistillationTrainer`."""
 
-import sys
-from importlib import import_module
 from types import ModuleType
 
-from packaging.version import Version
-
-from fastmm.patches import online
-from fastmm.patches.online import edits, hooks
-from fastmm.patches.online.adapter import carrier_of
-from fastmm.patches.rewriter.apply import rewrite_in_place
+from fastmm.patches.online import (
+    distillation,
+    edits,
+    hooks,
+    logs,
+    padded_batches,
+    prompt_lookup,
+    rewards,
+    rloo,
+    scoring,
+    setup,
+    speech,
+    tools,
+)
+from fastmm.patches.online.scoring_method import carrier_of
 from fastmm.patches.rewriter.ast_edits import NoMatch
-from fastmm.patches.trainer.recovery.loop import keep_users_readme
-from fastmm.utils import patching
-from fastmm.utils.logging import warn_once
+from fastmm.patches.trainer import tables
+from fastmm.patches.trainer.edits import Table
+from fastmm.utils.patching import PatchError
 
-CLASS = "GRPOTrainer"
-HOOK_MODULES = ("setup", "prompt_lookup", "padded_batches", "tools", "speech", "rewards", "scoring", "logs")
-OLDEST_TESTED, NEWEST_TESTED = (0, 20), (1, 21)  # only for messages: the source decides what is edited
+HOOKS = (hooks, setup, prompt_lookup, padded_batches, tools, speech, rewards, scoring, logs, rloo, distillation)
 
 
-def patch(module: ModuleType) -> None:
+def patch_grpo(module: ModuleType) -> None:
     """Make every change that this release of TRL needs, or raise `PatchError` and make none. Safe to call again."""
-    trainer_class = getattr(module, CLASS)
-    release = sys.modules["trl"].__version__
-    oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST_TESTED, NEWEST_TESTED))
-    for name in HOOK_MODULES:  # the edited code finds them as attributes of the package
-        import_module(f"{online.__name__}.{name}")
     try:
-        check_wrappable(trainer_class)
-        rewrite_in_place(module, CLASS, edits.EDITS, edits, online)
+        _patch(module, edits.GRPO, only_if=None)
     except NoMatch as reason:
-        raise patching.PatchError(
-            f"fastmm cannot patch TRL {release}: {reason}. {CLASS} was left as it is. "
-            f"fastmm supports TRL {oldest} to {newest}: pip install 'trl>={oldest},<={newest}.99'"
+        raise PatchError(
+            f"fastmm cannot patch {tables.installed_trl()}: {reason}. GRPOTrainer was left as it is. {tables.SUPPORTED}"
         ) from None
-    for method, purpose in edits.WRAPPED.items():
-        patching.patch(trainer_class, method, purpose, getattr(hooks, method.strip("_")))
-    keep_users_readme(trainer_class)
-    if not OLDEST_TESTED <= Version(release).release[:2] <= NEWEST_TESTED:
-        warn_once(
-            f"TRL {release} is outside the releases that fastmm was tested on ({oldest} to {newest}). "
-            "Every edit fits it, so training goes on."
-        )
 
 
-def check_wrappable(trainer_class: type) -> None:
+def patch_rloo(module: ModuleType) -> None:
+    _patch_or_leave(module, edits.RLOO)
+
+
+def patch_distillation(module: ModuleType) -> None:
+    _patch_or_leave(module, edits.DISTILLATION)
+
+
+def _patch_or_leave(module: ModuleType, table: Table) -> None:
+    try:
+        _patch(module, table, tables.IS_OURS)
+    except NoMatch as reason:
+        tables.leave_as_stock(module, table, reason)
+
+
+def _patch(module: ModuleType, table: Table, only_if: str | None) -> None:
+    check_wrappable(getattr(module, table.trainer), table)
+    tables.edit(module, table, edits, HOOKS, only_if)
+    tables.wrap(module, table, hooks)
+
+
+def check_wrappable(trainer_class: type, table: Table) -> None:
     """Raise `NoMatch` unless the class has each method to wrap, and a parameter that can carry the samples."""
-    for method in edits.WRAPPED:
-        if not hasattr(trainer_class, method):
-            raise NoMatch(f"it could not wrap {CLASS}.{method}, since there is no such method")
-    carrier_of(trainer_class)
+    tables.require_methods(trainer_class, table)
+    if edits.LOGPROBS in table.wrapped:
+        carrier_of(trainer_class)

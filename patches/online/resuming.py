@@ -13,7 +13,8 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
 from fastmm.patches.online import stored_rollout
-from fastmm.patches.online.adapter import Batch, TrlAdapter
+from fastmm.patches.online.adapter import TrlAdapter
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.utils.logging import logger
 
 
@@ -68,13 +69,13 @@ class ResumeCallback(TrainerCallback):
         return _Position(trl.finished_steps, trl.micro_step, microbatches)
 
     def _is_within_rollout(self, micro_step: int) -> bool:
-        return micro_step % (self._trl.args.steps_per_generation * self._trl.num_iterations) != 0
+        return micro_step % self._trl.microbatches_per_rollout != 0
 
     def _layout(self, micro_step: int) -> list[int]:
         """Return the position and the sizes that a run must share with a stored rollout to use it."""
         trl = self._trl
-        sizes = [trl.args.steps_per_generation, trl.num_iterations, trl.args.per_device_train_batch_size]
-        return [micro_step, *sizes, trl.accelerator.num_processes, int(bool(trl.beta))]
+        sizes = [trl.steps_per_generation, trl.num_iterations, trl.args.per_device_train_batch_size]
+        return [micro_step, *sizes, trl.accelerator.num_processes, int(trl.has_reference)]
 
     def _file_in(self, checkpoint: Path) -> Path:
         return checkpoint / f"rollout_{self._trl.accelerator.process_index}.pt"

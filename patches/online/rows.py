@@ -1,33 +1,27 @@
-"""Loading a batch: each row becomes a `Prompt`, or is refused or skipped."""
+"""Reading the rows of a rollout: each becomes a `Prompt`, which all the rows of its group share."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from threading import Lock
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from fastmm.data import messages
-from fastmm.data.columns import column_media, same
+from fastmm.data.columns import column_media
 from fastmm.data.placement import warn_notes
 from fastmm.data.rows import MIXED_FORMS, has_raw_prompts
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
-from fastmm.patches.trainer.failures import failing_together
+from fastmm.patches.online.adapter import Tools, TrlAdapter
+from fastmm.patches.trainer.adapter import Batch
+from fastmm.patches.trainer.rows import BatchLoader, input_settings, large_images
 from fastmm.prompts.builder import PromptBuilder
-from fastmm.prompts.decoded import LargeImage
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.reader import Messages, RowReader
-from fastmm.prompts.settings import InputSettings, MediaSettings, recorded_inputs
+from fastmm.prompts.settings import InputSettings, recorded_inputs
 from fastmm.rewards.comparison import check_reference
-from fastmm.training.prefetch import PENDING, PendingRow, Prefetched
+from fastmm.training.prefetch import PendingRow
 from fastmm.utils.errors import RowError
-from fastmm.utils.logging import logger, warn_once
+from fastmm.utils.logging import warn_once
 
-MAX_SKIPS_IN_A_ROW = 100
-MAX_SKIPS_NAMED = 10
 _IMAGE_COLUMNS = "fastmm_image_columns"
-_SETTINGS = (*(field.name for field in fields(MediaSettings)), "use_vision", "max_prompt_length")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +31,24 @@ class LoadedRow:
     fields: Batch  # its "prompt" has the decoded media in place
     prompt: Prompt | None  # None when a rollout_func or an environment makes the final prompt
     number: int | None  # in its dataset
+    hinted: Prompt | None = None  # `prompt` as a teacher with a hint sees it
 
 
-class RowLoader:
-    """Turns rows into prompts under the trainer's settings, and applies `on_bad_row`."""
+@dataclass(frozen=True)
+class Prefetched:
+    """What a background thread has made of a row."""
+
+    messages: Messages | None  # with their media decoded. None if an environment writes them
+    prompt: Prompt | None = None
+
+
+class RowLoader(BatchLoader[LoadedRow]):
+    """Turns rows into prompts under the trainer's settings."""
+
+    trl: TrlAdapter
 
     def __init__(self, trl: TrlAdapter) -> None:
-        self.trl = trl
-        self._skipped = 0
-        self._last_good: LoadedRow | None = None
-        self._processing = Lock()  # a tokenizer may not change its padding while another thread uses it
+        super().__init__(trl)
         self.inherit_settings(recorded_inputs(trl.processor))
 
     @property
@@ -54,10 +56,10 @@ class RowLoader:
         return self.reader.builder
 
     def inherit_settings(self, earlier: InputSettings) -> None:
-        """Read rows by the trainer's settings, and by those of the `earlier` training where it gives none."""
         trl, model = self.trl, ModelStructure(self.trl.model).base
         settings = earlier.inherited().overridden(
-            **{name: getattr(trl.args, name) for name in _SETTINGS},
+            **input_settings(trl.args),
+            max_prompt_length=trl.args.max_prompt_length,
             chat_template_kwargs=trl.chat_template_kwargs or None,
             max_seq_length=getattr(model, "max_seq_length", None),
             max_completion_length=trl.args.max_completion_length or 1,
@@ -70,7 +72,7 @@ class RowLoader:
     def prefetch(self, row: Mapping[str, Any]) -> Prefetched:
         """Decode a row in a background thread. A row with a large image is also processed, to free the full image."""
         conversation = self.decode(row)
-        large = [part for part in messages.media_parts(conversation or "") if isinstance(part, LargeImage)]
+        large = large_images(conversation)
         if conversation is not None and large and self._encodes_rows:
             return Prefetched(conversation, self.encode(conversation, self.trl.tools, row))
         for part in large:
@@ -95,19 +97,6 @@ class RowLoader:
         self.reader.record_media(conversation)
         warn_notes(prompt.notes)
         return prompt
-
-    def load(self, rows: Sequence[Batch]) -> list[LoadedRow]:
-        """Load each distinct row once. If one process finds a bad row, all raise, so that all take part in saving."""
-        loaded: list[LoadedRow] = []
-        with failing_together(RowError):
-            for position, row in enumerate(rows):
-                if position > 0 and _same_row(row, rows[position - 1]):
-                    loaded.append(loaded[-1])
-                else:
-                    loaded.append(self._load_or_skip(row))
-        if self.trl.args.on_bad_row == "skip":
-            self.trl.metrics["skipped_rows"] = [max(gather_object([self._skipped]))]
-        return loaded
 
     def for_trl(self, loaded: Sequence[LoadedRow]) -> list[Batch]:
         """Return a copy of each row with messages of its own, which tools and environments may add to.
@@ -138,28 +127,7 @@ class RowLoader:
         """Whether the prompts are final here. A `rollout_func` or an environment may still change them."""
         return not (self.trl.has_rollout_func or self.trl.has_environments)
 
-    def _load_or_skip(self, row: Batch) -> LoadedRow:
-        for candidate in _with_substitutes(row):
-            try:
-                self._last_good = self._load(candidate)
-            except RowError as error:
-                fault = _naming_the_row(candidate, error)
-                if self.trl.args.on_bad_row != "skip":
-                    raise RowError(f"{fault} To pass over such rows, set on_bad_row='skip'.") from error
-                self._skipped += 1
-                if self._skipped <= MAX_SKIPS_NAMED:
-                    logger.warning(f"{fault} It is skipped; the metric skipped_rows counts all such rows.")
-            else:
-                return self._last_good
-
-        is_streamed = PENDING not in row or not row[PENDING].dataset.is_indexable
-        if is_streamed and self._last_good is not None:  # a stream has no next row to give
-            return self._last_good
-        raise RowError(f"No readable row was found to take a skipped row's place. {fault}")
-
-    def _load(self, row: Batch) -> LoadedRow:
-        row = dict(row)
-        pending = row.pop(PENDING, None)
+    def _load(self, row: Batch, pending: PendingRow | None) -> LoadedRow:
         number = None if pending is None else pending.number
         prefetched = self.prefetch(row) if pending is None else pending.prefetched.result()
         conversation = prefetched.messages
@@ -190,31 +158,9 @@ def with_image_columns(row: Batch) -> Batch:
     return {**row.pop(_IMAGE_COLUMNS, {}), **row}
 
 
-def _same_row(row: Batch, other: Batch) -> bool:
-    if PENDING in row:
-        return row[PENDING] is other[PENDING]
-    return same(row, other)
-
-
 def _own_message(message: dict[str, Any]) -> dict[str, Any]:
     """Copy a message and its list of parts. The media are shared."""
     message = dict(message)
     if isinstance(message.get("content"), list):
         message["content"] = list(message["content"])
     return message
-
-
-def _with_substitutes(row: Batch) -> Iterator[Batch]:
-    """The row, and then those that follow it in its dataset."""
-    yield row
-    pending: PendingRow | None = row.get(PENDING)
-    if pending is None or pending.number is None or not pending.dataset.is_indexable:
-        return
-    for distance in range(1, min(len(pending.dataset), MAX_SKIPS_IN_A_ROW)):
-        yield pending.dataset.row_after(pending.number, distance)
-
-
-def _naming_the_row(row: Batch, error: RowError) -> str:
-    if PENDING in row and row[PENDING].number is not None:
-        return f"Row {row[PENDING].number}: {error}"
-    return str(error)

@@ -1,14 +1,12 @@
 """Scoring TRL's micro-batch with the policy, without the rows that cannot change the update."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fastmm.patches.grpo import zero_advantage
-from fastmm.patches.online import lookahead
+from fastmm.patches.online import lookahead, zero_advantage
 from fastmm.patches.online.state import Microbatch, RunState
 from fastmm.training.policy import Policy
 from fastmm.training.scoring import batch_of_samples
@@ -25,6 +23,8 @@ def scoring_batch(
 
 
 def score(run: RunState, policy: Policy, samples: list[Sample], batch: ScoringBatch, chunk_size: int) -> Scores:
+    if run.is_rescoring and run.trl.is_training and not run.has_dropout:
+        return _rescored(run, samples, batch)
     if not torch.is_grad_enabled() or policy is not run.policy:
         return policy.score(batch, chunk_size)
 
@@ -38,7 +38,8 @@ def score(run: RunState, policy: Policy, samples: list[Sample], batch: ScoringBa
 
     logprobs, entropy = scores.logprobs, scores.entropy
     if skipped:
-        known = zero_advantage.scores_for_metrics(policy, batch, skipped, _as_sampled(run, samples, batch))
+        known = zero_advantage.from_sampling(batch, skipped, _as_sampled(run, samples, batch))
+        known = known or policy.score_no_grad(zero_advantage.without(batch, set(range(len(batch))) - set(skipped)))
         logprobs, entropy = logprobs + known.logprobs, entropy + known.entropy
     logprobs = zero_advantage.with_zero_gradients(run, computed, logprobs)
     if not logprobs.requires_grad:  # no trainable weight was used, and the backward pass has nothing to do
@@ -46,6 +47,17 @@ def score(run: RunState, policy: Policy, samples: list[Sample], batch: ScoringBa
     if run.diagnosis is not None:
         _show_to_diagnosis(run, _as_sampled(run, samples, computed), logprobs)
     return Scores(logprobs, entropy, scores.aux_loss)
+
+
+def _rescored(run: RunState, samples: Sequence[Sample], batch: ScoringBatch) -> Scores:
+    """Score a rollout under the weights that sampled it. Sampling's own values serve where no rounding would show."""
+    trl = run.trl
+    is_on_policy = trl.args.gradient_accumulation_steps % trl.microbatches_per_rollout == 0
+    if run.policy.precision == torch.float32 or (is_on_policy and not trl.has_reference):
+        rows = [row for row, length in enumerate(batch.lengths) if length]
+        if (known := zero_advantage.from_sampling(batch, rows, _as_sampled(run, samples, batch))) is not None:
+            return known
+    return run.policy.rescore(batch)
 
 
 def _microbatch_of(run: RunState, samples: list[Sample]) -> Microbatch | None:
@@ -77,8 +89,3 @@ def _show_to_diagnosis(run: RunState, as_sampled: Sequence[Completion | None], l
             if sampled is not None:  # vLLM gives None for a token that it could not score
                 pairs.append((sampled, scored))
     run.diagnosis.on_logprobs(pairs, run.policy.precision)
-
-
-def leave_checkpointing_on(switch_off: Callable[..., object], *args: object) -> AbstractContextManager[None]:
-    """Skip TRL's switch: nothing is checkpointed without gradients, and switching back on adds a hook each time."""
-    return nullcontext()

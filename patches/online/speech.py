@@ -9,8 +9,9 @@ from typing import Any
 
 from fastmm.data.placement import warn_notes
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.online.adapter import Batch, Tools, TrlAdapter
+from fastmm.patches.online.adapter import Tools, TrlAdapter
 from fastmm.patches.online.rows import Messages, RowLoader
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.prompts.prompt import Prompt
 from fastmm.prompts.utterance import SpeechPromptBuilder, Utterance
 from fastmm.speech.evaluation import describe_waveform

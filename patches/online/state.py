@@ -1,25 +1,23 @@
 """The values that one stage of a step hands to the next, and fastmm's state for a trainer."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TypeGuard
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from fastmm.patches.online.adapter import Batch, TrlAdapter
+from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
 from fastmm.patches.online.prompt_lookup import CompletionIds, Images, PromptIds
 from fastmm.patches.online.rows import LoadedRow, RowLoader
+from fastmm.patches.online.teacher import StartingWeights
+from fastmm.patches.trainer.adapter import Batch
+from fastmm.patches.trainer.state import Run
 from fastmm.prompts.prompt import Prompt
 from fastmm.report.groups import Group
-from fastmm.training.diagnosis import Diagnosis
 from fastmm.training.policy import Policy
 from fastmm.training.types import Completion, DeferredBackward, Sample, ScoringBatch
 
-# The entry of a batch that holds each row's `Sample` while TRL shuffles, splits and buffers the rows. For scoring and
-# for subclasses they are also under `TrlAdapter.carrier`, which some releases would take for a tensor at that stage.
-SAMPLES = "fastmm_samples"
+HINTED = "fastmm_hinted"  # the entry of a batch that holds each row's `Sample` as a teacher with a hint sees it
 
 
 @dataclass(frozen=True)
@@ -47,6 +45,7 @@ class Rollout:
     """The completions of one generation batch, in the order that the reward functions see."""
 
     samples: list[Sample]
+    hinted: list[Sample] | None = None
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -62,7 +61,7 @@ class Microbatch:
     """The rows that are being trained on."""
 
     samples: list[Sample]
-    advantages: Tensor
+    advantages: Tensor  # empty in distillation
     upcoming: Sequence[Batch]  # the later micro-batches that come before the weights change
 
     @property
@@ -83,12 +82,11 @@ def holds_samples(entry: object) -> TypeGuard[list[Sample]]:
     return isinstance(entry, list) and bool(entry) and isinstance(entry[0], Sample)
 
 
-@dataclass
-class RunState:
-    """fastmm's state for one trainer, kept as `trainer.fastmm`. The edited methods pass it to each hook."""
+@dataclass(kw_only=True)
+class RunState(Run):
+    """fastmm's state for a trainer that samples."""
 
     trl: TrlAdapter
-    policy: Policy
     row_loader: RowLoader
     has_dropout: bool
 
@@ -98,50 +96,25 @@ class RunState:
     rollout: Rollout | None = None
     rewards: Tensor | None = None  # (rows of all processes, reward functions)
     logged_groups: list[Group] = field(default_factory=list)
+    batch: Batch = field(default_factory=dict)  # that the loss is being computed for
     microbatch: Microbatch | None = None
     scored_ahead: ScoredAhead | None = None
     reward_inputs: Batch = field(default_factory=dict)  # while the rewards run: what they get besides TRL's arguments
+    is_rescoring: bool = False  # while RLOO scores a rollout under the weights that sampled it
+    teacher_rows: Sequence[int] | None = None  # while one of several teachers runs
 
-    sampled_tokens: int = 0  # in this step
     skipped_inputs: set[str] = field(default_factory=set)  # "text", and the media, of this step's skipped rows
-    diagnosis: Diagnosis | None = None
-    _other_policies: dict[nn.Module, Policy] = field(default_factory=dict)
-
-    @cached_property
-    def modules(self) -> list[nn.Module]:
-        """The policy's modules, listed once, since a walk over them is slow."""
-        return list(self.trl.model.modules())
-
-    @cached_property
-    def media_threads(self) -> ThreadPoolExecutor:
-        """The threads on which all data loaders decode. Unlike worker processes, they need not copy frames."""
-        return ThreadPoolExecutor(max(1, self.trl.args.dataloader_num_workers), thread_name_prefix="fastmm-media")
 
     @property
-    def reference_policies(self) -> list[Policy]:
-        """The policy of the separate reference model, if there is one."""
-        model = self.trl.reference_model
-        return [] if model is None else [self.policy_of(model)]
+    def other_scorers(self) -> list[Policy]:
+        """The policies of the separate reference model and of the teachers."""
+        models = [self.trl.reference_model, *self.trl.teachers]
+        return [self.policy_of(model) for model in models if model and not isinstance(model, StartingWeights)]
 
-    def policy_of(self, wrapped: nn.Module) -> Policy:
-        """The policy of the model that trains or of another that TRL scores with, however accelerate has wrapped it."""
-        if wrapped is self.policy.model:  # accelerate would search every module for compiled ones
-            return self.policy
-        model = self.trl.accelerator.unwrap_model(wrapped, keep_torch_compile=False)
-        if model is self.policy.model:
-            return self.policy
-        if model not in self._other_policies:
-            other = self._other_policies[model] = Policy(model, self.trl.processor, keep_reference=False)
-            other.announce("reference")
-            other.refresh(share_encoder_with=self.policy)
-        return self._other_policies[model]
-
-    def refresh_policies(self) -> None:
-        self.policy.refresh()
-        for other in self._other_policies.values():
-            other.refresh(share_encoder_with=self.policy)
+    def take_groups(self) -> list[Group]:
+        groups, self.logged_groups = self.logged_groups, []
+        return groups
 
     def end_policy_pass(self) -> None:
-        """Free the prefills and the scores that were held for further micro-batches."""
         self.scored_ahead = None
-        self.policy.reset_prefix_cache()
+        super().end_policy_pass()

@@ -17,8 +17,9 @@ from pathlib import Path
 import torch
 from accelerate.utils import send_to_device
 
-from fastmm.patches.online.adapter import Batch
-from fastmm.patches.online.state import SAMPLES, holds_samples
+from fastmm.patches.online.adapter import SAMPLES
+from fastmm.patches.online.state import holds_samples
+from fastmm.patches.trainer.adapter import Batch
 from fastmm.prompts.prompt import Prompt
 from fastmm.training.types import Completion, Sample
 

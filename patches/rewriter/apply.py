@@ -20,13 +20,18 @@ from fastmm.utils.files import cache_path, write_to_cache
 
 
 def rewrite_in_place(
-    module: ModuleType, class_name: str, edits: Sequence[Edit], table: ModuleType, hooks: object
+    module: ModuleType,
+    class_name: str,
+    edits: Sequence[Edit],
+    tables: Sequence[ModuleType],
+    hooks: object,
+    only_if: str | None = None,
 ) -> None:
-    """Make `edits`, which the module `table` defines, and let them call `hooks`. On `NoMatch`, nothing has changed."""
+    """Make `edits`, which `tables` define, and let them call `hooks`. On `NoMatch`, nothing has changed."""
     source = inspect.getsource(module)
-    ingredients = [source, class_name, *map(inspect.getsource, (table, ast_edits, matchers))]
+    ingredients = [source, class_name, str(only_if), *map(inspect.getsource, (*tables, ast_edits, matchers))]
     stem = module.__name__.rpartition(".")[2]
-    file_name, text = cached_source(stem, ingredients, partial(ast_edits.rewrite, source, class_name, edits))
+    file_name, text = cached_source(stem, ingredients, partial(ast_edits.rewrite, source, class_name, edits, only_if))
     (class_body,) = _functions_within(compile(text, file_name, "exec", optimize=0))
 
     methods = vars(getattr(module, class_name))

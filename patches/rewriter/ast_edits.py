@@ -1,6 +1,7 @@
 """A small language for editing methods. It works on syntax trees, so formatting and comments do not count."""
 
 import ast
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -130,9 +131,14 @@ class Intercept:
 
     where: Matcher
     hook: str
+    within: Matcher | None = None  # only in the one outermost statement that matches this
 
     def apply(self, method: ast.FunctionDef) -> None:
-        found = [node for node in ast.walk(method) if isinstance(node, ast.Call) and self.where(node)]
+        scope: ast.AST = method
+        if self.within is not None:
+            block, index = _find_one(method, self.within)
+            scope = block[index]
+        found = [node for node in ast.walk(scope) if isinstance(node, ast.Call) and self.where(node)]
         if not found:
             raise NoMatch("the call that it looks for is not there")
         _parse(self.hook, method)  # which checks its variables
@@ -161,8 +167,11 @@ def triggered(source: str, class_name: str, edits: Sequence[Edit]) -> list[Edit]
     return [edit for edit in edits if edit.when is None or edit.when(owner)]
 
 
-def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
-    """Return the source of a class that holds just the edited methods, each with its edits as its docstring."""
+def rewrite(source: str, class_name: str, edits: Sequence[Edit], only_if: str | None = None) -> str:
+    """Return the source of a class that holds just the edited methods, each with its edits as its docstring.
+
+    With `only_if`, each method runs its own code unless that expression is true.
+    """
     edits = triggered(source, class_name, edits)
     edited_names = {edit.method for edit in edits}
     methods = {}
@@ -170,6 +179,7 @@ def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
         if isinstance(node, ast.FunctionDef) and node.name in edited_names:
             methods[node.name] = node
     had_class_cell = {name: _needs_class_cell(method) for name, method in methods.items()}
+    own_bodies = {name: copy.deepcopy(method.body) for name, method in methods.items() if only_if}
 
     for edit in edits:
         try:
@@ -181,6 +191,8 @@ def rewrite(source: str, class_name: str, edits: Sequence[Edit]) -> str:
 
     for name, method in methods.items():
         method.decorator_list = []
+        if only_if:
+            method.body = [ast.If(ast.parse(only_if, mode="eval").body, method.body, own_bodies[name])]
         if had_class_cell[name] and not _needs_class_cell(method):  # new code must have the old code's closure
             method.body.insert(0, ast.Expr(ast.Name("__class__", ast.Load())))
         summary = "; ".join(edit.name for edit in edits if edit.method == name)
@@ -238,9 +250,9 @@ def _parameters(method: ast.FunctionDef) -> list[str]:
 def _returned_names(method: ast.FunctionDef) -> list[str]:
     """The variables that the method's last statement returns."""
     last = method.body[-1]
-    if not isinstance(last, ast.Return) or not isinstance(last.value, ast.Tuple):
-        raise NoMatch("the method does not end by returning a tuple")
-    return [ast.unparse(value) for value in last.value.elts]
+    if not isinstance(last, ast.Return) or last.value is None:
+        raise NoMatch("the method does not end by returning its results")
+    return list(map(ast.unparse, last.value.elts if isinstance(last.value, ast.Tuple) else [last.value]))
 
 
 def _values_assigned(code: ast.AST, name: str) -> set[str]:

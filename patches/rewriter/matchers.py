@@ -35,9 +35,9 @@ def assigns(name: str) -> Matcher:
     return anywhere(lambda node: isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store))
 
 
-def reads(name: str) -> Matcher:
-    """The node uses the value of the variable `name`."""
-    return anywhere(lambda node: isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load))
+def reads(*names: str) -> Matcher:
+    """The node uses the value of a variable that has one of these names."""
+    return anywhere(lambda node: isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load))
 
 
 def takes(name: str) -> Matcher:

@@ -1,1 +1,1 @@
-"""What fastmm adds to any `transformers.Trainer`: arguments, the data loader, checks for faults, and recovery."""
+"""What every trainer on a `Policy` has: its settings, set-up, rows, reference, logs, checks for faults and recovery."""

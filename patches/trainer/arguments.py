@@ -3,6 +3,8 @@
 Each class is changed in place, so its pickles open without fastmm.
 """
 
+import copy
+import dataclasses
 import json
 import math
 import os
@@ -27,10 +29,10 @@ def patch_training_arguments(module: ModuleType) -> None:
     translate_keywords(module.TrainingArguments)
 
 
-def patch_sft_config(module: ModuleType) -> None:
-    """Patch TRL's `SFTConfig`, which also gains `max_seq_length` and the settings of Unsloth's trainer."""
-    translate_keywords(module.SFTConfig, _max_seq_length, _optimizer_settings)
-    patch(module.SFTConfig, "__setattr__", "Let max_seq_length be set as a name of max_length.", _set_sft_setting)
+def patch_sft_spellings(config_class: "type[TrainingArguments]") -> None:
+    """Let TRL's `SFTConfig` take `max_seq_length`, and the settings of Unsloth's trainer."""
+    translate_keywords(config_class, _max_seq_length, note_default_length, _optimizer_settings)
+    patch(config_class, "__setattr__", "Let max_seq_length be set as a name of max_length.", _set_sft_setting)
 
 
 def translate_keywords(config_class: "type[TrainingArguments]", *translations: Translation) -> None:
@@ -49,8 +51,26 @@ def translate_keywords(config_class: "type[TrainingArguments]", *translations: T
     patch(config_class, "__init__", reason, hook)
 
 
+def with_settings(
+    config_class: "type[TrainingArguments]", args: "TrainingArguments | None", settings: Keywords
+) -> "TrainingArguments":
+    """Return a `config_class` that has `settings`, and is otherwise like `args`, which is left as it is."""
+    if args is None:
+        return config_class(**settings)
+    if isinstance(args, config_class):
+        args = copy.copy(args)
+        vars(args).update(settings)
+        if "max_length" in settings:
+            vars(args).pop("max_length_is_default", None)
+        return args
+    names = [field.name for field in dataclasses.fields(args) if field.init]
+    inherited = {name: getattr(args, name) for name in names if name in config_class.__dataclass_fields__}
+    inherited["accelerator_config"] = args.accelerator_config.to_dict()
+    return config_class(**inherited | settings)
+
+
 def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
-    """Raise a `GRPOConfig`'s generation batch to the next size that holds whole groups. No micro-batch grows."""
+    """Raise the generation batch to the next size that holds whole groups. No micro-batch grows."""
 
     def setting(name: str) -> int:
         return given.get(name, getattr(type(config), name)) or 0
@@ -89,7 +109,7 @@ def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
 
 
 def whole_groups_in_evaluation(config: "TrainingArguments", given: Keywords) -> None:
-    """Raise a `GRPOConfig`'s evaluation batch to the next size that holds whole groups."""
+    """Raise the evaluation batch to the next size that holds whole groups."""
     name = "per_device_eval_batch_size"
     group_size = given.get("num_generations_eval") or given.get("num_generations", config.num_generations) or 1
     processes = int(os.environ.get("WORLD_SIZE", 1))
@@ -101,7 +121,7 @@ def whole_groups_in_evaluation(config: "TrainingArguments", given: Keywords) -> 
 
 
 def best_by_reward(config: "TrainingArguments", given: Keywords) -> None:
-    """Have a `GRPOConfig` judge evaluations by their reward. transformers takes the loss, which in GRPO is near 0."""
+    """Judge evaluations by their reward. transformers takes the loss, which for a policy gradient is near 0."""
     has_adaptive_rate = given.get("lr_scheduler_type") in ("reduce_lr_on_plateau", "greedy")
     needs_metric = given.get("load_best_model_at_end") or given.get("save_strategy") == "best" or has_adaptive_rate
     if not needs_metric or given.get("metric_for_best_model") or given.get("greater_is_better") is False:
@@ -157,10 +177,14 @@ def _precision_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
 
 
 def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:
-    """Take `max_seq_length` as `max_length`, and note if neither is given, so that the loader's can apply."""
+    """Take `max_seq_length` as `max_length`."""
     length = given.pop("max_seq_length", None)
     if length is not None and given.setdefault("max_length", length) != length:
         raise ValueError(f"max_seq_length={length} and max_length={given['max_length']} are one setting. Give one.")
+
+
+def note_default_length(config: "TrainingArguments", given: Keywords) -> None:
+    """Note if `max_length` is not given, so that the loader's `max_seq_length` can apply."""
     if "max_length" not in given:
         config.max_length_is_default = True
 

@@ -1,13 +1,13 @@
 """Building a trainer's data loader over a `PrefetchingDataset`."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 
 from fastmm.data.messages import Row
 from fastmm.training.prefetch import PrefetchingDataset
-from fastmm.utils.logging import warn_once
 from fastmm.utils.scoped import override_attrs
 
 # The rows are fetched in the main process, and keep all their columns.
@@ -24,15 +24,16 @@ _LOADER_SETTINGS = {
 def prefetching(
     trainer: Trainer,
     prefetch: Callable[[Dataset[Row]], PrefetchingDataset],
+    finish: Callable[[list[Row]], object],
     build: Callable[..., DataLoader[Row]],
     dataset: Dataset[Row],
     *args: object,
-    **kwargs: object,
+    **kwargs: Any,
 ) -> DataLoader[Row]:
-    """Let transformers `build` its loader over a `PrefetchingDataset`."""
-    if trainer.args.remove_unused_columns:
-        warn_once("remove_unused_columns=True is ignored: it would drop the video, audio and reward columns.")
+    """Let transformers `build` its loader over a `PrefetchingDataset`. `finish` makes a batch of its rows."""
     wrapped = prefetch(dataset)
+    if sampler_of := kwargs.get("sampler_fn"):  # it may need a column of lengths
+        kwargs["sampler_fn"] = lambda _: sampler_of(dataset)
     overrides = [(trainer.args, name, value) for name, value in _LOADER_SETTINGS.items()]
-    with override_attrs([*overrides, (trainer, "data_collator", wrapped.collate)]):
+    with override_attrs([*overrides, (trainer, "data_collator", lambda rows: finish(wrapped.collate(rows)))]):
         return build(wrapped if wrapped.is_indexable else dataset, *args, **kwargs)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
 
-from fastmm.patches.online.adapter import TrlAdapter
+from fastmm.patches.trainer.adapter import TrainerAdapter
 from fastmm.utils.finite import NotFinite, not_finite, require_finite_gradients
 from fastmm.utils.logging import logger
 from fastmm.utils.patching import require_patches
@@ -43,7 +43,7 @@ class GradientCallback(TrainerCallback):
     Under fp16 the gradient scaler skips such a step and halves its scale, so this raises only once the scale is 1.
     """
 
-    def __init__(self, trl: TrlAdapter) -> None:
+    def __init__(self, trl: TrainerAdapter) -> None:
         self._trl = trl
         self._without_scaler = ExitStack()
         self._steps = self._skipped_steps = 0

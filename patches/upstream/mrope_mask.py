@@ -48,7 +48,7 @@ def patch(module: ModuleType) -> None:
             skip(target, _REASON)
             continue
         try:
-            rewrite_in_place(module, name, EDITS, this_module, this_module)
+            rewrite_in_place(module, name, EDITS, [this_module], this_module)
         except NoMatch as problem:
             skip(target, _REASON, str(problem))
 

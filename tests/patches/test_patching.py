@@ -15,7 +15,7 @@ from trl.trainer import grpo_trainer
 
 import fastmm
 from fastmm.patches.online import patch
-from fastmm.patches.online.edits import EDITS
+from fastmm.patches.online.edits import GRPO
 from fastmm.patches.rewriter import apply
 from fastmm.patches.rewriter.ast_edits import NoMatch, rewrite
 from fastmm.utils.gpu import Card
@@ -37,7 +37,7 @@ def cache_folder(tmp_path, monkeypatch):
     with monkeypatch.context() as scope:
         scope.setenv("FASTMM_CACHE_DIR", str(tmp_path / "cache"))
         yield tmp_path / "cache"
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
 
 
 @pytest.mark.slow
@@ -99,24 +99,24 @@ for process in processes:
     names = python("-c", script, FASTMM_CACHE_DIR=tmp_path / "cache").splitlines()
     (file,) = (tmp_path / "cache").iterdir()
     assert names == [str(file)] * 8
-    assert file.read_text().partition("\n")[2] == rewrite(SOURCE, "GRPOTrainer", EDITS)
+    assert file.read_text().partition("\n")[2] == rewrite(SOURCE, "GRPOTrainer", GRPO.edits)
 
 
 @pytest.mark.parametrize(
     "damage",
     [
         lambda text: text[: len(text) // 2],
-        lambda text: text.replace(b"_fastmm.setup.fit_precision(args, model)", b"pass"),
+        lambda text: text.replace(b"_fastmm.building.fit_precision(args, model)", b"pass"),
         lambda _: b"\xff",
     ],
     ids=["truncated", "edited", "binary"],
 )
 def test_a_damaged_cache_file_is_rebuilt(cache_folder, damage):
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
     file = Path(patched_file())
     whole = file.read_bytes()
     file.write_bytes(damage(whole))
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
     assert file.parent == cache_folder and file.read_bytes() == whole
 
 
@@ -130,7 +130,7 @@ def test_a_whole_file_is_reused_and_a_stale_one_is_not(cache_folder):
 
 def test_a_cache_that_cannot_be_written_falls_back_to_memory(cache_folder, checkpoint, said):
     cache_folder.write_text("A file in the folder's place stops root too, which a read-only mode would not.")
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
     assert patched_file().startswith("<fastmm>") and "FASTMM_CACHE_DIR" in said[0]
     one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
 
@@ -151,7 +151,7 @@ def test_a_traceback_shows_the_rewritten_line(checkpoint):
 def test_formatting_and_comments_do_not_change_the_rewrite():
     reformatted = ast.unparse(ast.parse(SOURCE)).replace("\n    def ", "\n    # a comment\n\n    def ")
     assert reformatted != SOURCE
-    assert rewrite(reformatted, "GRPOTrainer", EDITS) == rewrite(SOURCE, "GRPOTrainer", EDITS)
+    assert rewrite(reformatted, "GRPOTrainer", GRPO.edits) == rewrite(SOURCE, "GRPOTrainer", GRPO.edits)
 
 
 @pytest.mark.parametrize(
@@ -168,12 +168,12 @@ def test_formatting_and_comments_do_not_change_the_rewrite():
 def test_an_edit_that_does_not_fit_is_named(old, new, edit):
     assert old in SOURCE
     with pytest.raises(NoMatch, match=edit):
-        rewrite(SOURCE.replace(old, new), "GRPOTrainer", EDITS)
+        rewrite(SOURCE.replace(old, new), "GRPOTrainer", GRPO.edits)
 
 
 def test_a_parameter_and_a_result_that_only_vllm_uses_need_no_edit():
     renamed = SOURCE.replace("num_generations", "group_size").replace("sampling_mask", "candidates")
-    assert "return (_fastmm_result.completion_ids, None, None)" in rewrite(renamed, "GRPOTrainer", EDITS)
+    assert "return (_fastmm_result.completion_ids, None, None)" in rewrite(renamed, "GRPOTrainer", GRPO.edits)
 
 
 def test_a_trainer_without_a_method_to_wrap_or_a_carrier_is_named():
@@ -181,9 +181,9 @@ def test_a_trainer_without_a_method_to_wrap_or_a_carrier_is_named():
         def _get_per_token_logps_and_entropies(self, model, media=None): ...
 
     with pytest.raises(NoMatch, match="takes neither pixel_values nor images"):
-        patch.check_wrappable(WithoutImages)
+        patch.check_wrappable(WithoutImages, GRPO)
     with pytest.raises(NoMatch, match=r"could not wrap GRPOTrainer\._generate_and_score_completions"):
-        patch.check_wrappable(transformers.Trainer)
+        patch.check_wrappable(transformers.Trainer, GRPO)
 
 
 def test_an_unknown_scoring_argument_is_refused_once_it_is_switched_on(checkpoint):
@@ -219,11 +219,11 @@ assert not hasattr(GRPOConfig, "use_vision")
 
 
 def test_a_newer_release_that_every_edit_fits_trains_with_one_notice(checkpoint, monkeypatch, said):
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
     assert not said
     monkeypatch.setattr(trl, "__version__", "1.99.0.dev0")
-    patch.patch(grpo_trainer)
-    patch.patch(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
+    patch.patch_grpo(grpo_trainer)
     one_step(checkpoint("llava"), *image_rows(1)).assert_exact()
     assert sum("TRL 1.99.0.dev0 is outside the releases" in line for line in said) == 1
 
@@ -251,7 +251,7 @@ def test_use_vision_is_an_ordinary_field(tmp_path):
     assert config(use_vision=False).to_dict()["use_vision"] is False
     assert "use_vision" in inspect.signature(GRPOConfig).parameters
     assert "use_vision" in {field.name for field in dataclasses.fields(GRPOConfig)}
-    assert not hasattr(trl.SFTConfig, "use_vision")
+    assert not hasattr(trl.RewardConfig, "use_vision")
     (parsed,) = transformers.HfArgumentParser(GRPOConfig).parse_args_into_dataclasses(["--use_vision", "true"])
     assert parsed.use_vision is True
     with pytest.raises(ValueError, match="None, True or False"):
@@ -262,7 +262,7 @@ def test_use_vision_is_an_ordinary_field(tmp_path):
     ("native_bf16", "expected"), [(False, (False, True)), (True, (None, False))], ids=["T4", "A40"]
 )
 def test_the_default_precision_suits_the_gpu(monkeypatch, native_bf16, expected):
-    from fastmm.patches.grpo.config import _default_precision
+    from fastmm.patches.trainer.config import _default_precision
 
     args = config()
     args.bf16 = None

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastmm import FastLanguageModel, FastModel, RowError, load_data
-from fastmm.patches.online.edits import WRAPPED
+from fastmm.patches.online.edits import GRPO
 from fastmm.utils import patching
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
@@ -199,7 +199,7 @@ def _without_sharding(name):
 def test_every_edit_is_in_effect_and_listed():
     listed = [change for change in patching.changes() if ".GRPOTrainer." in change.target]
     assert {change.status for change in listed} == {"applied"} and len(listed) > len(WRAPPED) + 3
-    assert all(patching.is_applied(trl.GRPOTrainer, name) for name in WRAPPED)
+    assert all(patching.is_applied(trl.GRPOTrainer, name) for name in GRPO.wrapped)
     assert any("sample through the engine" in change.reason.lower() for change in listed)
 
 

@@ -43,6 +43,14 @@ def with_media_of(conversation, prompt, completion):
 
 
 def row_logprobs(model, inputs, completion, temperature=1.0):
+    return row_distributions(model, inputs, completion, temperature)[range(len(completion)), completion]
+
+
+def row_distributions(model, inputs, completion, temperature=1.0):
+    return (row_logits(model, inputs, completion) / temperature).log_softmax(-1)
+
+
+def row_logits(model, inputs, completion):
     tail = torch.tensor([completion])
     inputs = {name: value for name, value in inputs.items() if name != "labels"}
     inputs["input_ids"] = torch.cat([inputs["input_ids"], tail], 1)
@@ -53,8 +61,7 @@ def row_logprobs(model, inputs, completion, temperature=1.0):
     if (mask := inputs.get("cross_attention_mask")) is not None:
         inputs["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * len(completion)], 1)
     # Older releases of transformers run Gemma 3n as it was trained, with shared keys and values, only with a cache.
-    logits = model(**inputs, use_cache=model.config.model_type == "gemma3n").logits[0, -len(completion) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)[range(len(completion)), completion]
+    return model(**inputs, use_cache=model.config.model_type == "gemma3n").logits[0, -len(completion) - 1 : -1]
 
 
 def loss_of(args):

@@ -98,6 +98,7 @@ class Work:
     def __init__(self, model):
         self.lengths = Counter()  # of what starts at position 0 -> rows
         self.trained_tokens = 0  # of completions, in passes with a graph
+        self.tokens = 0  # of every pass
         self.encoder_calls = 0
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         decoder = _named(base, "language_model", "text_model") or getattr(base, "model", None) or base.base_model
@@ -111,6 +112,7 @@ class Work:
     def _decoded(self, kwargs, hidden):
         """Completions stand end to end, and do not start at position 0."""
         positions = kwargs.get("position_ids")
+        self.tokens += hidden.shape[0] * hidden.shape[1]
         if hidden.shape[1] == 1:  # a decoding step, which must not wait for its positions
             self.trained_tokens += torch.is_grad_enabled()
         elif positions is None:

@@ -82,7 +82,7 @@ def _joined(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     if len(axes) > 1:
         raise NotShareable("its prompts differ in the axes of their positions")
     shape = next(iter(axes), (1,))
-    joined = {"position_ids": torch.cat([own.expand(*shape, -1) for own in positions], -1)}
+    joined: dict[str, Any] = {"position_ids": torch.cat([own.expand(*shape, -1) for own in positions], -1)}
     sizes = [own.shape[-1] for own in positions]
     joined["attention_mask"] = torch.ones(1, sum(sizes), dtype=torch.long, device=positions[0].device)
 

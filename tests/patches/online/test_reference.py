@@ -9,7 +9,7 @@ import torch
 from trl import SFTConfig, SFTTrainer
 
 from fastmm import FastModel
-from fastmm.patches.online import reference
+from fastmm.patches.trainer import reference
 from support import oracle
 from support.data import text_rows
 from support.runs import load, make_trainer, nudge, trainable

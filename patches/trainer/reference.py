@@ -1,11 +1,11 @@
-"""The reference policy of the KL term: the policy as it was when the trainer was built.
+"""The reference of a KL term, of a preference loss or of a hint: the policy as it was when the trainer was built.
 
 For an adapter, that is a copy of the trainable weights, which stand in for the trained ones during the reference pass.
 For full fine-tuning it is a copy of the model, which TRL holds as its `ref_model`. A checkpoint stores either.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,32 +13,62 @@ from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 from peft.utils import CONFIG_NAME
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import Trainer
 
-from fastmm.patches.online.adapter import TrlAdapter
-from fastmm.patches.online.state import RunState
+from fastmm.models.loading.source import Location
+from fastmm.patches.trainer.adapter import TrainerAdapter
+from fastmm.patches.trainer.state import Run
+from fastmm.prompts.settings import stored_inputs
 from fastmm.utils.logging import warn_once
 
 FILE = "kl_reference.safetensors"
 _TRLS_ADAPTER = "ref"  # where checkpoints of format version 1 have the reference, if they have it
 
 
-def needs_starting_weights(trl: TrlAdapter) -> bool:
-    """Whether there is a KL term and no `ref_model`, so that the policy must keep a copy of its trainable weights."""
-    if not trl.beta or trl.reference_model is not None:
+def needs_starting_weights(trl: TrainerAdapter) -> bool:
+    """Whether there is a reference and no `ref_model`, so that the policy must keep a copy of its trainable weights."""
+    if not trl.has_reference or trl.reference_model is not None:
         return False
-    if trl.args.sync_ref_model:
+    if getattr(trl.args, "sync_ref_model", False):
         warn_once("sync_ref_model=True has no effect on an adapter: its KL reference stays where training began.")
     return True
 
 
-def save(run: RunState, checkpoint: Path) -> None:
-    weights = _by_name(run)
-    if weights:
-        save_file({name: weight.contiguous() for name, weight in weights.items()}, checkpoint / FILE)
+def use(
+    run: Run, switch: Callable[..., AbstractContextManager[None]], *args: object, **kwargs: object
+) -> AbstractContextManager[None]:
+    """Swap in the adapter that training started from, where TRL's `switch` would turn the adapter off."""
+    if not run.policy.reference_weights:  # `beta` was 0 when the trainer was built
+        return switch(*args, **kwargs)
+    return run.policy.reference()
+
+
+def leave_checkpointing_on(switch_off: Callable[..., object], *args: object) -> AbstractContextManager[None]:
+    """Skip TRL's switch: nothing is checkpointed without gradients, and switching back on adds a hook each time."""
+    return nullcontext()
+
+
+def save_with_optimizer(trainer: Trainer, save: Callable[[str], None], output_dir: str) -> None:
+    """Also save the reference. transformers saves the optimizer for each checkpoint that a run can be resumed from."""
+    save(output_dir)
+    weights = _by_name(trainer.fastmm)
+    if weights and trainer.args.should_save:
+        save_file({name: weight.contiguous() for name, weight in weights.items()}, Path(output_dir, FILE))
+
+
+def load_with_weights(
+    trainer: Trainer, load: Callable[..., None], resume_from_checkpoint: str, *args: object, **kwargs: object
+) -> None:
+    """Also restore the reference, and the settings that the checkpoint's rows were read with."""
+    with _loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
+        load(resume_from_checkpoint, *args, **kwargs)
+    restore(trainer.fastmm, Path(resume_from_checkpoint))
+    if trainer.fastmm.row_loader is not None:
+        trainer.fastmm.row_loader.inherit_settings(stored_inputs(Location(str(resume_from_checkpoint), {})))
 
 
 @torch.no_grad()
-def restore(run: RunState, checkpoint: Path) -> None:
+def restore(run: Run, checkpoint: Path) -> None:
     """Load the run's reference from a checkpoint, since the model may have been built from its trained weights."""
     weights = _by_name(run)
     if not weights:
@@ -58,7 +88,7 @@ def restore(run: RunState, checkpoint: Path) -> None:
 
 
 @contextmanager
-def loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[None]:
+def _loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[None]:
     """Correct transformers' loading, within the block, of a checkpoint that has adapters in subfolders.
 
     Many releases load only those, and skip the trained adapter. All load TRL's reference copy as a further adapter.
@@ -79,9 +109,9 @@ def loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[None
         weight.requires_grad_(requires_grad)
 
 
-def _by_name(run: RunState) -> dict[str, Tensor]:
+def _by_name(run: Run) -> dict[str, Tensor]:
     """The reference's value of each weight that trains, under the policy's name for it."""
-    separate = run.trl.reference_model
+    separate = run.trl.reference_model if run.trl.stores_reference_model else None
     weights = {}
     for name, weight in run.trl.model.named_parameters():
         if weight in run.policy.reference_weights:

@@ -1,4 +1,4 @@
-"""Skipping the rows that cannot change the update: with no KL term, those whose advantage is 0."""
+"""Skipping the rows that cannot change the update: with no KL term in the loss, those whose advantage is 0."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,13 +10,12 @@ from fastmm.models.lora.targets import is_audio
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import TrlAdapter
 from fastmm.patches.online.state import Microbatch, RunState
-from fastmm.training.policy import Policy
 from fastmm.training.types import Completion, Scores, ScoringBatch
 
 
 def rows_to_skip(trl: TrlAdapter, microbatch: Microbatch, batch: ScoringBatch) -> list[int]:
     """Return the rows whose advantage is 0. Each adds 0 to TRL's loss, and still counts in its normalisation."""
-    if trl.beta or trl.batch_dependent_term or trl.has_own_loss:
+    if trl.has_kl_loss or trl.batch_dependent_term or trl.has_own_loss:
         return []
     has_advantage = microbatch.advantages.reshape(len(batch.prompts), -1).any(1).tolist()
     return [row for row, length in enumerate(batch.lengths) if length and not has_advantage[row]]
@@ -30,16 +29,13 @@ def without(batch: ScoringBatch, rows: Collection[int]) -> ScoringBatch:
     return replace(batch, lengths=lengths)
 
 
-def scores_for_metrics(
-    policy: Policy, batch: ScoringBatch, skipped: Sequence[int], as_sampled: Sequence[Completion | None]
-) -> Scores:
-    """Return the skipped rows' scores, and 0 for the others. Sampling's are reused if the weights are the same."""
+def from_sampling(batch: ScoringBatch, rows: Sequence[int], as_sampled: Sequence[Completion | None]) -> Scores | None:
+    """Return the scores that sampling found for these rows, with 0 for the others, or None if it lacks any."""
     values = torch.zeros(2, *batch.tokens.shape)
-    for row in skipped:
+    for row in rows:
         completion = as_sampled[row]
         if completion is None or completion.entropies is None:
-            others = set(range(len(batch.prompts))) - set(skipped)
-            return policy.score_no_grad(without(batch, others))
+            return None
         values[:, row, : batch.lengths[row]] = torch.tensor([completion.logprobs, completion.entropies])
     logprobs, entropy = values.to(batch.tokens.device)
     return Scores(logprobs, entropy)
