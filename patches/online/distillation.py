@@ -39,7 +39,9 @@ def default_teacher(given: dict[str, Any]) -> StartingWeights | None:
     options = {"trust_remote_code": getattr(args, "trust_remote_code", False)}
     options |= {name: value for name, value in (args.model_init_kwargs or {}).items() if name in ("revision", "token")}
     config = AutoConfig.from_pretrained(model, **options)
-    return StartingWeights(getattr(config, "thinker_config", config))
+    config = getattr(config, "thinker_config", config)
+    config._attn_implementation = "sdpa"  # which only a loaded model has, and which TRL reads of every teacher
+    return StartingWeights(config)
 
 
 def refuse_unsupported(trl: TrlAdapter) -> None:

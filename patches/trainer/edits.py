@@ -23,8 +23,9 @@ class Table:
 
 
 def _adds_a_reference_adapter(node: ast.AST) -> bool:
-    is_about_the_reference = isinstance(node, ast.If) and (mentions("beta")(node.test) or reads("ref_model")(node.test))
-    return is_about_the_reference and calls("add_adapter")(node)
+    if not isinstance(node, ast.If):
+        return False
+    return calls("is_peft_model")(node.test) and any(map(calls("add_adapter"), node.body))
 
 
 def leaving_checkpointing_on(name: str) -> Edit:

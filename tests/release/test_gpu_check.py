@@ -8,7 +8,7 @@ SCRIPT = ROOT / "benchmarks/gpu_check.py"
 def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
     """Without the part 2b, which is the code of t4 and a40 at another shape."""
     parts = ["kernel-tests", "layers", "logprobs", "update", "graphs", "decode", "t4", "a40"]
-    parts += ["runs", "sanitizer", "command"]
+    parts += ["sft", "dpo", "runs", "sanitizer", "command"]
     python(SCRIPT, *parts, "--small", "--output", tmp_path / "table.md", TRITON_INTERPRET=None)
     table = (tmp_path / "table.md").read_text()
     expected = (
@@ -26,6 +26,8 @@ def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
         "4-bit in float16 | Unsloth",
     )
     assert all(words in table for words in expected) and "FAILED" not in table
+    for part in ("sft", "dpo"):
+        assert any(line.startswith(f"| {part} |") and "peak memory | stock TRL" in line for line in table.splitlines())
     assert any("| trl |" in line and "x the speed" in line for line in table.splitlines())
 
 

@@ -198,7 +198,7 @@ def _without_sharding(name):
 @pytest.mark.every_release
 def test_every_edit_is_in_effect_and_listed():
     listed = [change for change in patching.changes() if ".GRPOTrainer." in change.target]
-    assert {change.status for change in listed} == {"applied"} and len(listed) > len(WRAPPED) + 3
+    assert {change.status for change in listed} == {"applied"} and len(listed) > len(GRPO.wrapped) + 3
     assert all(patching.is_applied(trl.GRPOTrainer, name) for name in GRPO.wrapped)
     assert any("sample through the engine" in change.reason.lower() for change in listed)
 

@@ -86,7 +86,7 @@ class _BeforeTheSecondStep(transformers.TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model, **_):
         if state.global_step == 0:  # a first step of rate 1 would wreck the model
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3 / args.learning_rate)
 
     def on_step_end(self, args, state, *_, **__):
         if state.global_step == 1:
@@ -142,7 +142,8 @@ def second_step(method, folder, rows, meanings, *, lora=None, loaded=None, encod
     plain = _Plain(trainer, noted.policy, teacher, plain_processor, rows, meanings, list(map(encode, meanings)), encode)
     loss = plain.by_trl() if by_trl else getattr(plain, method)()
     loss.backward()
-    expected = {name: weight.grad for name, weight in noted.policy.named_parameters() if weight.grad is not None}
+    rate = trainer.args.learning_rate
+    expected = {name: rate * weight.grad for name, weight in noted.policy.named_parameters() if weight.grad is not None}
     encoder_calls = sum(work.encoder_calls for work in works)
     return SecondStep(trainer, oracle.relative_error(change, expected), read, plain.least, encoder_calls, plain.metrics)
 
