@@ -43,6 +43,8 @@ PARTS = {
     "t4": "steps:run_t4",
     "a40": "steps:run_a40",
     "2b": "steps:run_2b",
+    "sft": "steps:run_sft",
+    "dpo": "steps:run_dpo",
     "runs": "runs:run",
     "sanitizer": "runs:under_sanitizer",
     "command": "command:run",
@@ -58,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--minutes", type=float, default=9.5, metavar="N", help="stop a part after this long")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="share packages, checkpoints and caches there")
     parser.add_argument("--together", action="store_true", help="run all at once on a large card, and time in turns")
-    steps = parser.add_argument_group("t4, a40 and 2b")
+    steps = parser.add_argument_group("t4, a40, 2b, sft and dpo")
     steps.add_argument("--peers", nargs="*", default=list(PEERS), choices=PEERS, help="may be empty")
     steps.add_argument("--without-fastmm", action="store_true", help="run only the peers")
     steps.add_argument("--steps", type=int, default=3, metavar="N", help="on each side, with the first")

@@ -1,15 +1,18 @@
-"""The training time until the demo's held-out accuracy reaches a target: stock TRL, fastmm, and dynamic sampling.
+"""The training time until the demo's held-out accuracy reaches a target, for GRPO and for distillation with a hint.
 
-    python benchmarks/learning.py [--target 0.65]
+    python benchmarks/learning.py [--target 0.65] [--seeds 3] [--sides grpo hint dynamic stock]
 
-Accuracy is measured every 5 steps, and that time is not counted. Stock TRL is extrapolated: it makes the same update
-as fastmm, so its time is fastmm's number of steps, times one step of its own.
+A seed sets the adapter, the order of the rows and the sampling. Every side trains on four rows in a step, and
+distillation has TRL's defaults but for the demo's learning rate. Accuracy is measured every 5 steps on a second copy of
+the model, and that time is not counted. Stock TRL is extrapolated: it makes GRPO's update, so its time is that side's
+number of steps, times one step of its own.
 """
 
 import argparse
 import runpy
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,10 @@ from workloads import Workload
 
 DEMO = Path(__file__).parents[1] / "examples" / "digits.py"
 EVERY = 5
+HINT = "The answer is {answer}."
+SIDES = {"grpo": "GRPO", "hint": "distillation with a hint", "dynamic": "GRPO with dynamic sampling"}
+
+Result = tuple[int, float, list[float]]  # the steps, their seconds, and the accuracies on the way
 
 
 class Target(transformers.TrainerCallback):
@@ -38,21 +45,47 @@ class Target(transformers.TrainerCallback):
             control.should_training_stop |= self.accuracies[-1] >= self._target
 
 
-def with_fastmm(target: float, dynamic: bool) -> tuple[int, float, list[float]]:
-    """Return the steps, their seconds, and the accuracies on the way."""
+def with_fastmm(target: float, runs: list[tuple[str, int]]) -> list[Result]:
+    """Train each side from each seed, on a newly loaded model, so that no picture is encoded before its run."""
     demo = runpy.run_path(str(DEMO))
     fastmm, (rows, held_out) = demo["fastmm"], demo["make_rows"]()
-    model, processor = fastmm.FastModel.from_pretrained(
-        demo["MODEL"], load_in_4bit=False, use_gradient_checkpointing=False
-    )
-    demo["use_small_tiles"](processor)
-    model = fastmm.FastModel.get_peft_model(model, finetune_vision_layers=False, random_state=demo["SEED"])
     reward = fastmm.rewards.number()
-    stop = Target(lambda: fastmm.evaluate(model, processor, held_out, reward, **demo["LENGTH"]).mean["number"], target)
-    args = demo["GRPOConfig"](tempfile.mkdtemp(), dynamic_sample=dynamic, **demo["SETTINGS"])
-    trainer = demo["GRPOTrainer"](model, reward, args, rows, processing_class=processor, callbacks=[stop])
-    seconds = time_once(trainer.train)
-    return trainer.state.global_step, seconds - stop.seconds, stop.accuracies
+
+    def load(seed: int) -> tuple[Any, Any]:
+        options = {"load_in_4bit": False, "use_gradient_checkpointing": False}
+        model, processor = fastmm.FastModel.from_pretrained(demo["MODEL"], **options)
+        demo["use_small_tiles"](processor)
+        return fastmm.FastModel.get_peft_model(model, finetune_vision_layers=False, random_state=seed), processor
+
+    judge, judges_processor = load(0)  # which keeps the held-out pictures encoded
+
+    def accuracy(model: Any) -> float:
+        judge.load_state_dict({name: own for name, own in model.named_parameters() if own.requires_grad}, strict=False)
+        return fastmm.evaluate(judge, judges_processor, held_out, reward, **demo["LENGTH"]).mean["number"]
+
+    results = []
+    for side, seed in runs:
+        model, processor = load(seed)
+        stop = Target(partial(accuracy, model), target)
+        trainer = _trainer(demo, side, seed, model=model, train_dataset=rows, processing_class=processor)
+        trainer.add_callback(stop)
+        seconds = time_once(trainer.train)
+        results.append((trainer.state.global_step, seconds - stop.seconds, stop.accuracies))
+        print(side, seed, results[-1])
+    return results
+
+
+def _trainer(demo: dict[str, Any], side: str, seed: int, **arguments: Any) -> transformers.Trainer:
+    import trl
+
+    settings = {**demo["SETTINGS"], "seed": seed}
+    if side != "hint":
+        args = trl.GRPOConfig(tempfile.mkdtemp(), dynamic_sample=side == "dynamic", **settings)
+        return trl.GRPOTrainer(reward_funcs=demo["fastmm"].rewards.number(), args=args, **arguments)
+    del settings["num_generations"], settings["temperature"]
+    settings["per_device_train_batch_size"] = demo["PROMPTS_PER_STEP"]
+    args = trl.DistillationConfig(tempfile.mkdtemp(), teacher_hint=HINT, **settings)
+    return trl.DistillationTrainer(args=args, **arguments)
 
 
 def demo_without_fastmm() -> tuple[list[dict[str, Any]], dict[str, Any], Any, torch.dtype]:
@@ -90,18 +123,25 @@ def stock_step(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", type=float, default=0.65)
-    target = parser.parse_args().target
-    with tempfile.TemporaryDirectory() as folder:
-        adapter = in_own_process(save_adapter, Workload(), Path(folder))
-        step = in_own_process(stock_step, adapter, *in_own_process(demo_without_fastmm))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--sides", nargs="+", default=["grpo", "hint"], choices=[*SIDES, "stock"])
+    options = parser.parse_args()
+    if "stock" in options.sides and "grpo" not in options.sides:
+        parser.error("The side stock is extrapolated from grpo. Name both.")
+    runs = [(side, seed) for seed in range(options.seeds) for side in options.sides if side in SIDES]
+    results = dict(zip(runs, in_own_process(with_fastmm, options.target, runs), strict=True))
     lines: list[tuple[object, ...]] = []
-    for name, dynamic in (("fastmm", False), ("fastmm, dynamic sampling", True)):
-        steps, seconds, accuracies = in_own_process(with_fastmm, target, dynamic)
-        if not dynamic:
-            lines.append(("stock TRL, extrapolated", steps, f"{steps * step:.0f} s", f"{step:.0f} s a step"))
-        reached = "" if accuracies[-1] >= target else ", not reached"
-        lines.append((name, steps, f"{seconds:.0f} s{reached}", " ".join(f"{value:.0%}" for value in accuracies)))
-    print(machine(), table(("Side", "Steps", f"Time to {target:.0%}", f"Every {EVERY} steps"), lines), sep="\n\n")
+    for (side, seed), (steps, seconds, accuracies) in sorted(results.items()):
+        time = f"{seconds:.0f} s" + ("" if accuracies[-1] >= options.target else ", not reached")
+        lines.append((SIDES[side], seed, steps, time, " ".join(f"{value:.0%}" for value in accuracies)))
+    if "stock" in options.sides:
+        with tempfile.TemporaryDirectory() as folder:
+            adapter = in_own_process(save_adapter, Workload(), Path(folder))
+            step = in_own_process(stock_step, adapter, *in_own_process(demo_without_fastmm))
+        steps = results["grpo", 0][0]
+        lines.append(("stock TRL's GRPO, extrapolated", 0, steps, f"{steps * step:.0f} s", f"{step:.0f} s a step"))
+    header = ("Side", "Seed", "Steps", f"Time to {options.target:.0%}", f"Every {EVERY} steps")
+    print(machine(), table(header, lines), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whole GRPO steps, fastmm beside stock TRL.
+"""Whole training steps, fastmm beside stock TRL.
 
     python benchmarks/step.py [WORKLOAD ...] [--steps N] [--sides SIDE ...] [--chart FILE.png]
 
@@ -6,6 +6,7 @@ Each side runs in its own process, with the same weights, dtype, adapter, rows a
 prompt is new and rewards differ within each group. The first step is reported apart, since it holds one-off work.
 It includes building the trainer. Speeds are relative to the first side.
 
+A WORKLOAD may also be `trainers`, for those of the trainers besides GRPO, or `sizes`, for their small and large ones.
 `--sides release fastmm` looks for a regression against the latest release, which it takes from the git history.
 """
 
@@ -21,9 +22,11 @@ from loaders import save_adapter
 from measure import in_own_process, machine, table
 from phases import StepResult, draw
 from timed_training import train
-from workloads import WORKLOADS, Workload
+from workloads import OTHER_TRAINERS, SMALL_AND_LARGE, WORKLOADS, Workload
 
 SIDES = ("stock", "fastmm")
+SETS = {"trainers": OTHER_TRAINERS, "sizes": SMALL_AND_LARGE}
+EVERY_WORKLOAD = WORKLOADS | OTHER_TRAINERS | SMALL_AND_LARGE
 
 
 def compare(workload: Workload, steps: int, sides: Sequence[str] = SIDES) -> dict[str, StepResult]:
@@ -38,7 +41,7 @@ def compare(workload: Workload, steps: int, sides: Sequence[str] = SIDES) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:4], help=", ".join(WORKLOADS))
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS)[:4], help=", ".join(EVERY_WORKLOAD))
     parser.add_argument("--steps", type=int, default=2, help="timed steps after the first")
     parser.add_argument("--sides", nargs="+", default=SIDES, choices=(*SIDES, "release"))
     parser.add_argument("--chart", type=Path, help="draw the phases into this file")
@@ -46,8 +49,8 @@ def main() -> None:
     if options.chart and "release" in options.sides:
         parser.error("--chart compares fastmm with its peers. Leave out the side release, or the chart.")
     lines, results = [], {}
-    for name in options.workloads:
-        results[name] = compare(WORKLOADS[name], options.steps, options.sides)
+    for name in (name for given in options.workloads for name in SETS.get(given, [given])):
+        results[name] = compare(EVERY_WORKLOAD[name], options.steps, options.sides)
         print(json.dumps({name: results[name]}, default=asdict), file=sys.stderr)
         baseline = results[name][options.sides[0]]
         for side, result in results[name].items():

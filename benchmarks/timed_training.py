@@ -5,6 +5,7 @@ The side "release" runs an earlier commit of fastmm, so this file uses only fast
 
 import logging
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import trainer_settings
 import transformers
 import turns
 from loaders import LOADERS, SavedAdapter
@@ -21,7 +23,6 @@ from measure import DEVICE, cap_gpu_memory, peak_bytes, peak_reserved_bytes, syn
 from phases import PHASES, StepResult, StockPhaseTimer
 from profiles import StepProfiler
 from workloads import Workload, make_rows, reward
-from zoom_tool import Zoom, force_calls, let_stock_run
 
 RELEASE, RELEASE_TRL = "ed22be7", "1.20.0"  # the commit, and the newest TRL that it accepts
 ROOT = Path(__file__).parents[1]
@@ -110,31 +111,14 @@ def train(
     notices = Notices()
     if workload.images:
         processor.image_processor.do_image_splitting = False
+    import trl
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
 
-    settings: dict[str, Any] = {"max_completion_length": workload.new_tokens, **workload.settings}
-    generation: dict[str, Any] = {} if workload.natural else {"min_new_tokens": workload.new_tokens}
-    if side == "unsloth":  # its TRL lets random weights sample these, which scoring would then take for an image
-        generation["suppress_tokens"] = [processor.image_token_id, processor.video_token_id]
+    settings, arguments = trainer_settings.of(side, workload, model, processor)
     all_steps = 1 + steps + (StepProfiler.STEPS if profile else 0)
-    environment = {}
-    if workload.calls:
-        force_calls(processor, workload.images)
-        if side == "stock":
-            let_stock_run(model, processor, workload.group)
-        environment["environment_factory"] = Zoom
-        generation["max_new_tokens"] = workload.new_tokens
-        settings.update(max_completion_length=512, max_tool_calling_iterations=workload.calls)
-    args = GRPOConfig(
+    args = getattr(trl, f"{workload.method}Config")(
         str(adapter.folder / side),
         max_steps=all_steps,
-        num_generations=workload.group,
-        per_device_train_batch_size=workload.batch,
-        gradient_accumulation_steps=workload.questions * workload.group // workload.batch,
-        shuffle_dataset=workload.questions == 1,
-        generation_kwargs=generation,
-        beta=workload.beta,
         bf16=workload.dtype == torch.bfloat16,
         fp16=workload.dtype == torch.float16,
         use_cpu=DEVICE == "cpu",
@@ -147,16 +131,17 @@ def train(
     stopwatch = Stopwatch(1 + steps)
     # Only where it is reported, since its hook on the embeddings could break a peer's compiled graph.
     counter = TokenCounter(model) if workload.calls else None
-    trainer = GRPOTrainer(
+    if trainer_settings.has_rewards(workload):
+        arguments["reward_funcs"] = counter.reward if counter else reward
+    trainer = getattr(trl, f"{workload.method}Trainer")(
         model=model,
-        reward_funcs=counter.reward if counter else reward,
         args=args,
         train_dataset=data,
         processing_class=processor,
         callbacks=[stopwatch, *filter(None, [counter]), *callbacks],
-        **environment,
+        **arguments,
     )
-    if side == "stock":
+    if side == "stock" and trainer_settings.has_rewards(workload):
         trainer.add_callback(StockPhaseTimer(trainer))
     if profile:
         trainer.add_callback(StepProfiler(1 + steps, profile))
@@ -164,13 +149,13 @@ def train(
 
     is_ours = side in ("fastmm", "release")
     assert ("fastmm" in sys.modules) == is_ours, "only fastmm's side may import it"
-    is_shared = "runs on the shared path" in notices.text and "transformers fallback" not in notices.text
+    is_shared = "runs on the shared path" in notices.text and not re.search("fallback|run padded", notices.text)
     assert is_shared or not is_ours, "fastmm fell back to transformers"
     if side == "release":
         imported = Path(sys.modules["fastmm"].__file__ or "")
         assert imported.is_relative_to(release_source), f"{imported} was imported, and not the release"
     if side == "unsloth":
-        assert type(trainer).__name__ == "UnslothGRPOTrainer", "Unsloth did not replace TRL's trainer"
+        assert type(trainer).__name__ == f"Unsloth{workload.method}Trainer", "Unsloth did not replace TRL's trainer"
     result = summarize(workload, stopwatch, trainer.state.log_history[: 1 + steps])
     if counter:
         excess = counter.read / counter.least
@@ -183,7 +168,7 @@ def summarize(workload: Workload, stopwatch: Stopwatch, logs: Sequence[Mapping[s
     if not workload.natural:
         length = (1 + workload.calls) * workload.new_tokens
         for log in logs:
-            assert log["completions/min_length"] == length, "a completion ended early"
+            assert log.get("completions/min_length", length) == length, "a completion ended early"
             assert log["grad_norm"] != 0, "a step had no gradient"
     first, *later = stopwatch.step_seconds[: len(logs)]
     peak, peak_reserved = stopwatch.peaks[len(logs) - 1]
@@ -199,6 +184,6 @@ def summarize(workload: Workload, stopwatch: Stopwatch, logs: Sequence[Mapping[s
         peak=peak,
         peak_reserved=peak_reserved,
         phases=phases,
-        zero_variance_share=statistics.mean(log["frac_reward_zero_std"] for log in logs[1:]),
-        tokens=statistics.mean(log["completions/mean_length"] for log in logs[1:]),
+        zero_variance_share=statistics.mean(log.get("frac_reward_zero_std", 0) for log in logs[1:]),
+        tokens=statistics.mean(log.get("completions/mean_length", 0) for log in logs[1:]),
     )

@@ -1,4 +1,4 @@
-"""Whole GRPO steps beside Unsloth and stock TRL, with random weights at the shapes and settings that users run."""
+"""Whole steps beside Unsloth and stock TRL, with random weights at the shapes and settings that users run."""
 
 import tempfile
 import threading
@@ -20,7 +20,7 @@ from gpu_parts.checkpoints import QWEN3_5_9B, QWEN3_VL_2B, QWEN3_VL_8B, Shape, m
 from gpu_parts.context import FAILED, PEERS, Context, format_precision, format_seconds, gpu_is_smaller_than, half_dtypes
 
 # The targets. A miss is reported, and does not fail the check.
-SPEED_OVER_UNSLOTH = {"t4": 3, "2b": 3, "a40": 2}
+SPEED_OVER_UNSLOTH = {"t4": 3, "2b": 3, "a40": 2, "sft": 1.5, "dpo": 2}
 MEMORY_OVER_UNSLOTH = 1.0
 MAX_COMPILATIONS = 20  # before the first step ends, with cold caches
 MAX_WARM_UP_SECONDS = 30
@@ -59,6 +59,17 @@ A40_REPORT = Workload(
     settings={"optim": "adamw_8bit", "loss_type": "vespo", "importance_sampling_level": "sequence"},
     memory_cap=48 * 10**9,
 )
+# The batch and the adapter of Unsloth's vision SFT notebooks, in the card and the precision that they run on.
+SFT_NOTEBOOK = replace(T4_NOTEBOOK, method="SFT", rows=8, batch=2, train_encoder=True, settings={"optim": "adamw_8bit"})
+DPO_PAIRS = replace(SFT_NOTEBOOK, method="DPO", rows=4, answer_tokens=(16, 64))
+
+
+def run_sft(context: Context) -> None:
+    _compare(context, QWEN3_VL_8B, SFT_NOTEBOOK)
+
+
+def run_dpo(context: Context) -> None:
+    _compare(context, QWEN3_VL_8B, DPO_PAIRS)
 
 
 def run_2b(context: Context) -> None:
@@ -91,7 +102,7 @@ def _compare(context: Context, shape: Shape, workload: Workload) -> None:
     with _building:
         workload = replace(workload, model=str(random_checkpoint(context, shape)))
     if context.small:
-        workload = replace(workload, new_tokens=3)
+        workload = replace(workload, new_tokens=3, answer_tokens=(1, 3))
 
     with tempfile.TemporaryDirectory() as folder:
         with _building:
