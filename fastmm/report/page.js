@@ -5,6 +5,12 @@ const data = JSON.parse(document.getElementById("data").textContent);
 const HEADLINES = {
   "reward": "Reward",
   "eval_reward": "Held-out reward",
+  "loss": "Loss",
+  "eval_loss": "Held-out loss",
+  "rewards/accuracies": "Chosen preferred",
+  "eval_rewards/accuracies": "Held-out chosen preferred",
+  "rewards/margins": "Margin",
+  "mean_token_accuracy": "Token accuracy",
   "frac_reward_zero_std": "Zero variance",
   "completions/mean_length": "Completion length",
   "entropy": "Entropy",
@@ -69,7 +75,9 @@ function chart(title, points) {
 function curves() {
   const names = Object.keys(data.curves).filter((name) => !["step", "epoch"].includes(name));
   const byFunction = names.filter((name) => /^rewards\/.*\/mean$/.test(name));
-  const first = [...Object.keys(HEADLINES).filter((name) => names.includes(name)), ...(byFunction.length > 1 ? byFunction : [])];
+  // A policy gradient's loss says nothing about progress.
+  const isTelling = (name) => names.includes(name) && !(name.endsWith("loss") && names.includes("reward"));
+  const first = [...Object.keys(HEADLINES).filter(isTelling), ...(byFunction.length > 1 ? byFunction : [])];
   const charts = (shown) =>
     element("div", { class: "charts" }, shown.map((name) => chart(HEADLINES[name] ?? name, data.curves[name])));
   const others = names.filter((name) => !first.includes(name));
