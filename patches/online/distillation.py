@@ -3,8 +3,9 @@
 TRL computes the divergence from both models' hidden states, a tile of logits at a time.
 """
 
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoConfig
 
 from fastmm.data.columns import TEACHER_IMAGES
 from fastmm.data.survey import undecoded_rows
+from fastmm.kernels.logprobs import tile_shape
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.structure import ModelStructure
 from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
@@ -21,7 +23,7 @@ from fastmm.patches.online.teacher import StartingWeights
 from fastmm.patches.trainer.building import prepare_for_the_engine
 from fastmm.training.scoring import batch_of_samples
 from fastmm.utils import phases
-from fastmm.utils.scoped import override_attr
+from fastmm.utils.scoped import override_attr, override_attrs
 
 
 def has_hint(args: object, rows: object) -> bool:
@@ -63,6 +65,15 @@ def attach(run: RunState) -> None:
             prevent_overflow(teacher, run.trl.args.fp16)
             prepare_for_the_engine(teacher)
             run.policy_of(teacher, "teacher")
+
+
+def in_small_tiles(run: RunState) -> AbstractContextManager[None]:
+    """Give TRL's divergence the tiles of fastmm's log-probs. Its own take up to 512 MB each, and it holds several."""
+    divergence = sys.modules.get("trl.kernels.chunked_divergence")  # earlier releases take 256 tokens at a time
+    if run.trl.has_rewards or divergence is None:
+        return nullcontext()
+    rows, columns = tile_shape(run.trl.accelerator.device)
+    return override_attrs([(divergence, "TOKEN_CHUNK_SIZE", rows), (divergence, "VOCAB_CHUNK_SIZE", columns)])
 
 
 def for_rows(

@@ -87,12 +87,13 @@ def get_dataloader(trainer: Trainer, build: Callable[..., DataLoader[Batch]], *a
 
 
 def training_step(trainer: Trainer, step: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
-    with trainer.fastmm.in_training_step():
+    with trainer.fastmm.in_training_step(), distillation.in_small_tiles(trainer.fastmm):
         return step(*args, **kwargs)
 
 
 def prediction_step(trainer: Trainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
-    return rewards.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
+    with distillation.in_small_tiles(trainer.fastmm):
+        return rewards.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
 
 
 def prepare_inputs(trainer: Trainer, prepare: Callable[[Any], Batch], generation_batch: Any) -> Batch:

@@ -9,6 +9,7 @@ from peft import LoraConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastmm import FastModel, RowError, load_data
+from fastmm.kernels.logprobs import tile_shape
 from support import oracle
 from support.data import image_rows, picture, text_rows, user
 from support.runs import Work, load
@@ -55,16 +56,18 @@ def test_a_teacher_with_another_encoder_runs_its_own_once_for_each_picture(check
 
 
 class Largest(TorchDispatchMode):
-    """Notes the most tokens for which any tensor has held a whole vocabulary."""
+    """Notes the most tokens for which any tensor has held a whole vocabulary, and the widest tile that was exponentiated."""
 
     def __init__(self, vocabulary):
         super().__init__()
-        self.vocabulary, self.tokens = vocabulary, 0
+        self.vocabulary, self.tokens, self.columns = vocabulary, 0, 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         output = operator(*args, **kwargs or {})
         if torch.is_tensor(output) and output.ndim and output.shape[-1] == self.vocabulary and not operator.is_view:
             self.tokens = max(self.tokens, output.shape[:-1].numel())
+        if operator is torch.ops.aten.exp.default and output.ndim == 2:
+            self.columns = max(self.columns, output.shape[1])
         return output
 
 
@@ -84,6 +87,7 @@ def test_no_models_logits_are_ever_held_whole(checkpoint):
 
     trainer.compute_loss = watched
     assert trainer.train().training_loss > 0 and 0 < largest.tokens <= 2  # a prefill's last token, for two prompts
+    assert largest.columns == tile_shape(torch.device("cpu"))[1] < trl.kernels.chunked_divergence.VOCAB_CHUNK_SIZE
 
 
 def test_the_teacher_with_a_hint_keeps_the_head_that_training_began_with(checkpoint):
