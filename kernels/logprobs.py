@@ -76,7 +76,7 @@ def candidate_logprobs(
         return logits[:, 0] - logits[:, 1:].logsumexp(1)
 
     ids = torch.cat([targets[:, None], candidates], 1)
-    chunk_size = max(1, _tile_elements(hidden) // (ids.shape[1] * hidden.shape[1]))
+    chunk_size = max(1, _tile_elements(hidden.device) // (ids.shape[1] * hidden.shape[1]))
     chunks = []
     for hidden_chunk, ids_chunk in zip(hidden.split(chunk_size), ids.split(chunk_size), strict=True):
         chunks.append(checkpoint(chunk_logprobs, hidden_chunk, ids_chunk, use_reentrant=False))
@@ -192,14 +192,19 @@ def _head_slice(weight: Tensor, bias: Tensor | None, span: slice, dtype: torch.d
     return weight[span].to(dtype), bias[span].to(dtype)
 
 
-def _tile_elements(hidden: Tensor) -> int:
-    return TILE_ELEMENTS["gpu" if gpu.is_gpu(hidden.device) else "cpu"]
+def tile_shape(device: torch.device, tokens: int = TILE_ROWS) -> tuple[int, int]:
+    """Return how many tokens, and how many entries of the vocabulary, one tile of logits has."""
+    rows = max(1, min(tokens, TILE_ROWS))
+    return rows, min(_tile_elements(device) // rows, MAX_TILE_COLUMNS)
+
+
+def _tile_elements(device: torch.device) -> int:
+    return TILE_ELEMENTS["gpu" if gpu.is_gpu(device) else "cpu"]
 
 
 def _tile_spans(hidden: Tensor, weight: Tensor) -> tuple[list[slice], list[slice]]:
     """Return the tiles' ranges of tokens, and their ranges of the vocabulary."""
-    rows = max(1, min(len(hidden), TILE_ROWS))
-    columns = min(_tile_elements(hidden) // rows, MAX_TILE_COLUMNS)
+    rows, columns = tile_shape(hidden.device, len(hidden))
     return _slices(len(hidden), rows), _slices(len(weight), columns)
 
 

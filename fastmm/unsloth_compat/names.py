@@ -26,8 +26,8 @@ GGUF_ALIASES = {"not_quantized": "f16", "fast_quantized": "q8_0", "quantized": "
 
 _NOT_NEEDED = {
     "PatchFastRL": "importing fastmm patches GRPOTrainer",
-    "PatchDPOTrainer": "TRL's own DPOTrainer runs, with its own argument names",
-    "PatchKTOTrainer": "TRL's own KTOTrainer runs, with its own argument names",
+    "PatchDPOTrainer": "importing fastmm has patched DPOTrainer",
+    "PatchKTOTrainer": "importing fastmm has patched KTOTrainer",
 }
 
 _GGUF = "Use model.save_pretrained_gguf or model.push_to_hub_gguf."
