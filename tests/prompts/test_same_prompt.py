@@ -149,8 +149,8 @@ def test_a_run_on_pictures_leaves_the_exports_video_processor_alone(checkpoint, 
 def test_a_model_that_has_had_video_is_exported_for_it_after_any_further_run(checkpoint, media, tmp_path):
     model, processor = FastModel.from_pretrained(checkpoint("qwen2_5_vl"), load_in_4bit=False)
     model, film = FastModel.get_peft_model(model, r=2), {"prompt": "?", "answer": "a", "video": str(media / "film.mp4")}
-    args = SFTConfig(tmp_path / "out", report_to="none", bf16=False, dataloader_num_workers=1)
-    SFTTrainer(model, args, VisionDataCollator(model, processor), [film], processing_class=processor)
+    args = SFTConfig(tmp_path / "out", max_steps=1, report_to="none", bf16=False, dataloader_num_workers=1)
+    SFTTrainer(model, args, VisionDataCollator(model, processor), [film], processing_class=processor).train()
     make_trainer(model, processor, [{"prompt": [user("?")]}])
     nudge(model, 0)
     model.save_pretrained_merged(tmp_path / "served")

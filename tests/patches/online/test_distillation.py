@@ -56,7 +56,7 @@ def test_a_teacher_with_another_encoder_runs_its_own_once_for_each_picture(check
 
 
 class Largest(TorchDispatchMode):
-    """Notes the most tokens for which any tensor has held a whole vocabulary, and the widest tile that was exponentiated."""
+    """Notes the most tokens for which any tensor has held a whole vocabulary, and the widest tile of the loss."""
 
     def __init__(self, vocabulary):
         super().__init__()
