@@ -259,7 +259,15 @@ _MICROBATCHES = (
     ),
 )
 
+_COUNTING = statement(ast.AugAssign, mentions("_step"))
+
 _RLOO = (
+    Edit(
+        "count each micro-batch once",  # one release counts twice, and so trains on every second one
+        MICROBATCH,
+        Replace(_COUNTING, "pass"),
+        when=statement(ast.ClassDef, *(method(name, anywhere(_COUNTING)) for name in (MICROBATCH, "training_step"))),
+    ),
     Edit(
         "reuse the log-probs of sampling",
         ROLLOUT,

@@ -26,7 +26,7 @@ SAMPLING = {"collect_rollout", "make_rollout", "split_into_microbatches"}
 REWARDS = {*SAMPLING, "compute_rewards", "call_checked", "use_reference", "score_rollout"}
 TABLES = [
     (online.GRPO, "0.20", REWARDS),
-    (online.RLOO, "0.22", {*REWARDS, "score_as_sampled", "on_policy"}),
+    (online.RLOO, "0.22", {*REWARDS, "score_as_sampled", "on_policy"}),  # but before 0.24 nothing can carry the samples
     (online.DISTILLATION, "1.10", SAMPLING),
     (offline.SFT, "1.15", {"forward"}),
     (offline.DPO, "1.15", {"forward", "use_reference"}),

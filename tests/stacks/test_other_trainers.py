@@ -13,7 +13,7 @@ from support.trainers import CLASSES, answered, make_trainer, second_step
 pytestmark = pytest.mark.every_release
 
 RELEASE = Version(trl.__version__)
-PATCHED_FROM = {"rloo": "0.22", "distill": "1.10", "hint": "1.10", "dpo": "1.15", "kto": "1.15"}
+PATCHED_FROM = {"rloo": "0.24", "distill": "1.10", "hint": "1.10", "dpo": "1.15", "kto": "1.15"}
 
 
 @pytest.mark.parametrize("method", PATCHED_FROM)
