@@ -121,9 +121,12 @@ def _reconcile_checkpointing(trl: TrainerAdapter) -> None:
         else:
             switch_checkpointing(ModelStructure(trl.model).base, False)
 
+    if not trl.checkpoints_gradients:
+        return
     options = getattr(args, f"{field}_kwargs") or {}
-    if trl.checkpoints_gradients and options.get("use_reentrant"):
+    if options.get("use_reentrant"):
         warn_once("use_reentrant=True would lose the prompt's gradient, so non-reentrant checkpointing runs instead.")
+    setattr(args, f"{field}_kwargs", {**options, "use_reentrant": False})  # in a padded batch it loses the encoder's
 
 
 def _summary(trl: TrainerAdapter) -> str:
