@@ -112,6 +112,7 @@ benchmark: $(INSTALLED) $(MAKERS)/.installed counts
 	$(BIN)/python benchmarks/step.py --steps 1 perception-4bit zoom
 	$(BIN)/python benchmarks/step.py --steps 1 questions
 	$(BIN)/python benchmarks/step.py --steps 5 natural
+	$(BIN)/python benchmarks/step.py --steps 1 trainers sizes
 	$(BIN)/python benchmarks/calls.py
 	$(BIN)/python benchmarks/evaluation.py
 	$(BIN)/python benchmarks/learning.py

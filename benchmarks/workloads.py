@@ -82,9 +82,9 @@ SMALL_AND_LARGE = {
     "dpo-small": replace(_DPO, **_SHORT_TEXT, rows=8, batch=8, answer_tokens=(2, 12)),
     "dpo-large": replace(_DPO, images=3, rows=1, batch=1, answer_tokens=(400, 700)),
     "distillation-small": replace(_DISTILLATION, **_SHORT_TEXT, rows=8, batch=8, new_tokens=8, teacher=SMOLLM),
-    "distillation-large": replace(_DISTILLATION, images=3, rows=2, batch=2, new_tokens=256),
+    "distillation-large": replace(_DISTILLATION, images=3, rows=1, batch=1, new_tokens=192),
     "sft-small": replace(_SFT, rows=2, batch=2, answer_tokens=(2, 4)),
-    "sft-large": replace(_SFT, images=3, rows=2, batch=2, answer_tokens=(400, 1500)),
+    "sft-large": replace(_SFT, images=2, rows=2, batch=2, answer_tokens=(400, 1200)),
 }
 
 
