@@ -1,6 +1,6 @@
 """The training time until the demo's held-out accuracy reaches a target, for GRPO and for distillation with a hint.
 
-    python benchmarks/learning.py [--target 0.65] [--seeds 3] [--sides grpo hint dynamic stock]
+    python benchmarks/learning.py [--target 0.65] [--steps 20] [--seeds 0 1 2] [--sides grpo hint dynamic stock]
 
 A seed sets the adapter, the order of the rows and the sampling. Every side trains on four rows in a step, and
 distillation has TRL's defaults but for the demo's learning rate. Accuracy is measured every 5 steps on a second copy of
@@ -32,20 +32,20 @@ Result = tuple[int, float, list[float]]  # the steps, their seconds, and the acc
 
 
 class Target(transformers.TrainerCallback):
-    """Stops the run at the first measurement that reaches the target."""
+    """Stops the run at the first measurement that reaches the target, or gives up after `steps`."""
 
-    def __init__(self, measure: Any, target: float) -> None:
+    def __init__(self, measure: Any, target: float, steps: int) -> None:
         self.accuracies: list[float] = []
         self.seconds = 0.0  # spent on measuring
-        self._measure, self._target = measure, target
+        self._measure, self._target, self._steps = measure, target, steps
 
     def on_step_end(self, args: object, state: Any, control: Any, **_: object) -> None:
         if state.global_step % EVERY == 0:
             self.seconds += time_once(lambda: self.accuracies.append(self._measure()))
-            control.should_training_stop |= self.accuracies[-1] >= self._target
+            control.should_training_stop |= self.accuracies[-1] >= self._target or state.global_step >= self._steps
 
 
-def with_fastmm(target: float, runs: list[tuple[str, int]]) -> list[Result]:
+def with_fastmm(target: float, steps: int, runs: list[tuple[str, int]]) -> list[Result]:
     """Train each side from each seed, on a newly loaded model, so that no picture is encoded before its run."""
     demo = runpy.run_path(str(DEMO))
     fastmm, (rows, held_out) = demo["fastmm"], demo["make_rows"]()
@@ -66,7 +66,7 @@ def with_fastmm(target: float, runs: list[tuple[str, int]]) -> list[Result]:
     results = []
     for side, seed in runs:
         model, processor = load(seed)
-        stop = Target(partial(accuracy, model), target)
+        stop = Target(partial(accuracy, model), target, steps)
         trainer = _trainer(demo, side, seed, model=model, train_dataset=rows, processing_class=processor)
         trainer.add_callback(stop)
         seconds = time_once(trainer.train)
@@ -123,13 +123,14 @@ def stock_step(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", type=float, default=0.65)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=20, help="after which a run gives up, of the demo's 50")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--sides", nargs="+", default=["grpo", "hint"], choices=[*SIDES, "stock"])
     options = parser.parse_args()
     if "stock" in options.sides and "grpo" not in options.sides:
         parser.error("The side stock is extrapolated from grpo. Name both.")
-    runs = [(side, seed) for seed in range(options.seeds) for side in options.sides if side in SIDES]
-    results = dict(zip(runs, in_own_process(with_fastmm, options.target, runs), strict=True))
+    runs = [(side, seed) for seed in options.seeds for side in options.sides if side in SIDES]
+    results = dict(zip(runs, in_own_process(with_fastmm, options.target, options.steps, runs), strict=True))
     lines: list[tuple[object, ...]] = []
     for (side, seed), (steps, seconds, accuracies) in sorted(results.items()):
         time = f"{seconds:.0f} s" + ("" if accuracies[-1] >= options.target else ", not reached")
@@ -138,8 +139,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             adapter = in_own_process(save_adapter, Workload(), Path(folder))
             step = in_own_process(stock_step, adapter, *in_own_process(demo_without_fastmm))
-        steps = results["grpo", 0][0]
-        lines.append(("stock TRL's GRPO, extrapolated", 0, steps, f"{steps * step:.0f} s", f"{step:.0f} s a step"))
+        seed = options.seeds[0]
+        steps = results["grpo", seed][0]
+        lines.append(("stock TRL's GRPO, extrapolated", seed, steps, f"{steps * step:.0f} s", f"{step:.0f} s a step"))
     header = ("Side", "Seed", "Steps", f"Time to {options.target:.0%}", f"Every {EVERY} steps")
     print(machine(), table(header, lines), sep="\n\n")
 
