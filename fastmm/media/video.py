@@ -177,6 +177,12 @@ def _to_image(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
     return load_image(picture.rotate(frame.rotation, expand=True) if frame.rotation else picture)
 
 
+def _time_of(frame: av.VideoFrame) -> float:
+    if frame.time is None:
+        raise ValueError("it has frames without times")
+    return frame.time
+
+
 def _frames_at(
     container: av.container.InputContainer, stream: av.VideoStream, frames: Iterator[av.VideoFrame], times: list[float]
 ) -> Iterator[av.VideoFrame]:
@@ -184,12 +190,12 @@ def _frames_at(
     shown, following = next(frames), next(frames, None)
     for time in times:
         time += 1e-4  # a frame that starts at this very time counts, whatever the rounding
-        if following is not None and _worth_seeking(stream, following.time, time):
+        if following is not None and _worth_seeking(stream, _time_of(following), time):
             shown, frames = _seek(container, stream, time)
             following = next(frames, None)
-        while following is not None and following.time <= time:
+        while following is not None and _time_of(following) <= time:
             shown, following = following, next(frames, None)
-        if following is None and time > shown.time + SEEK_SECONDS:
+        if following is None and time > _time_of(shown) + SEEK_SECONDS:
             raise ValueError(f"it ends at {shown.time:.1f} s, before its stated length")
         yield shown
 
@@ -214,9 +220,7 @@ def _seek(
         container.seek(max(0, int((time - margin) / tick)), stream=stream)
         frames = container.decode(stream)
         first = next(frames, None)
-        if first is not None and first.time is None:
-            raise ValueError("it has no frames with times")
-        if first is not None and (first.time <= time or margin > time):
+        if first is not None and (_time_of(first) <= time or margin > time):
             return first, frames
         if margin > time:
             raise ValueError(f"it has no frame at {time:.1f} s")
