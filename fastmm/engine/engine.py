@@ -11,9 +11,11 @@ Each runs on one of two paths:
 A comparison on first use chooses between them (`parity_check.py`). The engine's one client is `fastmm.Policy`.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor, nn
@@ -68,12 +70,14 @@ class Engine:
         tokenizer: PreTrainedTokenizerBase | None = None,
         train_next: int = 0,
         may_continue: bool = False,
+        microbatch_size: int = 1,
     ) -> list[Completion]:
         """Sample one completion for each entry of `prompts`, in which the rows of a group stand together.
 
         The first `train_next` prompts are prefilled with their autograd graphs, and the next policy pass over them
-        reuses those prefills. With `may_continue`, what the rows have read is kept, and a `Continuation` in the next
-        call reads only what is new. Call `reset_prefix_cache` before any weight changes.
+        reuses those prefills, `microbatch_size` rows at a time. With `may_continue`, what the rows have read is kept,
+        and a `Continuation` in the next call reads only what is new. Call `reset_prefix_cache` before any weight
+        changes.
         """
         if not prompts:
             return []
@@ -100,8 +104,9 @@ class Engine:
         with self.phases.running(PREFILL):
             self.prefix_tree.find(turn.prompt for turn in turns)
             if train_next and not turns[0].tokens:
-                in_order = self.prefix_tree.in_order(turn.prompt for turn in turns)
-                self._forward.prefill_ahead(in_order[:train_next], first)
+                group_sizes = Counter(turn.prompt for turn in turns)
+                in_order = self.prefix_tree.in_order(group_sizes)[:train_next]
+                self._forward.prefill_ahead(_by_microbatch(in_order, group_sizes, microbatch_size), first)
         del first  # its graph may have found no use
         with torch.no_grad(), evaluating(model):
             stop_checker = StopChecker(sampling, tokenizer)
@@ -266,3 +271,13 @@ class Engine:
             if row in rows.segments:
                 raise bad_logits_error(self.runner, rows.segments[row])
             raise bad_logits_error(self.runner, rows.prompts[row], rows.tokens[row, rows.completion_span(row)])
+
+
+def _by_microbatch(prompts: Sequence[Prompt], group_sizes: Counter[Prompt], size: int) -> list[list[Prompt]]:
+    """Gather the prompts whose rows all fall in the same micro-batch. One whose rows do not stands alone."""
+    ends = dict(zip(prompts, accumulate(group_sizes[prompt] for prompt in prompts), strict=True))
+
+    def first_and_last(prompt: Prompt) -> tuple[int, int]:
+        return (ends[prompt] - group_sizes[prompt]) // size, (ends[prompt] - 1) // size
+
+    return [list(together) for _, together in groupby(prompts, first_and_last)]

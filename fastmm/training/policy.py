@@ -238,16 +238,17 @@ class Policy:
         temperature: float,
         *,
         train_next: int,
+        microbatch_size: int,
         may_continue: bool,
     ) -> list[Completion]:
         """Sample one turn for each row, with its log-probs at `temperature`.
 
-        The first `train_next` prompts are prefilled with their graphs, for `score` to reuse. With `may_continue`, the
-        next turn reads only what is new.
+        The first `train_next` prompts are prefilled with their graphs, for `score` to reuse on `microbatch_size` rows
+        at a time. With `may_continue`, the next turn reads only what is new.
         """
         self._notice_weights()
         sampling = replace(sampling_params(self.model, config, eos_token_ids), logprob_temperature=temperature)
-        return self.engine.generate(turns, sampling, self.tokenizer, train_next, may_continue)
+        return self.engine.generate(turns, sampling, self.tokenizer, train_next, may_continue, microbatch_size)
 
     def end_rollout(
         self,

@@ -175,6 +175,7 @@ def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> 
             trl.eos_token_ids,
             trl.temperature,
             train_next=train_next,
+            microbatch_size=trl.args.per_device_train_batch_size,
             may_continue=has_tools,
         )
 

@@ -9,7 +9,7 @@ that are ready, autograd runs the newest first. The node that releases a prefix 
 borrows it, and runs after them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from fastmm.engine.types import Prefix
+from fastmm.prompts.prompt import Prompt
 
 
 @dataclass
@@ -55,11 +56,13 @@ class DeferredBackward:
 class OpenPrefix:
     """A prefix whose autograd graph is waiting for its backward.
 
-    Unless that `is_deferred`, all its uses are in one backward pass, and autograd needs no help.
+    Unless that `is_deferred`, all its uses are in one backward pass, and autograd needs no help. The prompts in `pack`
+    have the same graph, so that pass is theirs too.
     """
 
-    def __init__(self, prefix: Prefix, is_deferred: bool = True) -> None:
+    def __init__(self, prefix: Prefix, is_deferred: bool = True, pack: Collection[Prompt] = ()) -> None:
         self.prefix = prefix
+        self.pack = pack
         self._tensors = DeferredBackward(prefix.tensors()) if is_deferred else None
 
     def borrow(self) -> Prefix:

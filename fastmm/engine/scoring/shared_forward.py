@@ -15,6 +15,10 @@ from fastmm.engine.scoring.prefix_grad import OpenPrefix
 from fastmm.engine.types import BatchStates, Prefix, ScoringBatch
 from fastmm.prompts.prompt import Prompt
 
+# The longest prompt that is packed before its rewards are known. A group without an advantage needs no backward, but
+# gets one in a pack, which for a longer prompt would cost more than packing saves.
+MAX_PACKED_AHEAD = 256
+
 
 @dataclass(frozen=True)
 class _Row:
@@ -55,12 +59,20 @@ class SharedForward:
         return {prompt: opened.prefix for prompt, opened in (self.ahead | self._open).items()}
 
     @torch.enable_grad()
-    def prefill_ahead(self, prompts: Sequence[Prompt], first: Prefix | None) -> None:
-        """Prefill prompts with their graphs, for sampling and the policy pass together. `first` may be the first's."""
+    def prefill_ahead(self, microbatches: Sequence[Sequence[Prompt]], first: Prefix | None) -> None:
+        """Prefill prompts with their graphs, for sampling and the policy pass together. `first` may be the first's.
+
+        The short prompts of one micro-batch are packed. Those that are not scored together after all are read again.
+        """
+        prompts = [prompt for together in microbatches for prompt in together]
         if first is not None and self._prefix_tree.ancestors(prompts[0]) == [prompts[0]]:
             self.ahead[prompts[0]] = OpenPrefix(first)
-        for prompt in prompts:
-            self._opened(prompt, self.ahead, routers=False)
+        for together in microbatches:
+            short = [prompt for prompt in together if len(prompt) <= MAX_PACKED_AHEAD and prompt not in self.ahead]
+            self._open_together(short, self.ahead, routers=False)
+            for prompt in together:
+                self._opened(prompt, self.ahead, routers=False)
+        self.ahead = {prompt: self.ahead[prompt] for prompt in [*prompts, *self.ahead]}  # the order of scoring
 
     def prefill(self, prompts: Sequence[Prompt], keep: Collection[Prompt], routers: bool) -> set[Prompt]:
         """Prefill the prompts that are not yet, and return what must outlast their own rows.
@@ -71,13 +83,14 @@ class SharedForward:
         lasting = {node for prompt in prompts for node in ancestors(prompt)[1:]}
         lasting.update(node for prompt in keep for node in ancestors(prompt))
         if torch.is_grad_enabled():
-            for node in {node for prompt in prompts for node in ancestors(prompt)} & self.ahead.keys():
-                self._open[node] = self.ahead.pop(node)
+            needed = {node for prompt in prompts for node in ancestors(prompt)} & self.ahead.keys()
+            usable = [node for node in needed if not (node in lasting and self.ahead[node].pack)]
+            self._open.update((node, self.ahead[node]) for node in usable)
+            self._drop_ahead(needed)
 
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._open]
         packable = [prompt for prompt in new if prompt not in lasting and prompt not in self._adopted]
-        packed = self._prefix_tree.prefill_together(packable, partial(self._borrowed, self._open, routers), routers)
-        self._open.update((prompt, OpenPrefix(prefix, is_deferred=False)) for prompt, prefix in packed.items())
+        self._open_together(packable, self._open, routers)
         for prompt in new:
             self._opened(prompt, self._open, routers)
         return lasting
@@ -133,10 +146,19 @@ class SharedForward:
             held[prompt] = OpenPrefix(prefix, self._defers_backward)
         return held[prompt]
 
+    def _open_together(self, prompts: Sequence[Prompt], held: dict[Prompt, OpenPrefix], routers: bool) -> None:
+        packed = self._prefix_tree.prefill_together(prompts, partial(self._borrowed, held, routers), routers)
+        pack = tuple(packed)
+        held.update((prompt, OpenPrefix(prefix, is_deferred=False, pack=pack)) for prompt, prefix in packed.items())
+
+    def _drop_ahead(self, prompts: Collection[Prompt]) -> None:
+        """Forget these prefills, and those that were packed with them, since a graph has only one backward."""
+        dropped = {*prompts, *(other for prompt in prompts for other in self.ahead[prompt].pack)}
+        self.ahead = {prompt: opened for prompt, opened in self.ahead.items() if prompt not in dropped}
+
     def _release(self, prompt: Prompt) -> Prefix:
         if torch.is_grad_enabled():  # a prompt that was prefilled on top of this one can no longer hand it a gradient
-            ancestors = self._prefix_tree.ancestors
-            self.ahead = {other: opened for other, opened in self.ahead.items() if prompt not in ancestors(other)}
+            self._drop_ahead([other for other in self.ahead if prompt in self._prefix_tree.ancestors(other)])
         return self._open.pop(prompt).release()
 
     def _run_completions(

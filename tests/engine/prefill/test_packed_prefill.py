@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from fastmm import Policy
+from fastmm.engine import engine
 from fastmm.engine.prefill import prefix_tree
+from fastmm.engine.scoring import shared_forward
 from support import oracle
 from support.data import image_rows, text_rows
-from support.runs import load, nudge, plain_twin
+from support.runs import Reward, load, nudge, one_step, plain_twin
 
 PACKS = [
     "llama",
@@ -57,3 +59,47 @@ def test_a_pass_has_a_limit(checkpoint, monkeypatch):
     monkeypatch.setattr(prefix_tree, "MAX_TOKENS", 70)
     error, passes = scored(checkpoint("llama"), *text_rows(4))
     assert error < 1e-4 and passes == 3
+
+
+@pytest.fixture
+def packs_with_graphs(monkeypatch):
+    """The size of each pack that is prefilled with its graph."""
+    sizes, own = [], prefix_tree.packed_prefill
+
+    def counted(runner, segments, **options):
+        sizes.extend([len(segments)] * torch.is_grad_enabled())
+        return own(runner, segments, **options)
+
+    monkeypatch.setattr(prefix_tree, "packed_prefill", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_5"])
+@pytest.mark.parametrize(("batch", "sizes"), [(14, [6]), (7, [2, 3]), (2, [])])  # the first-use check has the first
+def test_sampling_packs_the_prompts_that_one_microbatch_trains_on(checkpoint, packs_with_graphs, family, batch, sizes):
+    settings = {"num_generations": 2, "per_device_train_batch_size": batch, "lora": {"finetune_vision_layers": False}}
+    step = one_step(checkpoint(family), *image_rows(1, 0, 1, 1, 0, 0, 1), **settings)
+    step.assert_exact()
+    assert packs_with_graphs == sizes
+
+
+def test_sampling_reads_a_long_prompt_alone(checkpoint, packs_with_graphs, monkeypatch):
+    monkeypatch.setattr(shared_forward, "MAX_PACKED_AHEAD", 8)
+    one_step(checkpoint("llama"), *text_rows(4), num_generations=2, per_device_train_batch_size=8).assert_exact()
+    assert not packs_with_graphs
+
+
+@pytest.mark.parametrize("constant", [(), (1, 2), (0, 3, 4)])
+@pytest.mark.parametrize("batch", [2, 3, 4])
+def test_a_pack_that_is_not_scored_together_is_still_exact(checkpoint, packs_with_graphs, monkeypatch, batch, constant):
+    monkeypatch.setattr(engine, "_by_microbatch", lambda prompts, *_: [prompts])
+    rows, _ = text_rows(6)
+    for row in rows[:5]:  # two shared prefixes, and a row with none
+        row["prompt"][0]["content"] = "ab"[row["number"] // 3] * 70 + row["prompt"][0]["content"]
+    settings = {"num_generations": 2, "per_device_train_batch_size": batch, "beta": 0.0}
+    extra = {"reward_funcs": Reward(constant_for=constant)}
+    step = one_step(checkpoint("llama"), rows, [row["prompt"] for row in rows], extra=extra, **settings)
+    step.assert_exact()
+    tree = step.trainer.fastmm.policy.engine.prefix_tree
+    assert len({tree.ancestors(prompt)[-1] for prompt in step.trainer.fastmm.rollout.prompts}) == 3
+    assert packs_with_graphs[0] == 6
