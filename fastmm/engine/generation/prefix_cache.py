@@ -68,15 +68,17 @@ class PrefixCache:
         if not self.keeps_turns:
             self.clear()
 
-    def prompt_prefix(self, prompt: Prompt) -> Prefix:
-        """Return a prompt's prefix. Prompts that share a prefix should come one after another."""
-        prefix = self._prefilled.get(prompt) or self._prompts.get(prompt)
-        if prefix is None:
-            ancestors = self._prefix_tree.ancestors(prompt)
-            self._ancestors = {node: held for node, held in self._ancestors.items() if node in ancestors}
-            prefix = self._prefix_tree.prefill(prompt, self._shared_prefix)
-            if self._reserve(prefix):
-                self._prompts[prompt] = prefix
+    def held(self, prompt: Prompt) -> Prefix | None:
+        """Return a prompt's prefix, if the caller or an earlier turn has prefilled it."""
+        return self._prefilled.get(prompt) or self._prompts.get(prompt)
+
+    def prefill(self, prompt: Prompt) -> Prefix:
+        """Prefill a prompt. Prompts that share a prefix should come one after another."""
+        ancestors = self._prefix_tree.ancestors(prompt)
+        self._ancestors = {node: held for node, held in self._ancestors.items() if node in ancestors}
+        prefix = self._prefix_tree.prefill(prompt, self._shared_prefix)
+        if self._reserve(prefix):
+            self._prompts[prompt] = prefix
         return prefix
 
     def turn_prefix(self, turn: Continuation, prefix: Prefix) -> Prefix:

@@ -192,9 +192,11 @@ class Scheduler:
                 batch.remove_finished()
 
     def _prefill(self, prompt: Prompt) -> Prefix:
-        overrides = threaded_products(self._runner.structure) if len(prompt) <= SHORT_PROMPT else []
-        with self._phases.running(PREFILL), override_attrs(overrides):
-            prefix = self.prefix_cache.prompt_prefix(prompt)
+        prefix = self.prefix_cache.held(prompt)
+        if prefix is None:
+            overrides = threaded_products(self._runner.structure) if len(prompt) <= SHORT_PROMPT else []
+            with self._phases.running(PREFILL), override_attrs(overrides):
+                prefix = self.prefix_cache.prefill(prompt)
         self.on_prompt_read()
         return prefix
 
