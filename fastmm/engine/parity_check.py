@@ -1,9 +1,9 @@
 """Choosing the path on first use: does the shared path compute what the model's own forward does, in this dtype?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ from fastmm.utils.scoped import evaluating
 
 CHECK_TOKENS = 4  # the length of the completion that is compared
 LONG_PROMPT = 8192  # beyond this, a mask that the model built for itself could be too large
+NO_HEAD = "its logits are more than a scaled or soft-capped linear layer, and so must be held whole"
 
 
 class PathSelector:
@@ -55,12 +56,11 @@ class PathSelector:
         for prompt in prompts:
             if not self._is_due(prompt):
                 continue
-            try:
-                self._require_parity(prompt)
-            except NotShareable as reason:
-                self._choose_fallback(reason)
-            else:
+            reason = NO_HEAD if self.head is None else self._failure(require_parity, prompt)
+            if reason is None:
                 self._choose_shared_path()
+            else:
+                self._choose_fallback(reason)
             self._checked_media.add(frozenset(prompt.media))  # not before, since the check may be interrupted
 
     def check_while_prefilling(self, prompt: Prompt) -> Prefix | None:
@@ -90,17 +90,13 @@ class PathSelector:
         parts = prompt.split(index, self._runner.structure.never_sampled)
         kind = tuple(frozenset(part.media) for part in parts)
         if kind not in self._checked_splits:
-            try:
-                with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-                    require_parity_in_segments(self._runner, encoded, index)
-            except NotShareable as reason:
+            reason = self._failure(partial(require_parity_in_segments, index=index), prompt)
+            self._checked_splits[kind] = reason is None
+            if reason is not None:
                 warn_once(
                     f"The {self._role} ({self._name}) cannot read a prompt in segments, because {reason}. Prompts "
                     "that share a prefix, and conversations with such media, are read whole, which is slower."
                 )
-                self._checked_splits[kind] = False
-            else:
-                self._checked_splits[kind] = True
         return self._checked_splits[kind]
 
     def can_pack(self, prompt: Prompt) -> bool:
@@ -108,37 +104,32 @@ class PathSelector:
         kind = frozenset(prompt.media)
         if self._runner.structure.frames:
             return False
-        if kind not in self._checked_packing:
-            try:
-                with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-                    require_parity_when_packed(self._runner, encoded)
-            except NotShareable:  # it is still read once, in a pass of its own
-                self._checked_packing[kind] = False
-            else:
-                self._checked_packing[kind] = True
+        if kind not in self._checked_packing:  # a failure needs no notice: it is still read once, in a pass of its own
+            self._checked_packing[kind] = self._failure(require_parity_when_packed, prompt) is None
         return self._checked_packing[kind]
 
     def _is_due(self, prompt: Prompt) -> bool:
         is_new = frozenset(prompt.media) not in self._checked_media
         return is_new and self.path != "fallback" and not prompt.media_in_completion
 
-    def _require_parity(self, prompt: Prompt) -> None:
-        if self.head is None:
-            raise NotShareable(
-                "its logits are more than a scaled or soft-capped linear layer, and so must be held whole"
-            )
-        with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
-            require_parity(self._runner, encoded)
+    def _failure(self, require: Callable[[ModelRunner, Prompt], None], prompt: Prompt) -> str | None:
+        """Run a check on a prompt, and return why it failed, or None."""
+        try:
+            with self._without_side_effects(), self._runner.encoder_cache.as_if_frozen(prompt) as encoded:
+                require(self._runner, encoded)
+        except NotShareable as reason:
+            return str(reason)
+        return None
 
     def _choose_shared_path(self) -> None:
         if self.path is None:
             self.path = "shared"
             self._tell_path()
 
-    def _choose_fallback(self, reason: NotShareable) -> None:
+    def _choose_fallback(self, reason: str) -> None:
         if self._runner.structure.frames:
             raise RuntimeError(f"{self._name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
-        self.path, self._fallback_reason = "fallback", str(reason)
+        self.path, self._fallback_reason = "fallback", reason
         self._tell_path()
 
     def _tell_path(self) -> None:
