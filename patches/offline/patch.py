@@ -26,18 +26,15 @@ def patch_sft(module: ModuleType) -> None:
 
 
 def patch_dpo(module: ModuleType) -> None:
-    _patch_or_leave(module, edits.DPO)
+    _patch(module, edits.DPO)
 
 
 def patch_kto(module: ModuleType) -> None:
-    _patch_or_leave(module, edits.KTO)
+    _patch(module, edits.KTO)
 
 
-def _patch_or_leave(module: ModuleType, table: Table) -> None:
-    try:
+def _patch(module: ModuleType, table: Table) -> None:
+    with tables.else_stock(module, table):
         tables.require_methods(getattr(module, table.trainer), table)
         tables.edit(module, table, edits, [hooks])
-    except NoMatch as reason:
-        tables.leave_as_stock(module, table, reason)
-    else:
         tables.wrap(module, table, hooks)

@@ -36,18 +36,13 @@ def patch_grpo(module: ModuleType) -> None:
 
 
 def patch_rloo(module: ModuleType) -> None:
-    _patch_or_leave(module, edits.RLOO)
+    with tables.else_stock(module, edits.RLOO):
+        _patch(module, edits.RLOO, tables.IS_OURS)
 
 
 def patch_distillation(module: ModuleType) -> None:
-    _patch_or_leave(module, edits.DISTILLATION)
-
-
-def _patch_or_leave(module: ModuleType, table: Table) -> None:
-    try:
-        _patch(module, table, tables.IS_OURS)
-    except NoMatch as reason:
-        tables.leave_as_stock(module, table, reason)
+    with tables.else_stock(module, edits.DISTILLATION):
+        _patch(module, edits.DISTILLATION, tables.IS_OURS)
 
 
 def _patch(module: ModuleType, table: Table, only_if: str | None) -> None:

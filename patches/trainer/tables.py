@@ -7,7 +7,8 @@ TRL's own, although its class is patched.
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -68,8 +69,16 @@ def _if_ours(hook: Function, trainer: Trainer, own: Function, /, *args: object, 
     return hook(trainer, own, *args, **kwargs) if hasattr(trainer, "fastmm") else own(*args, **kwargs)
 
 
-def leave_as_stock(module: ModuleType, table: Table, reason: NoMatch) -> None:
-    """Leave a trainer that the table does not fit as it is for text, and have it refuse media."""
+@contextmanager
+def else_stock(module: ModuleType, table: Table) -> Iterator[None]:
+    """If the block finds that the table does not fit, leave the trainer as it is for text, and have it refuse media."""
+    try:
+        yield
+    except NoMatch as reason:
+        _leave_as_stock(module, table, reason)
+
+
+def _leave_as_stock(module: ModuleType, table: Table, reason: NoMatch) -> None:
     why = f"fastmm cannot patch the {table.trainer} of {installed_trl()}: {reason}"
 
     def init(trainer: Trainer, build: Callable[..., None], /, *args: object, **kwargs: object) -> None:
