@@ -32,13 +32,12 @@ class _PreferenceCollator(RowCollator):
             check_spells_no_token(whole, self.reader.builder.media_tokens)
             if not isinstance(whole, str) and media_parts(whole[len(each[0].question) :]):
                 raise RowError("A completion holds media, or a tag for some. Move those turns into the `prompt`.")
-        longest = max(each, key=lambda dialogue: _characters(dialogue.answers[0]))
-        return replace(longest, answers=wholes)
+        return replace(each[_longest(wholes)], answers=wholes)
 
     def encode(self, dialogue: Dialogue) -> EncodedDialogue:
         prompt, answers = self._process(dialogue), self._answer_ids(dialogue)
         if not isinstance(dialogue.conversation, str):
-            processed, _ = max(zip(answers, dialogue.answers, strict=True), key=lambda pair: _characters(pair[1]))
+            processed = answers[_longest(dialogue.answers)]
             if not prompt.ids[len(prompt) - len(processed) :].equal(processed):
                 raise RowError("The chat template writes the prompt's media differently once it is answered. Check it.")
             prompt = prompt.without_last(len(processed))
@@ -103,8 +102,10 @@ class LabelCollator(_PreferenceCollator):
         return {**self._padded(self.examples(rows)), "label": labels}
 
 
-def _characters(answer: object) -> int:
-    return sum(map(len, texts_of(answer)))
+def _longest(answers: Sequence[object]) -> int:
+    """The index of the answer with the most characters."""
+    characters = [sum(map(len, texts_of(answer))) for answer in answers]
+    return characters.index(max(characters))
 
 
 def _given(row: Row) -> list[str]:
