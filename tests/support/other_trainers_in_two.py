@@ -8,10 +8,10 @@ import sys
 
 import torch
 
-from fastmm.engine.types import Completion
 from support.data import image_rows
-from support.runs import load, nudge, trainable
+from support.runs import load, nudge
 from support.trainers import METHODS, answered, make_trainer
+from support.two_processes import train_on_scripted_completions
 
 
 def run(method, folder, processes):
@@ -26,18 +26,7 @@ def run(method, folder, processes):
         settings["loss_type"] = "apo_zero_unpaired"
     trainer = make_trainer(method, model, processor, answered(method, rows), folder=folder, **settings)
     nudge(model, 1, size=0.02)
-    engine, own = trainer.fastmm.policy.engine, trainer.fastmm.policy.engine.generate
-
-    def scripted(prompts, *args):
-        own(prompts, *args)
-        places = enumerate(prompts, trainer.accelerator.process_index * len(prompts))
-        return [Completion([len(prompt) % 200, 3 + at, 9][: 1 + at % 3], None) for at, prompt in places]
-
-    engine.generate = scripted
-    before = trainable(model)
-    trainer.train()
-    assert engine.path == "shared" and trainer.accelerator.num_processes == processes
-    return {name: weight - before[name] for name, weight in trainable(model).items()}
+    return train_on_scripted_completions(trainer, model, processes)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,11 @@ def run(folder, processes, **case):
     settings = {"max_steps": 3, "learning_rate": 0.1, "beta": 0.1, "use_cpu": True, **case}
     rows = image_rows(2, 0, 1, 0, 3, 0)[0]
     trainer = make_trainer(model, processor, rows, gradient_accumulation_steps=4 // processes, **settings)
+    return train_on_scripted_completions(trainer, model, processes)
+
+
+def train_on_scripted_completions(trainer, model, processes):
+    """Return the change in the weights. Each row's completion is the same, whichever process samples it."""
     engine, own = trainer.fastmm.policy.engine, trainer.fastmm.policy.engine.generate
 
     def scripted(prompts, *args):
