@@ -186,11 +186,13 @@ def require_parity_in_segments(runner: ModelRunner, prompt: Prompt, index: int) 
 
 
 def require_parity_when_packed(runner: ModelRunner, prompt: Prompt) -> None:
-    """Raise `NotShareable` unless the prompt gives the same states after another in one pass as it does alone."""
+    """Raise `NotShareable` unless the prompt gives the same states after another in one pass as it does alone.
+
+    Its media and first tokens are enough, since a leak from the other prompt shows most there.
+    """
     other = Prompt(torch.zeros(2, dtype=torch.long))
-    if prompt.is_scored:  # it is a whole row, whose answer would only make this slower
-        never_sampled = runner.structure.never_sampled
-        prompt, _ = prompt.split(prompt.media_span(never_sampled).stop + CHECK_TOKENS, never_sampled)
+    never_sampled = runner.structure.never_sampled
+    prompt, _ = prompt.split(prompt.media_span(never_sampled).stop + CHECK_TOKENS, never_sampled)
     with _errors_as_not_shareable():
         _, packed = packed_prefill(runner, [Segment(other), Segment(replace(prompt, is_scored=True))])
         alone = forward_segment(runner, prompt).hidden[0]

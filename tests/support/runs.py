@@ -151,6 +151,8 @@ class Step:
         allowed |= {
             len(node) for prompt in run.rollout.prompts for node in run.policy.engine.prefix_tree.ancestors(prompt)[1:]
         }
+        media_tokens = run.policy.structure.never_sampled  # the check of packing reads a prompt's beginning
+        allowed |= {min(len(prompt), prompt.media_span(media_tokens).stop + 4) for prompt in run.rollout.prompts}
         assert all(length == 2 or length in allowed for length in self.work.lengths)  # 2: measuring the head
         checks = sum(
             self.work.lengths[length + 4]

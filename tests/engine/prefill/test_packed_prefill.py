@@ -1,12 +1,16 @@
 """Several prompts in one pass."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from fastmm import Policy
-from fastmm.engine import engine
+from fastmm.engine import engine, parity_check
 from fastmm.engine.prefill import prefix_tree
+from fastmm.engine.prefill.packed_prefill import Segment
 from fastmm.engine.scoring import shared_forward
+from fastmm.prompts.prompt import Prompt
 from support import oracle
 from support.data import image_rows, text_rows
 from support.runs import Reward, load, nudge, one_step, plain_twin
@@ -52,6 +56,17 @@ def test_prompts_with_and_without_media_share_one_pass_and_their_completions_ano
 
 def test_pictures_that_attend_both_ways_keep_a_pass_of_their_own(checkpoint):
     error, passes = scored(checkpoint("gemma3"), *image_rows(2, 0, 1, 0))
+    assert error < 1e-4 and passes == 4
+
+
+def test_a_model_whose_packed_prompts_see_each_other_reads_each_alone(checkpoint, monkeypatch):
+    def as_one_prompt(runner, segments):
+        joined = Prompt(torch.cat([segment.prompt.ids for segment in segments]), is_scored=True)
+        (prefix,) = prefix_tree.packed_prefill(runner, [Segment(joined)])
+        return prefix, SimpleNamespace(states=prefix.states[len(segments[0].prompt) :])
+
+    monkeypatch.setattr(parity_check, "packed_prefill", as_one_prompt)
+    error, passes = scored(checkpoint("llama"), *text_rows(3))
     assert error < 1e-4 and passes == 4
 
 
