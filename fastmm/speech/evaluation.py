@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special
 from scipy.io import wavfile
 from torch import nn
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerState, TrainingArguments
@@ -120,7 +120,9 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> tuple[float,
     """The mean difference, and the ends of its 95% interval by Student's t."""
     differences = np.subtract(after, before)
     mean = float(differences.mean())
-    margin = float(stats.t.ppf(0.975, len(differences) - 1) * stats.sem(differences))
+    standard_error = differences.std(ddof=1) / math.sqrt(len(differences))
+    quantile = special.stdtrit(len(differences) - 1, 0.975)  # scipy.stats would add a second to every run's start
+    margin = float(quantile * standard_error)
     return mean, mean - margin, mean + margin
 
 
