@@ -85,7 +85,7 @@ def test_each_picture_is_encoded_once_however_many_rows_ask_for_it(checkpoint):
 
 
 def test_a_model_that_fails_the_check_reads_whole_conversations_and_says_so(checkpoint, monkeypatch, said):
-    def fail(*_):
+    def fail(*_, **__):
         raise NotShareable("it was told to")
 
     monkeypatch.setattr(parity_check, "require_parity_in_segments", fail)

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 
+import av  # noqa: F401 - it installs an import hook of its own
 import bitsandbytes  # noqa: F401
 import datasets
 import torch
