@@ -37,8 +37,7 @@ def test_each_prompt_is_read_once_at_batch_size_one(checkpoint, family):
     step = one_step(checkpoint(family), *image_rows(2, 3), lora=FROZEN, per_device_train_batch_size=1)
     step.assert_exact()
     assert step.work.encoder_calls == 5
-    # Once for the policy, and once for the reference. The first is also read twice by the check of packing.
-    assert [step.work.lengths[length] for length in step.prompt_lengths] == [4, 2]
+    assert [step.work.lengths[length] for length in step.prompt_lengths] == [2, 2]  # the policy, and the reference
     assert any(getattr(module, "gradient_checkpointing", False) for module in step.trainer.model.modules())
 
 
