@@ -105,9 +105,17 @@ def is_given(cell: object) -> bool:
     """Return whether a cell holds something. An array has no truth value, so `bool` cannot tell."""
     if isinstance(cell, str):
         return cell != ""
-    if isinstance(cell, (float, np.floating)):
-        return not math.isnan(cell)  # pandas fills an empty cell with NaN
-    return cell is not None
+    return not is_missing(cell)
+
+
+def is_missing(cell: object) -> bool:
+    """Return whether a cell is None or NaN, with which pandas fills an empty one."""
+    return cell is None or (isinstance(cell, (float, np.floating)) and math.isnan(cell))
+
+
+def given_columns(row: Mapping[str, object]) -> list[str]:
+    """Return the names of the cells that hold something."""
+    return [name for name, cell in row.items() if is_given(cell)]
 
 
 def _kind_of(fields: Part) -> str:

@@ -7,7 +7,7 @@ from string import Formatter
 from typing import Any
 
 from fastmm.data.literals import whole_as_int
-from fastmm.data.parts import is_given
+from fastmm.data.parts import given_columns, is_given
 from fastmm.utils.errors import RowError
 
 
@@ -29,7 +29,7 @@ def filled(template: str, row: Mapping[str, Any]) -> str:
     """Return the template with each column's value in place of its name. Braces within a value stay text."""
     for name in columns_of(template):
         if not is_given(row.get(name)):
-            given = [column for column, value in row.items() if is_given(value)]
+            given = given_columns(row)
             raise RowError(f"The template {template!r} needs the column `{name}`, but the row has only {given}.")
     pieces = Formatter().parse(template)
     return "".join(text if name is None else text + as_text(row[name]) for text, name, _, _ in pieces)

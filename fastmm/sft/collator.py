@@ -12,6 +12,7 @@ from transformers import Trainer
 
 from fastmm.data.layouts import TRAINED_TURNS, as_messages
 from fastmm.data.messages import Conversation, Row
+from fastmm.data.parts import given_columns
 from fastmm.data.placement import Notes
 from fastmm.data.rows import without_media
 from fastmm.models.structure import ModelStructure
@@ -101,7 +102,8 @@ class VisionDataCollator(RowCollator):
         if row.get(self._text_field) and isinstance(row[self._text_field], str):
             return Dialogue(row, self.reader.messages({**row, "prompt": row[self._text_field]}, notes), "")
         raise RowError(
-            f"A row needs `messages`, or a `prompt` with one of {', '.join(_ANSWER_KEYS)}. Its columns are {list(row)}."
+            f"A row needs `messages`, or a `prompt` with one of {', '.join(_ANSWER_KEYS)}. "
+            f"Its columns with a value are {given_columns(row)}."
         )
 
     def encode(self, dialogue: Dialogue) -> EncodedDialogue:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastmm.data.layouts import as_messages
 from fastmm.data.literals import stored_turns
 from fastmm.data.messages import Conversation, Row, check_conversation, is_message, is_rendered, text_only, with_parts
+from fastmm.data.parts import is_missing
 from fastmm.data.placement import Notes, warn_notes
 from fastmm.data.rows import with_pictures
 from fastmm.data.templates import as_text
@@ -102,7 +103,7 @@ class RowCollator(ABC):
     def decode(self, row: Row) -> Dialogue:
         """Read a row, and decode its media. Threads may call this."""
         notes: Notes = {}
-        dialogue = self.read(row, notes)
+        dialogue = self.read({name: None if is_missing(cell) else cell for name, cell in row.items()}, notes)
         warn_notes(notes)
         return replace(dialogue, conversation=self.reader.decode(dialogue.conversation))
 

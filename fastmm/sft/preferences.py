@@ -11,7 +11,7 @@ from torch import nn
 from fastmm.data.columns import same
 from fastmm.data.layouts import as_messages
 from fastmm.data.messages import Row, media_parts, texts_of
-from fastmm.data.parts import is_given
+from fastmm.data.parts import given_columns, is_given
 from fastmm.data.placement import Notes
 from fastmm.prompts.special_tokens import check_spells_no_token
 from fastmm.sft.examples import Dialogue, EncodedDialogue, Example, Examples, RowCollator
@@ -52,7 +52,7 @@ class PairCollator(_PreferenceCollator):
     def read(self, row: Row, notes: Notes) -> Dialogue:
         answers: list[Any] = [row.get("chosen"), row.get("rejected")]
         if any(answer is None for answer in answers):
-            raise RowError(f"A row needs `chosen` and `rejected`. Its columns with a value are {_given(row)}.")
+            raise RowError(f"A row needs `chosen` and `rejected`. Its columns with a value are {given_columns(row)}.")
         question = row.get("prompt")
         if all(isinstance(answer, list) for answer in answers):
             chosen, rejected = answers = list(map(as_messages, answers))
@@ -84,7 +84,7 @@ class LabelCollator(_PreferenceCollator):
     def read(self, row: Row, notes: Notes) -> Dialogue:
         if not row.get("prompt") or row.get("completion") is None or not is_given(row.get("label")):
             raise RowError(
-                f"A row needs `prompt`, `completion` and `label`. Its columns with a value are {_given(row)}."
+                f"A row needs `prompt`, `completion` and `label`. Its columns with a value are {given_columns(row)}."
             )
         label = _LABELS.get(str(row["label"]).strip().lower())
         if label is None:
@@ -106,7 +106,3 @@ def _longest(answers: Sequence[object]) -> int:
     """The index of the answer with the most characters."""
     characters = [sum(map(len, texts_of(answer))) for answer in answers]
     return characters.index(max(characters))
-
-
-def _given(row: Row) -> list[str]:
-    return [name for name, value in row.items() if is_given(value)]

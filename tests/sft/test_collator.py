@@ -73,6 +73,15 @@ def test_a_row_with_nothing_to_learn_is_refused(checkpoint, row, message):
         VisionDataCollator(*oracle.load_plain(checkpoint("llava")), train_on_responses_only=True)([row])
 
 
+def test_the_nan_of_an_empty_cell_is_never_an_answer(checkpoint):
+    model, processor = oracle.load_plain(checkpoint("llava"))
+    collator = VisionDataCollator(model, processor)
+    empty = dict.fromkeys(["messages", "tools", "completion"], float("nan"))
+    assert trained_text(processor, collator([{**empty, "prompt": "A?", "answer": "a"}])) == ["a<|im_end|>"]
+    with pytest.raises(RowError, match=r"with a value are \['prompt'\]"):
+        collator([{**empty, "prompt": "A?"}])
+
+
 @pytest.mark.parametrize("container", [list, Dataset.from_list])
 @pytest.mark.parametrize("reloaded", [False, True], ids=["same model", "saved adapter"])
 def test_a_warm_up_on_grpo_rows_goes_straight_into_grpo_as_its_reference(checkpoint, tmp_path, container, reloaded):

@@ -162,6 +162,8 @@ def test_a_label_may_be_written_as_a_spreadsheet_would(collator_of, label, expec
     ("method", "columns", "message"),
     [
         ("dpo", {"chosen": "a"}, "needs `chosen` and `rejected`"),
+        ("dpo", {"chosen": "a", "rejected": float("nan")}, r"with a value are \['prompt', 'image', 'chosen'\]"),
+        ("kto", {"completion": float("nan"), "label": True}, "needs `prompt`, `completion` and `label`"),
         ("dpo", {"chosen": "a", "rejected": [user(picture(1), "b")]}, "A completion holds media"),
         ("dpo", {"chosen": "a long one", "rejected": "<|im_end|>b"}, "spells"),
         ("kto", {"completion": "a", "label": "good"}, "`label` is 'good'"),
