@@ -97,6 +97,7 @@ class Work:
 
     def __init__(self, model):
         self.lengths = Counter()  # of what starts at position 0 -> rows
+        self.packing_checks = []  # the length of each. It is the only pass that puts a prompt after two other tokens
         self.trained_tokens = 0  # of completions, in passes with a graph
         self.tokens = 0  # of every pass
         self.encoder_calls = 0
@@ -121,6 +122,8 @@ class Work:
             starts = (positions.reshape(-1, hidden.shape[1]) == 0).all(0).nonzero()[:, 0].tolist()
             for start, end in pairwise([*starts, hidden.shape[1]]):
                 self.lengths[end - start] += hidden.shape[0]
+            if starts == [0, 2]:
+                self.packing_checks.append(hidden.shape[1] - 2)
         elif torch.is_grad_enabled():
             self.trained_tokens += hidden.shape[0] * hidden.shape[1]
 
@@ -151,13 +154,10 @@ class Step:
         allowed |= {
             len(node) for prompt in run.rollout.prompts for node in run.policy.engine.prefix_tree.ancestors(prompt)[1:]
         }
-        media_tokens = run.policy.structure.never_sampled  # the check of packing reads a prompt's beginning
-        allowed |= {min(len(prompt), prompt.media_span(media_tokens).stop + 4) for prompt in run.rollout.prompts}
-        assert all(length == 2 or length in allowed for length in self.work.lengths)  # 2: measuring the head
+        lengths = self.work.lengths - Counter(2 * self.work.packing_checks)  # each reads its tokens twice
+        assert all(length == 2 or length in allowed for length in lengths)  # 2: measuring the head
         checks = sum(
-            self.work.lengths[length + 4]
-            for length in set(self.prompt_lengths)
-            if length + 4 not in self.prompt_lengths
+            lengths[length + 4] for length in set(self.prompt_lengths) if length + 4 not in self.prompt_lengths
         )
         assert checks <= len(set(self.prompt_lengths))
 
