@@ -10,7 +10,7 @@ A prompt's media are never cut. A shared prefix has all of them, or none.
 """
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
@@ -108,12 +108,15 @@ class PrefixTree:
         return prefill(self._runner, segment.prompt, [segment.earlier], routers=routers).after(segment.earlier)
 
     def prefill_together(
-        self, prompts: Sequence[Prompt], prefix_of: Callable[[Prompt], Prefix], routers: bool = False
+        self, prompts: Sequence[Prompt], done: Container[Prompt], prefix_of: Callable[[Prompt], Prefix], routers: bool
     ) -> dict[Prompt, Prefix]:
-        """Prefill those of the prompts that can share a pass, and leave the others out. One backward must serve all."""
+        """Prefill those of the prompts that can share a pass, and leave the others out. One backward must serve all.
+
+        Those that are `done` are only checked, so that the first-use checks all fall in the first step.
+        """
         prefixes: dict[Prompt, Prefix] = {}
         for pack in self._packs(prompts):
-            pack = [prompt for prompt in pack if len(pack) > 1 and self._can_pack(prompt)]
+            pack = [prompt for prompt in pack if len(pack) > 1 and self._can_pack(prompt) and prompt not in done]
             if len(pack) > 1:
                 segments = [self._segment(prompt, prefix_of) for prompt in pack]
                 with suppress(NotShareable):  # kinds of media that the model prepares differently

@@ -68,7 +68,7 @@ class SharedForward:
         if first is not None and self._prefix_tree.ancestors(prompts[0]) == [prompts[0]]:
             self.ahead[prompts[0]] = OpenPrefix(first)
         for together in microbatches:
-            short = [prompt for prompt in together if len(prompt) <= MAX_PACKED_AHEAD and prompt not in self.ahead]
+            short = [prompt for prompt in together if len(prompt) <= MAX_PACKED_AHEAD]
             self._open_together(short, self.ahead, routers=False)
             for prompt in together:
                 self._opened(prompt, self.ahead, routers=False)
@@ -147,7 +147,7 @@ class SharedForward:
         return held[prompt]
 
     def _open_together(self, prompts: Sequence[Prompt], held: dict[Prompt, OpenPrefix], routers: bool) -> None:
-        packed = self._prefix_tree.prefill_together(prompts, partial(self._borrowed, held, routers), routers)
+        packed = self._prefix_tree.prefill_together(prompts, held, partial(self._borrowed, held, routers), routers)
         pack = tuple(packed)
         held.update((prompt, OpenPrefix(prefix, is_deferred=False, pack=pack)) for prompt, prefix in packed.items())
 

@@ -141,3 +141,10 @@ def test_a_missing_teacher_and_a_broken_template_are_named_at_once(checkpoint):
         make_trainer("hint", *load(checkpoint("llama")), text_rows(4)[0], teacher_hint=None)
     with pytest.raises(ValueError, match="For a brace, write two"):
         config("hint", teacher_hint='Reply {"total": {answer}}')
+
+
+def test_no_first_use_check_is_left_for_the_second_step(checkpoint):
+    """Of two prompts, the first step takes one from the parity check, and so has nothing to pack."""
+    step = second_step("distill", checkpoint("llava"), *image_rows(1, 0), gradient_accumulation_steps=1)
+    step.assert_exact_and_read_once()
+    assert step.read <= step.least
