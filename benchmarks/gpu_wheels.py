@@ -28,7 +28,7 @@ ON_THE_MACHINE = {
     *("torch", "torchvision", "triton", "transformers", "peft", "accelerate", "huggingface-hub", "safetensors"),
     *("numpy", "scipy", "pandas", "pyarrow", "pillow", "psutil", "pytest", "hypothesis"),
     *("filelock", "fsspec", "httpx", "jinja2", "packaging", "pyyaml", "requests", "tqdm", "urllib3", "xxhash"),
-    *("sympy", "typing-extensions"),
+    *("cloudpickle", "sympy", "typing-extensions"),
 }
 NOT_IMPORTED = {"docopt"}  # only num2words' command uses it, and it has no wheel
 PINNED = ["datasets==4.8.4"]  # rehearsed with transformers 5.17 and its hub client

@@ -61,6 +61,11 @@ class Engine:
         """Name the model by `role` from now on, and tell the user the path, now or as soon as it is chosen."""
         self._selector.announce(role)
 
+    def use_fallback(self, reason: str) -> None:
+        """Run on the transformers fallback from now on, with no parity check, and tell the user the `reason`."""
+        if self.path != "fallback":
+            self._selector.choose_fallback(reason)
+
     # Generation
 
     def generate(

@@ -60,7 +60,7 @@ class PathSelector:
             if reason is None:
                 self._choose_shared_path()
             else:
-                self._choose_fallback(reason)
+                self.choose_fallback(reason)
             self._checked_media.add(frozenset(prompt.media))  # not before, since the check may be interrupted
 
     def check_while_prefilling(self, prompt: Prompt) -> Prefix | None:
@@ -87,6 +87,8 @@ class PathSelector:
 
     def can_split(self, prompt: Prompt, index: int) -> bool:
         """Whether the tokens from `index` on may be read as a segment. Each arrangement of media is tried once."""
+        if self.path == "fallback":
+            return False
         parts = prompt.split(index, self._runner.structure.never_sampled)
         kind = tuple(frozenset(part.media) for part in parts)
         if kind not in self._checked_splits:
@@ -102,7 +104,7 @@ class PathSelector:
     def can_pack(self, prompt: Prompt) -> bool:
         """Whether a prompt may be prefilled in one pass with others. Each combination of media is tried once."""
         kind = frozenset(prompt.media)
-        if self._runner.structure.frames:
+        if self._runner.structure.frames or self.path == "fallback":
             return False
         if kind not in self._checked_packing:  # a failure needs no notice: it is still read once, in a pass of its own
             self._checked_packing[kind] = self._failure(require_parity_when_packed, prompt) is None
@@ -126,7 +128,7 @@ class PathSelector:
             self.path = "shared"
             self._tell_path()
 
-    def _choose_fallback(self, reason: str) -> None:
+    def choose_fallback(self, reason: str) -> None:
         if self._runner.structure.frames:
             raise RuntimeError(f"{self._name} samples only on the shared path, but {reason}. Try dtype=torch.float32.")
         self.path, self._fallback_reason = "fallback", reason
