@@ -18,6 +18,7 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from fastmm.patches.trainer.recovery import output_dir, settings, writing
+from fastmm.patches.trainer.recovery.peers import PeerWatch
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import logger
 from fastmm.utils.random_state import RandomState, get_random_state, keeping_random_state
@@ -36,6 +37,7 @@ class Guard(TrainerCallback):
         self._folder = Path(trainer.args.output_dir)
         self._earlier_checkpoints = set(map(_identity, output_dir.checkpoints(self._folder)))
         self._overrides = ExitStack()
+        self.peers = PeerWatch(signals.interrupt)
 
         self._random_states: list[RandomState] = []  # of each process, after the last finished step
         self._trainable: list[Tensor] = []
@@ -64,7 +66,7 @@ class Guard(TrainerCallback):
 
         last = _LastCallback(self)
         trainer.callback_handler.callbacks[:] = [self, *trainer.callback_handler.callbacks, last]
-        with self._overrides:
+        with self.peers, self._overrides:
             self._overrides.callback(trainer.remove_callback, self)
             self._overrides.callback(trainer.remove_callback, last)
             self._override("fastmm_guard", self)
@@ -110,6 +112,10 @@ class Guard(TrainerCallback):
         self._is_updating = False
         self._signals.release()
 
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
+        self.peers.stop()
+        gather_object([None])  # no process may end while another still watches it
+
     def save(self, checkpoint: Path, save: Callable[[], None]) -> None:
         """Write a checkpoint by way of the trainer's own `save`."""
 
@@ -138,6 +144,7 @@ class Guard(TrainerCallback):
 
     def save_finished_steps(self) -> None:
         """Save a checkpoint as an error or a signal ends the run. This never raises, which would hide that error."""
+        self.peers.stop()
         for weight, value in self._values.items():  # a signal may have come while the reference's were swapped in
             weight.data = value
         if not self._has_finished_a_step or self._trainer.state.is_hyper_param_search:

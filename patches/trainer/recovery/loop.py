@@ -51,10 +51,12 @@ def _guarded(
     with StopSignals() as signals, Guard(trainer, signals, checkpoint).attached() as guard:
         try:
             return run(None if checkpoint is None else str(checkpoint))
-        except BaseException:
+        except BaseException as error:
             signals.hold()
             trainer.is_in_train = False
             guard.save_finished_steps()
+            if loss := guard.peers.loss_behind(error):
+                raise loss from error
             raise
 
 

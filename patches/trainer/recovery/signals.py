@@ -65,6 +65,12 @@ class StopSignals:
                 self.release()
         self._raised = None
 
+    def interrupt(self, error: BaseException) -> None:
+        """From any thread: raise `error` in the run, as a signal would raise its own."""
+        self._raised = error
+        if self._own_handlers:
+            self._start_reminders(next(iter(self._own_handlers)))
+
     def raise_if_swallowed(self) -> None:
         """Raise the stop's exception again, in case a bare `except:` has caught it, as in many reward functions."""
         if self._raised is not None:
@@ -89,10 +95,14 @@ class StopSignals:
             handler(number, frame)
         except BaseException as stop:
             self._raised = stop
-            if self._reminder is None and hasattr(signal, "pthread_kill") and not self._reminders_end.is_set():
-                self._reminder = threading.Thread(target=self._remind, args=(number,), daemon=True)
-                self._reminder.start()
+            self._start_reminders(number)
             raise
+
+    def _start_reminders(self, number: int) -> None:
+        if self._reminder is None and hasattr(signal, "pthread_kill") and not self._reminders_end.is_set():
+            reminder = threading.Thread(target=self._remind, args=(number,), daemon=True)
+            reminder.start()
+            self._reminder = reminder
 
     def _remind(self, number: int) -> None:
         """Send the signal again until the run stops. Nothing else interrupts a main thread that waits for a lock."""
