@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # type checkers cannot read the table below
     from fastmm import rewards as rewards
     from fastmm.api.evaluation import evaluate as evaluate
     from fastmm.api.generation import generate as generate
+    from fastmm.api.launching import launch as launch
     from fastmm.api.loader import FastLanguageModel as FastLanguageModel
     from fastmm.api.loader import FastModel as FastModel
     from fastmm.api.loader import FastVisionModel as FastVisionModel
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 _EXPORTS = {
     "api.evaluation": ["evaluate"],
     "api.generation": ["generate"],
+    "api.launching": ["launch"],
     "api.loader": ["FastLanguageModel", "FastModel", "FastVisionModel"],
     "api.new_tokens": ["add_new_tokens"],
     "chat_templates": [

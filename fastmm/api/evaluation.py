@@ -5,6 +5,7 @@ import math
 import os
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from fastmm.api.generation import RowOutput, generate_in_chunks, policy_and_settings
+from fastmm.api.shares import Share
 from fastmm.data.rows import Rows, without_media
 from fastmm.report import page
 from fastmm.report.groups import Group, add_completion, new_group, without_thumbnails
@@ -22,6 +24,7 @@ from fastmm.rewards.completions import CompletionReader
 from fastmm.rewards.judging import Judge
 from fastmm.rewards.models import RewardSource, as_function
 from fastmm.rewards.scoring import Failure, SampledRow, Scorer
+from fastmm.utils import processes
 from fastmm.utils.hf_compat import Processor
 from fastmm.utils.logging import warn_once
 
@@ -94,6 +97,9 @@ class EvaluationError(ValueError):
         super().__init__(message)
         self.evaluation = evaluation
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.evaluation)
+
 
 def evaluate(
     model: nn.Module,
@@ -104,28 +110,34 @@ def evaluate(
     *,
     reward_processing_classes: Processor | Sequence[Processor | None] | None = None,
     progress: bool = True,
+    spread: bool | None = None,
     **others: Any,
 ) -> Evaluation:
     """Generate `n` replies for each row, and score them with reward functions or reward models as the trainer does.
 
     `others` are the other arguments of `generate`. A reward that fails raises an `EvaluationError` after the last row.
+
+    Processes that all make this call share out the rows, and each gets the whole result. `spread=False` is for a call
+    that only some make, and True for one that all are sure to make with the same rows.
     """
     policy, settings = policy_and_settings(model, processor, n=n, **others)
     rewards = _by_name(reward_funcs, reward_processing_classes, policy.reader.settings.chat_template_kwargs)
     rows = policy.dataset(rows)
-    check_references(without_media(rows), list(rewards.values()))
-    for reward in rewards.values():
-        if isinstance(reward, Judge):
-            reward.check()
     base = policy.structure.base
+    share = Share.agreed(rows, [list(rewards), vars(settings), Path(base.name_or_path).name], spread)
     reader = CompletionReader(base.config, processor)
     scorer = Scorer(rewards)
     groups: list[Group] = []
-    for chunk in generate_in_chunks(policy, rows, settings, progress):
-        done = len(groups)
-        groups += _scored(chunk, scorer, reader)
-        for medium in (medium for group in groups[max(done, LARGE_PICTURE_ROWS) :] for medium in group["media"]):
-            medium.pop("large", None)
+    with processes.together() if share.count > 1 else nullcontext():
+        check_references(without_media(rows), list(rewards.values()))
+        for reward in rewards.values():
+            if isinstance(reward, Judge):
+                reward.check()
+        shows_progress = progress and share.index == 0
+        for chunk in generate_in_chunks(policy, rows, settings, shows_progress, blocks=share.blocks(rows)):
+            groups += _scored(chunk, scorer, reader)
+    groups = sorted(share.joined(groups), key=lambda group: group["row"] or 0)
+    failures = _joined_failures(scorer.failures, share)
     if not groups:
         raise ValueError("The dataset is empty. Give it at least one row.")
 
@@ -134,9 +146,9 @@ def evaluate(
         cut = f"{reasons.count('length')} of {len(reasons)} replies were cut at max_new_tokens"
         warn_once(f"{cut}, so the rewards judge unfinished answers.", "evaluation cut")
     evaluation = Evaluation.of(base.name_or_path, groups)
-    if scorer.failures:
-        first = next(iter(scorer.failures.values()))
-        raise EvaluationError(_account(scorer.failures, len(groups)), evaluation) from first.error
+    if failures:
+        first = next(iter(failures.values()))
+        raise EvaluationError(_account(failures, len(groups)), evaluation) from first.error
     return evaluation
 
 
@@ -166,6 +178,17 @@ def _as_list(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [given]
 
 
+def _joined_failures(own: Mapping[str, Failure], share: Share) -> Mapping[str, Failure]:
+    """Each reward's failures in all the processes, with the error of its earliest row."""
+    if share.count == 1:
+        return own
+    sent = [(each.first_row, name, each.rows, processes.SentError.of(each.error)) for name, each in own.items()]
+    failures: dict[str, Failure] = {}
+    for first_row, name, rows, error in sorted(share.joined(sent), key=lambda entry: entry[0]):
+        failures.setdefault(name, Failure(error.restored(), first_row)).rows += rows
+    return failures
+
+
 def _account(failures: Mapping[str, Failure], rows: int) -> str:
     """The message of an `EvaluationError`."""
     lines = [
@@ -190,5 +213,7 @@ def _scored(chunk: Sequence[RowOutput], scorer: Scorer, reader: CompletionReader
         group = new_group(output.number, output.row["prompt"], output.prompt.parts, reference)
         for reply in output.replies:
             add_completion(group, reply.text, reply.finish_reason, {name: next(own) for name, own in values.items()})
+        for medium in group["media"] if output.number >= LARGE_PICTURE_ROWS else ():
+            medium.pop("large", None)
         groups.append(group)
     return groups

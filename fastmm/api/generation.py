@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from typing import Any
 
 from torch import Tensor, nn
@@ -72,18 +72,24 @@ def generate_in_chunks(
     start: int = 0,
     on_bad_row: Callable[[int, RowError], object] | None = None,
     starts_small: bool = False,
+    blocks: Sequence[range] | None = None,
 ) -> Iterator[list[RowOutput]]:
     """Yield the rows with their replies a chunk at a time, so that only one chunk's media are held.
 
     `start` and `on_bad_row` are those of `Policy.read`. `starts_small` is for a caller that saves each chunk.
+    `blocks` are the numbers of the only rows to answer.
     """
     each = settings.distinct_replies
     total = (len(dataset) - start) * each if hasattr(dataset, "__len__") else None
+    rows: Iterable[EncodedRow] = policy.read(dataset, start, on_bad_row)
+    if blocks is not None:
+        rows = (row for block in blocks for row in islice(policy.read(dataset, block.start), len(block)))
+        start, total = blocks[0].start if blocks else 0, sum(map(len, blocks)) * each
     limits = chain(FIRST_CHUNKS, repeat(FIRST_CHUNKS[-1])) if starts_small else repeat(CHUNK_COMPLETIONS)
     if start and settings.seed is not None:  # the rows before have drawn the seed's own numbers
         settings = replace(settings, seed=hash((settings.seed, start)))
     with ProgressBar(total, progress) as bar:
-        for chunk in _in_chunks(policy.read(dataset, start, on_bad_row), each, limits):
+        for chunk in _in_chunks(rows, each, limits):
             groups = policy.replies([row.prompt for row in chunk], settings, bar)
             yield [RowOutput(**vars(row), replies=group) for row, group in zip(chunk, groups, strict=True)]
             if settings.seed is not None:  # the next chunk must draw other numbers

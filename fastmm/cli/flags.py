@@ -135,6 +135,7 @@ FLAGS = {
     "teacher": Flag(str, "for distill: the model to learn from", "NAME"),
     "eval_data": Flag(str, "held-out rows, scored before and after", "SOURCE", many=True),
     "eval_split": Flag(str, "the split of --eval_data, or else of --data, to hold out", "NAME"),
+    "processes": Flag(int, "by default, one for each visible GPU"),
     "config": Flag(str, "a YAML file of any of these settings", "FILE"),
     "output": Flag(str, "the file to write", "FILE"),
     "preview": Flag(str, "draw the first rows as the model gets them", "FILE.png"),

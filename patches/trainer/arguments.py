@@ -8,6 +8,8 @@ import dataclasses
 import json
 import math
 import os
+import sys
+import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -43,7 +45,7 @@ def translate_keywords(config_class: "type[TrainingArguments]", *translations: T
 
     def hook(config: "TrainingArguments", init: Function, /, *args: Any, **given: Any) -> None:
         drop_unused(given, ANY_CONFIG)
-        for translate in (_warmup_ratio, _no_step_limit, _precision_on_a_cpu, *translations):
+        for translate in (_warmup_ratio, _no_step_limit, _precision_on_a_cpu, _processes_on_a_cpu, *translations):
             translate(config, given)
         init(*args, **given)
 
@@ -76,7 +78,7 @@ def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
         return given.get(name, getattr(type(config), name)) or 0
 
     group_size = setting("num_generations")
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = _processes()
     micro_batch = setting("per_device_train_batch_size")
     rows_per_step = processes * micro_batch
     explicit_size = setting("generation_batch_size")
@@ -109,15 +111,22 @@ def whole_groups(config: "TrainingArguments", given: Keywords) -> None:
 
 
 def whole_groups_in_evaluation(config: "TrainingArguments", given: Keywords) -> None:
-    """Raise the evaluation batch to the next size that holds whole groups."""
+    """Raise the evaluation batch to the next size that holds whole groups. The default holds them in each process."""
     name = "per_device_eval_batch_size"
     group_size = given.get("num_generations_eval") or given.get("num_generations", config.num_generations) or 1
-    processes = int(os.environ.get("WORLD_SIZE", 1))
+    processes = _processes() if name in given else 1
     size = given.get(name, config.per_device_eval_batch_size)
     raised = _round_up(size, group_size // math.gcd(group_size, processes))
     if raised != size and name in given:
         warn_once(f"An evaluation samples whole groups of {group_size}, so {name}={size} is raised to {raised}.")
     given[name] = raised
+
+
+def buffers_left_alone(config: "TrainingArguments", given: Keywords) -> None:
+    """Keep DDP from rewriting the model's buffers before each forward, which voids the graphs kept from sampling."""
+    if _processes() > 1 and given.get("ddp_broadcast_buffers") is None:
+        given["ddp_broadcast_buffers"] = False
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")  # accelerate passes on no other name
 
 
 def best_by_reward(config: "TrainingArguments", given: Keywords) -> None:
@@ -174,6 +183,16 @@ def _precision_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
         given["fp16"] = False
     if given.setdefault("bf16", False):
         given["use_cpu"] = True
+
+
+def _processes_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
+    """Connect a launcher's processes where there is no GPU. Without `use_cpu`, each would train by itself."""
+    if _processes() > 1 and not torch.accelerator.is_available() and "torch_xla" not in sys.modules:
+        given["use_cpu"] = True
+
+
+def _processes() -> int:
+    return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def _max_seq_length(config: "TrainingArguments", given: Keywords) -> None:

@@ -15,6 +15,7 @@ from fastmm.models.loading.hardware import is_bfloat16_supported
 from fastmm.patches.trainer.arguments import (
     Translation,
     best_by_reward,
+    buffers_left_alone,
     note_default_length,
     patch_sft_spellings,
     translate_keywords,
@@ -84,7 +85,7 @@ class _ForGRPO(_ForRewards):
             raise ValueError(f"max_resample_times={self.max_resample_times!r} must be a whole number, from 1.")
 
 
-_IN_GROUPS = (vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward)
+_IN_GROUPS = (vllm_sampling_params, whole_groups, whole_groups_in_evaluation, best_by_reward, buffers_left_alone)
 
 
 def patch_grpo(module: ModuleType) -> None:
@@ -97,7 +98,7 @@ def patch_rloo(module: ModuleType) -> None:
 
 
 def patch_distillation(module: ModuleType) -> None:
-    _patch(module.DistillationConfig, _ForDistillation, vllm_sampling_params)
+    _patch(module.DistillationConfig, _ForDistillation, vllm_sampling_params, buffers_left_alone)
 
 
 def patch_dpo(module: ModuleType) -> None:

@@ -16,6 +16,14 @@ from fastmm.utils.errors import RowError
 DEFAULT_LORA = {"finetune_vision_layers": False}  # with a frozen encoder, training is several times as fast
 
 
+class TooFewRows(ValueError):
+    """A step takes more rows than there are. `processes` is the most that the rows would do for, and may be 0."""
+
+    def __init__(self, message: str, processes: int = 0) -> None:
+        super().__init__(message)
+        self.processes = processes
+
+
 @dataclass(frozen=True)
 class RunConfig:
     """The flags that were given, and the arguments that they stand for."""
@@ -37,6 +45,9 @@ class RunConfig:
         config = cls(flags, method, among(LOADING, flags), DEFAULT_LORA | among(LORA, flags), args, width)
         GenerationSettings(max_new_tokens=config.reply_length)  # which checks it
         return config
+
+    def with_flags(self, changes: Given) -> "RunConfig":
+        return RunConfig.from_flags({**self.flags, **changes}, self.width) if changes else self
 
     @property
     def model(self) -> str:
@@ -75,11 +86,16 @@ class RunConfig:
         micro_batches = getattr(args, "steps_per_generation", args.gradient_accumulation_steps)
         replies = args.per_device_train_batch_size * args.world_size * micro_batches
         prompts = replies // getattr(args, "num_generations", 1)
-        if self.method.samples and rows < prompts:
-            raise ValueError(
-                f"A step of --method {self.method.name} takes {prompts} rows, and there are {rows} to train on. "
-                "Give more, or lower --gradient_accumulation_steps or --per_device_train_batch_size."
-            )
+        if not self.method.samples or rows >= prompts:
+            return
+        where, sizes = "", "--gradient_accumulation_steps or --per_device_train_batch_size"
+        if args.world_size > 1:
+            where, sizes = f" in {args.world_size} processes", f"--processes, {sizes}"
+        raise TooFewRows(
+            f"A step of --method {self.method.name}{where} takes {prompts} rows, and there are {rows} to train on. "
+            f"Give more, or lower {sizes}.",
+            processes=args.world_size * rows // prompts,
+        )
 
     def check(self, is_complete: bool = True) -> None:
         """Raise the errors that training would raise only after the model has loaded, or never.

@@ -52,8 +52,13 @@ def _arguments(checkpoint: Path) -> dict[str, Any]:
         return {}
     fields = method.config_class.__dataclass_fields__
     known = {name: _enum_value(value) for name, value in stored.items() if name in fields}
-    processes = getattr(stored.get("distributed_state"), "fields", {}).get("num_processes", 1)
-    return {"method": method.name, **trainer_settings(known, processes)}
+    return {"method": method.name, **trainer_settings(known, processes_from_files(checkpoint))}
+
+
+def processes_from_files(checkpoint: Path) -> int:
+    """How many processes trained a checkpoint. The arguments of one that a stopping process saved alone do not say."""
+    state = training_arguments(checkpoint / "training_args.bin").get("distributed_state")
+    return getattr(state, "fields", {}).get("num_processes") or len(list(checkpoint.glob("rng_state_*.pth"))) or 1
 
 
 def _enum_value(value: Any) -> Any:

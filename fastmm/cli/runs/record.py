@@ -24,6 +24,7 @@ FORMAT = 3  # format 2 has no number, and `older_runs.py` reads it
 # Each value of the setting `precision`, and the flag that asks for it.
 PRECISIONS = {"8-bit": "load_in_8bit", "16-bit": "load_in_16bit", "4-bit": "load_in_4bit"}
 ADAPTIVE_SCHEDULES = ("reduce_lr_on_plateau", "greedy")  # a checkpoint's scheduler state holds their settings
+STEP_OF_A_PROCESS = ("per_device_train_batch_size", "gradient_accumulation_steps")
 DATA_SETTINGS = [name for name in SELECTION if name != "media_dir"]  # media are compared by content
 
 # The settings that are not recorded, because they only affect a run's device, speed or logs.
@@ -45,6 +46,12 @@ class RunRecord:
     contents: dict[str, str] = field(default_factory=dict)  # the digests of the settings that name files
     given: list[str] = field(default_factory=list)  # the settings that its command named
     began_in_script: bool = False  # its adapter is then loaded from the checkpoint, since no flags describe it
+
+    @property
+    def processes(self) -> int:
+        """How many processes the run has."""
+        micro_batch, micro_batches = (self.settings[name] for name in STEP_OF_A_PROCESS)
+        return self.settings["completions_per_step"] // (micro_batch * micro_batches)
 
     def write(self, folder: Path) -> None:
         text = json.dumps({"format": FORMAT, **asdict(self)}, indent=2)

@@ -1,6 +1,7 @@
 """Deciding whether `fastmm train` starts a new run in its folder, resumes the one that is there, or refuses."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,7 +12,14 @@ from fastmm.cli import inputs
 from fastmm.cli.flags import LOADING, LORA, PROMPTING
 from fastmm.cli.runs.config import RunConfig
 from fastmm.cli.runs.older_runs import record_from_files
-from fastmm.cli.runs.record import ADAPTIVE_SCHEDULES, DATA_SETTINGS, PRECISIONS, RunRecord, record_of
+from fastmm.cli.runs.record import (
+    ADAPTIVE_SCHEDULES,
+    DATA_SETTINGS,
+    PRECISIONS,
+    STEP_OF_A_PROCESS,
+    RunRecord,
+    record_of,
+)
 from fastmm.patches.trainer.recovery import output_dir
 from fastmm.utils.logging import logger
 
@@ -47,7 +55,7 @@ def refuse_to_overwrite(folder: Path) -> None:
 
 def checkpoint_to_resume(config: RunConfig) -> Path | None:
     """The checkpoint that was named, or else the folder's latest. None for a new run."""
-    folder, named = Path(config.args.output_dir), _named_checkpoint(config)
+    folder, named = Path(config.args.output_dir), named_checkpoint(config.args.resume_from_checkpoint)
     has_checkpoints = bool(output_dir.checkpoints(folder))
     if not isinstance(named, Path):
         remedy = "Copy the folder again, or choose another --output_dir to start anew."
@@ -76,16 +84,36 @@ def reconcile(
             f"{config.method.name}, give --model {checkpoint.parent} and another --output_dir."
         )
     kept = _inherited_flags(earlier, record)
-    if kept:
-        config = RunConfig.from_flags({**config.flags, **kept}, config.width)
+    config = config.with_flags(kept)
+    if step := _same_step(config, earlier):
+        config = config.with_flags(step)
+        kept = {name: value for name, value in kept.items() if name not in step}
+        earlier = replace(earlier, settings=earlier.settings | step)
+        logger.info(f"With another number of processes, a step keeps its size by {_listed(step)}.")
     settings = record_of(config, record.settings["rows"], record.contents).settings
     record = replace(record, settings=settings, began_in_script=earlier.began_in_script)
     _check_changes(config, checkpoint, earlier, record)
     if "data" not in earlier.contents:
         logger.info(f"{checkpoint} has no digest of its data, so --data is taken to be what it trained on.")
     if kept:
-        logger.info(f"The run keeps its own {', '.join(f'{name}={value!r}' for name, value in kept.items())}.")
+        logger.info(f"The run keeps its own {_listed(kept)}.")
     return config, record
+
+
+def _same_step(config: RunConfig, earlier: RunRecord) -> dict[str, int]:
+    """The batch settings that the command leaves open, set so that its processes take a step of the earlier size."""
+    args, size = config.args, earlier.settings.get("completions_per_step")
+    if size is None or earlier.processes == args.world_size or size % args.world_size:
+        return {}
+    of_a_process = size // args.world_size
+    micro_batch = math.gcd(of_a_process, args.per_device_train_batch_size)
+    sizes = zip(STEP_OF_A_PROCESS, (micro_batch, of_a_process // micro_batch), strict=True)
+    step = {name: value for name, value in sizes if value != getattr(args, name)}
+    return step if config.flags.keys().isdisjoint(step) else {}
+
+
+def _listed(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in settings.items())
 
 
 def _inherited_flags(earlier: RunRecord, now: RunRecord) -> dict[str, Any]:
@@ -111,7 +139,8 @@ def _check_changes(config: RunConfig, checkpoint: Path, earlier: RunRecord, now:
     is_adaptive = any(record.settings.get("lr_scheduler_type") in ADAPTIVE_SCHEDULES for record in (earlier, now))
     unchangeable = _FIXED | (_FIXED_BY_ADAPTIVE_SCHEDULE if is_adaptive else set())
     fixed = [name for name in changed if name in unchangeable or (name == "model" and earlier.began_in_script)]
-    defining = [] if _named_checkpoint(config) else [name for name in changed if name in _DEFINING]
+    is_asked_to_resume = named_checkpoint(config.args.resume_from_checkpoint)
+    defining = [] if is_asked_to_resume else [name for name in changed if name in _DEFINING]
     steps = steps_if_finished(config, checkpoint)
     unused = [name for name in changed if name not in _RUN_LENGTH] if steps else []
 
@@ -122,6 +151,11 @@ def _check_changes(config: RunConfig, checkpoint: Path, earlier: RunRecord, now:
         return
     found = f"{checkpoint.parent} holds a run with {_describe_changes(refused, earlier, now, 'and this one has')}."
     ways = "Repeat the earlier command to go on with that run, or choose another --output_dir to start anew."
+    if "completions_per_step" in refused and earlier.processes != now.processes:
+        found += (
+            f" The batch settings are for each process, and it had {earlier.processes} where this has {now.processes}:"
+            " give --processes, or a --gradient_accumulation_steps that makes the same step."
+        )
     needs = ["--resume_from_checkpoint"] if defining else []
     needs += [f"a --max_steps above the {steps} that it has finished"] if steps else []
     if not fixed:
@@ -129,9 +163,9 @@ def _check_changes(config: RunConfig, checkpoint: Path, earlier: RunRecord, now:
     raise ValueError(f"{found} {ways}")
 
 
-def _named_checkpoint(config: RunConfig) -> Path | bool:
+def named_checkpoint(given: object) -> Path | bool:
     """The value of --resume_from_checkpoint: a path, True for the latest, or False."""
-    value = str(config.args.resume_from_checkpoint or False)
+    value = str(given or False)
     return value.lower() == "true" if value.lower() in ("true", "false") else Path(value).expanduser()
 
 

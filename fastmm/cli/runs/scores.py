@@ -1,6 +1,7 @@
 """A run's held-out score before and after training: its rewards on greedy replies, or else its loss."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,46 +16,50 @@ from fastmm.models.structure import ModelStructure
 from fastmm.report import held_out
 from fastmm.report.groups import Group
 from fastmm.training.policy import Policy
+from fastmm.utils import processes
 from fastmm.utils.hf_compat import Processor
 from fastmm.utils.logging import logger
 
 
 class HeldOutRewards:
-    """Scores the held-out rows in the main process. Replies that a run has stored for the same weights are reused."""
+    """Scores the held-out rows over all processes, and the first keeps the results. Stored replies are reused."""
 
     def __init__(self, job: Job, trainer: Trainer, processor: Processor, source: str) -> None:
         self._job, self._model, self._processor, self._source = job, trainer.model, processor, source
         self._folder = Path(trainer.args.output_dir)
-        self._is_main = trainer.args.should_save
         self._before: list[Group] = []
 
     def before(self) -> None:
-        if self._is_main:
-            self._before = self._scored("before", self._source)
+        self._before = self._scored("before", self._source)
+        if processes.is_first():
             print(f"Before training:\n{Evaluation.of(self._source, self._before)}\n")
 
     def after(self) -> None:
-        if self._is_main:
-            after = self._scored("after", str(self._folder))
+        after = self._scored("after", str(self._folder))
+        if processes.is_first():
             Evaluation.of(self._folder.name, after).save(self._folder / "eval.html")
             print(f"{held_out.describe(self._before, after)}\n")
 
     def _scored(self, moment: Literal["before", "after"], weights: str) -> list[Group]:
         job, length = self._job, self._job.config.reply_length
         policy = Policy(self._model, self._processor, keep_reference=False, max_completion_length=length)
-        key = self._key(policy, weights)
-        groups = held_out.read(self._folder, moment, key) or held_out.read(Path(weights), "after", key)
-        if groups is not None:
+        key, groups = "", []
+        with processes.together():
+            if processes.is_first():
+                key = self._key(policy, weights)
+                groups = held_out.read(self._folder, moment, key) or held_out.read(Path(weights), "after", key) or []
+        if any(processes.gather(bool(groups))):
             logger.info(f"The held-out rows have been scored with these weights already ({weights}).")
         else:
             skips = skips_bad_rows(job.config.flags)
             rows = scorable_rows(job.held_out, job.rewards, policy.reader) if skips else job.held_out
             try:
                 lengths: dict[str, Any] = {"max_new_tokens": length, "max_completion_length": length}
-                groups = evaluate(self._model, self._processor, rows, job.rewards, **lengths).rows
+                groups = evaluate(self._model, self._processor, rows, job.rewards, spread=True, **lengths).rows
             except EvaluationError as error:
-                keeping_replies(error, self._folder / f"unscored_{moment}.jsonl")
-        held_out.write(self._folder, moment, groups, key)
+                processes.in_first(partial(keeping_replies, error, self._folder / f"unscored_{moment}.jsonl"))
+        if processes.is_first():
+            held_out.write(self._folder, moment, groups, key)
         return groups
 
     def _key(self, policy: Policy, weights: str) -> str:

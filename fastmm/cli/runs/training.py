@@ -1,6 +1,6 @@
 """Running a job in its folder: the trainer, the held-out scores before and after, the model card and the report."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from transformers import Trainer
 
 from fastmm import FastModel
 from fastmm.cli.flags import LORA, among
-from fastmm.cli.runs import resuming
+from fastmm.cli.runs import machines, resuming
 from fastmm.cli.runs.job import Job
 from fastmm.cli.runs.record import RUN_RECORD, RecordCallback, RunRecord, digests_of, record_of
 from fastmm.cli.runs.scores import HeldOutLoss, HeldOutRewards
@@ -22,26 +22,43 @@ from fastmm.report.card import write_card
 from fastmm.report.page import write_report
 from fastmm.report.summary import RunSummary
 from fastmm.rewards.calling import name_of
+from fastmm.utils import processes
 from fastmm.utils.hf_compat import Processor
 from fastmm.utils.logging import logger
 
 # The teacher is loaded as the student is in these. Its prompts are the student's.
 _OF_THE_TEACHER = ("dtype", "load_in_4bit", "load_in_8bit", "load_in_16bit", "attn_implementation", "device_map")
+_PAGES_SECONDS = 45.0  # that the other processes wait for the first to write its pages. Their exit could end it
 
 
 def start_or_resume(job: Job) -> None:
     """Train in the job's folder, from its latest checkpoint if it has one."""
     folder = Path(job.config.args.output_dir)
-    with resuming.locked(folder) if job.config.args.should_save else nullcontext():
-        checkpoint = resuming.checkpoint_to_resume(job.config)
+    writers = machines.choose_writers(job.config.args)
+    job = replace(job, config=job.config.with_flags(writers))
+    with ExitStack() as stack:
+        with processes.together():
+            if job.config.args.should_save:
+                stack.enter_context(resuming.locked(folder))
+            checkpoint = resuming.checkpoint_to_resume(job.config)
+        is_named = isinstance(resuming.named_checkpoint(job.config.args.resume_from_checkpoint), Path)
+        checkpoint = machines.common_checkpoint(checkpoint, is_named)
         if checkpoint is not None and stored_inputs(Location(str(checkpoint), {})).raw_prompts:
             job = job.with_rows(raw_prompts=True)  # as the run has read them so far
-        record = record_of(job.config, len(job.rows), digests_of(job.config, job.rows, job.held_out))
+        record = record_of(job.config, len(job.rows), _digests(job))
         if checkpoint is not None:
             names = [Path(reward).name if isinstance(reward, str) else name_of(reward) for reward in job.rewards]
             config, record = resuming.reconcile(job.config, record, checkpoint, names)
             job = replace(job, config=config)
+        machines.require_same_job(record)
         _train(job, record, checkpoint)
+
+
+def _digests(job: Job) -> dict[str, str]:
+    """The digests of the job's files, which one process on each machine reads for the others there."""
+    with processes.together():
+        own = digests_of(job.config, job.rows, job.held_out) if job.config.args.local_process_index == 0 else None
+    return [found for found in processes.gather(own)[: processes.index() + 1] if found is not None][-1]
 
 
 def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
@@ -56,7 +73,7 @@ def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
     if job.held_out is not None:
         scores = HeldOutRewards(job, trainer, processor, source) if job.rewards else HeldOutLoss(trainer, checkpoint)
         scores.before()
-    if config.args.should_save:
+    if processes.is_first():
         _summary(job, record).write(folder)
         if checkpoint is None or not resuming.steps_if_finished(config, checkpoint):
             held_out.discard(folder, "after")
@@ -75,9 +92,10 @@ def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
             scores.after()
     finally:  # a reward that fails now must not cost the run its state or its pages
         trainer.save_state()
-        if config.args.should_save:
+        if processes.is_first():
             write_card(folder)
             print(f"The model is in {folder}, and its report is {write_report(folder)}")
+        processes.all_arrive(_PAGES_SECONDS)
 
 
 def _trainer(job: Job, model: Any, processor: Processor) -> Trainer:

@@ -61,7 +61,10 @@ def _use_gqa_in_sdpa(use_gqa: Function, attention_mask: Tensor | None, key: Tens
 def suit_arguments(args: TrainingArguments) -> None:
     """Change the `TrainingArguments` that this machine cannot run with."""
     if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
-        warn_once(f"{args.n_gpu} GPUs are visible, and one process trains on one. `accelerate launch` uses them all.")
+        warn_once(
+            f"{args.n_gpu} GPUs are visible, and one process trains on one. To use them all, load and train inside a "
+            "function and call fastmm.launch(function), or start the script with `accelerate launch`.",
+        )
         args._n_gpu = 1
 
 
