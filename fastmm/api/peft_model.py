@@ -110,6 +110,7 @@ def prepare_adapter(model: PeftModel) -> None:
     for weight in model.parameters():
         if weight.requires_grad and weight.dtype == torch.float16:  # the gradient scaler refuses fp16 weights
             weight.data = weight.data.float()
+    ModelStructure(model).placement.move_inputs_between_devices()
     install_kernels(model)
     install_expert_lora(model)
     prevent_overflow(model)

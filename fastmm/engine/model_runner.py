@@ -47,15 +47,13 @@ class ModelRunner:
         self.encoder_cache = EncoderCache(self.structure)
         self._checkpointed = CheckpointedLayers(self.structure.base.modules())
         install_kv_sharing(self.structure.decoder)
+        self.structure.placement.move_inputs_between_devices()
         self.dispatcher = AttentionDispatcher(self.structure)
 
     @property
     def device(self) -> torch.device:
         """The device that the model's inputs go to."""
-        device = self.structure.embedding_weight.device
-        if device.type == "meta":  # accelerate loads offloaded weights itself
-            return torch.device("cpu")
-        return device
+        return self.structure.placement.input
 
     @property
     def precision(self) -> torch.dtype:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
 
 from fastmm.media import MEDIA
+from fastmm.models.devices import DevicePlacement
 from fastmm.utils.hf_compat import rope_settings
 
 # In place of a code, in a speech prompt: a position with text alone, and the one that takes the speaker's vector.
@@ -80,6 +81,11 @@ class ModelStructure:
     def embedding_weight(self) -> Tensor:
         """The token embeddings as they were loaded. With trainable tokens, the module's `weight` is a fresh copy."""
         return next(self.base.get_input_embeddings().parameters())
+
+    @property
+    def placement(self) -> DevicePlacement:
+        """The devices that the model computes on."""
+        return DevicePlacement(self)
 
     @cached_property
     def text_config(self) -> PretrainedConfig:

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastmm.models.devices import DevicePlacement
 from fastmm.utils import gpu
 from fastmm.utils.logging import warn_once
 
@@ -37,9 +38,9 @@ class DecodeStep:
 class CudaGraphs:
     """A graph for each bucket of rows. After one failure, steps run eagerly."""
 
-    def __init__(self, device: torch.device, enabled: bool) -> None:
-        self.enabled = enabled
-        self._device = device
+    def __init__(self, placement: DevicePlacement) -> None:
+        self._device = placement.input
+        self.enabled = gpu.is_gpu(self._device) and not (placement.is_split or placement.is_offloaded)
         self.clear()
 
     def __len__(self) -> int:

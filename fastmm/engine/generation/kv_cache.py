@@ -2,7 +2,7 @@
 
 Prompts of similar length share a `PromptBuffer`, so that little of it is padding. Each row has a slot for its own
 tokens, and the slots in use are always the first ones. `step` never waits for the device and changes tensors only in
-place, so it can be captured as a CUDA graph. All else happens between steps.
+place, so it can be captured as a CUDA graph. All else happens between steps. A layer's buffers are on its device.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.types import KVState, LayerRecord, Prefix
 from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, SoftmaxParams, attend, rotate_and_store
+from fastmm.models.devices import DevicePlacement
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
 
@@ -64,14 +65,15 @@ class DecodeBackend:
 class PromptBuffer:
     """The keys and values of `count` prompts, padded on the left to `length`. `example` gives the other sizes."""
 
-    def __init__(self, count: int, length: int, example: Prefix) -> None:
+    def __init__(self, count: int, length: int, example: Prefix, placement: DevicePlacement) -> None:
         self.length = length
         self.prompts: list[Prompt | None] = [None] * count
         self.prompt_lengths = [0] * count
         self.layers: dict[nn.Module, list[Tensor]] = {}  # keys and values: (prompts, key heads, length, width)
         for layer, record in example.layers.items():
             if "keys" in record:
-                self.layers[layer] = [_zeros_like(record[name], count, length) for name in ("keys", "values")]
+                device = placement.of(layer)
+                self.layers[layer] = [_zeros_like(record[name], count, length, device) for name in ("keys", "values")]
 
     def store(self, index: int, prompt: Prompt, prefix: Prefix) -> None:
         """Copy a prompt's keys and values into entry `index`."""
@@ -125,19 +127,23 @@ class KVCache(DecodeBackend):
         self._options = runner.forward_options()
         self._is_static = gpu.is_gpu(runner.device)  # CUDA graphs need the same shapes in every step
         self._capacity = 0
-        self._buffers = [PromptBuffer(count, length, example) for count, length in shape.buffers]
+        placement = runner.structure.placement
+        self._buffers = [PromptBuffer(count, length, example, placement) for count, length in shape.buffers]
         self._attention: dict[nn.Module, LayerRecord] = {}  # the rows' own keys and values
         self._windows: dict[nn.Module, int | None] = {}
         self._recurrent: dict[nn.Module, LayerRecord] = {}
         slots = shape.slots
         for layer, record in example.layers.items():
+            device = placement.of(layer)
             if "keys" in record:
-                self._attention[layer] = {name: _zeros_like(one, slots, 0) for name, one in record.items()}
+                self._attention[layer] = {name: _zeros_like(one, slots, 0, device) for name, one in record.items()}
             else:
-                self._recurrent[layer] = {name: one.new_zeros(slots, *one.shape[1:]) for name, one in record.items()}
+                self._recurrent[layer] = {
+                    name: one.new_zeros(slots, *one.shape[1:], device=device) for name, one in record.items()
+                }
 
         self._prompt_of_row: list[tuple[PromptBuffer, int]] = []
-        self._positions = example.position.new_zeros(slots, 1)  # a row's next position is this plus its length
+        self._positions = example.position.new_zeros(slots, 1, device=runner.device)  # plus a row's length: its next
         self._no_padding = torch.ones_like(self._positions, dtype=torch.bool)
         entries = (1 + len(self._buffers)) * slots + len(shape.prompt_lengths) * (shape.group_size + 1)
         self._table_storage = self._positions.new_zeros(entries, dtype=torch.long)  # one copy sends every `SlotTable`
@@ -358,9 +364,9 @@ class KVCache(DecodeBackend):
         return self._by_device[device]
 
 
-def _zeros_like(like: Tensor, count: int, positions: int) -> Tensor:
+def _zeros_like(like: Tensor, count: int, positions: int, device: torch.device) -> Tensor:
     """Return `(count, heads, positions, width)` zeros, for keys or values like these."""
-    return like.new_zeros(count, like.shape[1], positions, like.shape[3])
+    return like.new_zeros(count, like.shape[1], positions, like.shape[3], device=device)
 
 
 def _ring(length: int, count: int, held: Tensor) -> Tensor:

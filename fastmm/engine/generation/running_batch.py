@@ -39,8 +39,7 @@ class RunningBatch:
         self._captured_at: int | None = None  # `cache.allocations` when the graphs were captured
         self._is_checked = False  # whether a replay has been compared with the model in this call
         device = runner.device
-        devices = {weight.device for weight in runner.structure.model.parameters()}
-        self.graphs = CudaGraphs(device, enabled=devices == {device} and gpu.is_gpu(device))
+        self.graphs = CudaGraphs(runner.structure.placement)
 
         # What a step reads and writes, by slot.
         slots = cache.shape.slots
@@ -71,10 +70,10 @@ class RunningBatch:
         return _to_host(frames[None], scores[None])[0]
 
     def add(self, sequences: list[Sequence], prefix: Prefix) -> None:
-        """Give slots to some sequences of one prompt, which have their first tokens."""
+        """Give slots to some sequences of one prompt, which have at least their first tokens."""
         slots = self.cache.add(sequences[0].turn.prompt, prefix, len(sequences))
         self.sequences += sequences
-        self._frames[slots] = torch.tensor([sequence.frames[0] for sequence in sequences])
+        self._frames[slots] = torch.tensor([sequence.frames[-1] for sequence in sequences])
         self._turn_starts[slots] = torch.tensor([len(sequence.turn.tokens) for sequence in sequences])
         for slot, sequence in enumerate(sequences, slots.start):
             if sequence.turn_prefix is not None:

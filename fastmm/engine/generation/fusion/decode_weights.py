@@ -101,7 +101,7 @@ def threaded_products(structure: ModelStructure) -> list[Override]:
 
     A CPU's BLAS may multiply a few rows on one thread, and so read the weights at a fraction of the memory's speed.
     """
-    if gpu.is_gpu(structure.embedding_weight.device) or torch.get_num_threads() == 1:
+    if gpu.is_gpu(structure.placement.input) or torch.get_num_threads() == 1:
         return []
     overrides: list[Override] = []
     for layer in (*structure.decoder_modules, structure.head):
