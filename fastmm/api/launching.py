@@ -86,7 +86,7 @@ def call_in_processes(
         if signals:
             raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
         if failures:
-            raise _root_cause(failures, files, count, advice)
+            raise _root_cause(failures, files, advice)
         return files.read_result()
 
 
@@ -196,7 +196,7 @@ def _without_elastics_logs() -> Iterator[None]:
         yield
 
 
-def _root_cause(failures: "Mapping[int, ProcessFailure]", files: worker.Files, count: int, advice: str) -> Any:
+def _root_cause(failures: "Mapping[int, ProcessFailure]", files: worker.Files, advice: str) -> Any:
     """The error to raise. Once one process has failed, the others fail too, or get the launcher's SIGTERM."""
     first_seen = min(failure.timestamp for failure in failures.values())
     errors = files.read_errors()
@@ -213,4 +213,4 @@ def _root_cause(failures: "Mapping[int, ProcessFailure]", files: worker.Files, c
         how += ", as when the machine runs out of memory" if code == -signal.SIGKILL else ""
     else:
         how = f"ended with status {code}"
-    return ChildProcessError(f"Process {index + 1} of {count} {how}. The others have been stopped. {advice}".strip())
+    return ChildProcessError(f"Process {index} {how}. The others have been stopped. {advice}".strip())

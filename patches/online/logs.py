@@ -10,6 +10,7 @@ from torch import Tensor
 from fastmm.data.messages import media_parts
 from fastmm.media.sources import describe, without_secrets
 from fastmm.patches.online.adapter import SAMPLES
+from fastmm.patches.online.rewards import rows_without_padding
 from fastmm.patches.online.rows import LoadedRow
 from fastmm.patches.online.state import RunState
 from fastmm.patches.trainer.adapter import Batch
@@ -71,6 +72,8 @@ def note_groups(run: RunState, rows: Sequence[LoadedRow], batch: Batch, rewards:
         pieces[place]["advantages"] += advantages[index : index + 1]
     gathered = groupby(gather_object(list(pieces.items())), lambda piece: piece[0])
     run.logged_groups = [_as_one([group for _, group in same_place]) for _, same_place in gathered]
+    if not trl.is_training:
+        del run.logged_groups[rows_without_padding(trl, len(run.logged_groups) * size) // size :]
 
 
 def _decoded(run: RunState, tokens: list[int]) -> str:

@@ -43,7 +43,7 @@ def score(run: RunState, microbatch: Microbatch, batch: ScoringBatch) -> Scores 
 def _score_with_later_ones(run: RunState, first: Microbatch, batch: ScoringBatch) -> ScoredAhead | None:
     trl = run.trl
     is_plain = batch.candidates is None and batch.frames is None and not trl.has_own_loss
-    if not (is_plain and gpu.is_gpu(batch.tokens.device) and trl.accelerator.num_processes == 1):
+    if not (is_plain and gpu.is_gpu(batch.tokens.device) and trl.sharding is None):
         return None
     later = _as_many_as_fit(first, sum(batch.lengths))
     if not later:

@@ -20,12 +20,13 @@ MAX_TOKENS_AHEAD = 2048
 def prefills_to_reuse(run: RunState, prompts: Sequence[Prompt]) -> int:
     """For how many of the rows' prompts sampling may keep the graph, so that the policy pass does not read them again.
 
-    A graph is small only under checkpointing, and exact only without dropout. DDP rewrites buffers before that pass.
+    A graph is small only under checkpointing, and exact only without dropout.
     """
     trl = run.trl
-    if not trl.is_training or not trl.checkpoints_gradients or trl.accelerator.num_processes > 1:
+    if not trl.is_training or not trl.checkpoints_gradients or trl.sharding is not None:
         return 0
-    if run.has_dropout or trl.order_dependent_setting:
+    rewrites_buffers = trl.accelerator.num_processes > 1 and trl.args.ddp_broadcast_buffers is not False
+    if run.has_dropout or trl.order_dependent_setting or rewrites_buffers:
         return 0
     in_one_microbatch = len(set(prompts[: trl.args.per_device_train_batch_size]))
     totals = accumulate(map(len, dict.fromkeys(prompts)))

@@ -74,7 +74,7 @@ def counting_each_row(run: RunState, evaluate_batch: Callable[[], Prediction]) -
         return prediction
 
     metrics["loss"].append(run.trl.accelerator.gather(prediction[0]).mean().item())
-    rewards = _without_padding(run.trl, run.rewards)
+    rewards = run.rewards[: rows_without_padding(run.trl, len(run.rewards))]
     by_row = _rewards_by_row(run.trl, rewards)
     for name, values in list(metrics.items()):
         start = earlier.get(name, 0)
@@ -84,13 +84,12 @@ def counting_each_row(run: RunState, evaluate_batch: Callable[[], Prediction]) -
     return prediction
 
 
-def _without_padding(trl: TrlAdapter, rewards: Tensor) -> Tensor:
-    """Drop the repeated rows with which accelerate fills the last batch of several processes."""
+def rows_without_padding(trl: TrlAdapter, rows: int) -> int:
+    """How many of an evaluation batch's rows, in all processes, precede the repeats that accelerate fills it with."""
     loader = trl.accelerator.gradient_state
     if trl.accelerator.num_processes == 1 or not loader.end_of_dataloader or loader.remainder <= 0:
-        return rewards
-    rows = loader.remainder * trl.evaluation_group_size % len(rewards)  # its remainder counts each prompt once
-    return rewards[: rows or None]
+        return rows
+    return loader.remainder * trl.evaluation_group_size % rows or rows  # its remainder counts each prompt once
 
 
 def _rewards_by_row(trl: TrlAdapter, rewards: Tensor) -> dict[str, list[float]]:

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, Dataset
 from transformers import Trainer
 
 from fastmm.data.messages import Row
+from fastmm.patches.trainer.dealing import keep_related_rows_together
 from fastmm.training.prefetch import PrefetchingDataset
 from fastmm.utils.scoped import override_attrs
 
@@ -36,4 +37,7 @@ def prefetching(
         kwargs["sampler_fn"] = lambda _: sampler_of(dataset)
     overrides = [(trainer.args, name, value) for name, value in _LOADER_SETTINGS.items()]
     with override_attrs([*overrides, (trainer, "data_collator", lambda rows: finish(wrapped.collate(rows)))]):
-        return build(wrapped if wrapped.is_indexable else dataset, *args, **kwargs)
+        loader = build(wrapped if wrapped.is_indexable else dataset, *args, **kwargs)
+    if kwargs.get("is_training"):
+        keep_related_rows_together(trainer, loader, dataset)
+    return loader

@@ -58,7 +58,7 @@ def common_checkpoint(own: Path | None, is_named: bool) -> Path | None:
 def require_same_job(record: RunRecord) -> None:
     """Refuse processes whose settings or files differ. They would average the gradients of different jobs, or hang."""
     first, *others = processes.gather(record)
-    for number, other in enumerate(others, 2):
+    for number, other in enumerate(others, 1):
         if differences := first.differences(other):
             raise ValueError(
                 f"Process {number} differs from the first in {', '.join(differences)}. "
