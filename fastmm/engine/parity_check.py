@@ -25,6 +25,7 @@ from fastmm.utils.scoped import evaluating
 CHECK_TOKENS = 4  # the length of the completion that is compared
 LONG_PROMPT = 8192  # beyond this, a mask that the model built for itself could be too large
 NO_HEAD = "its logits are more than a scaled or soft-capped linear layer, and so must be held whole"
+OWN_HEAD = "its head is quantised, or has a variant of LoRA"
 
 
 class PathSelector:
@@ -42,7 +43,7 @@ class PathSelector:
 
     @cached_property
     def head(self) -> LMHead | None:
-        """The model's head, or None if the log-prob kernel cannot reproduce its logits."""
+        """The model's head, or None if its logits are more than that layer's, scaled or capped."""
         with self._without_side_effects():
             return LMHead.measure(self._runner)
 
@@ -56,7 +57,7 @@ class PathSelector:
         for prompt in prompts:
             if not self._is_due(prompt):
                 continue
-            reason = NO_HEAD if self.head is None else self._failure(require_parity, prompt)
+            reason = self._problem_with_head or self._failure(require_parity, prompt)
             if reason is None:
                 self._choose_shared_path()
             else:
@@ -68,7 +69,7 @@ class PathSelector:
 
         Return None if no check is due or this one fails, as it may under dropout. `check` then decides.
         """
-        if not self._is_due(prompt) or self.head is None:
+        if not self._is_due(prompt) or self._problem_with_head:
             return None
         random_state = get_random_state()
         try:
@@ -109,6 +110,12 @@ class PathSelector:
         if kind not in self._checked_packing:  # a failure needs no notice: it is still read once, in a pass of its own
             self._checked_packing[kind] = self._failure(require_parity_when_packed, prompt) is None
         return self._checked_packing[kind]
+
+    @property
+    def _problem_with_head(self) -> str | None:
+        if self.head is None:
+            return NO_HEAD
+        return None if self.head.is_one_product else OWN_HEAD
 
     def _is_due(self, prompt: Prompt) -> bool:
         is_new = frozenset(prompt.media) not in self._checked_media

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils.offload import to_device, to_host
 
 # An attention layer's "keys" and "values", each (1, heads, tokens, width), or a recurrent layer's states.
 LayerRecord = dict[str, Tensor]
@@ -31,6 +32,12 @@ class KVState:
     layers: dict[nn.Module, LayerRecord]
     position: Tensor  # the last token's: (1, 1), or (axes, 1, 1) for M-RoPE
     length: int
+    is_offloaded: bool = field(default=False, kw_only=True)  # its keys and values are on the host
+
+    def keys_and_values(self, layer: nn.Module, device: torch.device) -> LayerRecord:
+        """Return an attention layer's record on that layer's device."""
+        record = self.layers[layer]
+        return {name: to_device(tensor, device) for name, tensor in record.items()} if self.is_offloaded else record
 
     def recurrent_states(self, layer: nn.Module, rows: int = 1) -> LayerRecord:
         """Return a copy of a recurrent layer's states for each of `rows`, as one batch."""
@@ -69,16 +76,25 @@ class Prefix(KVState):
 
     def after(self, earlier: KVState) -> "Prefix":
         """Join a segment's prefix to the state that it was prefilled on. A recurrent state covers both already."""
+        is_offloaded = self.is_offloaded or earlier.is_offloaded
+
+        def part(state: KVState, layer: nn.Module, name: str) -> Tensor:
+            tensor = state.layers[layer][name]
+            return tensor if state.is_offloaded == is_offloaded else to_host(tensor)
+
         layers = dict(self.layers)
         for layer, record in self.layers.items():
             if "keys" in record:
-                layers[layer] = {name: torch.cat([earlier.layers[layer][name], record[name]], 2) for name in record}
+                layers[layer] = {
+                    name: torch.cat([part(earlier, layer, name), part(self, layer, name)], 2) for name in record
+                }
         routers, states = self.routers, self.states
         if routers and isinstance(earlier, Prefix):
             routers = tuple(torch.cat(pair) for pair in zip(earlier.routers, routers, strict=True))
         if len(states) > 1 and isinstance(earlier, Prefix):
             states = torch.cat([earlier.states, states])
-        return replace(self, layers=layers, length=earlier.length + self.length, states=states, routers=routers)
+        length = earlier.length + self.length
+        return replace(self, layers=layers, length=length, states=states, routers=routers, is_offloaded=is_offloaded)
 
 
 @dataclass(frozen=True)

@@ -22,15 +22,9 @@ def spare_bytes(device: torch.device) -> float:
     return CPU_ALLOWANCE["weights"]
 
 
-def may_keep(device: torch.device, held: int) -> bool:
-    """Whether a running batch of `held` bytes may stay allocated between calls, to save capturing its graphs again."""
-    card = gpu.memory(device)
-    return card is not None and (held <= KEPT_SHARE * card.total or spare_bytes(device) >= 0)
-
-
-def turn_budget(device: torch.device) -> float:
-    """Return the bytes of KV state that one turn may cache. The last turn's, this one's and the batch must all fit."""
-    return decode_budget(device) / 3
+def keepable_bytes(card: gpu.Memory) -> float:
+    """Return the size of the largest running batch that may be kept, on a card that does not hold it yet."""
+    return max(KEPT_SHARE * card.total, card.free - GPU_RESERVE * card.total)
 
 
 def decode_budget(device: torch.device) -> float:

@@ -14,7 +14,6 @@ from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.types import NotShareable
 from fastmm.prompts.builder import Budget, MediaSettings, PromptBuilder
 from fastmm.prompts.prompt import Continuation
-from fastmm.utils import memory
 from support.conversations import assert_turns_follow_the_policy, calling, converse, count, zoom
 from support.data import SIZES, image_rows, picture, text_rows, user
 from support.gpu_mode import gpu_mode
@@ -95,7 +94,7 @@ def test_a_model_that_fails_the_check_reads_whole_conversations_and_says_so(chec
 
 
 def test_without_memory_to_keep_the_turns_they_are_read_again_with_a_notice(checkpoint, monkeypatch, said):
-    monkeypatch.setattr(memory, "turn_budget", lambda device: 0)
+    monkeypatch.setattr("fastmm.engine.generation.prefix_cache.turn_budget", lambda runner: 0)
     run = converse(checkpoint("qwen3_5"), *image_rows(2))
     assert run.error < 1e-4 and sum("between turns" in line for line in said) == 1
 

@@ -1,19 +1,25 @@
 from contextlib import nullcontext
 
+import peft
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastmm import FastModel
 from fastmm.engine import parity_check
 from fastmm.engine.attention import backend
 from fastmm.engine.engine import Engine, ScoringBatch
+from fastmm.engine.prefill import prefill
+from fastmm.engine.scoring import lm_head
 from fastmm.models.layers import gradient_checkpointing
 from fastmm.prompts.builder import PromptBuilder
+from fastmm.prompts.prompt import Prompt
 from support.data import image_rows, picture, text_rows, user
 from support.gpu_mode import gpu_mode
-from support.runs import load, make_trainer, one_step
+from support.long_rows import as_if_long
+from support.runs import load, make_trainer, nudge, one_step
 
 
 class PeakBytes(TorchDispatchMode):
@@ -52,6 +58,49 @@ def test_attention_in_blocks_leaves_the_update_exact(checkpoint, short_blocks, f
     short_blocks(7)
     rows = text_rows(2) if family in ("softcapped", "sinks") else image_rows(2)
     one_step(checkpoint(family), *rows, max_completion_length=16, generation_kwargs={}).assert_exact()
+
+
+@pytest.fixture
+def long_rows():
+    with gpu_mode(triton=False), as_if_long() as seen:
+        yield seen
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", GEMMA3, pytest.param("gemma3n", marks=pytest.mark.release)])
+def test_tiles_and_keys_on_the_host_leave_the_update_exact(checkpoint, long_rows, family):
+    lora = {"use_gradient_checkpointing": "unsloth"}
+    settings = {"max_completion_length": 20, "generation_kwargs": {"eos_token_id": list(range(20))}}
+    one_step(checkpoint(family), *image_rows(2), lora=lora, **settings).assert_exact()
+    assert long_rows["tiles"] and long_rows["keys from the host"]
+
+
+@pytest.mark.parametrize("on_the_host", [range(1000), range(90), range(90, 1000)], ids=["all", "first", "rest"])
+def test_a_shared_prefix_and_what_follows_it_may_each_be_on_the_host(checkpoint, long_rows, monkeypatch, on_the_host):
+    monkeypatch.setattr(prefill, "offloads_keys", lambda runner, tokens: tokens in on_the_host)
+    model, _ = load(checkpoint("llama"))
+    nudge(model, 1)
+    prompts = [Prompt(torch.cat([torch.arange(80), torch.full([20], row)])) for row in (1, 2)]
+    tokens, weights = torch.arange(10).view(2, 5), [weight for weight in model.parameters() if weight.requires_grad]
+    engine = Engine(model.train())
+    engine.prefix_tree.find(prompts)
+    for row, keep in enumerate([engine.prefix_tree.ancestors(prompts[1])[1:], ()]):
+        engine.score(ScoringBatch(prompts, tokens, [5, 5])[row : row + 1], keep).logprobs.sum().backward()
+    rows = torch.cat([torch.stack([prompt.ids for prompt in prompts]), tokens], 1)
+    plain = model(input_ids=rows).logits[:, -6:-1].log_softmax(2).gather(2, tokens[..., None]).sum()
+    for weight, expected in zip(weights, torch.autograd.grad(plain, weights), strict=True):
+        assert (weight.grad - expected).norm() < 1e-4 * expected.norm()
+    assert long_rows["keys from the host"] and len(engine.prefix_tree.ancestors(prompts[0])) == 2
+
+
+def test_a_head_that_the_kernel_cannot_stand_in_for_holds_the_logits_of_a_few_tokens(checkpoint, monkeypatch):
+    monkeypatch.setattr(lm_head, "OWN_FORWARD_TOKENS", 3)
+    model, tokenizer = FastModel.from_pretrained(checkpoint("llama"), dtype=torch.float32, load_in_4bit=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=4, use_dora=True, target_modules=["lm_head", "q_proj"]))
+    widths = []
+    model.get_output_embeddings().register_forward_hook(lambda _, __, logits: widths.append(logits[..., 0].numel()))
+    step = one_step(checkpoint("llama"), *text_rows(2), model=model, processor=tokenizer, num_generations=2)
+    step.assert_exact("fallback")
+    assert max(widths) == 3
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "softcapped"])

@@ -21,7 +21,8 @@ from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface, PretrainedConfig
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from fastmm.engine.attention.recurrent import RecurrentLayer, StateCache, recurrent_layers
+from fastmm.engine.attention.recurrent import RecurrentForward, RecurrentLayer, recurrent_layers
+from fastmm.engine.attention.tiles import dense_mlps, tiled_mlp, tiled_recurrence
 from fastmm.engine.types import NotShareable
 from fastmm.kernels.decode_attention import SoftmaxParams
 from fastmm.models.layers.gradient_checkpointing import CheckpointedLayers
@@ -37,7 +38,6 @@ _KNOWN_TENSOR_OPTIONS = ("s_aux", "position_ids", "cache_position")  # the sinks
 _WITHOUT_SOFTCAP = ("sdpa", "xformers")  # these implementations ignore a soft cap, so the backends must too
 _lock = threading.RLock()  # a model split over GPUs is recomputed by one thread for each
 
-RecurrentForward = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
 BlockMask = Callable[[int, int], Tensor]  # the `(queries, all keys)` mask for the queries from `start` to `end`
 # Who builds the attention mask. For text it is the "backend". Media tokens may see later ones, so the model builds the
 # mask of a "prompt". For a "segment" the model masks that segment's tokens, and the backend adds the earlier ones.
@@ -78,6 +78,8 @@ class AttentionDispatcher:
         self._text_config = structure.text_config
         self._configs = _decoder_configs(structure)
         self._recurrent = recurrent_layers(structure.decoder_modules)
+        self._embeddings = structure.base.get_input_embeddings()
+        self._mlps = dense_mlps(structure.decoder_modules)
         self._last_mlp: Any = getattr(getattr(structure.decoder, "layers", [None])[-1], "mlp", None)
         self._checkpointed = CheckpointedLayers(structure.decoder_modules)
         self._windows: dict[nn.Module, int | None] = {}
@@ -97,19 +99,27 @@ class AttentionDispatcher:
 
     @contextmanager
     def dispatching(
-        self, backend: AttentionBackend, *, masks: Masks = "backend", last_token_only: bool = False
+        self, backend: AttentionBackend, *, masks: Masks = "backend", last_token_only: bool = False, tiles: bool = False
     ) -> Iterator[None]:
         """Use `backend` for the forwards inside the block, and again when the backward recomputes their layers.
 
         `last_token_only` says that no other token's final state is used, so the last layer's MLP can skip those.
+        `tiles` says that the row is long enough for its MLPs to run in tiles.
         """
-        install = partial(self._installed, backend, masks, last_token_only, [])
-        with install(), self._checkpointed.running_in(install):
+        install = partial(self._installed, backend, masks, last_token_only, tiles, [])
+        with install(), self._checkpointed.running_in(install), ExitStack() as stack:
+            if tiles and any(weight.requires_grad for mlp in self._mlps for weight in mlp.parameters()):
+                stack.enter_context(self._embeddings.register_forward_hook(_without_needless_gradient))
             yield
 
     @contextmanager
     def _installed(
-        self, backend: AttentionBackend, masks: Masks, last_token_only: bool, unbuilt_masks: list[MaskOptions]
+        self,
+        backend: AttentionBackend,
+        masks: Masks,
+        last_token_only: bool,
+        tiles: bool,
+        unbuilt_masks: list[MaskOptions],
     ) -> Iterator[None]:
         with _lock, ExitStack() as stack:
             is_installed = any(config._attn_implementation == NAME for config in self._configs)
@@ -125,6 +135,8 @@ class AttentionDispatcher:
                 for layer in self._recurrent:
                     forward = partial(_recur, layer.module.forward, layer, backend)
                     stack.enter_context(override_attr(layer.module, "forward", forward))
+                for mlp in self._mlps if tiles else ():
+                    stack.enter_context(override_attr(mlp, "forward", partial(tiled_mlp, mlp.forward)))
                 if last_token_only and hasattr(self._last_mlp, "down_proj"):
                     shortcut = partial(_on_last_token, self._last_mlp.forward)
                     stack.enter_context(override_attr(self._last_mlp, "forward", shortcut))
@@ -215,6 +227,11 @@ def _mask_block(options: MaskOptions, device: torch.device, start: int, end: int
     return mask[0, 0].to(device)
 
 
+def _without_needless_gradient(embeddings: nn.Module, args: object, output: Tensor) -> Tensor:
+    """Undo transformers' hook for reentrant checkpointing, with which the graph holds `output` and its gradient."""
+    return output.detach() if output.is_leaf else output
+
+
 def _on_last_token(forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return pad(forward(hidden[:, -1:]), (0, 0, hidden.shape[1] - 1, 0))
 
@@ -227,4 +244,4 @@ def _recur(
     **options: object,
 ) -> Tensor:
     """The replacement for a recurrent layer's `forward`."""
-    return backend.recur(layer.module, partial(layer.run, forward, options), hidden_states)
+    return backend.recur(layer.module, partial(tiled_recurrence, partial(layer.run, forward, options)), hidden_states)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 from fastmm.engine.attention import backend
 from fastmm.engine.attention.backend import AttentionParams
+from fastmm.engine.attention.tiles import recomputed
 from fastmm.utils import gpu
 
 
@@ -22,19 +22,16 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, params: Attentio
     if is_square:
         return scaled_dot_product_attention(query, key, value, None, params.dropout, is_causal=True, scale=params.scale)
 
-    blocks = query.split(backend.QUERY_BLOCK, 2)
+    needs_no_mask = only_causal and gpu.is_gpu(query.device)
+    if needs_no_mask or query.shape[2] <= backend.QUERY_BLOCK:
+        return _attend_block(query, key, value, params, key.shape[2])
+
     # A block's mask or weights would be kept for the backward, and all the blocks' together are square again.
-    recompute = len(blocks) > 1 and torch.is_grad_enabled() and not (only_causal and gpu.is_gpu(query.device))
     end = key.shape[2] - query.shape[2]
     outputs = []
-    for block in blocks:
+    for block in query.split(backend.QUERY_BLOCK, 2):
         end += block.shape[2]
-        if recompute:
-            outputs.append(checkpoint(_attend_block, block, key, value, params, end, use_reentrant=False))
-        else:
-            outputs.append(_attend_block(block, key, value, params, end))
-    if len(outputs) == 1:
-        return outputs[0]
+        outputs.append(recomputed(_attend_block, block, key, value, params, end))
     return torch.cat(outputs, 2)
 
 

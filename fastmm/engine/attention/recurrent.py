@@ -75,6 +75,9 @@ class StateCache:
         return defaultdict(lambda: layer)
 
 
+RecurrentForward = Callable[[Tensor, StateCache], Tensor]  # a recurrent layer, on a batch and from given states
+
+
 @dataclass(frozen=True)
 class _CacheLayer:
     recurrent_states: tuple[Tensor | None, ...]

@@ -1,20 +1,18 @@
-"""The shape of a running batch: as many slots as fit in memory, in sizes that recur so that CUDA graphs are reused."""
+"""The shape of a running batch, in sizes that recur so that CUDA graphs are reused."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import torch
 
-from fastmm.engine.types import Prefix
 from fastmm.prompts.prompt import Prompt
-from fastmm.utils import gpu, memory
+from fastmm.utils import gpu
 
 MAX_SLOTS = 256
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, MAX_SLOTS)  # the batch sizes that get a CUDA graph
 FREE_PADDING = 2048  # tokens in a prompt buffer. Saving fewer would not repay the launches of another buffer.
 SHORT_LIMIT = 64  # a limit on new tokens up to this is rounded to it, and not to a multiple of 256
-_BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class BatchShape:
     slots: int  # sequences
     group_size: int  # sequences of one prompt
     prompt_lengths: tuple[int, ...]  # one for each prompt, the longest first
-    completion_length: int  # budgeted for each sequence. The cache allocates it only as they grow.
+    completion_length: int  # the most that a slot may grow to
 
     @classmethod
     def for_all(
@@ -39,13 +37,27 @@ class BatchShape:
 
         With `may_continue`, `SHORT_LIMIT` does not apply, since later turns would soon outgrow it.
         """
-        slots = min(slots, sum(groups.values()))
-        lengths = sorted(map(len, groups), reverse=True)
+        lengths, sizes = list(map(len, groups)), list(groups.values())
+        return cls.for_lengths(lengths, sizes, limit, slots, gpu.is_gpu(device), may_continue)
+
+    @classmethod
+    def for_lengths(
+        cls,
+        lengths: Sequence[int],
+        sizes: Sequence[int],
+        limit: int | None,
+        slots: int,
+        on_gpu: bool,
+        may_continue: bool,
+    ) -> "BatchShape":
+        """The same as `for_all`, from each prompt's length and group size."""
+        slots = min(slots, sum(sizes))
+        lengths = sorted(lengths, reverse=True)
         limit = limit or lengths[0]
-        if gpu.is_gpu(device):
-            lengths = list(map(_rounded_up, lengths))
-            limit = SHORT_LIMIT if limit <= SHORT_LIMIT and not may_continue else _rounded_up(limit)
-        return cls(slots, min(slots, max(groups.values())), tuple(lengths), limit)._with_prompts(slots)
+        if on_gpu:
+            lengths = list(map(rounded_up, lengths))
+            limit = SHORT_LIMIT if limit <= SHORT_LIMIT and not may_continue else rounded_up(limit)
+        return cls(slots, min(slots, max(sizes)), tuple(lengths), limit).with_prompts(slots)
 
     @property
     def buffers(self) -> list[tuple[int, int]]:
@@ -86,35 +98,7 @@ class BatchShape:
         group_size = max(self.group_size, other.group_size)
         return BatchShape(max(self.slots, other.slots), group_size, lengths, completion_length)
 
-    def within_memory(self, prefix: Prefix, device: torch.device) -> "BatchShape":
-        """Cut the shape to the groups that fit at full length, and at least one. `prefix` gives the sizes of states."""
-        per_token = 0.0
-        per_row = float(_BYTES_PER_LOGIT * prefix.logits.numel())
-        copies = 2 if gpu.is_gpu(device) else 1  # a GPU needs as much again for graph capture
-        for record in prefix.layers.values():
-            for tensor in record.values():
-                if "keys" in record:
-                    per_token += tensor.nbytes / tensor.shape[2]
-                else:
-                    per_row += tensor.nbytes
-        per_row = copies * per_row + per_token * self.completion_length
-
-        def prompt_bytes(shape: BatchShape) -> float:
-            return per_token * sum(count * length for count, length in shape.buffers)
-
-        budget = memory.decode_budget(device)
-        if prompt_bytes(self) + self.slots * per_row <= budget:
-            return self
-        prompts = len(self.prompt_lengths)
-        per_prompt = 1 + prompt_bytes(self) / prompts
-        budget -= per_token * self.prompt_lengths[0] - per_prompt  # the longest must fit in any case
-        # A group's last rows hold their prompt while the next group takes the other slots, so each counts twice.
-        groups = max(1, int(budget / (2 * per_prompt + self.group_size * per_row)))
-        slots = min(self.slots, groups * self.group_size)
-        fitting = max(groups, int((budget - slots * per_row) / per_prompt))
-        return replace(self, slots=slots)._with_prompts(min(fitting, slots))
-
-    def _with_prompts(self, count: int) -> "BatchShape":
+    def with_prompts(self, count: int) -> "BatchShape":
         """Keep at most this many prompts: the longest, and then an even spread of the lengths."""
         total = len(self.prompt_lengths)
         count = min(count, total)
@@ -122,7 +106,7 @@ class BatchShape:
         return replace(self, prompt_lengths=kept)
 
 
-def _rounded_up(length: int) -> int:
+def rounded_up(length: int) -> int:
     """Round up to a multiple of 256, with four sizes to each doubling."""
     step = max(256, 1 << max(0, length.bit_length() - 3))
     return -(-length // step) * step

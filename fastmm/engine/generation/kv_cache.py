@@ -21,8 +21,9 @@ from fastmm.kernels.decode_attention import LayerKV, Rotation, SlotTable, Softma
 from fastmm.models.devices import DevicePlacement
 from fastmm.prompts.prompt import Prompt
 from fastmm.utils import gpu
+from fastmm.utils.offload import to_host
 
-# A row's cache starts with this many positions, and doubles. On a GPU, each doubling costs new graphs.
+# A row's cache starts with this many positions, and doubles up to its shape's length. The scheduler grows it further.
 FIRST_CAPACITY = 64
 GPU_FIRST_CAPACITY = 512
 
@@ -75,7 +76,7 @@ class PromptBuffer:
                 device = placement.of(layer)
                 self.layers[layer] = [_zeros_like(record[name], count, length, device) for name in ("keys", "values")]
 
-    def store(self, index: int, prompt: Prompt, prefix: Prefix) -> None:
+    def store(self, index: int, prompt: Prompt, prefix: KVState) -> None:
         """Copy a prompt's keys and values into entry `index`."""
         self.prompts[index] = prompt
         for layer, tensors in self.layers.items():
@@ -173,8 +174,8 @@ class KVCache(DecodeBackend):
             return 0
         return self.shape.slots - len(self._prompt_of_row)
 
-    def add(self, prompt: Prompt, prefix: Prefix, count: int) -> slice:
-        """Start `count` rows after a prompt, and return their slots."""
+    def add(self, prompt: Prompt, prefix: KVState, count: int) -> slice:
+        """Start `count` rows after a prompt, and return their slots. Its keys are copied unless they are here."""
         entry = self._entry_for(prompt)
         assert entry is not None
         buffer, index = entry
@@ -191,10 +192,10 @@ class KVCache(DecodeBackend):
         return slots
 
     def load(self, slot: int, own: KVState) -> None:
-        """Give a newly added row the state of its earlier turns."""
+        """Give a newly added row the state of its earlier turns, or the one that it was swapped out with."""
         self.reserve(own.length)
         for layer, cache in self._attention.items():
-            for name, tensor in own.layers[layer].items():
+            for name, tensor in own.keys_and_values(layer, cache["keys"].device).items():
                 held = cache[name]
                 latest = tensor[0, :, -held.shape[2] :]
                 held[slot][:, _ring(own.length, latest.shape[1], held)] = latest
@@ -203,16 +204,17 @@ class KVCache(DecodeBackend):
                 states[slot : slot + 1] = own.layers[layer][name]
         self._set_positions(slice(slot, slot + 1), own.position + 1 - own.length)
 
-    def save(self, slot: int, length: int) -> KVState:
+    def save(self, slot: int, length: int, offloaded: bool = False) -> KVState:
         """Return a copy of a row's state after its prompt, for a later `load`."""
         one = slice(slot, slot + 1)
         layers = {}
         for layer, cache in self._attention.items():
             positions = _ring(length, min(length, cache["keys"].shape[2]), cache["keys"])
-            layers[layer] = {name: held[one, :, positions] for name, held in cache.items()}
+            copies = {name: held[one, :, positions] for name, held in cache.items()}
+            layers[layer] = {name: to_host(copy) for name, copy in copies.items()} if offloaded else copies
         for layer, record in self._recurrent.items():
             layers[layer] = {name: states[one].clone() for name, states in record.items()}
-        return KVState(layers, self._positions[..., one, :] + length - 1, length)
+        return KVState(layers, self._positions[..., one, :] + length - 1, length, is_offloaded=offloaded)
 
     def remove(self, slot: int, length_of_last: int) -> None:
         """End a row. The last row, which has been fed this many tokens, moves into its slot."""
@@ -236,12 +238,24 @@ class KVCache(DecodeBackend):
         doubled = 2 * self._capacity or (GPU_FIRST_CAPACITY if self._is_static else FIRST_CAPACITY)
         if positions <= self.shape.completion_length:
             doubled = min(doubled, self.shape.completion_length)
-        self._capacity = max(positions, doubled)
+        self._reallocate(max(positions, doubled))
+
+    def resize(self, shape: BatchShape) -> None:
+        """Take a shape with other slots, no more than the cache began with, that hold the rows in use."""
+        self.shape = shape
+        self._reallocate(shape.completion_length)
+        for record in self._recurrent.values():
+            record.update({name: _with_rows(states, shape.slots) for name, states in record.items()})
+
+    def _reallocate(self, capacity: int) -> None:
+        """Copy each layer's keys and values in turn, so that only one layer is ever held twice."""
+        self._capacity = capacity
         self.allocations += 1
         for layer, cache in self._attention.items():
-            held = cache["keys"].shape[2]
-            if held < (self._windows.get(layer) or self._capacity):
-                padding = (0, 0, 0, self._capacity - held)
+            rows, _, held, _ = cache["keys"].shape
+            length = min(held, capacity) if held >= (self._windows.get(layer) or capacity) else capacity
+            if (rows, held) != (self.shape.slots, length):
+                padding = (0, 0, 0, length - held, 0, 0, 0, self.shape.slots - rows)  # which crops where it is negative
                 self._attention[layer] = {name: pad(tensor, padding) for name, tensor in cache.items()}
 
     def prepare(self, lengths: Sequence[int], steps: int, count: int) -> None:
@@ -367,6 +381,11 @@ class KVCache(DecodeBackend):
 def _zeros_like(like: Tensor, count: int, positions: int, device: torch.device) -> Tensor:
     """Return `(count, heads, positions, width)` zeros, for keys or values like these."""
     return like.new_zeros(count, like.shape[1], positions, like.shape[3], device=device)
+
+
+def _with_rows(states: Tensor, count: int) -> Tensor:
+    """Return a copy with the first `count` rows, and zeros for any that it lacks."""
+    return pad(states, (0, 0) * (states.ndim - 1) + (0, count - len(states)))
 
 
 def _ring(length: int, count: int, held: Tensor) -> Tensor:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from fastmm.data.columns import same
 from fastmm.engine.generation.sequence import Sequence
+from fastmm.engine.memory.budgets import turn_budget
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import prefill
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.types import KVState, Prefix
 from fastmm.prompts.prompt import Continuation, Prompt
-from fastmm.utils import memory
 from fastmm.utils.logging import warn_once
 
 
@@ -60,7 +60,7 @@ class PrefixCache:
         self._this_turn = defaultdict(list)
         self._prefilled = prefilled
         self.keeps_turns = may_continue
-        self._free_bytes = memory.turn_budget(self._runner.device) if may_continue else 0.0
+        self._free_bytes = turn_budget(self._runner) if may_continue else 0.0
 
     def end_turn(self) -> None:
         """Drop what the next turn has no use for."""

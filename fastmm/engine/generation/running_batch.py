@@ -11,6 +11,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor
 
+from fastmm.engine.generation.batch_shape import BatchShape
 from fastmm.engine.generation.cuda_graph import CudaGraphs, DecodeStep
 from fastmm.engine.generation.fusion.decode_weights import DecodeWeights, threaded_products
 from fastmm.engine.generation.fusion.search import Fusions, customizations
@@ -19,7 +20,7 @@ from fastmm.engine.generation.sampler import Sampler
 from fastmm.engine.generation.sampling_params import SamplingParams
 from fastmm.engine.generation.sequence import Sequence
 from fastmm.engine.model_runner import ModelRunner, compute_dtype
-from fastmm.engine.types import Prefix
+from fastmm.engine.types import KVState, Prefix
 from fastmm.utils import gpu
 from fastmm.utils.scoped import override_attrs
 
@@ -69,8 +70,8 @@ class RunningBatch:
         frames, scores = self._sampler.sample(logits, hidden, self._random_numbers(sequences, 1)[0], lengths, seen)
         return _to_host(frames[None], scores[None])[0]
 
-    def add(self, sequences: list[Sequence], prefix: Prefix) -> None:
-        """Give slots to some sequences of one prompt, which have at least their first tokens."""
+    def add(self, sequences: list[Sequence], prefix: KVState) -> None:
+        """Give slots to sequences of one prompt, which have at least their first tokens. See `KVCache.add`."""
         slots = self.cache.add(sequences[0].turn.prompt, prefix, len(sequences))
         self.sequences += sequences
         self._frames[slots] = torch.tensor([sequence.frames[-1] for sequence in sequences])
@@ -96,6 +97,11 @@ class RunningBatch:
                 if self._seen is not None:
                     self._seen[slot] = self._seen[last]
             del self.sequences[last]
+
+    def resize(self, shape: BatchShape) -> None:
+        """Change the number of slots and their length. The graphs go first, since they keep the old cache alive."""
+        self.graphs.clear()
+        self.cache.resize(shape)
 
     def enable_fusion(self, fusions: Fusions) -> None:
         """Switch to stacked weights and fused modules. Making them takes as long as a few steps."""

@@ -1,7 +1,8 @@
 """The scheduler: continuous batching, with one prefill for each prompt.
 
 Requests wait in groups, one for each prompt. Each `_step` admits a group to the free slots of the running batch, or
-else decodes until a slot is free.
+else decodes until a slot is free. The slots grow with their rows. When they no longer all fit, some rows are swapped
+out to the host, and go on from there as others end.
 """
 
 import math
@@ -21,12 +22,14 @@ from fastmm.engine.generation.running_batch import RunningBatch, SampledToken, r
 from fastmm.engine.generation.sampler import make_sampler
 from fastmm.engine.generation.sampling_params import SamplingParams, token_limit
 from fastmm.engine.generation.sequence import Sequence, SequenceGroup, StopChecker
+from fastmm.engine.memory.budgets import decode_budget, may_keep, offloads_keys
+from fastmm.engine.memory.decode_budget import DecodeBudget
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.packed_prefill import MAX_TOKENS
 from fastmm.engine.prefill.prefix_tree import PrefixTree
 from fastmm.engine.types import Completion, Prefix
 from fastmm.prompts.prompt import Continuation, Prompt
-from fastmm.utils import gpu, memory
+from fastmm.utils import gpu
 from fastmm.utils.logging import warn_once
 from fastmm.utils.phases import PREFILL, PhaseTracker
 from fastmm.utils.scoped import override_attrs
@@ -67,6 +70,9 @@ class Scheduler:
 
     _sampling: SamplingParams  # of the current call of `generate`
     _stop_checker: StopChecker
+    _budget: DecodeBudget  # of `batch`
+    _first_shape: BatchShape  # of `batch`, before its slots grew
+    _wanted_shape: BatchShape  # of `batch`, before it was cut to fit in memory
 
     def __init__(self, runner: ModelRunner, prefix_tree: PrefixTree, phases: PhaseTracker) -> None:
         self.max_slots = MAX_SLOTS
@@ -81,9 +87,10 @@ class Scheduler:
         self._runner = runner
         self._phases = phases
         self._waiting: deque[SequenceGroup] = deque()
+        self._swapped: deque[Sequence] = deque()  # no group is admitted before these, so their prompts stay in place
+        self._unfinished = 0
         self._fuse_after = 0.0  # tokens
         self._packs = False  # whether this call prefills several prompts in one pass
-        self._wanted_shape: BatchShape | None = None  # of `batch`, before it was cut to fit in memory
         self._reuse_key: object = None  # of `batch`
         self._slots = 0  # of `batch`. Set before it is allocated, since that may run out of memory.
         self._backoff = _Backoff()
@@ -133,12 +140,14 @@ class Scheduler:
         try:
             self._add_requests(sequences)
             batch = self._open_batch()
-            while self._waiting or batch.sequences:
+            while self._waiting or self._swapped or batch.sequences:
                 self._step(batch)
             batch.cache.clear()
-            keeps_batch = memory.may_keep(self._runner.device, batch.nbytes)
+            has_all_slots = batch.cache.shape.slots == self._first_shape.slots
+            keeps_batch = has_all_slots and may_keep(self._runner, batch.nbytes)
         finally:
             self._waiting.clear()
+            self._swapped.clear()
             if not keeps_batch:
                 self.release()
 
@@ -150,11 +159,16 @@ class Scheduler:
             sequence.restart()
             groups[sequence.turn.prompt].sequences.append(sequence)
         self._waiting.extend(groups.values())
+        self._unfinished = len(sequences)
         self._packs = len(groups) >= MIN_PROMPTS_TO_PACK and self._backoff.slots == MAX_SLOTS
         self._fuse_after = self._unfused_tokens(max(sequence.limit for sequence in sequences))
 
     def _step(self, batch: RunningBatch) -> None:
-        if self._can_admit(batch):
+        if (shape := self._better_shape(batch)) is not None:
+            self._resize(batch, shape)
+        elif self._can_admit(batch) and self._swapped:
+            self._swap_in(batch)
+        elif self._can_admit(batch):
             self._admit(batch)
         elif self._should_fuse(batch):
             batch.enable_fusion(self.fusions)
@@ -162,10 +176,40 @@ class Scheduler:
             self._decode(batch)
 
     def _can_admit(self, batch: RunningBatch) -> bool:
+        if self._swapped:
+            return len(batch.sequences) < batch.cache.shape.slots
         return bool(self._waiting) and batch.cache.room_for(self._waiting[0].prompt) > 0
 
     def _should_fuse(self, batch: RunningBatch) -> bool:
         return batch.weights is None and max(len(sequence.tokens) for sequence in batch.sequences) >= self._fuse_after
+
+    def _better_shape(self, batch: RunningBatch) -> BatchShape | None:
+        """Return a shape with longer slots if a row needs them, or with more slots if the long rows have ended."""
+        next_rows = self._waiting[0].sequences if self._waiting else []
+        needs = [self._length_after_decoding(sequence) for sequence in (*batch.sequences, *self._swapped)]
+        tokens = max(needs + [len(sequence.turn.tokens) + 1 for sequence in next_rows], default=1)
+        shape = self._budget.shape_at(self._first_shape, tokens, self._wanted_shape.completion_length, self._unfinished)
+        now = batch.cache.shape
+        has_rows_to_admit = bool(self._swapped or self._waiting)
+        return shape if tokens > now.completion_length or (has_rows_to_admit and shape.slots > now.slots) else None
+
+    def _length_after_decoding(self, sequence: Sequence) -> int:
+        return sequence.length + int(min(self._interval, sequence.limit - len(sequence.tokens)))
+
+    def _resize(self, batch: RunningBatch, shape: BatchShape) -> None:
+        """Swap out the rows that the new shape has no slot for."""
+        while len(batch.sequences) > shape.slots:
+            sequence = batch.sequences.pop()
+            slot = len(batch.sequences)
+            sequence.turn_prefix = batch.cache.save(slot, sequence.length, offloaded=True)
+            batch.cache.remove(slot, sequence.length)
+            self._swapped.appendleft(sequence)
+        batch.resize(shape)
+
+    def _swap_in(self, batch: RunningBatch) -> None:
+        sequence = self._swapped.popleft()
+        assert sequence.turn_prefix is not None
+        batch.add([sequence], sequence.turn_prefix)
 
     def _admit(self, batch: RunningBatch) -> None:
         """Give the free slots to the first waiting group."""
@@ -186,17 +230,17 @@ class Scheduler:
     def _decode(self, batch: RunningBatch) -> None:
         """Decode until there is something else to do. Setting the model up for each token would slow the host."""
         keeps_turns = self.prefix_cache.keeps_turns
-        interval = GPU_SYNC_INTERVAL if gpu.is_gpu(self._runner.device) else SYNC_INTERVAL
-        if keeps_turns:  # a step past a sequence's end would change its recurrent states and its sliding windows
-            interval = 1
         with batch.decoding():
-            while batch.sequences and not self._can_admit(batch) and not self._should_fuse(batch):
-                steps = min(interval, *(sequence.limit - len(sequence.tokens) for sequence in batch.sequences))
+            while batch.sequences and not (
+                self._better_shape(batch) or self._can_admit(batch) or self._should_fuse(batch)
+            ):
+                steps = min(self._interval, *(sequence.limit - len(sequence.tokens) for sequence in batch.sequences))
                 for sampled in batch.decode(int(steps)):
                     self._append(batch.sequences, sampled)
                 for slot, sequence in enumerate(batch.sequences):
                     if keeps_turns and sequence.finish_reason is not None:
-                        self.prefix_cache.keep(sequence, batch.cache.save(slot, sequence.length))
+                        offloaded = offloads_keys(self._runner, sequence.length)
+                        self.prefix_cache.keep(sequence, batch.cache.save(slot, sequence.length, offloaded))
                 batch.remove_finished()
 
     def _prefill(self, prompt: Prompt) -> Prefix:
@@ -262,6 +306,7 @@ class Scheduler:
             elif len(sequence.tokens) >= sequence.limit:
                 sequence.finish_reason = "length"
             if sequence.finish_reason is not None:
+                self._unfinished -= 1
                 self.on_row_end()
 
     def _open_batch(self) -> RunningBatch:
@@ -272,7 +317,7 @@ class Scheduler:
         limit = int(longest) if math.isfinite(longest) else None
         wanted = BatchShape.for_all(sizes, limit, self._slot_limit, runner.device, self.prefix_cache.keeps_turns)
         key = reuse_key(runner, self._sampling), self._slot_limit, self.uses_graphs
-        if self.batch is None or self._wanted_shape is None or key != self._reuse_key:
+        if self.batch is None or key != self._reuse_key:
             self.release()
         elif not self._wanted_shape.covers(wanted):
             wanted = wanted.union(self._wanted_shape)
@@ -284,7 +329,8 @@ class Scheduler:
         if self.batch is not None:
             self.batch.refresh()
             return self.batch
-        shape = wanted.within_memory(first.prefix, runner.device)
+        self._budget = decode_budget(runner, first.prefix)
+        shape = self._first_shape = self._budget.first_shape(wanted)
         self._wanted_shape, self._reuse_key, self._slots = wanted, key, shape.slots
         sampler = make_sampler(runner, self._sampling, vocab_size=first.prefix.logits.shape[1])
         self.batch = RunningBatch(runner, KVCache(runner, shape, first.prefix), sampler)
@@ -300,6 +346,13 @@ class Scheduler:
         can_stop = self._sampling.eos_token_id or self._sampling.stop_strings
         may_be_short = can_stop and self._sampling.min_new_tokens < UNFUSED_WARMUP_TOKENS
         return UNFUSED_WARMUP_TOKENS if may_be_short else 0
+
+    @property
+    def _interval(self) -> int:
+        """The decode steps between two waits for the device."""
+        if self.prefix_cache.keeps_turns:  # a step past a sequence's end would change its recurrent states and windows
+            return 1
+        return GPU_SYNC_INTERVAL if gpu.is_gpu(self._runner.device) else SYNC_INTERVAL
 
     @property
     def _slot_limit(self) -> int:

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, StopStringCriteria
 
 from fastmm.engine.generation.sampling_params import SamplingParams
-from fastmm.engine.types import Completion, FinishReason, Prefix
+from fastmm.engine.types import Completion, FinishReason, KVState, Prefix
 from fastmm.prompts.prompt import Continuation, Prompt
 
 
@@ -30,7 +30,7 @@ class Sequence:
     def restart(self) -> None:
         """Begin with no tokens. The scheduler calls this each time that it queues the sequence."""
         self.rng = np.random.default_rng(self._seed)
-        self.turn_prefix: Prefix | None = None  # the prefill of its earlier turns, until it gets a slot
+        self.turn_prefix: KVState | None = None  # of its earlier turns, or when swapped out, until it gets a slot
         self.tokens: list[int] = []
         self.frames: list[list[int]] = []  # each holds just the token, except in a `FrameModel`
         self.logprobs: list[float] = []

@@ -14,25 +14,32 @@ from torch import Tensor, nn
 from fastmm.engine.attention.backend import AttentionParams, BlockMask, RecurrentForward
 from fastmm.engine.attention.blockwise import causal_attention
 from fastmm.engine.attention.recurrent import StateCache
+from fastmm.engine.attention.tiles import is_long
+from fastmm.engine.memory.budgets import offloads_keys
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput, compute_dtype
 from fastmm.engine.types import KVState, LayerRecord, Prefix
 from fastmm.prompts.prompt import Prompt
+from fastmm.utils.offload import with_host_copy
 from fastmm.utils.scoped import in_eval_mode
 
 
 def prefill(runner: ModelRunner, prompt: Prompt, after: Sequence[KVState] = (), *, routers: bool = False) -> Prefix:
     """Run a prompt, or a segment `after` earlier ones, and record what each layer made of its own tokens."""
-    output, layers = _forward(runner, prompt, after, routers, is_recorded=True)
+    tokens = len(prompt) + sum(state.length for state in after)
+    offloads = any(state.is_offloaded for state in after) or offloads_keys(runner, tokens)
+    backend = PrefillBackend(after, is_recording=True, offloads=offloads)
+    output = _forward(runner, prompt, after, backend, routers, last_token_only=not prompt.is_scored)
     position = torch.tensor([[len(prompt) - 1]])
     if output.positions is not None:
         position = output.positions[..., -1:]
     return Prefix(
-        layers=layers,
+        layers=backend.finish(),
         position=position.to(runner.device),
         length=len(prompt),
         states=output.hidden[0] if prompt.is_scored else output.hidden[:, -1].clone(),  # a view would keep them all
         logits=output.logits[:, -1].detach(),
         routers=output.routers,
+        is_offloaded=offloads,
     )
 
 
@@ -40,16 +47,21 @@ def forward_segment(
     runner: ModelRunner, segment: Prompt, after: Sequence[KVState] = (), *, routers: bool = False
 ) -> RunnerOutput:
     """Compute the state of each token, with long masks built a block at a time, and record nothing."""
-    return _forward(runner, segment, after, routers, is_recorded=False)[0]
+    return _forward(runner, segment, after, PrefillBackend(after, is_recording=False), routers, last_token_only=False)
 
 
 def _forward(
-    runner: ModelRunner, segment: Prompt, after: Sequence[KVState], routers: bool, is_recorded: bool
-) -> tuple[RunnerOutput, dict[nn.Module, LayerRecord]]:
+    runner: ModelRunner,
+    segment: Prompt,
+    after: Sequence[KVState],
+    backend: "PrefillBackend",
+    routers: bool,
+    last_token_only: bool,
+) -> RunnerOutput:
     """Run a segment. The model itself places any media and builds their masks and positions, which are then shifted."""
-    backend = PrefillBackend(after, is_recorded)
-    last_token_only = is_recorded and not segment.is_scored
-    dispatching = partial(runner.dispatcher.dispatching, backend, last_token_only=last_token_only)
+    dispatching = partial(
+        runner.dispatcher.dispatching, backend, last_token_only=last_token_only, tiles=is_long(len(segment))
+    )
     if not after:
         with dispatching(masks="prompt"):
             output = runner.forward_row(segment, routers=routers)
@@ -61,13 +73,17 @@ def _forward(
         inputs = {"input_ids": segment.ids[None].to(runner.device), "position_ids": positions}
         with dispatching(), in_eval_mode(runner.structure.around_decoder):
             output = runner.forward(inputs, routers=routers)
-    return output, backend.finish()
+    return output
 
 
 class PrefillBackend:
-    """The `AttentionBackend` that records. It leaves a short prompt to the model's own attention."""
+    """The `AttentionBackend` that records. It leaves a short prompt to the model's own attention.
 
-    def __init__(self, earlier: Sequence[KVState], is_recording: bool) -> None:
+    If it `offloads`, each layer's keys and values are recorded on the host, so the device never holds them all.
+    """
+
+    def __init__(self, earlier: Sequence[KVState], is_recording: bool, offloads: bool = False) -> None:
+        self._offloads = offloads
         self._earlier = earlier
         self._layers: dict[nn.Module, LayerRecord] = {}
         self._is_recording = is_recording
@@ -85,12 +101,15 @@ class PrefillBackend:
         dtype = compute_dtype(value)
         key = key.to(dtype)
         value = value.to(dtype)
-        if self._is_recording:
+        if self._is_recording and self._offloads:
+            (key, host_key), (value, host_value) = with_host_copy(key), with_host_copy(value)
+            self._layers[layer] = {"keys": host_key, "values": host_value}
+        elif self._is_recording:
             self._layers[layer] = {"keys": key, "values": value}
         if not self._earlier:
             return None if params.has_own_mask else causal_attention(query.to(dtype), key, value, params)
 
-        records = [state.layers[layer] for state in self._earlier]
+        records = [state.keys_and_values(layer, key.device) for state in self._earlier]
         key = torch.cat([*(record["keys"] for record in records), key], 2)
         value = torch.cat([*(record["values"] for record in records), value], 2)
         if params.visible is not None:

@@ -7,6 +7,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
+from fastmm.engine.attention.tiles import recomputed
 from fastmm.engine.model_runner import ModelRunner, compute_dtype
 from fastmm.engine.types import BatchStates, Scores, ScoringBatch
 from fastmm.kernels.logit_tiles import FLOOR, LogitTransform
@@ -14,6 +15,8 @@ from fastmm.kernels.logprobs import TokenScores, candidate_logprobs, token_score
 from fastmm.models.layers.linear import LinearLayer, active_adapters, base_layer, is_plain_lora
 from fastmm.models.structure import FrameModel
 from fastmm.prompts.prompt import Prompt
+
+OWN_FORWARD_TOKENS = 256  # whose logits are held at once, in a head that the kernel cannot stand in for
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class LMHead:
     transform: LogitTransform
     in_fp32: bool = False
     frames: FrameModel | None = None
+    is_one_product: bool = True  # and not quantised, or under DoRA. Then the kernel computes it
     with_mean: bool = False  # also find the mean of the logits
 
     @classmethod
@@ -35,7 +39,7 @@ class LMHead:
         """
         layer = runner.structure.head
         linear = base_layer(getattr(layer, "original_module", layer))  # for modules_to_save and trainable tokens
-        if type(linear) is not nn.Linear or linear.weight.is_meta or not is_plain_lora(layer):
+        if not isinstance(linear, nn.Linear) or linear.weight.is_meta:
             return None
         tiny = 2.0**-12  # a soft cap leaves this unchanged, so it shows the scale
         huge = 2.0**40  # and this shows the cap
@@ -51,16 +55,28 @@ class LMHead:
         transform = LogitTransform(scale, softcap)
         if logits.shape != ramp.shape or not torch.allclose(logits, transform(ramp), rtol=1e-5, atol=1e-5):
             return None
-        return cls(layer, transform, frames=runner.structure.frames)
+        is_one_product = type(linear) is nn.Linear and is_plain_lora(layer)
+        return cls(layer, transform, frames=runner.structure.frames, is_one_product=is_one_product)
 
     def scores(self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, columns: Tensor) -> TokenScores:
         """Score `(tokens,)` targets. `columns` is each token's index within its completion."""
+        if not self.is_one_product:
+            return self._scores_by_own_forward(hidden, targets, candidates)
         if self.frames is None:
             return self._scores(hidden, targets, candidates)
         scores = self._scores(hidden, targets, None, self.frames.logit_bias(early=False))
         early = (columns < self.frames.early_steps).nonzero(as_tuple=True)
         early_scores = self._scores(hidden[early], targets[early], None, self.frames.logit_bias(early=True))
         return TokenScores(*(later.index_put(early, own) for later, own in zip(scores, early_scores, strict=True)))
+
+    def _scores_by_own_forward(self, hidden: Tensor, targets: Tensor, candidates: Tensor | None) -> TokenScores:
+        def score(span: slice, states: Tensor) -> TokenScores:
+            logits = self.transform(self.layer(states))
+            return _scores_from_logits(logits, targets[span], None if candidates is None else candidates[span], 1.0)
+
+        spans = (slice(start, start + OWN_FORWARD_TOKENS) for start in range(0, len(hidden), OWN_FORWARD_TOKENS))
+        tiles = [recomputed(score, *tile) for tile in zip(spans, hidden.split(OWN_FORWARD_TOKENS), strict=True)]
+        return TokenScores(*map(torch.cat, zip(*tiles, strict=True)))
 
     def _scores(
         self, hidden: Tensor, targets: Tensor, candidates: Tensor | None, extra_bias: Tensor | None = None

@@ -14,12 +14,14 @@ from torch.nn.functional import pad
 from fastmm.engine.attention.backend import AttentionParams, RecurrentForward
 from fastmm.engine.attention.blockwise import causal_attention, masked_attention
 from fastmm.engine.attention.recurrent import StateCache
+from fastmm.engine.attention.tiles import is_long, recomputed
 from fastmm.engine.model_runner import ModelRunner, RunnerOutput
 from fastmm.engine.types import Prefix
 from fastmm.utils import gpu
 from fastmm.utils.scoped import in_eval_mode
 
 MAX_MASK = 1 << 21  # tokens times keys, in one attention for all the rows. Most of that is masked, and so wasted.
+MAX_COPIED_KEYS = 1 << 15  # tokens. Each row attends to a copy of its prompt's keys. Beyond this, to one at a time
 
 
 def packed_forward(
@@ -33,7 +35,8 @@ def packed_forward(
     inputs = {"input_ids": input_ids, "position_ids": torch.cat(positions, -1)}
 
     # In training mode, the model around Gemma's decoder may demand token types, for a mask that is not used here.
-    with runner.dispatcher.dispatching(_PackedBackend(_blocks(rows))), in_eval_mode(runner.structure.around_decoder):
+    dispatching = runner.dispatcher.dispatching(_PackedBackend(_blocks(rows)), tiles=is_long(input_ids.shape[1]))
+    with dispatching, in_eval_mode(runner.structure.around_decoder):
         return runner.forward(inputs, logits_to_keep=0, routers=routers)
 
 
@@ -82,7 +85,7 @@ class _PackedBackend:
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
         """One masked attention over one copy of each prompt, which saves a GPU the Python of a call for each row."""
-        records = [prefix.layers[layer] for prefix in self._prefixes]
+        records = [prefix.keys_and_values(layer, key.device) for prefix in self._prefixes]
         dtype = records[0]["keys"].dtype
         keys = torch.cat([*(record["keys"] for record in records), key.to(dtype)], 2)
         values = torch.cat([*(record["values"] for record in records), value.to(dtype)], 2)
@@ -112,17 +115,21 @@ class _PackedBackend:
     def _attend_by_block(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        # The tokens are the second axis for unpacking, and the third for attention.
         queries = self._unpack(query.transpose(1, 2))
         keys = self._unpack(key.transpose(1, 2))
         values = self._unpack(value.transpose(1, 2))
+        records = {id(prefix): prefix.keys_and_values(layer, key.device) for prefix in self._prefixes}
+        copied_keys = sum(block.rows * block.prefix.length for block in self._blocks)
+        by_row = copied_keys > MAX_COPIED_KEYS and sum(block.rows for block in self._blocks) > 1
         outputs = []
-        for block, own_queries, own_keys, own_values in zip(self._blocks, queries, keys, values, strict=True):
-            record = block.prefix.layers[layer]
-            all_keys = _after_prompt(record["keys"], own_keys.transpose(1, 2), params.window)
-            all_values = _after_prompt(record["values"], own_values.transpose(1, 2), params.window)
-            output = causal_attention(own_queries.transpose(1, 2).to(all_keys.dtype), all_keys, all_values, params)
-            outputs.append(output.transpose(1, 2))
+        for block, *own in zip(self._blocks, queries, keys, values, strict=True):
+            record = records[id(block.prefix)]
+            prompt = record["keys"], record["values"]
+            if by_row:
+                rows = zip(*(tensor.split(1) for tensor in own), strict=True)
+                outputs += [recomputed(_attend_after, params, *prompt, *row) for row in rows]
+            else:
+                outputs.append(_attend_after(params, *prompt, *own))
         return _pack(outputs).transpose(1, 2)
 
     def recur(self, layer: nn.Module, forward: RecurrentForward, hidden: Tensor) -> Tensor:
@@ -146,6 +153,15 @@ def _pack(batches: Sequence[Tensor]) -> Tensor:
     if len(flat) == 1:
         return flat[0][None]
     return torch.cat(flat)[None]
+
+
+def _attend_after(
+    params: AttentionParams, prompt_keys: Tensor, prompt_values: Tensor, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Attend from rows of one prompt. The rows' own tensors and the result are `(rows, tokens, heads, width)`."""
+    keys = _after_prompt(prompt_keys, key.transpose(1, 2), params.window)
+    values = _after_prompt(prompt_values, value.transpose(1, 2), params.window)
+    return causal_attention(query.transpose(1, 2).to(keys.dtype), keys, values, params).transpose(1, 2)
 
 
 def _after_prompt(prompt: Tensor, own: Tensor, window: int | None) -> Tensor:

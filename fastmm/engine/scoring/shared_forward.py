@@ -1,12 +1,14 @@
-"""A scoring batch on the shared path: each prompt is prefilled once, and then one pass runs all completions."""
+"""A scoring batch on the shared path: each prompt is prefilled once, and then its completions run packed."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from fastmm.engine.attention.tiles import is_long
+from fastmm.engine.memory.budgets import holding_together
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.prefill import forward_segment
 from fastmm.engine.prefill.prefix_tree import PrefixTree
@@ -69,9 +71,7 @@ class SharedForward:
             self.ahead[prompts[0]] = OpenPrefix(first)
         for together in microbatches:
             short = [prompt for prompt in together if len(prompt) <= MAX_PACKED_AHEAD]
-            self._open_together(short, self.ahead, routers=False)
-            for prompt in together:
-                self._opened(prompt, self.ahead, routers=False)
+            self._open_all(together, short, self.ahead, routers=False)
         self.ahead = {prompt: self.ahead[prompt] for prompt in [*prompts, *self.ahead]}  # the order of scoring
 
     def prefill(self, prompts: Sequence[Prompt], keep: Collection[Prompt], routers: bool) -> set[Prompt]:
@@ -90,9 +90,7 @@ class SharedForward:
 
         new = [prompt for prompt in dict.fromkeys(prompts) if prompt not in self._open]
         packable = [prompt for prompt in new if prompt not in lasting and prompt not in self._adopted]
-        self._open_together(packable, self._open, routers)
-        for prompt in new:
-            self._opened(prompt, self._open, routers)
+        self._open_all(new, packable, self._open, routers)
         return lasting
 
     def adopt(self, prefixes: Mapping[Prompt, Prefix]) -> None:
@@ -146,6 +144,17 @@ class SharedForward:
             held[prompt] = OpenPrefix(prefix, self._defers_backward)
         return held[prompt]
 
+    def _open_all(
+        self, prompts: Sequence[Prompt], packable: Sequence[Prompt], held: dict[Prompt, OpenPrefix], routers: bool
+    ) -> None:
+        """Prefill prompts that will be held at once. If the device has no room for all their keys, none stay there."""
+        nodes = {node for prompt in prompts for node in self._prefix_tree.ancestors(prompt)}
+        with holding_together(self._runner, sum(map(len, nodes))) as offloads:
+            if not offloads:
+                self._open_together(packable, held, routers)
+            for prompt in prompts:
+                self._opened(prompt, held, routers)
+
     def _open_together(self, prompts: Sequence[Prompt], held: dict[Prompt, OpenPrefix], routers: bool) -> None:
         packed = self._prefix_tree.prefill_together(prompts, held, partial(self._borrowed, held, routers), routers)
         pack = tuple(packed)
@@ -167,11 +176,11 @@ class SharedForward:
         """Return each row's states, or None for a row that has no inputs.
 
         Short answers repeat within a group. Such rows are computed once, and autograd adds their gradients. A row with
-        media runs alone, since the model places those itself. The others are packed into one pass.
+        media runs alone, since the model places those itself. The others are packed.
         """
         keys = []
-        distinct = {}
-        states = {}
+        distinct: dict[Hashable, tuple[Prefix, Tensor]] = {}
+        states: dict[Hashable, _RowStates] = {}
         for row in rows:
             key = (row.segment or row.prompt, str(row.inputs.tolist()))
             keys.append(key)
@@ -182,13 +191,27 @@ class SharedForward:
             elif len(row.inputs):
                 distinct[key] = (prefixes[row.prompt], row.inputs)
 
-        if distinct:
-            output = packed_forward(self._runner, list(distinct.values()), routers=routers)
-            sizes = [len(inputs) for _, inputs in distinct.values()]
+        for packed in _passes(distinct):
+            output = packed_forward(self._runner, list(packed.values()), routers=routers)
+            sizes = [len(inputs) for _, inputs in packed.values()]
             split_tensors = [tensor.split(sizes) for tensor in (output.hidden[0], *output.routers)]
-            for key, hidden, *router_logits in zip(distinct, *split_tensors, strict=True):
+            for key, hidden, *router_logits in zip(packed, *split_tensors, strict=True):
                 states[key] = _RowStates(hidden, tuple(router_logits))
         return [states.get(key) for key in keys]
+
+
+def _passes(rows: Mapping[Hashable, tuple[Prefix, Tensor]]) -> Iterator[dict[Hashable, tuple[Prefix, Tensor]]]:
+    """Pack the rows in order, into passes that are not long. So a layer's memory does not grow with the batch."""
+    packed: dict[Hashable, tuple[Prefix, Tensor]] = {}
+    tokens = 0
+    for key, (prefix, inputs) in rows.items():
+        if packed and is_long(tokens + len(inputs)):
+            yield packed
+            packed, tokens = {}, 0
+        packed[key] = prefix, inputs
+        tokens += len(inputs)
+    if packed:
+        yield packed
 
 
 def _rows_to_compute(batch: ScoringBatch, routers: bool) -> list[_Row]:

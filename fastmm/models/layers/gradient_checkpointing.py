@@ -23,11 +23,13 @@ from fastmm.models.structure import ModelStructure
 from fastmm.utils import gpu, memory
 from fastmm.utils.hf_compat import switch_checkpointing
 from fastmm.utils.logging import warn_once
+from fastmm.utils.offload import Parked
 from fastmm.utils.scoped import override_attr
 
 LayerCall = Callable[..., object]
 ContextFactory = Callable[[], AbstractContextManager[None]]
 MIN_OFFLOAD_BYTES = 1 << 20  # a smaller input is not worth offloading
+MIN_OUTSIDE_LAYERS = 1 << 26  # bytes. What a long row saves between the layers, as in the last norm, is offloaded too
 ACTIVATIONS_PER_INPUT = 48  # a layer's memory in the forward and backward, as a rough multiple of its input's
 
 
@@ -58,6 +60,11 @@ class CheckpointedLayers:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.layers = [module for module in modules if hasattr(module, "gradient_checkpointing")]
+
+    @property
+    def are_recomputed(self) -> bool:
+        """Whether any of them is checkpointed now."""
+        return any(layer.gradient_checkpointing and layer.training for layer in self.layers)
 
     def non_reentrant(self) -> AbstractContextManager[None]:
         """Force the non-reentrant form. The reentrant one gives cached keys and an encoder's LoRA no gradient."""
@@ -100,7 +107,7 @@ class _CheckpointFunction:
         if args and not kwargs and isinstance(args[0], Tensor) and self.budget.fits(args[0]):
             with self.budget.counting():
                 return layer(*args)
-        with saved_tensors_hooks(_offload, _reload):  # all that a checkpointed layer saves is its input
+        with saved_tensors_hooks(partial(_offload, least=MIN_OFFLOAD_BYTES), _reload):  # it saves only its input
             return self._checkpoint(layer, *args, **kwargs)
 
     def _checkpoint(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
@@ -140,6 +147,8 @@ class _BudgetHooks:
         self._open_forwards.append(stack)
         if self.enabled:
             stack.enter_context(layers.within_budget(self.budget))
+        if self.enabled and gpu.is_available() and layers.are_recomputed:
+            stack.enter_context(saved_tensors_hooks(partial(_offload, least=MIN_OUTSIDE_LAYERS), _reload))
 
     def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
         if torch.is_grad_enabled() and self._open_forwards:
@@ -166,7 +175,7 @@ class ActivationBudget:
     def _add(self, tensor: Tensor) -> Tensor:
         """Return the tensor for the graph to hold. It counts until the graph drops it, unless it is a weight."""
         saved = tensor.detach()
-        if isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter):
+        if _is_weight(tensor):
             return saved
         storage = saved.untyped_storage()
         address, size = storage.data_ptr(), storage.nbytes()
@@ -183,14 +192,15 @@ class ActivationBudget:
             self.held -= size
 
 
-def _offload(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    if tensor.nbytes < MIN_OFFLOAD_BYTES or not gpu.is_gpu(tensor.device):
-        return tensor.detach(), tensor.device
-    # Both copies run on the stream that made the tensor, so they are ordered with its uses.
-    host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
-    return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
-def _reload(saved: tuple[Tensor, torch.device]) -> Tensor:
-    tensor, device = saved
-    return tensor.to(device, non_blocking=True)
+def _offload(tensor: Tensor, least: int) -> Tensor | Parked:
+    if tensor.nbytes < least or _is_weight(tensor) or not gpu.is_gpu(tensor.device):
+        return tensor.detach()
+    return Parked.of(tensor)
+
+
+def _reload(saved: Tensor | Parked) -> Tensor:
+    return saved.fetch() if isinstance(saved, Parked) else saved

@@ -8,6 +8,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from fastmm.kernels.lora import Adapter
+from fastmm.models.devices import has_offloaded_weights
 
 LinearLayer: TypeAlias = "LoraLayer | nn.Linear"  # bitsandbytes' layers are subclasses of `nn.Linear`
 
@@ -60,8 +61,7 @@ def dora_magnitudes(layer: LoraLayer, name: str) -> Tensor | None:
 
 def is_offloaded(layer: LinearLayer) -> bool:
     """Whether accelerate keeps the layer's weights elsewhere between calls."""
-    base = base_layer(layer)
-    return base.weight.is_meta or getattr(getattr(base, "_hf_hook", None), "offload", False)
+    return has_offloaded_weights(base_layer(layer))
 
 
 def is_variant(layer: LoraLayer, name: str) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
@@ -15,6 +16,7 @@ from fastmm.engine.engine import Engine
 from fastmm.engine.generation import batch_shape, kv_cache, scheduler
 from fastmm.engine.generation.running_batch import RunningBatch
 from fastmm.engine.generation.sampling_params import SamplingParams
+from fastmm.engine.memory import decode_budget
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Continuation, Prompt
 from fastmm.utils import memory
@@ -56,6 +58,7 @@ def test_a_rows_tokens_depend_neither_on_its_slot_nor_on_its_neighbours(request,
                 patch.setattr(scheduler, f"{prefix}SYNC_INTERVAL", interval)
                 patch.setattr(kv_cache, f"{prefix}FIRST_CAPACITY", capacity)
             patch.setattr(memory, "decode_budget", lambda device: budget)
+            patch.setattr(decode_budget, "FIRST_LENGTH", capacity)
             patch.setattr(batch_shape, "FREE_PADDING", padding)
             patch.setattr(engine.scheduler, "max_slots", slots)
             found = sample(engine, prompts, limit=30, seed=seed, **FILTERS)
@@ -85,6 +88,37 @@ def test_as_many_groups_decode_together_as_fit_in_memory(gemma, monkeypatch, bud
     spy(monkeypatch, RunningBatch, "step", lambda batch: sizes.append(len(batch.sequences)))
     sample(*gemma, ends=0)
     assert set(sizes) <= {2, rows} and max(sizes) == rows
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize("family", ["gemma", "hybrid"])
+def test_rows_that_outgrow_memory_are_swapped_out_and_no_token_changes_or_is_read_twice(
+    request, monkeypatch, family, on_gpu
+):
+    engine, prompts = request.getfixturevalue(family)
+    expected = sample(engine, prompts, limit=70, ends=3, **FILTERS)
+    lengths, shapes, widths, swapped = list(map(len, tokens(expected))), [], [], []
+
+    def tight(runner, example):
+        """Room for the prompts and 160 tokens of rows. So all 8 start, and not 3 fit at their limit."""
+        size = replace(own(runner, example).size, per_row=0, in_windows=0)
+        budget = decode_budget.DecodeBudget(size, 0, keepable=0)
+        wanted = batch_shape.BatchShape.for_all(Counter(prompts), 70, 8, runner.device)
+        return replace(budget, nbytes=budget.prompt_bytes(wanted) + 160 * size.per_token)
+
+    own = scheduler.decode_budget
+    monkeypatch.setattr(scheduler, "decode_budget", tight)
+    monkeypatch.setattr(decode_budget.DecodeBudget, "first_shape", lambda _, shape: replace(shape, completion_length=8))
+    spy(monkeypatch, RunningBatch, "resize", lambda _, shape: shapes.append((shape.slots, shape.completion_length)))
+    spy(monkeypatch, RunningBatch, "decode", lambda batch, steps: widths.append(len(batch.sequences) * steps))
+    spy(monkeypatch, engine.scheduler, "_swap_in", swapped.append)
+    with gpu_mode(triton=False) if on_gpu else nullcontext():
+        found = sample(engine, prompts, limit=70, ends=3, **FILTERS)
+    assert tokens(found) == tokens(expected) and swapped and engine.scheduler.batch is None
+    assert_sampled_from_the_policy(engine, prompts, found)
+    assert shapes[0][1] == 16 and all(slots * length <= 160 or slots == 1 for slots, length in shapes)
+    overrun = len(lengths) * scheduler.GPU_SYNC_INTERVAL * (on_gpu or torch.cuda.is_available())  # until it next waits
+    assert 0 <= sum(widths) - (sum(lengths) - len(lengths)) <= overrun
 
 
 def test_the_cache_holds_each_prompt_once_and_grows_only_as_rows_and_windows_need(checkpoint, monkeypatch):

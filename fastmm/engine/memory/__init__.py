@@ -1,0 +1,1 @@
+"""What a model's states take, and what the engine may spend on them. Start at `budgets.py`."""
