@@ -10,11 +10,12 @@ from measure import DEVICE
 from PIL import Image, ImageOps
 
 from fastmm.__main__ import main
-from gpu_parts.checkpoints import QWEN3_VL_2B, model_name, random_checkpoint
+from gpu_parts.checkpoints import model_name, random_checkpoint
 from gpu_parts.context import Context
 from gpu_parts.layers import require_sound_kernels
 from support import oracle
 from support.gpu_mode import gpu_mode
+from support.shapes import QWEN3_VL_2B
 from support.watching import watching
 
 # Random weights answer nothing rightly, so the reward is one that varies.

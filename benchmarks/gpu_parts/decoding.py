@@ -15,7 +15,6 @@ from fastmm.engine.types import Completion
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from gpu_parts.checkpoints import (
-    QWEN3_VL_8B,
     load_with_lora,
     model_name,
     random_checkpoint,
@@ -27,6 +26,7 @@ from gpu_parts.layers import require_sound_kernels
 from gpu_parts.steps import T4_NOTEBOOK
 from support.data import picture, user
 from support.gpu_mode import gpu_mode
+from support.shapes import QWEN3_VL_8B
 from support.watching import watching
 
 LOGPROB_BOUND = 1e-3  # nats. A replay launches the same kernels as the eager step.

@@ -16,8 +16,9 @@ from phases import StepResult
 from side import Job, Outcome, run_in_own_process
 from workloads import Workload
 
-from gpu_parts.checkpoints import QWEN3_5_9B, QWEN3_VL_2B, QWEN3_VL_8B, Shape, model_name, random_checkpoint
+from gpu_parts.checkpoints import model_name, random_checkpoint
 from gpu_parts.context import FAILED, PEERS, Context, format_precision, format_seconds, gpu_is_smaller_than, half_dtypes
+from support.shapes import QWEN3_5_9B, QWEN3_VL_2B, QWEN3_VL_8B, Shape
 
 # The targets. A miss is reported, and does not fail the check.
 SPEED_OVER_UNSLOTH = {"t4": 3, "2b": 3, "a40": 2, "sft": 1.5, "dpo": 2}

@@ -6,6 +6,7 @@ them. The models are tiny, so that the CPU can follow.
 
 import copy
 import tempfile
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -23,6 +24,7 @@ from gpu_parts.context import Context, format_precision, half_dtypes
 from gpu_parts.layers import require_sound_kernels
 from support import oracle
 from support.data import image_rows
+from support.long_rows import as_if_long
 
 FAMILIES = ("qwen3_vl", "qwen3_5")
 GROUP, NEW_TOKENS, BETA = 4, 6, 0.1
@@ -62,17 +64,20 @@ def run(context: Context) -> None:
     cases = list(product(FAMILIES, (None, 4, 8), (torch.float32, *half_dtypes())))
     if context.small:
         cases = cases[::4]  # which still has each family, quantisation and dtype
-    for family, bits, dtype in cases:
-        what = f"gradient of tiny {family}, {format_precision(bits, dtype)}"
+    long_cases = [case for case in cases if case[1] == 4 and DEVICE == "cuda"]  # a CPU offloads nothing
+    for (family, bits, dtype), is_long in [*product(cases, [False]), *product(long_cases, [True])]:
+        what = f"gradient of tiny {family}{' as if its rows were long' * is_long}, {format_precision(bits, dtype)}"
         if dtype == torch.float16:
             what += " with the scaler"
-        with context.attempt(what):
-            error, bound = _error_and_bound(tiny_checkpoint(context, family), bits, dtype)
+        with context.attempt(what), as_if_long() if is_long else nullcontext() as seen:
+            error, bound = _error_and_bound(tiny_checkpoint(context, family), bits, dtype, is_long)
+            assert not is_long or len(seen) == 2, f"of the tiles and the keys on the host, only {seen} ran"
             context.add_verdict(what, "transformers in fp32", f"bound {bound:.1e}", f"error {error:.1e}", error < bound)
 
 
-def _error_and_bound(folder: Path, bits: int | None, dtype: torch.dtype) -> tuple[float, float]:
-    model, processor = load_with_lora(folder, bits, dtype, r=4, lora_alpha=4, use_gradient_checkpointing=True)
+def _error_and_bound(folder: Path, bits: int | None, dtype: torch.dtype, is_long: bool) -> tuple[float, float]:
+    checkpointing = "unsloth" if is_long else True
+    model, processor = load_with_lora(folder, bits, dtype, r=4, lora_alpha=4, use_gradient_checkpointing=checkpointing)
     rows, conversations = image_rows(2, 1)
     reward, recorder = RecordingReward(), GradientRecorder()
     with tempfile.TemporaryDirectory() as output:

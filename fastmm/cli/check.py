@@ -1,5 +1,6 @@
 """`fastmm check`: read the rows as `fastmm train` would with the same flags, and say whether the run fits the card."""
 
+from dataclasses import replace
 from typing import Any
 
 from fastmm.cli import train
@@ -21,11 +22,14 @@ COMMAND = Command(
 
 
 def run(sources: list[str] | None = None, **flags: Any) -> int:
+    import torch
+
     from fastmm.cli.inputs import rewards_named
     from fastmm.cli.rows import training_rows
     from fastmm.cli.runs.job import check_teacher, config_of
+    from fastmm.cli.runs.spreading import process_count
     from fastmm.preflight.check import Checker, Plan
-    from fastmm.preflight.memory import RunShape
+    from fastmm.training.memory.shapes import RunShape
     from fastmm.utils.errors import RowError
 
     if not (sources or flags.get("data")):
@@ -41,6 +45,10 @@ def run(sources: list[str] | None = None, **flags: Any) -> int:
     if config.method.name == "distill":
         check_teacher(config, rows)
 
+    processes = process_count(config.flags)
+    shape = RunShape.of(config.args, config.loading, config.lora, config.teacher)
+    is_split = config.loading.get("device_map") in ("auto", "balanced", "balanced_low_0", "sequential")
+    cards = max(1, torch.cuda.device_count()) if is_split else 1
     plan = Plan(
         method=config.method.name,
         loading=config.loading,
@@ -48,7 +56,8 @@ def run(sources: list[str] | None = None, **flags: Any) -> int:
         rewards=rewards,
         num_generations=getattr(config.args, "num_generations", 0),
         check_row=config.check_row,
-        shape=RunShape.of(config.args, config.loading, config.lora, config.teacher),
+        shape=replace(shape, cards=cards, shards=processes if flags.get("fsdp") else 1),
+        processes=processes,
     )
     findings = Checker(config.model, plan).check(rows, held_out, flags.get("preview"), flags.get("gpu_memory"))
     print(findings)

@@ -32,6 +32,7 @@ from fastmm.rewards.models import RewardSource
 from fastmm.sft.collator import VisionDataCollator
 from fastmm.sft.examples import RowCollator
 from fastmm.sft.preferences import LabelCollator, PairCollator
+from fastmm.training.memory.shapes import Lengths, ModelSize, RunShape
 from fastmm.training.types import EncodedRow
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor
@@ -55,7 +56,8 @@ class Plan:
     rewards: Sequence[RewardSource] = ()
     num_generations: int = 8  # 0 for a method that has no groups, whose rewards only score held-out rows
     check_row: Callable[[Mapping[str, Any]], object] = len  # raises a `RowError` for a row that lacks a column
-    shape: memory.RunShape | None = None  # with one, the run's memory is estimated
+    shape: RunShape | None = None  # with one, the run's memory is planned
+    processes: int = 1  # which share the host's memory
     processor: Processor | None = None  # in place of the checkpoint's own
 
 
@@ -191,12 +193,13 @@ class Checker:
         self._longest_answer = max(self._longest_answer, len(longest.completion))
         return {"prompt": encoded.dialogue.conversation}, longest.prompt
 
-    def _memory_verdict(self, shape: memory.RunShape, gigabytes: float | None) -> str:
+    def _memory_verdict(self, shape: RunShape, gigabytes: float | None) -> str:
         tokens = {kind: largest for kind, (_, largest) in self.findings.tokens.items()}
         media = tokens["total"] - min(tokens["total"], tokens.get("text", 0))
-        lengths = memory.Lengths(tokens["total"] - media, media, self.findings.budget.completion + self._longest_answer)
-        teacher = memory.ModelSize.of(self._find(shape.teacher)) if shape.teacher else None
-        return memory.verdict(memory.ModelSize.of(self._source), teacher, shape, lengths, gigabytes)
+        lengths = Lengths(tokens["total"] - media, media, self.findings.budget.completion + self._longest_answer)
+        teacher = ModelSize.of(self._find(shape.teacher)) if shape.teacher else None
+        machine = memory.Machine.of(gigabytes, self._plan.processes)
+        return memory.verdict(ModelSize.of(self._source), teacher, shape, lengths, machine)
 
     def _find(self, name: str) -> ModelSource:
         loading = self._plan.loading
