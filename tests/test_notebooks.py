@@ -31,7 +31,7 @@ def test_the_install_cell_needs_only_the_url_and_holds_torch_and_numpy(name, tmp
     monkeypatch.setattr("importlib.metadata.distributions", lambda **_: [])  # as in a new runtime
     monkeypatch.setattr(os, "environ", dict(os.environ))
     exec(settings.source, names)
-    assert [key for key, value in names.items() if value in ("", None)] == ["REPOSITORY"]
+    assert [key for key, value in names.items() if value in ("", None) and key != "PROCESSES"] == ["REPOSITORY"]
     with pytest.raises(AssertionError, match="Set REPOSITORY"):
         exec(TransformerManager().transform_cell(install), names)
 

@@ -3,7 +3,8 @@
 Nothing heavy is imported until the process has its environment.
 """
 
-import io
+import linecache
+import marshal
 import os
 import pickle
 import sys
@@ -12,6 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
@@ -41,6 +43,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         import torch
 
+        if isinstance(value, CodeType):  # cloudpickle would leave a traceback without the cell's name and lines
+            return _code_with_source, (marshal.dumps(value), linecache.getlines(value.co_filename))
         if isinstance(value, torch.Tensor) and value.device.type not in ("cpu", "meta"):
             raise TypeError(f"a model or a tensor is on {value.device}")
         if any(kind.__name__ == "TrainingArguments" for kind in type(value).__mro__):
@@ -48,13 +52,24 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def _pickled(value: object, refusal: str) -> bytes:
-    file = io.BytesIO()
+def _code_with_source(marshalled: bytes, lines: list[str]) -> CodeType:
+    code = marshal.loads(marshalled)
+    if lines:
+        linecache.cache.setdefault(code.co_filename, (sum(map(len, lines)), None, lines, code.co_filename))
+    return code
+
+
+def _dump(value: object, path: Path, refusal: str) -> None:
     try:
-        _Pickler(file).dump(value)
+        with path.open("wb") as file:
+            _Pickler(file).dump(value)
     except (TypeError, pickle.PicklingError) as error:
         raise ValueError(refusal.format(error)) from error
-    return file.getvalue()
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
 @dataclass(frozen=True)
@@ -74,19 +89,19 @@ class Files:
 
     def write_call(self, call: Call, is_redirected: bool) -> None:
         refusal = "The function uses something that cannot be copied to other processes: {}. Make that inside it."
-        (self.folder / "call").write_bytes(_pickled(call, refusal))
+        _dump(call, self.folder / "call", refusal)
         for path in self.outputs.values() if is_redirected else ():
             path.touch()
 
     def read_call(self) -> Call:
-        return pickle.loads((self.folder / "call").read_bytes())
+        return _load(self.folder / "call")
 
     def write_result(self, result: object) -> None:
         refusal = "The function has finished, and its result cannot be copied back: {}. Return plain values."
-        (self.folder / "result").write_bytes(_pickled(result, refusal))
+        _dump(result, self.folder / "result", refusal)
 
     def read_result(self) -> Any:
-        return pickle.loads((self.folder / "result").read_bytes())
+        return _load(self.folder / "result")
 
     def write_error(self, index: int, error: "SentError") -> None:
         draft = self.folder / f"draft-{index}"
@@ -96,7 +111,7 @@ class Files:
     def read_errors(self) -> "dict[int, SentError]":
         """Each failed process's error, by its index, from the earliest to the latest."""
         files = sorted(self.folder.glob("error-*"))
-        return {int(file.name.rpartition("-")[2]): pickle.loads(file.read_bytes()) for file in files}
+        return {int(file.name.rpartition("-")[2]): _load(file) for file in files}
 
 
 def main(folder: str, launcher: str) -> None:

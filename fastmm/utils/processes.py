@@ -8,7 +8,7 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -95,6 +95,18 @@ def all_arrive(seconds: float) -> bool:
         time.sleep(_POLL_SECONDS)
     store.compare_set("fastmm/meeting", str(meeting), str(meeting + 1))
     return store.compare_set(verdict, "", "all" if is_last else "some") == b"all"
+
+
+def wait_for_first(seconds: float) -> None:
+    """Wait until the first process has called this as often, for at most that long. The first waits for nobody."""
+    if count() == 1:
+        return
+    store = distributed.distributed_c10d._get_default_store()
+    deadline = time.monotonic() + seconds
+    with suppress(RuntimeError):  # the store has gone with the first process
+        calls = store.add(f"fastmm/waits/{index()}", 1)
+        while store.add("fastmm/waits/0", 0) < calls and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
 
 class RemoteTraceback(Exception):

@@ -146,6 +146,6 @@ def _as_class(shard: BatchSamplerShard, kind: type) -> Iterator[None]:
 
 def _shard_of(loader: DataLoader[Any]) -> Any:
     """accelerate's sampler, if it deals whole batches of one size to every process of the job."""
-    shard = getattr(loader, "batch_sampler", None)
+    shard: Any = getattr(loader, "batch_sampler", None)
     is_plain = type(shard) is BatchSamplerShard and not shard.split_batches and shard.batch_size
     return shard if is_plain and shard.num_processes == processes.count() > 1 else None

@@ -3,9 +3,12 @@
 import runpy
 import zipfile
 
+import psutil
 from datasets import Dataset, DatasetDict
+from jupyter_client.manager import start_new_kernel
 
 from fastmm.__main__ import main
+from fastmm.patches.trainer.recovery import output_dir
 from support import oracle
 from support.data import picture, write_receipts
 from support.media import frames, tone, write_audio, write_video
@@ -17,6 +20,61 @@ def test_zoom_grpo(checkpoint, tmp_path):
     model = tool_model(checkpoint, tmp_path)
     text = run(tmp_path, "zoom_grpo", 2, False, MODEL=model, BUDGET=8, **cauldron(tmp_path))
     assert "Held-out reward" in text
+
+
+def test_multi_image_grpo_in_two_processes(checkpoint, tmp_path):
+    settings = {"MODEL": checkpoint("qwen3_vl"), "NEW_TOKENS": 4, "PROCESSES": 2}
+    text = run(tmp_path, "multi_image_grpo", **settings, **cauldron(tmp_path))
+    assert text.count("in 2 processes") == text.count("Held-out reward") == 1
+    oracle.load_plain(checkpoint("qwen3_vl"), tmp_path / "out/adapter")
+
+
+TRAINING_CELL = """
+import fastmm
+from trl import GRPOConfig, GRPOTrainer
+
+def train(steps, resume):
+    model, processor = fastmm.FastModel.from_pretrained(MODEL, load_in_4bit=False)
+    model = fastmm.FastModel.get_peft_model(model)
+    sizes = dict(num_generations=2, per_device_train_batch_size=2, max_completion_length=2)
+    args = GRPOConfig("out", max_steps=steps, logging_steps=1, report_to="none", **sizes)
+    trainer = GRPOTrainer(model, Remainder(), args, ROWS, processing_class=processor)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer.state.log_history[-2]["reward"], trainer.state.global_step
+"""
+REWARD_CELL = """
+BASE, ROWS = 100, [{"prompt": [{"role": "user", "content": f"{n}?"}]} for n in range(8)]
+class Remainder:
+    __name__ = "remainder"
+    def __call__(self, completion_ids, **_):
+        return [BASE + sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+def test_a_cells_reward_reaches_the_processes_and_the_stop_button_saves(checkpoint, tmp_path):
+    kernel, client = start_new_kernel(cwd=tmp_path)
+    printed = []
+
+    def run_cell(code, stop_at=None):
+        def show(message):
+            printed.append(message["content"].get("text", ""))
+            if stop_at and stop_at in printed[-1]:
+                kernel.interrupt_kernel()
+
+        return client.execute_interactive(code, output_hook=show, timeout=600)["content"].get("ename")
+
+    try:
+        assert run_cell(f"MODEL = {checkpoint('llama')!r}{REWARD_CELL}") is None and run_cell(TRAINING_CELL) is None
+        assert run_cell("fastmm.launch(train, 9999, False, processes=2)", stop_at="step 3 ") == "KeyboardInterrupt"
+        (saved,) = output_dir.checkpoints(tmp_path / "out")
+        assert output_dir.fault_of(saved) is None and not psutil.Process(kernel.provisioner.pid).children()
+        steps = output_dir.step_of(saved) + 1
+        assert run_cell(f"reward, step = fastmm.launch(train, {steps}, True, processes=2)") is None
+        assert run_cell(f"assert 100 <= reward < 107 and step == {steps}") is None
+        assert "".join(printed).count(f"Resuming from out/{saved.name}") == 1
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
 
 
 def test_sft_then_grpo(checkpoint, tmp_path):

@@ -28,7 +28,7 @@ from fastmm.utils.logging import logger
 
 # The teacher is loaded as the student is in these. Its prompts are the student's.
 _OF_THE_TEACHER = ("dtype", "load_in_4bit", "load_in_8bit", "load_in_16bit", "attn_implementation", "device_map")
-_PAGES_SECONDS = 45.0  # that the other processes wait for the first to write its pages. Their exit could end it
+_PAGES_SECONDS = 45.0  # that the other processes wait for the first to write its pages
 
 
 def start_or_resume(job: Job) -> None:
@@ -95,7 +95,8 @@ def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
         if processes.is_first():
             write_card(folder)
             print(f"The model is in {folder}, and its report is {write_report(folder)}")
-        processes.all_arrive(_PAGES_SECONDS)
+        processes.wait_for_first(_PAGES_SECONDS)  # one that exits with an error would end the first too soon
+    processes.gather(None)  # all end together
 
 
 def _trainer(job: Job, model: Any, processor: Processor) -> Trainer:
