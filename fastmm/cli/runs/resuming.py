@@ -85,7 +85,7 @@ def reconcile(
         )
     kept = _inherited_flags(earlier, record)
     config = config.with_flags(kept)
-    if step := _same_step(config, earlier):
+    if step := _same_step(config, earlier, record.given):
         config = config.with_flags(step)
         kept = {name: value for name, value in kept.items() if name not in step}
         earlier = replace(earlier, settings=earlier.settings | step)
@@ -100,7 +100,7 @@ def reconcile(
     return config, record
 
 
-def _same_step(config: RunConfig, earlier: RunRecord) -> dict[str, int]:
+def _same_step(config: RunConfig, earlier: RunRecord, given: Sequence[str]) -> dict[str, int]:
     """The batch settings that the command leaves open, set so that its processes take a step of the earlier size."""
     args, size = config.args, earlier.settings.get("completions_per_step")
     if size is None or earlier.processes == args.world_size or size % args.world_size:
@@ -109,7 +109,7 @@ def _same_step(config: RunConfig, earlier: RunRecord) -> dict[str, int]:
     micro_batch = math.gcd(of_a_process, args.per_device_train_batch_size)
     sizes = zip(STEP_OF_A_PROCESS, (micro_batch, of_a_process // micro_batch), strict=True)
     step = {name: value for name, value in sizes if value != getattr(args, name)}
-    return step if config.flags.keys().isdisjoint(step) else {}
+    return step if step.keys().isdisjoint(given) else {}
 
 
 def _listed(settings: dict[str, Any]) -> str:
