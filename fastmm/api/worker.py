@@ -141,7 +141,7 @@ def _redirect(files: Files) -> None:
 
 
 def _set_up_libraries(index: int) -> None:
-    """Share out the cores, choose how the processes connect, and leave routine messages to the first."""
+    """Share out the cores and the GPUs, choose how the processes connect, and leave routine messages to the first."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // int(os.environ["WORLD_SIZE"]))))
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # each would advise against find_unused_parameters, wrongly
@@ -150,9 +150,12 @@ def _set_up_libraries(index: int) -> None:
 
     import datasets
     import huggingface_hub.utils
+    import torch
     import transformers
     from accelerate.utils import check_cuda_p2p_ib_support
 
+    if index < torch.cuda.device_count():  # so that "cuda" means this process's own from the start
+        torch.cuda.set_device(index)
     if not check_cuda_p2p_ib_support():  # accelerate refuses such cards without these
         os.environ.update(NCCL_P2P_DISABLE="1", NCCL_IB_DISABLE="1")
     if index:

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -19,6 +20,7 @@ Value = TypeVar("Value")
 
 _SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _POLL_SECONDS = 0.02
+_TIMEOUT = timedelta(hours=2)  # of an exchange. NCCL's own 10 minutes can pass while another ends a long evaluation
 
 
 def launched_count() -> int | None:
@@ -34,7 +36,7 @@ def connect() -> None:
     if int(os.environ.get("WORLD_SIZE") or 1) > 1 and not _is_connected():
         from accelerate import PartialState
 
-        PartialState(cpu=not torch.accelerator.is_available())
+        PartialState(cpu=not torch.accelerator.is_available(), timeout=_TIMEOUT)
 
 
 def count() -> int:

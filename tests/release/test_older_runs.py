@@ -21,6 +21,13 @@ JOB = "train --model model --data rows.jsonl --reward mine.py:varied"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
+@pytest.fixture(autouse=True)
+def on_two_gpus(monkeypatch):
+    """Those releases trained in one process whatever the machine, and their runs must go on in one."""
+    monkeypatch.setattr("fastmm.api.launching.visible_gpus", lambda: 2)
+    monkeypatch.setattr("fastmm.api.launching.call_in_processes", None)
+
+
 def run_release(commit, *arguments):
     archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:

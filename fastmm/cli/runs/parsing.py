@@ -11,7 +11,7 @@ import yaml
 from trl import TrlParser
 
 from fastmm.cli.flags import FLAGS, PROMPTING, SAMPLING, TRAINING, Given
-from fastmm.cli.parsing import Command, Parser
+from fastmm.cli.parsing import Command, Parser, boolean
 from fastmm.cli.runs.methods import Method, method_named
 from fastmm.data.files import read_text
 
@@ -61,6 +61,13 @@ def _settings_in(file: Path) -> dict[str, Any]:
     return {aliases.get(name, name): value for name, value in zip(names, settings.values(), strict=True)}
 
 
+def _switch_or_text(word: str) -> bool | str:
+    try:
+        return boolean(word)
+    except argparse.ArgumentTypeError:
+        return word
+
+
 class _TrainerParser(Parser, TrlParser):
     """TRL's parser, returning only the flags that were given. Its dataclasses would not tell those from defaults."""
 
@@ -81,6 +88,8 @@ class _TrainerParser(Parser, TrlParser):
             return None
         if options.get("type") is dict:  # `dict(text)` always fails
             options["type"] = json.loads
+        if name == "fsdp":  # a switch, which also takes the words of transformers' older releases
+            options |= {"nargs": "?", "const": True, "type": _switch_or_text}
         if name == "resume_from_checkpoint":
             options |= {"nargs": "?", "const": "true", "help": "A checkpoint, or else the latest in --output_dir."}
         return super().add_argument(*names, **options)

@@ -48,8 +48,8 @@ def _is_open(flags: Given) -> bool:
 def _count_so_far(flags: Given) -> int | None:
     """The processes of the run that these flags would resume, or None for a new one."""
     named = resuming.named_checkpoint(flags.get("resume_from_checkpoint"))
-    found = [named] if isinstance(named, Path) else output_dir.checkpoints(Path(flags["output_dir"]).expanduser())
-    for checkpoint in reversed(found):
+    in_folder = output_dir.checkpoints(Path(flags["output_dir"]).expanduser()) if flags.get("output_dir") else []
+    for checkpoint in [named] if isinstance(named, Path) else reversed(in_folder):
         if (checkpoint / output_dir.STATE).is_file():
             record = RunRecord.read(checkpoint)
             return processes_from_files(checkpoint) if record is None else record.processes

@@ -14,6 +14,7 @@ from fastmm.cli.runs import machines, resuming
 from fastmm.cli.runs.job import Job
 from fastmm.cli.runs.record import RUN_RECORD, RecordCallback, RunRecord, digests_of, record_of
 from fastmm.cli.runs.scores import HeldOutLoss, HeldOutRewards
+from fastmm.models.loading.hardware import use_one_gpu
 from fastmm.models.loading.source import Location
 from fastmm.patches.offline.setup import read_rows_with_fastmm
 from fastmm.prompts.settings import record_inputs, recorded_inputs, stored_inputs
@@ -101,6 +102,7 @@ def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
 
 def _trainer(job: Job, model: Any, processor: Processor) -> Trainer:
     config, method = job.config, job.config.method
+    use_one_gpu(config.args)  # the command has chosen its processes, and needs no advice about them
     others: dict[str, Any] = {}
     if method.uses_rewards:
         others["reward_funcs"] = job.rewards

@@ -60,12 +60,17 @@ def _use_gqa_in_sdpa(use_gqa: Function, attention_mask: Tensor | None, key: Tens
 
 def suit_arguments(args: TrainingArguments) -> None:
     """Change the `TrainingArguments` that this machine cannot run with."""
-    if args.n_gpu > 1:  # as on Kaggle. The trainer would copy the model with DataParallel at every step.
+    if args.n_gpu > 1:  # as on Kaggle
         warn_once(
             f"{args.n_gpu} GPUs are visible, and one process trains on one. To use them all, load and train inside a "
             "function and call fastmm.launch(function), or start the script with `accelerate launch`.",
         )
-        args._n_gpu = 1
+    use_one_gpu(args)
+
+
+def use_one_gpu(args: TrainingArguments) -> None:
+    """Keep a trainer that sees several GPUs from copying the model to them with DataParallel at every step."""
+    args._n_gpu = min(args.n_gpu, 1)
 
 
 def default_device_map() -> dict[str, torch.device]:
