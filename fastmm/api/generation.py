@@ -50,7 +50,8 @@ def generate(
     others |= {"n": n, "max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
     policy, settings = policy_and_settings(model, processor, stop=stop, seed=seed, **others)
     chunks = generate_in_chunks(policy, policy.dataset(rows), settings, progress)
-    return [output.replies for chunk in chunks for output in chunk]
+    with policy.gathered():
+        return [output.replies for chunk in chunks for output in chunk]
 
 
 def policy_and_settings(model: nn.Module, processor: Processor, **given: Any) -> tuple[Policy, GenerationSettings]:

@@ -186,5 +186,5 @@ def _largest_activation(structure: ModelStructure) -> float:
         for module in structure.decoder.modules():
             if not hasattr(module, "in_features"):  # a hook inside LoRA would send the layer through PEFT
                 stack.enter_context(module.register_forward_hook(measure))
-        structure.decoder(input_ids=ids[None].to(embeddings.device), use_cache=False)
+        structure.decoder(input_ids=ids[None].to(structure.placement.input), use_cache=False)
     return max(peaks)

@@ -1,11 +1,12 @@
 """Saving or uploading a trained model: merged, as GGUF, or as its adapter alone. Each is also a method of the model."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from peft import PeftModel
 from torch import nn
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from fastmm.export import destination, gguf
+from fastmm.export.gathering import gathered_for_writing
 from fastmm.export.hub import Upload
 from fastmm.export.merged_checkpoint import source_of, write_merged
 from fastmm.models.adapter.origin import origin_of, write_record
@@ -23,8 +25,24 @@ from fastmm.utils import patching
 from fastmm.utils.hf_compat import Processor
 
 Folder = str | os.PathLike[str]
+Result = TypeVar("Result")
 
 
+def _with_whole_weights(export: Callable[..., Result]) -> Callable[..., Result | None]:
+    """Let `export` take a model that FSDP2 has sharded. Every process then calls it, and one writes."""
+
+    @wraps(export)
+    def gathering(model: nn.Module, *args: Any, **kwargs: Any) -> Result | None:
+        given = inspect.signature(export).bind(model, *args, **kwargs).arguments
+        adapters_only = export.__name__ == "save_lora" or given.get("save_method") == "lora"
+        is_main_process = kwargs.get("is_main_process", given.get("is_main_process"))
+        with gathered_for_writing(model, is_main_process, adapters_only) as is_writer:
+            return export(model, *args, **kwargs) if is_writer else None
+
+    return gathering
+
+
+@_with_whole_weights
 def save_pretrained_merged(
     model: nn.Module,
     save_directory: Folder,
@@ -40,8 +58,6 @@ def save_pretrained_merged(
 ) -> None:
     """Write a checkpoint that plain transformers loads. The model itself is unchanged, and can train on."""
     arguments.require_only_unused("save_pretrained_merged", unused, arguments.SAVING)
-    if not is_main_process:
-        return
     processor = processor or tokenizer
     if push_to_hub:  # the folder's name is then the repository's
         repo_id = os.fspath(save_directory)
@@ -66,6 +82,7 @@ def save_pretrained_merged(
         write_merged(model, processor, draft, convert_file_size_to_int(max_shard_size or "1GB"))
 
 
+@_with_whole_weights
 def push_to_hub_merged(
     model: nn.Module,
     repo_id: str,
@@ -85,6 +102,7 @@ def push_to_hub_merged(
     return upload.send(write, destination.MERGED_FILES, destination.require_no_adapter)
 
 
+@_with_whole_weights
 def save_pretrained_gguf(
     model: nn.Module,
     save_directory: Folder,
@@ -96,6 +114,7 @@ def save_pretrained_gguf(
     _gguf_writer(model, tokenizer, quantization_method, **options)(Path(save_directory))
 
 
+@_with_whole_weights
 def push_to_hub_gguf(
     model: nn.Module,
     repo_id: str,
@@ -125,11 +144,10 @@ def _gguf_writer(
     return lambda folder: gguf.write_gguf(model, processor, folder, methods, programs)
 
 
+@_with_whole_weights
 def save_lora(model: PeftModel, save_directory: Folder, processor: Processor | None = None, **options: Any) -> None:
     """Write the active adapter alone, in PEFT's format. `options` go to PEFT's `save_pretrained`."""
     name = active_adapter(model)
-    if not options.get("is_main_process", True):
-        return
     folder = Path(save_directory)
     destination.require_no_whole_model(folder, destination.files_in(folder))
     with destination.exporting(folder, destination.ADAPTER_FILES) as draft:

@@ -248,7 +248,7 @@ class Diagnosis:
             self._warned.add(sign)
             self.messages.append(message)
             self.steps.append(self._step)
-            logger.warning(message)
+            logger.warning(message, extra={"topic": sign})
 
 
 def _explain_failing_tool(tool: str, errors: Sequence[str]) -> str:

@@ -25,6 +25,7 @@ from fastmm.prompts.utterance import SpeechPromptBuilder
 from fastmm.training import scoring, weights
 from fastmm.training.engines import EngineSlot
 from fastmm.training.scoring import Groups
+from fastmm.training.sharding import ShardedModel
 from fastmm.training.streaming import TextStream, reply_text
 from fastmm.training.types import (
     DEFAULT_MAX_NEW_TOKENS,
@@ -38,10 +39,13 @@ from fastmm.training.types import (
     ScoringBatch,
     end_tokens,
 )
+from fastmm.utils import dtensor
 from fastmm.utils.errors import RowError
 from fastmm.utils.hf_compat import Processor, tokenizer_of
+from fastmm.utils.logging import logger
 from fastmm.utils.phases import PhaseTracker
 from fastmm.utils.random_state import keeping_random_state
+from fastmm.utils.scoped import override_attr
 
 
 class Policy:
@@ -78,6 +82,8 @@ class Policy:
         self._role: str | None = None
         self._checksum = ""
         self._has_recorded_inputs = False
+        self._trainable: list[Tensor] = []
+        self._reference_by_name: dict[str, Tensor] | None = None  # while the model waits to be sharded
         self._note_trainable_weights()
 
     @torch.inference_mode(False)
@@ -126,7 +132,22 @@ class Policy:
             raise RuntimeError(
                 "This Policy was made with keep_reference=False, so it has no reference. Leave that out."
             )
-        with torch.no_grad(), weights.swapped_in(self.reference_weights):
+        swapped_in = self.shards.swapped_in if self.shards else weights.swapped_in
+        with torch.no_grad(), swapped_in(self.reference_weights):
+            yield
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Under FSDP2, a block that every process enters, and in which each may make any calls without gradients.
+
+        Outside one, every process must make the same calls. For a model that is not sharded, this does nothing.
+        """
+        shards = self.shards
+        with ExitStack() as stack:
+            if shards:
+                stack.enter_context(shards.gathered())
+                if shards.lockstep:
+                    stack.enter_context(shards.lockstep.passes())
             yield
 
     def release(self) -> None:
@@ -178,7 +199,7 @@ class Policy:
     def stream(self, prompt: Prompt, settings: GenerationSettings, show: Callable[[str], object]) -> Reply:
         """Return one reply, and give `show` each new piece of its text while it is sampled."""
         stream = TextStream(self.tokenizer, settings.stop_strings, show)
-        with self.refresh().streaming_to(stream.update):
+        with self.gathered(), self.refresh().streaming_to(stream.update):
             ((reply,),) = self.replies([prompt], replace(settings, n=1), ProgressBar(None, is_shown=False))
         stream.finish(reply.text)
         return reply
@@ -222,16 +243,38 @@ class Policy:
         """The coarsest floating-point type that the model computes in, under the current autocast setting."""
         return self.engine.runner.precision
 
+    @property
+    def shards(self) -> ShardedModel | None:
+        """The model's sharded weights under FSDP2. Every process must ask for them together the first time."""
+        shards = ShardedModel.of(self.model)
+        if shards and self._reference_by_name is not None:
+            self.reference_weights = shards.from_first_process(self._reference_by_name)
+            self._reference_by_name = None
+        return shards
+
+    def expect_sharding(self) -> None:
+        """Let go of the model's parameters, which FSDP is about to replace, so that their memory can be freed."""
+        own = self.model.named_parameters() if self._keeps_reference else ()
+        self._reference_by_name = {
+            name: self.reference_weights.get(weight, weight) for name, weight in own if weight.requires_grad
+        }
+        self.reference_weights, self._trainable = {}, []
+
     def announce(self, role: str) -> None:
         """Have the engine tell the user which path it runs on, and call the model by this `role`."""
         self._role = role
-        self.refresh().announce(role)
+        self._engine = self._slot.engine_for(self.model)
+        self._engine.announce(role)
+        self.refresh()
 
     def refresh(self, share_encoder_with: "Policy | None" = None) -> Engine:
         """Catch up with whatever has been done to the model. A trainer calls this before each rollout."""
         earlier, self._engine = self._engine, self._slot.engine_for(self.model)
         if self._role and earlier not in (None, self._engine):
             self._engine.announce(self._role)
+        if self.shards and self.shards.fallback_reason:
+            with override_attr(logger, "disabled", self._role not in (None, "policy")):  # one notice for the run
+                self._engine.use_fallback(self.shards.fallback_reason)
         if share_encoder_with is not None:
             self._engine.runner.encoder_cache.share_with(share_encoder_with.engine.runner.encoder_cache)
         self._note_trainable_weights()
@@ -349,20 +392,28 @@ class Policy:
 
     def _note_trainable_weights(self) -> None:
         """A weight that is unfrozen later joins the reference here, before it has had a gradient from this policy."""
-        self._trainable = weights.trainable_weights(self.model)
+        shards = self.shards
+        if self._reference_by_name is not None:
+            return
+        self._trainable = weights.trainable_weights(shards.parameters.values() if shards else self.model.parameters())
         if self._keeps_reference:
             for weight in self._trainable:
                 if weight not in self.reference_weights:
-                    self.reference_weights[weight] = weight.detach().clone()
+                    self.reference_weights[weight] = dtensor.whole(weight).clone()
 
     @contextmanager
     def _call(self, prompts: Sequence[Prompt]) -> Iterator[Engine]:
         """One call that stands alone: it uses no prefill of another, and leaves none."""
         with_gradients = torch.is_grad_enabled()
+        if with_gradients and self.shards and not self.shards.is_gathered:
+            raise NotImplementedError(
+                "Under FSDP2, only TRL's trainers take gradients through a Policy. For a loop of your own, use DDP."
+            )
         with ExitStack() as stack:
             stack.enter_context(self._slot.in_use())
             stack.enter_context(torch.inference_mode(False))  # training could not use tensors that were cached in it
             stack.enter_context(torch.set_grad_enabled(with_gradients))
+            stack.enter_context(self.gathered())
             stack.enter_context(mixed_precision(self.structure.base))
             torch.clear_autocast_cache()  # within a user's autocast, it would outlive an optimizer step
             engine = self.refresh()

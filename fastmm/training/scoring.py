@@ -51,7 +51,7 @@ def batch_of_groups(structure: ModelStructure, prompts: Sequence[Prompt], groups
             samples.append(Sample(prompt, _completion(structure, given, f"groups[{row}][{number}]"), None))
     rows = [torch.tensor(sample.completion.tokens, dtype=torch.long) for sample in samples]
     tokens = pad_sequence(rows, batch_first=True) if rows else torch.zeros(0, 0, dtype=torch.long)
-    return batch_of_samples(structure, samples, _beside_the_model(structure, tokens), list(map(len, rows)))
+    return batch_of_samples(structure, samples, tokens.to(structure.placement.input), list(map(len, rows)))
 
 
 def batch_of_examples(
@@ -63,12 +63,7 @@ def batch_of_examples(
     loss_mask = torch.zeros_like(tokens, dtype=torch.bool)
     for row, (example, length) in enumerate(zip(examples, lengths, strict=True)):
         tokens[row, :length], loss_mask[row, :length] = example.ids[1:], example.trained[1:]
-    return ScoringBatch(prompts, _beside_the_model(structure, tokens), lengths, loss_mask=loss_mask)
-
-
-def _beside_the_model(structure: ModelStructure, tokens: Tensor) -> Tensor:
-    device = structure.embedding_weight.device
-    return tokens if device.type == "meta" else tokens.to(device)
+    return ScoringBatch(prompts, tokens.to(structure.placement.input), lengths, loss_mask=loss_mask)
 
 
 def require_prompts(prompts: Sequence[object]) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from fastmm.utils.finite import norms
 
 
-def trainable_weights(model: nn.Module) -> list[Tensor]:
-    return [weight for weight in model.parameters() if weight.requires_grad and not weight.is_meta]
+def trainable_weights(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if weight.requires_grad and not weight.is_meta]
 
 
 def checksum(weights: Sequence[Tensor]) -> str:

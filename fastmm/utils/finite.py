@@ -7,6 +7,8 @@ from math import inf, isfinite
 import torch
 from torch import Tensor, nn
 
+from fastmm.utils.dtensor import local
+
 
 class NotFinite(FloatingPointError):
     """A weight, logit or gradient is NaN or infinite, and going on would damage the weights."""
@@ -29,15 +31,15 @@ def require_finite_gradients(model: nn.Module) -> None:
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     """Return the names of the tensors that hold NaN or infinity. Only the largest magnitude of each is looked at."""
-    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel()}
+    floats = {name: tensor for name, tensor in tensors.items() if tensor.is_floating_point() and local(tensor).numel()}
     return [name for name, largest in zip(floats, norms(floats.values(), inf), strict=True) if not isfinite(largest)]
 
 
 def norms(tensors: Iterable[Tensor], order: float) -> list[float]:
-    """Each tensor's norm, with a few launches and one wait for each device and dtype."""
+    """Each tensor's norm, with a few launches and one wait for each device and dtype. A shard's is its own."""
     groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
-    for index, tensor in enumerate(tensors):
-        groups[tensor.device, tensor.dtype][index] = tensor.detach()
+    for index, tensor in enumerate(map(local, tensors)):
+        groups[tensor.device, tensor.dtype][index] = tensor
     by_index: dict[int, float] = {}
     for group in groups.values():
         values = torch.stack(torch._foreach_norm(list(group.values()), order)).tolist()

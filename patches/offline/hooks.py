@@ -44,7 +44,10 @@ def prepare_dataset(
 
 def precompute_ref_logps(trainer: Trainer, precompute: Callable[..., Rows], *args: object, **kwargs: object) -> Rows:
     setup.attach(trainer)  # TRL first calls this at the end of `__init__`
-    return precompute(*args, **kwargs)
+    try:
+        return precompute(*args, **kwargs)
+    finally:
+        trainer.fastmm.sharding.release()
 
 
 def compute_ref_log_probs(trainer: Trainer, compute: Callable[..., object], model: nn.Module, inputs: Inputs) -> object:
@@ -92,7 +95,7 @@ def get_batch_samples(
     run.policy.phases.read()  # an evaluation is no part of a step
     with run.policy.phases.running(phases.MEDIA):
         batches = next_batches(epoch, count, reads_ahead=run.row_loader is not None)
-        prepared = microbatches.prepare(run, batches, is_training=True)
+        prepared = microbatches.prepare(run, batches, is_training=True) if batches else []
     return get(iter(prepared), count, *args)
 
 

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from fastmm.patches.offline import edits, hooks, learning_rates, token_weights
 from fastmm.patches.rewriter.ast_edits import NoMatch
-from fastmm.patches.trainer import tables
+from fastmm.patches.trainer import dealing, tables
 from fastmm.patches.trainer.edits import Table
 from fastmm.patches.upstream.peft import patch_kbit_preparation
 from fastmm.utils import patching
@@ -23,6 +23,7 @@ def patch_sft(module: ModuleType) -> None:
     patching.patch(trainer, "get_batch_samples", reason, token_weights.get_batch_samples)
     patching.patch(trainer, "compute_loss", reason, token_weights.compute_loss)
     patch_kbit_preparation(module)
+    dealing.patch_evaluation(trainer)
 
 
 def patch_dpo(module: ModuleType) -> None:
@@ -38,3 +39,4 @@ def _patch(module: ModuleType, table: Table) -> None:
         tables.require_methods(getattr(module, table.trainer), table)
         tables.edit(module, table, edits, [hooks])
         tables.wrap(module, table, hooks)
+        dealing.patch_evaluation(getattr(module, table.trainer))

@@ -30,7 +30,12 @@ def score_reference(run: OfflineRun, microbatches: Sequence[Microbatch]) -> None
     )
 
     weights = policy.reference() if policy.reference_weights else nullcontext()
-    with run.policy.phases.running(phases.REFERENCE), run.trl.accelerator.autocast(), weights:
+    with (
+        run.policy.phases.running(phases.REFERENCE),
+        run.trl.accelerator.autocast(),
+        weights,
+        run.sharding.passes(policy),
+    ):
         scores = policy.score(batch, 1)
     sizes = [len(rows) for own in microbatches for rows in own.prompts.values()]
     places = iter(torch.tensor(order).argsort().split(sizes))
@@ -53,7 +58,7 @@ def score_policy(run: OfflineRun, model: nn.Module, microbatch: Microbatch) -> N
             found["KL_"] = of_kl
         return found[""].logprobs, found[""].aux_loss  # DDP looks for tensors in a tuple
 
-    with run.policy.phases.running(phases.POLICY), trl.accelerator.autocast():
+    with run.policy.phases.running(phases.POLICY), trl.accelerator.autocast(), run.sharding.passes(run.policy):
         logprobs, aux_loss = as_forward_of(model, compute, batch.tokens)
     if torch.is_grad_enabled() and not logprobs.requires_grad:  # only the encoder trains, and these rows are text
         logprobs.requires_grad_()

@@ -15,7 +15,7 @@ from fastmm.patches.offline import sft
 from fastmm.patches.offline.adapter import OfflineAdapter
 from fastmm.patches.offline.rows import DialogueLoader
 from fastmm.patches.offline.state import OfflineRun
-from fastmm.patches.trainer import building, tables
+from fastmm.patches.trainer import building, sharding
 from fastmm.patches.trainer.arguments import Keywords, with_settings
 from fastmm.patches.trainer.rows import input_settings
 from fastmm.prompts.settings import recorded_inputs
@@ -53,13 +53,13 @@ def build(trainer: Trainer, init: Callable[..., None], /, *args: object, **kwarg
     if reads_rows:
         _leave_rows_to_fastmm(trainer, trl, given)
 
-    sharding = tables.sharding_asked_for(given.get("args"))
-    on_the_engine = sharding is None and (reads_rows or not is_sft)
+    technique = sharding.unsupported_technique(given.get("args"), given["model"])
+    on_the_engine = technique is None and (reads_rows or not is_sft)
     if on_the_engine:
         trainer.fastmm = None
         building.switch_off(given.get("args") if trl.is_edited else None, _NOT_ON_THE_ENGINE)
     elif reads_rows:
-        warn_once(f"fastmm's engine cannot run under {sharding}, so batches run padded, and a bad row stops the run.")
+        warn_once(f"fastmm's engine cannot run under {technique}, so batches run padded, and a bad row stops the run.")
 
     with ExitStack() as stack:
         if reads_rows and hasattr(given["args"], "assistant_only_loss"):  # fastmm's collator needs no special template
@@ -92,12 +92,13 @@ def attach(trainer: Trainer) -> None:
     if trainer.fastmm is not None:
         return
     trl = OfflineAdapter(trainer)
+    technique = sharding.Sharding.of(trl)
     policy = building.make_policy(trainer, trl)
     loader = None
     if isinstance(trl.collator, RowCollator):
         loader = DialogueLoader(trl, trl.collator)
         trl.accelerator.dataloader_config.dispatch_batches = False  # each process reads its own rows of a stream
-    building.attach(trainer, OfflineRun(trl=trl, policy=policy, row_loader=loader))
+    building.attach(trainer, OfflineRun(trl=trl, policy=policy, sharding=technique, row_loader=loader))
 
 
 def _bound(trl: OfflineAdapter, init: Callable[..., None], args: tuple[object, ...], kwargs: Keywords) -> Keywords:

@@ -2,7 +2,7 @@
 
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.online.edits import LOGPROBS, LOSS
+from fastmm.patches.online.edits import LOGPROBS, LOSS, TOOL_LOOP
 from fastmm.patches.online.scoring_method import ScoringMethod
 from fastmm.patches.online.teacher import StartingWeights
 from fastmm.patches.trainer.adapter import Batch, TrainerAdapter
 from fastmm.training.types import Completion, end_tokens
+from fastmm.utils.scoped import override_attr
 
 Tools = Sequence[Callable[..., object]] | None
 
@@ -26,17 +27,6 @@ SAMPLES = "fastmm_samples"
 
 class TrlAdapter(TrainerAdapter):
     """A view of one sampling trainer."""
-
-    @property
-    def sharding(self) -> str | None:
-        """The technique that splits the weights between processes, if one does."""
-        if self._trainer.is_deepspeed_enabled:
-            return "DeepSpeed"
-        if self._trainer.is_fsdp_enabled:
-            return "FSDP"
-        if getattr(self._trainer, "_tp_size", 1) > 1:
-            return "tensor parallelism"
-        return None
 
     # Prompts
 
@@ -67,6 +57,18 @@ class TrlAdapter(TrainerAdapter):
     @property
     def parses_tool_calls_of_multimodal_models(self) -> bool:
         return hasattr(self._trainer, "_is_vlm")
+
+    def around_tool_loop(self, block: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[None]:
+        """A context in which TRL's loop of tool calls, whose turns differ between processes, runs inside `block`."""
+        loop = getattr(self._trainer, TOOL_LOOP, None)
+        if loop is None or self.uses_vllm or self.sharding is None:
+            return nullcontext()
+
+        def in_block(*args: object, **kwargs: object) -> object:
+            with block():
+                return loop(*args, **kwargs)
+
+        return override_attr(self._trainer, TOOL_LOOP, in_block)
 
     @property
     def has_environments(self) -> bool:
@@ -164,6 +166,12 @@ class TrlAdapter(TrainerAdapter):
         """The models that a distillation learns from."""
         several = getattr(self._trainer, "teacher_models", {}).values()
         return list(dict.fromkeys(filter(None, [*several, getattr(self._trainer, "teacher_model", None)])))
+
+    @property
+    def other_models(self) -> list[nn.Module]:
+        teachers = (teacher for teacher in self.teachers if not isinstance(teacher, StartingWeights))
+        unwrapped = (self.accelerator.unwrap_model(teacher, keep_torch_compile=False) for teacher in teachers)
+        return [*super().other_models, *unwrapped]
 
     @property
     def reward_names(self) -> list[str]:

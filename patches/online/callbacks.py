@@ -4,6 +4,7 @@ from transformers import TrainerCallback
 
 from fastmm.patches.online.state import RunState
 from fastmm.training.diagnosis import Diagnosis, RunSettings
+from fastmm.utils.dtensor import local
 
 
 class DiagnosisCallback(TrainerCallback):
@@ -28,9 +29,10 @@ class DiagnosisCallback(TrainerCallback):
         self._run.diagnosis = Diagnosis(settings)
 
     def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
-        if self._run.diagnosis is not None:
-            weights = self._run.trl.model.named_parameters()
-            self._run.diagnosis.on_gradients({name: weight.grad for name, weight in weights if weight.requires_grad})
+        if self._run.diagnosis is not None and self._run.sharding.has_own_gradients:
+            trained = {name: weight for name, weight in self._run.trl.model.named_parameters() if weight.requires_grad}
+            gradients = {name: None if weight.grad is None else local(weight.grad) for name, weight in trained.items()}
+            self._run.diagnosis.on_gradients(gradients)
 
     def on_step_end(self, *args: object, **kwargs: object) -> None:
         if self._run.diagnosis is not None:

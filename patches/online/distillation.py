@@ -46,6 +46,10 @@ def default_teacher(given: dict[str, Any]) -> StartingWeights | None:
     return StartingWeights(config)
 
 
+def shard_teacher(shard: Callable[..., nn.Module], teacher: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+    return teacher if isinstance(teacher, StartingWeights) else shard(teacher, *args, **kwargs)
+
+
 def refuse_unsupported(trl: TrlAdapter) -> None:
     if ModelStructure(trl.model).frames:
         raise NotImplementedError("A speech model cannot be distilled. Train it with GRPOTrainer or RLOOTrainer.")
@@ -98,7 +102,7 @@ def hidden_states(run: RunState, model: nn.Module, input_ids: Tensor, attention_
     upcoming = run.microbatch.upcoming_prompts if run.microbatch and not run.trl.has_own_loss else ()
     weights = run.policy.reference() if is_self_taught else nullcontext()
     phase = phases.TEACHER if is_teacher else phases.POLICY
-    with run.policy.phases.running(phase), run.trl.accelerator.autocast(), weights:
+    with run.policy.phases.running(phase), run.trl.accelerator.autocast(), weights, run.sharding.passes(policy):
         states = policy.states(batch, upcoming)
     if torch.is_grad_enabled() and not states.requires_grad:  # only the encoder trains, and these rows are text
         states.requires_grad_()

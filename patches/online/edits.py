@@ -287,7 +287,15 @@ _RLOO = (
     ),
 )
 
+_SHARDERS = ("prepare_deepspeed", "prepare_fsdp", "prepare_fsdp_teacher")
+
 _DISTILLATION = (
+    Edit(
+        "shard only a teacher that has weights",
+        INIT,
+        Intercept(call_of(*_SHARDERS), "_fastmm.distillation.shard_teacher()"),
+        when=method(INIT, anywhere(call_of(*_SHARDERS))),
+    ),
     Edit(
         "give each teacher its own rows",
         LOSS,

@@ -11,6 +11,7 @@ RLOO takes the same step. Distillation has no stage 5, and in stage 7 it asks fo
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ from fastmm.patches.online.prompt_lookup import CompletionIds, Images, completio
 from fastmm.patches.online.rewards import Prediction
 from fastmm.patches.online.rows import Messages, with_image_columns
 from fastmm.patches.online.state import HINTED, Rollout, RunState, Tokenized, Turn, holds_samples
-from fastmm.patches.trainer import dataloader, reference, tables
+from fastmm.patches.trainer import dataloader, reference, sharding, tables
 from fastmm.patches.trainer.adapter import Batch
 from fastmm.patches.trainer.recovery import loop
 from fastmm.training.scoring import as_forward_of
@@ -43,9 +44,9 @@ from fastmm.utils.scoped import override_attr
 def init(trainer: Trainer, build: Callable[..., None], *args: object, **kwargs: object) -> None:
     given = inspect.signature(build).bind(*args, **kwargs)
     given.apply_defaults()
-    sharding = tables.sharding_asked_for(given.arguments["args"])
-    if sharding is not None and TrlAdapter(trainer).method != "GRPO":
-        tables.run_as_stock(given.arguments, f"fastmm's engine cannot run under {sharding}", "launch with plain DDP.")
+    if technique := sharding.unsupported_technique(given.arguments["args"], given.arguments["model"]):
+        tables.run_as_stock(given.arguments, f"fastmm's engine cannot run under {technique}", sharding.REMEDY)
+        trainer.fastmm_is_stock = True
         build(*args, **kwargs)
         return
     trainer.fastmm = None
@@ -63,7 +64,7 @@ load_from_checkpoint = reference.load_with_weights
 
 
 def train(trainer: Trainer, *args: Any, **kwargs: Any) -> object:
-    if not hasattr(trainer, "fastmm") and TrlAdapter(trainer).method == "GRPO":
+    if vars(trainer).keys().isdisjoint(("fastmm", "fastmm_is_stock")) and TrlAdapter(trainer).method == "GRPO":
         raise PatchError(
             "This GRPOTrainer was made while fastmm's patches were off. "
             "Make it again, or call fastmm.unpatch() to train it as stock TRL."
@@ -92,6 +93,7 @@ def training_step(trainer: Trainer, step: Callable[..., Tensor], *args: object, 
 
 
 def prediction_step(trainer: Trainer, step: Callable[..., Prediction], *args: Any, **kwargs: Any) -> Prediction:
+    trainer.fastmm.sharding.gather()
     with distillation.in_small_tiles(trainer.fastmm):
         return rewards.counting_each_row(trainer.fastmm, partial(step, *args, **kwargs))
 
@@ -128,7 +130,8 @@ def make_rollout(run: RunState, make: MakeRollout, rows: list[Batch]) -> Batch:
 def generate_and_score_completions(trainer: Trainer, make: MakeRollout, inputs: Sequence[Batch]) -> Batch:
     """Return one rollout as TRL's batch, with the samples where TRL would have put the images."""
     run: RunState = trainer.fastmm
-    batch = make(load_prompts(run, inputs))
+    with run.trl.around_tool_loop(partial(run.sharding.sampling, run.policy)):
+        batch = make(load_prompts(run, inputs))
     assert run.rollout is not None
     batch[run.trl.carrier] = run.rollout.samples
     if run.rollout.hinted is not None:
@@ -167,8 +170,11 @@ def generate(run: RunState, prompt_ids: Sequence[list[int]], images: Images) -> 
     with run.policy.phases.running(phases.MEDIA):
         turns = prompt_lookup.for_sampling(run.row_loader.builder, prompt_ids, images, budget)
     train_next = 0 if run.first_turn else microbatches.prefills_to_reuse(run, [turn.prompt for turn in turns])
+    in_step = (
+        nullcontext() if run.first_turn else run.sharding.sampling(run.policy)
+    )  # later turns are in the tool loop's
     run.first_turn = run.first_turn or [turn.prompt for turn in turns]
-    with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast():
+    with run.policy.phases.running(phases.DECODE), trl.accelerator.autocast(), in_step:
         completions = run.policy.roll_out(
             turns,
             trl.generation_settings,
@@ -334,7 +340,7 @@ def score(
 
     is_reference_pass = run.trl.is_training and run.trl.has_reference and not torch.is_grad_enabled()
     phase = phases.REFERENCE if is_reference_pass else phases.POLICY
-    with run.policy.phases.running(phase), run.trl.accelerator.autocast():
+    with run.policy.phases.running(phase), run.trl.accelerator.autocast(), run.sharding.passes(policy):
         logprobs, entropy, aux_loss = as_forward_of(model, compute, input_ids)
     return run.trl.scoring_method.results(logprobs, entropy if compute_entropy else None, aux_loss)
 

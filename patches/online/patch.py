@@ -28,7 +28,7 @@ HOOKS = (hooks, setup, prompt_lookup, padded_batches, tools, speech, rewards, sc
 def patch_grpo(module: ModuleType) -> None:
     """Make every change that this release of TRL needs, or raise `PatchError` and make none. Safe to call again."""
     try:
-        _patch(module, edits.GRPO, only_if=None)
+        _patch(module, edits.GRPO)
     except NoMatch as reason:
         raise PatchError(
             f"fastmm cannot patch {tables.installed_trl()}: {reason}. GRPOTrainer was left as it is. {tables.SUPPORTED}"
@@ -37,17 +37,17 @@ def patch_grpo(module: ModuleType) -> None:
 
 def patch_rloo(module: ModuleType) -> None:
     with tables.else_stock(module, edits.RLOO):
-        _patch(module, edits.RLOO, tables.IS_OURS)
+        _patch(module, edits.RLOO)
 
 
 def patch_distillation(module: ModuleType) -> None:
     with tables.else_stock(module, edits.DISTILLATION):
-        _patch(module, edits.DISTILLATION, tables.IS_OURS)
+        _patch(module, edits.DISTILLATION)
 
 
-def _patch(module: ModuleType, table: Table, only_if: str | None) -> None:
+def _patch(module: ModuleType, table: Table) -> None:
     check_wrappable(getattr(module, table.trainer), table)
-    tables.edit(module, table, edits, HOOKS, only_if)
+    tables.edit(module, table, edits, HOOKS)
     tables.wrap(module, table, hooks)
 
 

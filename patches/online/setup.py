@@ -18,6 +18,7 @@ from fastmm.patches.online.rows import RowLoader
 from fastmm.patches.online.speech import SpeechRowLoader
 from fastmm.patches.online.state import RunState
 from fastmm.patches.trainer import building
+from fastmm.patches.trainer.sharding import Sharding
 from fastmm.utils.logging import warn_once
 
 _REPLACED_FEATURES = {
@@ -47,6 +48,7 @@ def attach(trainer: Trainer) -> None:
     trl = TrlAdapter(trainer)
     _refuse_unsupported(trl)
     trl.leave_prompts_uncut()
+    sharding = Sharding.of(trl)
     policy = building.make_policy(trainer, trl)
     has_dropout = any(isinstance(module, nn.Dropout) and module.p for module in trl.model.modules())
     if has_dropout:
@@ -54,7 +56,7 @@ def attach(trainer: Trainer) -> None:
             "Dropout is on. A prompt that is read once has one dropout mask for its whole group, and sampling "
             "has none, so the update differs from TRL's. Set lora_dropout=0 or disable_dropout=True to match it."
         )
-    run = RunState(trl=trl, policy=policy, row_loader=_row_loader(trl), has_dropout=has_dropout)
+    run = RunState(trl=trl, policy=policy, sharding=sharding, row_loader=_row_loader(trl), has_dropout=has_dropout)
     trainer.add_callback(ResumeCallback(trl))
     building.attach(trainer, run)
     if trl.has_rewards:
@@ -72,11 +74,6 @@ def _row_loader(trl: TrlAdapter) -> RowLoader:
 
 
 def _refuse_unsupported(trl: TrlAdapter) -> None:
-    if trl.sharding is not None:
-        raise NotImplementedError(
-            f"fastmm does not support {trl.sharding}: it needs whole weights in each process. "
-            "Launch with plain DDP (accelerate launch --multi_gpu, or torchrun), or do not import fastmm."
-        )
     has_processor = trl.processor is not trl.tokenizer
     is_multimodal = has_processor or bool(ModelStructure(trl.model).media_modules)
     if trl.tools and is_multimodal and not trl.parses_tool_calls_of_multimodal_models:

@@ -9,7 +9,6 @@ from torch import Tensor
 from fastmm.patches.online.adapter import SAMPLES, TrlAdapter
 from fastmm.patches.online.prompt_lookup import CompletionIds, Images, PromptIds
 from fastmm.patches.online.rows import LoadedRow, RowLoader
-from fastmm.patches.online.teacher import StartingWeights
 from fastmm.patches.trainer.adapter import Batch
 from fastmm.patches.trainer.state import Run
 from fastmm.prompts.prompt import Prompt
@@ -108,8 +107,7 @@ class RunState(Run):
     @property
     def other_scorers(self) -> list[Policy]:
         """The policies of the separate reference model and of the teachers."""
-        models = [self.trl.reference_model, *self.trl.teachers]
-        return [self.policy_of(model) for model in models if model and not isinstance(model, StartingWeights)]
+        return list(map(self.policy_of, self.trl.other_models))
 
     def take_groups(self) -> list[Group]:
         groups, self.logged_groups = self.logged_groups, []

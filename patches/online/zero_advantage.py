@@ -54,7 +54,7 @@ def with_zero_gradients(run: RunState, computed: ScoringBatch, logprobs: Tensor)
 
     weights = _weights_that_read(run.policy.structure, run.skipped_inputs)
     run.skipped_inputs.clear()
-    if not weights:
+    if not weights or run.sharding.count_as_used(weights):
         return logprobs
     first_entries = [weight.reshape(-1)[0].float().to(logprobs.device) for weight in weights]
     return logprobs + 0 * torch.stack(first_entries).sum()

@@ -4,6 +4,7 @@ A feature that a trainer or a release lacks reads as switched off. Values are re
 change a trainer after they have built it.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +58,18 @@ class TrainerAdapter:
         return self._trainer.model
 
     @property
+    def sharding(self) -> str | None:
+        """The technique, "FSDP" or "DeepSpeed", if one splits the weights or the optimizer between processes."""
+        if self._trainer.is_deepspeed_enabled:
+            return "DeepSpeed"
+        return "FSDP" if self._trainer.is_fsdp_enabled else None
+
+    @property
+    def other_models(self) -> list[nn.Module]:
+        """The models that a step runs besides the policy, without their wrappers."""
+        return [] if self.reference_model is None else [self.reference_model]
+
+    @property
     def optimizer(self) -> Optimizer:
         return self._trainer.optimizer
 
@@ -104,6 +117,21 @@ class TrainerAdapter:
         return self.model.training
 
     @property
+    def is_in_train(self) -> bool:
+        """True during `train`, also while it evaluates."""
+        return self._trainer.is_in_train
+
+    def stop_if_asked(self) -> None:
+        """Under sharding, raise in every process if a signal has come to any. Every process must call this."""
+        if guard := getattr(self._trainer, "fastmm_guard", None):
+            guard.stop_if_asked()
+
+    def stoppable(self) -> AbstractContextManager[None]:
+        """A block without collectives, which every process enters. Under sharding, a signal need not wait for it."""
+        guard = getattr(self._trainer, "fastmm_guard", None)
+        return guard.stoppable() if guard else nullcontext()
+
+    @property
     def finished_steps(self) -> int:
         return self._trainer.state.global_step
 
@@ -118,4 +146,5 @@ class TrainerAdapter:
 
     def scale_loss_once(self) -> None:
         """Keep accelerate from dividing the loss by the accumulation steps, which the trainer has already done."""
-        self.accelerator.gradient_accumulation_steps = 1
+        if self.sharding != "DeepSpeed":  # which divides by itself, and takes its own setting from this one
+            self.accelerator.gradient_accumulation_steps = 1

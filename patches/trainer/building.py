@@ -19,7 +19,7 @@ from fastmm.models.loading.quantization import describe_precision, keep_weights_
 from fastmm.models.loading.source import Location, ModelSource
 from fastmm.models.modes import generate_in_eval_mode
 from fastmm.models.structure import ModelStructure
-from fastmm.patches.trainer import logs, reference
+from fastmm.patches.trainer import logs, reference, sharding
 from fastmm.patches.trainer.adapter import TrainerAdapter
 from fastmm.patches.trainer.callbacks import StepCallback
 from fastmm.patches.trainer.failures import GradientCallback, RequirePatchesCallback
@@ -67,7 +67,8 @@ class _Architecture:
 def fit_precision(args: TrainingArguments, model: PreTrainedModel) -> None:
     suit_arguments(args)
     prevent_overflow(model, args.fp16)  # before the reference is copied
-    upcast_trainable_weights(model, args)
+    if not sharding.is_asked_for(args):
+        upcast_trainable_weights(model, args)
 
 
 def prepare_for_the_engine(model: nn.Module) -> None:
@@ -100,6 +101,8 @@ def make_policy(trainer: Trainer, trl: TrainerAdapter) -> Policy:
 def attach(trainer: Trainer, run: Run) -> None:
     """Put fastmm's state beside the trainer, with the callbacks that every trainer has."""
     trainer.fastmm = run
+    run.sharding.adopt(run.policy)
+    trainer.callback_handler.callbacks.insert(0, run.sharding)  # so that the user's find the shards after an evaluation
     trainer.add_callback(RequirePatchesCallback())
     trainer.add_callback(GradientCallback(run.trl))
     trainer.add_callback(StepCallback(run))
@@ -146,9 +149,9 @@ def _summary(trl: TrainerAdapter) -> str:
 
 def _device(trl: TrainerAdapter) -> str:
     """Name the device. The text is the same in every process, so that only one of them prints it."""
-    device = ModelStructure(trl.model).base.device
-    name = gpu.card(device).name if gpu.is_gpu(device) else device.type.upper()
+    devices = [trl.accelerator.device] if trl.sharding else ModelStructure(trl.model).placement.devices
+    name = " and ".join(gpu.card(device).name if gpu.is_gpu(device) else device.type.upper() for device in devices)
     processes = trl.accelerator.num_processes
     if processes > 1:
-        return f"{name} in {processes} processes"
+        return f"{name} in {processes} processes" + (f" under {trl.sharding}" if trl.sharding else "")
     return name

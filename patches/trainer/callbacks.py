@@ -6,10 +6,11 @@ from types import MethodType
 from torch.optim import Optimizer
 from transformers import TrainerCallback
 
+from fastmm.patches.trainer.failures import failing_together
 from fastmm.patches.trainer.state import Run
 from fastmm.training.engines import release_decoding_memory
 from fastmm.utils import phases
-from fastmm.utils.finite import require_finite_weights
+from fastmm.utils.finite import NotFinite, require_finite_weights
 
 
 class StepCallback(TrainerCallback):
@@ -21,7 +22,8 @@ class StepCallback(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         run = self._run
-        require_finite_weights(run.policy.structure.base)
+        with failing_together(NotFinite):
+            require_finite_weights(run.policy.structure.base)
         run.end_policy_pass()  # an interrupted run may have left prompts prefilled
         optimizer = run.trl.optimizer
         if optimizer is not self._optimizer:

@@ -1,7 +1,8 @@
 """Faults that stop a run: an error in any one process, non-finite gradients, and patches that were switched off."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TypeVar
 
 from accelerate.utils import gather_object
 from transformers import TrainerCallback
@@ -12,6 +13,9 @@ from fastmm.utils.logging import logger
 from fastmm.utils.patching import require_patches
 from fastmm.utils.scoped import override_attr
 
+Error = TypeVar("Error", bound=BaseException)
+
+_EVERYWHERE = "fastmm_in_every_process"
 _REMEDY = "Use dtype=torch.bfloat16 with bf16=True, or on a T4 dtype=torch.float32 with fp16=False and bf16=False."
 
 
@@ -25,7 +29,17 @@ def failing_together(kind: type[Exception]) -> Iterator[None]:
         fault = error
     for message in gather_object([fault and str(fault)]):
         if message is not None:
-            raise fault or kind(message)
+            raise in_every_process(fault or kind(message))
+
+
+def in_every_process(error: Error) -> Error:
+    """Mark an error that all processes raise at the same point, so that they can still save shards together."""
+    vars(error)[_EVERYWHERE] = True
+    return error
+
+
+def is_in_every_process(error: BaseException) -> bool:
+    return _EVERYWHERE in vars(error)
 
 
 class RequirePatchesCallback(TrainerCallback):
@@ -53,6 +67,10 @@ class GradientCallback(TrainerCallback):
         self._steps = self._skipped_steps = 0
 
     def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        with failing_together(NotFinite) if self._trl.sharding else nullcontext():  # each process sees its own shards
+            self._check_gradients()
+
+    def _check_gradients(self) -> None:
         model, scaler = self._trl.model, self._trl.accelerator.scaler
         if scaler is None:
             require_finite_gradients(model)

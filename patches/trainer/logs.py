@@ -3,7 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -93,10 +93,10 @@ def expected_finish(step_seconds: float, steps_left: int, now: datetime) -> str:
     return f"Expected to finish at {clock}, in {span}: {steps_left:,} more at {step_seconds:.1f} s a step."
 
 
-def peak_memory(device: torch.device) -> dict[str, int]:
-    """The most bytes that PyTorch has reserved on the GPU, or without one, that this process has held."""
-    if device.type == "cuda":
-        return {"GPU": torch.cuda.max_memory_reserved(device)}
+def peak_memory(devices: Sequence[torch.device]) -> dict[str, int]:
+    """The most bytes that PyTorch has reserved on any one GPU, or without one, that this process has held."""
+    if reserved := [torch.cuda.max_memory_reserved(device) for device in devices if device.type == "cuda"]:
+        return {"GPU": max(reserved)}
     if sys.platform == "win32":
         return {"process": psutil.Process().memory_info().peak_wset}
     import resource  # which Windows lacks
@@ -127,7 +127,7 @@ class RunLogCallback(TrainerCallback):
     def _append(self, args: TrainingArguments, entry: run_log.Entry) -> None:
         run, folder = self._run, Path(args.output_dir)
         entry.model = run.policy.structure.base.name_or_path
-        entry.peak_memory = peak_memory(args.device)
+        entry.peak_memory = peak_memory([args.device, *run.policy.structure.placement.devices])
         if run.diagnosis is not None:
             entry.diagnosis, entry.diagnosis_steps = run.diagnosis.messages, run.diagnosis.steps
         run_log.append(folder, entry)

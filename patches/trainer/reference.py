@@ -19,6 +19,7 @@ from fastmm.models.loading.source import Location
 from fastmm.patches.trainer.adapter import TrainerAdapter
 from fastmm.patches.trainer.state import Run
 from fastmm.prompts.settings import stored_inputs
+from fastmm.utils import dtensor
 from fastmm.utils.logging import warn_once
 
 FILE = "kl_reference.safetensors"
@@ -51,9 +52,13 @@ def leave_checkpointing_on(switch_off: Callable[..., object], *args: object) -> 
 def save_with_optimizer(trainer: Trainer, save: Callable[[str], None], output_dir: str) -> None:
     """Also save the reference. transformers saves the optimizer for each checkpoint that a run can be resumed from."""
     save(output_dir)
-    weights = _by_name(trainer.fastmm)
-    if weights and trainer.args.should_save:
-        save_file({name: weight.contiguous() for name, weight in weights.items()}, Path(output_dir, FILE))
+    stored = {}
+    for name, weight in _by_name(trainer.fastmm).items():
+        whole = dtensor.whole(weight)
+        if trainer.args.should_save:
+            stored[name] = whole.cpu().contiguous()
+    if stored:
+        save_file(stored, Path(output_dir, FILE))
 
 
 def load_with_weights(
@@ -62,9 +67,13 @@ def load_with_weights(
     """Also restore the reference, and the settings that the checkpoint's rows were read with."""
     with _loading_trained_adapter(trainer.model, Path(resume_from_checkpoint)):
         load(resume_from_checkpoint, *args, **kwargs)
-    restore(trainer.fastmm, Path(resume_from_checkpoint))
-    if trainer.fastmm.row_loader is not None:
-        trainer.fastmm.row_loader.inherit_settings(stored_inputs(Location(str(resume_from_checkpoint), {})))
+    restore_with_settings(trainer.fastmm, Path(resume_from_checkpoint))
+
+
+def restore_with_settings(run: Run, checkpoint: Path) -> None:
+    restore(run, checkpoint)
+    if run.row_loader is not None:
+        run.row_loader.inherit_settings(stored_inputs(Location(str(checkpoint), {})))
 
 
 @torch.no_grad()
@@ -75,8 +84,10 @@ def restore(run: Run, checkpoint: Path) -> None:
         return
     if (checkpoint / FILE).exists():
         stored = load_file(checkpoint / FILE)
-        for name in weights.keys() & stored.keys():
-            weights[name].copy_(stored[name])
+        for name in sorted(weights.keys() & stored.keys()):
+            dtensor.assign(weights[name], stored[name])
+    elif run.trl.sharding == "FSDP":
+        return  # fastmm's own checkpoints have the file, and stock TRL's measure from the model as it was loaded
     elif run.policy.reference_weights and (checkpoint / _TRLS_ADAPTER / CONFIG_NAME).exists():
         with run.policy.reference():
             set_peft_model_state_dict(run.trl.model, load_peft_weights(str(checkpoint / _TRLS_ADAPTER), "cpu"))
@@ -112,8 +123,9 @@ def _loading_trained_adapter(model: nn.Module, checkpoint: Path) -> Iterator[Non
 def _by_name(run: Run) -> dict[str, Tensor]:
     """The reference's value of each weight that trains, under the policy's name for it."""
     separate = run.trl.reference_model if run.trl.stores_reference_model else None
+    shards = run.policy.shards
     weights = {}
-    for name, weight in run.trl.model.named_parameters():
+    for name, weight in (shards.parameters if shards else dict(run.trl.model.named_parameters())).items():
         if weight in run.policy.reference_weights:
             weights[name] = run.policy.reference_weights[weight]
         elif separate is not None and weight.requires_grad:

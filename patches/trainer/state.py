@@ -12,6 +12,7 @@ from torch import nn
 
 from fastmm.patches.trainer.adapter import TrainerAdapter
 from fastmm.patches.trainer.rows import BatchLoader
+from fastmm.patches.trainer.sharding import Sharding
 from fastmm.report.groups import Group
 from fastmm.training.diagnosis import Diagnosis
 from fastmm.training.policy import Policy
@@ -25,6 +26,7 @@ class Run(ABC):
 
     trl: TrainerAdapter
     policy: Policy
+    sharding: Sharding
     row_loader: BatchLoader[Any] | None  # None where TRL or the user's collator reads the rows
     sampled_tokens: int = 0  # in this step
     diagnosis: Diagnosis | None = None
@@ -50,10 +52,12 @@ class Run(ABC):
         if model not in self._other_policies:
             other = self._other_policies[model] = Policy(model, self.trl.processor, keep_reference=False)
             other.announce(role)
-            other.refresh(share_encoder_with=self.policy)
+            if self.sharding.has_plain_weights:  # or else the next step does
+                other.refresh(share_encoder_with=self.policy)
         return self._other_policies[model]
 
     def refresh_policies(self) -> None:
+        self.sharding.gather()
         self.policy.refresh()
         for other in self._other_policies.values():
             other.refresh(share_encoder_with=self.policy)
@@ -69,7 +73,11 @@ class Run(ABC):
     @contextmanager
     def in_training_step(self) -> Iterator[None]:
         """The block of one micro-batch. Whatever time no inner phase claims is the backward pass's."""
-        with self.policy.phases.running(phases.BACKWARD), skipping_idle_train_calls(self.trl.model, self.modules):
+        with (
+            self.policy.phases.running(phases.BACKWARD),
+            skipping_idle_train_calls(self.trl.model, self.modules),
+            self.sharding.microbatch(),
+        ):
             yield
 
     def end_policy_pass(self) -> None:

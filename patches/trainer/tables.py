@@ -5,7 +5,6 @@ TRL's own, although its class is patched.
 """
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from packaging.version import Version
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer
 
 from fastmm.data.survey import media_in
 from fastmm.patches.rewriter.apply import rewrite_in_place
@@ -37,12 +36,10 @@ def installed_trl() -> str:
     return f"TRL {sys.modules['trl'].__version__}"
 
 
-def edit(
-    module: ModuleType, table: Table, source: ModuleType, hooks: Sequence[ModuleType], only_if: str | None = IS_OURS
-) -> None:
+def edit(module: ModuleType, table: Table, source: ModuleType, hooks: Sequence[ModuleType]) -> None:
     """Make the table's edits, which the module `source` defines, or raise `NoMatch` and make none."""
     by_name = SimpleNamespace(**{own.__name__.rpartition(".")[2]: own for own in (building, reference, *hooks)})
-    rewrite_in_place(module, table.trainer, table.edits, [edits, source], by_name, only_if)
+    rewrite_in_place(module, table.trainer, table.edits, [edits, source], by_name, IS_OURS)
     if not OLDEST_TESTED <= Version(sys.modules["trl"].__version__).release[:2] <= NEWEST_TESTED:
         warn_once(
             f"{installed_trl()} is outside the releases that fastmm was tested on ({_OLDEST} to {_NEWEST}). "
@@ -92,17 +89,7 @@ def _leave_as_stock(module: ModuleType, table: Table, reason: NoMatch) -> None:
 def run_as_stock(given: dict[str, Any], why: str, remedy: str) -> None:
     """Say that a trainer with these arguments runs as stock TRL, or raise `PatchError` if they need more than that."""
     needs = [f"rows with {kind}" for name in ("train_dataset", "eval_dataset") for kind in media_in(given.get(name))]
-    if getattr(given.get("args"), "teacher_hint", None) is not None:
-        needs.append("teacher_hint")
+    needs += [name for name in ("teacher_hint", "dynamic_sample") if getattr(given.get("args"), name, None)]
     if needs:
         raise PatchError(f"{why}. So it runs only on text, and cannot take {needs[0]}. To train on that: {remedy}")
     warn_once(f"{why}. It runs as stock TRL.")
-
-
-def sharding_asked_for(args: TrainingArguments | None) -> str | None:
-    """The technique that will split the weights between processes, if the arguments or the launcher ask for one."""
-    settings = {"DeepSpeed": "deepspeed", "FSDP": "fsdp", "tensor or context parallelism": "parallelism_config"}
-    for technique, name in settings.items():
-        if getattr(args, name, None) or os.environ.get(f"ACCELERATE_USE_{name.upper()}", "").lower() == "true":
-            return technique
-    return None

@@ -145,7 +145,7 @@ def test_use_vision_false_trains_on_the_text_alone(trainer, rows):
 
 
 def test_under_sharding_nothing_is_trained_without_its_media(trainer, rows, monkeypatch, method, said):
-    monkeypatch.setattr(fastmm.patches.trainer.tables, "sharding_asked_for", lambda args: "FSDP")
+    monkeypatch.setattr(fastmm.patches.trainer.sharding, "unsupported_technique", lambda *_: "FSDP1")
     if method in ("sft", "dpo", "kto"):
         sharded = trainer(rows, max_steps=1)
         assert "pixel_values" in next(iter(sharded.get_train_dataloader()))

@@ -175,24 +175,14 @@ def test_an_explicit_generation_batch_is_raised_with_a_notice(said, given):
     assert (args.generation_batch_size, args.per_device_train_batch_size) == (8, 2) and "raised to 8" in said[0]
 
 
-@pytest.mark.parametrize("name", ["fsdp", "deepspeed"])
-def test_sharding_is_refused_by_name(checkpoint, monkeypatch, name):
-    monkeypatch.setattr(trl.GRPOTrainer, f"is_{name}_enabled", property(lambda _: True, lambda *_: None), raising=False)
-    monkeypatch.setattr(trl.GRPOTrainer, "create_accelerator_and_postprocess", _without_sharding(name))
-    with pytest.raises(NotImplementedError, match=f"(?i){name}"):
-        make_trainer(*load(checkpoint("llama")), text_rows(1)[0])
-
-
-def _without_sharding(name):
-    """The accelerator is built as usual, and only then does the trainer claim to shard."""
-    own = trl.GRPOTrainer.create_accelerator_and_postprocess
-
-    def create(trainer):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(trl.GRPOTrainer, f"is_{name}_enabled", False)
-            own(trainer)
-
-    return create
+@pytest.mark.every_release
+def test_under_a_technique_that_rules_the_engine_out_text_runs_as_stock(checkpoint, monkeypatch, said):
+    monkeypatch.setenv("PARALLELISM_CONFIG_TP_SIZE", "2")  # which accelerate reads only if a launcher says so
+    with pytest.raises(patching.PatchError, match=r"under tensor.*cannot take rows with image.*FSDP2"):
+        make_trainer(*load(checkpoint("qwen2_5_vl")), image_rows(1)[0])
+    trainer = make_trainer(*load(checkpoint("llama")), Dataset.from_list(text_rows(1)[0]))
+    assert trainer.train().global_step == 1 and not hasattr(trainer, "fastmm")
+    assert sum("It runs as stock TRL" in line for line in said) == 1
 
 
 @pytest.mark.every_release

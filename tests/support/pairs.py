@@ -6,6 +6,7 @@ They are forked from a server that has imported the libraries, so a pair starts 
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -62,5 +63,6 @@ def _run(stem, variables, function, args):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update({name: str(value) for name, value in variables.items()}, RANK=stem.name, LOCAL_RANK=stem.name)
+    sys.path[:0] = filter(None, os.environ.get("SEARCH_PATH", "").split(":"))  # for packages outside the environment
     torch.set_num_threads(1)
     torch.save(function(*args), stem)

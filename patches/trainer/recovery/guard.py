@@ -6,6 +6,9 @@
 
 Anywhere else a signal raises at once, like an error, and the unfinished step is dropped. Under DDP every process has
 all the weights and knows the others' random states, so one that stops can save alone, and waits for no other.
+
+Under FSDP or DeepSpeed only all processes together can save. So a signal is noted, and all raise at the next point at
+which they compare notes: after a micro-batch, or after sampling, which a signal still interrupts at once.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,10 +20,13 @@ from filelock import FileLock
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
+from fastmm.patches.trainer import reference
+from fastmm.patches.trainer.failures import in_every_process, is_in_every_process
 from fastmm.patches.trainer.recovery import output_dir, settings, writing
-from fastmm.patches.trainer.recovery.peers import PeerWatch
+from fastmm.patches.trainer.recovery.peers import PeerWatch, ProcessLost
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import logger
+from fastmm.utils.processes import SentError
 from fastmm.utils.random_state import RandomState, get_random_state, keeping_random_state
 from fastmm.utils.scoped import override_attr, override_attrs
 
@@ -34,6 +40,7 @@ class Guard(TrainerCallback):
         self._signals = signals
         self._processes = trainer.args.world_size
         self._process = trainer.args.process_index
+        self._is_sharded = writing.is_sharded(trainer)
         self._folder = Path(trainer.args.output_dir)
         self._earlier_checkpoints = set(map(_identity, output_dir.checkpoints(self._folder)))
         self._overrides = ExitStack()
@@ -72,18 +79,23 @@ class Guard(TrainerCallback):
             self._override("fastmm_guard", self)
             self._override("_load_best_model", replace_last_weights)
             self._override("_determine_best_metric", save_if_best)
-            self._overrides.enter_context(settings.following_arguments(trainer))
+            self._signals.is_deferring = self._is_sharded
+            if not trainer.is_deepspeed_enabled:  # which builds and restores the optimizer itself
+                self._overrides.enter_context(settings.following_arguments(trainer))
             # A resumed run does not repeat an evaluation that was cut short, so training must not depend on its draws.
             self._override("_evaluate", keeping_random_state()(trainer._evaluate))
             yield self
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         trainer = self._trainer
-        self._trainable = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        if not trainer.is_fsdp_enabled:
+            self._trainable = [weight for weight in trainer.model.parameters() if weight.requires_grad]
         for group in trainer.optimizer.param_groups:  # for checkpoints. A scheduler that follows a metric sets none.
             group.setdefault("initial_lr", group["lr"])
         if self._resumed is not None:
             settings.update_state(trainer, self._resumed)
+            if trainer.is_deepspeed_enabled and hasattr(trainer, "fastmm"):  # its loading passes the trainer's by
+                reference.restore_with_settings(trainer.fastmm, self._resumed)
         if trainer.accelerator.scaler is not None:  # a dropped step may have left it marked as unscaled
             trainer.accelerator.scaler._per_optimizer_states.clear()
         if trainer.state.global_step >= trainer.state.max_steps > 0:  # transformers would take one step more
@@ -98,10 +110,38 @@ class Guard(TrainerCallback):
         self._values = {weight: weight.data for weight in self._trainable}
 
     def on_substep_end(self, *args: object, **kwargs: object) -> None:
-        self._signals.raise_if_swallowed()
+        self.stop_if_asked()
+
+    def on_prediction_step(self, *args: object, **kwargs: object) -> None:
+        self.stop_if_asked()
+
+    def stop_if_asked(self, own_error: BaseException | None = None) -> None:
+        """Raise a stop's exception if it was swallowed or deferred. Under sharding, every process must call this."""
+        if not self._is_sharded or isinstance(self._signals.stop, ProcessLost):
+            self._signals.raise_if_swallowed()
+            return
+        own = own_error or self._signals.stop
+        for sent in filter(None, gather_object([own and SentError.of(own)])):
+            raise in_every_process(own or sent.restored())
+
+    @contextmanager
+    def stoppable(self) -> Iterator[None]:
+        """Under sharding, let a signal or an error end this block at once, and then raise it in every process."""
+        if not self._is_sharded:
+            yield
+            return
+        self.stop_if_asked()
+        fault = None
+        try:
+            with override_attr(self._signals, "is_deferring", False):
+                yield
+        except BaseException as error:  # noqa: BLE001
+            fault = error
+        self.stop_if_asked(fault)
 
     def begin_update(self) -> None:
-        self._signals.raise_if_swallowed()
+        if not self._is_sharded:  # where the step is finished first: DeepSpeed has already updated the weights
+            self.stop_if_asked()
         self._signals.hold()
         self._is_updating = True
         self._values = {}
@@ -111,6 +151,8 @@ class Guard(TrainerCallback):
         self._note_random_states()
         self._is_updating = False
         self._signals.release()
+        if self._is_sharded:
+            self.stop_if_asked()
 
     def on_train_end(self, *args: object, **kwargs: object) -> None:
         self.peers.stop()
@@ -122,10 +164,13 @@ class Guard(TrainerCallback):
         def fill(draft: Path) -> None:
             save()
             if self._is_stopping and not self._trainer.args.save_only_model:
-                writing.write_random_states(self._random_states, draft)
+                writing.wait_for_other_writers(self._trainer)
+                if self._trainer.args.should_save:
+                    writing.write_random_states(self._random_states, draft)
 
         self._signals.hold()  # they stay held if the writing fails, because the steps are then still unsaved
-        writing.write(self._trainer, checkpoint, fill, str(self._process) if self._is_stopping else "all")
+        is_alone = self._is_stopping and not self._is_sharded
+        writing.write(self._trainer, checkpoint, fill, str(self._process) if is_alone else "all")
         if self._is_stopping:
             return
         self._unpublished = checkpoint
@@ -142,19 +187,26 @@ class Guard(TrainerCallback):
         if checkpoint is not None:
             writing.publish(self._trainer, checkpoint)
 
-    def save_finished_steps(self) -> None:
+    def save_finished_steps(self, cause: BaseException) -> None:
         """Save a checkpoint as an error or a signal ends the run. This never raises, which would hide that error."""
-        self.peers.stop()
+        if not self._is_sharded:
+            self.peers.stop()
         for weight, value in self._values.items():  # a signal may have come while the reference's were swapped in
             weight.data = value
         if not self._has_finished_a_step or self._trainer.state.is_hyper_param_search:
             return
         self._is_stopping = True
         checkpoint = output_dir.checkpoint_of(self._folder, self._trainer.state.global_step)
+        if self._is_sharded and not is_in_every_process(cause):
+            if not self._is_saved(checkpoint):
+                _tell(
+                    "The steps since the last checkpoint are lost: shards can be saved only by all processes together."
+                )
+            return
         try:
-            if self._processes > 1:
+            if self._processes > 1 and not self._is_sharded:
                 self._save_alone(checkpoint)
-            elif not self._is_saved(checkpoint):
+            elif not all(gather_object([self._is_saved(checkpoint) or not self._trainer.args.should_save])):
                 self._save_last(checkpoint)
         except Exception as error:  # noqa: BLE001
             _tell(f"{checkpoint} could not be saved before stopping: {error!r}. The model in memory has the weights.")
@@ -176,7 +228,8 @@ class Guard(TrainerCallback):
         """Write the checkpoint of a stopping run. The user did not ask for it, so it rotates no other out."""
         trainer = self._trainer
         _tell(f"Stopping. The {trainer.state.global_step} finished steps are saved first.")
-        if _identity(checkpoint) in self._earlier_checkpoints and output_dir.fault_of(checkpoint) is None:
+        is_earlier = _identity(checkpoint) in self._earlier_checkpoints and output_dir.fault_of(checkpoint) is None
+        if is_earlier and trainer.args.should_save:
             _tell(f"{checkpoint} is from an earlier run, and moves to {_set_aside(checkpoint)}.")
         if checkpoint != self._written:
             trainer._save_checkpoint(trainer.model, None)
@@ -193,7 +246,7 @@ class Guard(TrainerCallback):
         return output_dir.fault_of(checkpoint) is None and _identity(checkpoint) not in self._earlier_checkpoints
 
     def _advice(self, checkpoint: Path) -> str:
-        resume = True if checkpoint == output_dir.checkpoints(self._folder)[-1] else str(checkpoint)
+        resume = True if output_dir.checkpoints(self._folder)[-1:] in ([], [checkpoint]) else str(checkpoint)
         advice = f"Saved {checkpoint} before stopping. Go on with trainer.train(resume_from_checkpoint={resume!r})."
         if self._is_updating:
             advice += " The error came during an update, so the result may differ a little from an unbroken run's."

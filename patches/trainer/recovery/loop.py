@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from torch import nn
 from transformers import Trainer
 from transformers.trainer_utils import TrainOutput
 
+from fastmm.export.gathering import gathered_for_writing
 from fastmm.models.layers.experts import follow_stored_adapter
 from fastmm.patches.trainer.recovery import output_dir, writing
 from fastmm.patches.trainer.recovery.guard import Guard
@@ -27,11 +29,18 @@ def train(
     **kwargs: object,
 ) -> TrainOutput:
     try:
-        if _is_sharded(trainer):
+        _release_weights(trainer)  # an evaluation that failed may have left them gathered
+        if _saves_as_stock(trainer):
             return run(resume_from_checkpoint, *args, **kwargs)
         return _guarded(trainer, lambda checkpoint: run(checkpoint, *args, **kwargs), resume_from_checkpoint)
     finally:
+        _release_weights(trainer)
         begin_run()
+
+
+def _release_weights(trainer: Trainer) -> None:
+    if run := getattr(trainer, "fastmm", None):
+        run.sharding.release()
 
 
 def _guarded(
@@ -54,7 +63,8 @@ def _guarded(
         except BaseException as error:
             signals.hold()
             trainer.is_in_train = False
-            guard.save_finished_steps()
+            _release_weights(trainer)
+            guard.save_finished_steps(error)
             if loss := guard.peers.loss_behind(error):
                 raise loss from error
             raise
@@ -63,17 +73,17 @@ def _guarded(
 def save_checkpoint(
     trainer: Trainer, save: Callable[..., None], model: nn.Module, trial: object, *args: object, **kwargs: object
 ) -> None:
-    if _is_sharded(trainer):
+    if _saves_as_stock(trainer):
         return save(model, trial, *args, **kwargs)
     checkpoint = output_dir.checkpoint_of(Path(trainer._get_output_dir(trial)), trainer.state.global_step)
     guard: Guard = getattr(trainer, "fastmm_guard", None) or Guard(trainer, StopSignals())
     return guard.save(checkpoint, lambda: save(model, trial, *args, **kwargs))
 
 
-def _is_sharded(trainer: Trainer) -> bool:
-    """Whether the weights are split over processes. None can then save alone, so transformers' own saving runs."""
+def _saves_as_stock(trainer: Trainer) -> bool:
+    """Whether the weights are split by FSDP1 or by transformers' own loading, whose checkpoints stay as they are."""
     by_transformers = getattr(trainer, "is_distributed_loading_by_transformers", False)
-    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled or by_transformers
+    return by_transformers or (trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2)
 
 
 def _checkpoint_to_resume(folder: Path, given: str | Path | bool | None) -> Path | None:
@@ -92,7 +102,7 @@ def keep_users_readme(trainer_class: type[Trainer]) -> None:
     """Patch the two methods in which TRL and PEFT write a model card."""
     reason = "Keep a model card from overwriting the user's own README.md."
     patch(trainer_class, "create_model_card", reason, _create_model_card)
-    patch(trainer_class, "save_model", reason, _save_model)
+    patch(trainer_class, "save_model", f"{reason} Under FSDP2, write plain weights.", _save_model)
 
 
 def _create_model_card(trainer: Trainer, create: Callable[..., None], *args: object, **kwargs: object) -> None:
@@ -106,9 +116,13 @@ def _create_model_card(trainer: Trainer, create: Callable[..., None], *args: obj
 def _save_model(
     trainer: Trainer, save: Callable[..., None], output_dir: str | None = None, *args: object, **kwargs: object
 ) -> None:
-    if not _is_users(Path(output_dir or trainer.args.output_dir, "README.md")):
-        return save(output_dir, *args, **kwargs)
-    with override_attr(trainer.model, "create_or_update_model_card", lambda folder: None):
+    with ExitStack() as stack:
+        if _is_users(Path(output_dir or trainer.args.output_dir, "README.md")):
+            stack.enter_context(override_attr(trainer.model, "create_or_update_model_card", lambda folder: None))
+        if trainer.is_fsdp_enabled and not _saves_as_stock(trainer):
+            # transformers would gather an adapter's whole base, and with a sharded state dict would save nothing.
+            stack.enter_context(gathered_for_writing(trainer.model, trainer.args.should_save, adapters_only=True))
+            stack.enter_context(override_attr(trainer, "is_fsdp_enabled", False))
         return save(output_dir, *args, **kwargs)
 
 

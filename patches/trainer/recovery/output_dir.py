@@ -16,8 +16,17 @@ STATE = "trainer_state.json"  # which transformers writes last
 _START_ANEW = "Give resume_from_checkpoint a checkpoint's path, or leave it out to start anew."
 _NAME = re.compile(r"checkpoint-(\d+)")
 _TRAINING_STATE = ("optimizer.pt", "scheduler.pt", "rng_state*.pth")  # save_only_model leaves all three out
-_WEIGHTS = ("**/adapter_model.*", "model*.safetensors", "pytorch_model*.bin")
-_TORCH_FILES = (*_TRAINING_STATE, "scaler.pt", "adapter_model.bin", "pytorch_model*.bin")
+_FSDP_OPTIMIZER = ("optimizer.bin", "optimizer_0/.metadata")  # in place of the first of those: whole, or sharded
+_DEEPSPEED_STATE = "global_step*/*_states.pt"  # in place of the first two
+_WEIGHTS = ("**/adapter_model.*", "model*.safetensors", "pytorch_model*.bin", "pytorch_model_fsdp_0/.metadata")
+_TORCH_FILES = (
+    *_TRAINING_STATE,
+    "scaler.pt",
+    "optimizer.bin",
+    _DEEPSPEED_STATE,
+    "adapter_model.bin",
+    "pytorch_model*.bin",
+)
 _JSON_FILES = (STATE, "adapter_config.json", "*.index.json")
 
 
@@ -77,7 +86,11 @@ def _fault_of_files(checkpoint: Path) -> str | None:
         return "its run ended while it was being saved"
 
     required = [STATE]
-    if _files(checkpoint, *_TRAINING_STATE):
+    if _files(checkpoint, _DEEPSPEED_STATE):
+        required += ["latest", *_TRAINING_STATE[2:]]
+    elif _files(checkpoint, *_FSDP_OPTIMIZER):
+        required += _TRAINING_STATE[1:]
+    elif _files(checkpoint, *_TRAINING_STATE):
         required += _TRAINING_STATE
     if _files(checkpoint, "adapter_model.*"):
         required.append("adapter_config.json")
@@ -89,7 +102,7 @@ def _fault_of_files(checkpoint: Path) -> str | None:
     for pattern in required:
         if not _files(checkpoint, pattern):
             return f"it has no {pattern}"
-    if not _files(checkpoint, *_WEIGHTS):
+    if not _files(checkpoint, *_WEIGHTS, _DEEPSPEED_STATE):
         return "it has no weights"
     return None
 

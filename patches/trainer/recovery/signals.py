@@ -23,6 +23,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self._own_handlers: dict[int, Handler] = {}
+        self.is_deferring = False  # a stop's exception is only noted, for all processes to raise at the same point
         self._is_holding = False
         self._held: list[int] = []
         self._raised: BaseException | None = None
@@ -67,9 +68,15 @@ class StopSignals:
 
     def interrupt(self, error: BaseException) -> None:
         """From any thread: raise `error` in the run, as a signal would raise its own."""
+        self.is_deferring = False
         self._raised = error
         if self._own_handlers:
             self._start_reminders(next(iter(self._own_handlers)))
+
+    @property
+    def stop(self) -> BaseException | None:
+        """The exception of a signal that has come, if one has."""
+        return self._raised
 
     def raise_if_swallowed(self) -> None:
         """Raise the stop's exception again, in case a bare `except:` has caught it, as in many reward functions."""
@@ -80,7 +87,7 @@ class StopSignals:
         is_unwinding = self._raised is not None and sys.exc_info()[1] is not None
         if self._is_reminded:
             self._is_reminded = False
-            if not self._is_holding:
+            if not self._is_holding and not self.is_deferring:
                 self.raise_if_swallowed()
         elif self._is_holding or is_unwinding:
             self._held.append(number)
@@ -95,8 +102,9 @@ class StopSignals:
             handler(number, frame)
         except BaseException as stop:
             self._raised = stop
-            self._start_reminders(number)
-            raise
+            if not self.is_deferring:
+                self._start_reminders(number)
+                raise
 
     def _start_reminders(self, number: int) -> None:
         if self._reminder is None and hasattr(signal, "pthread_kill") and not self._reminders_end.is_set():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import torch
+from accelerate.utils import gather_object
 from transformers import Trainer
 
 from fastmm.patches.trainer.recovery.output_dir import STATE, draft_of, marker_of, rotate
@@ -29,12 +30,19 @@ def process_states(trainer: Trainer) -> list[ProcessState]:
     return [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ProcessState)]
 
 
+def is_sharded(trainer: Trainer) -> bool:
+    """Whether the weights or the optimizer are split over processes, so that none can save alone."""
+    return trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
+
+
 def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writer: str) -> None:
     """Send the trainer's own saving to a draft, which then takes the place of `checkpoint`, marked as incomplete.
 
     `save` is given the folder that the trainer will fill. Processes that write together name the same `writer`.
     """
     damaged = not_finite({name: weight for name, weight in trainer.model.named_parameters() if weight.requires_grad})
+    if is_sharded(trainer):
+        damaged = gather_object(damaged)
     if damaged:
         raise NotFinite(
             f"The weight {damaged[0]} holds NaN or infinity, so {checkpoint} is not written. "
@@ -54,7 +62,7 @@ def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writ
             save(written)
         for process_state in process_states(trainer):
             process_state.write_to(written)
-        _wait_for_other_writers(trainer)
+        wait_for_other_writers(trainer)
 
         if state.best_model_checkpoint == str(written):
             state.best_model_checkpoint = str(checkpoint)
@@ -71,7 +79,7 @@ def write(trainer: Trainer, checkpoint: Path, save: Callable[[Path], None], writ
     finally:
         if trainer.args.should_save:
             shutil.rmtree(draft, ignore_errors=True)
-    _wait_for_other_writers(trainer)
+    wait_for_other_writers(trainer)
 
 
 def write_random_states(states: Sequence[RandomState], checkpoint: Path) -> None:
@@ -94,6 +102,6 @@ def publish(trainer: Trainer, checkpoint: Path) -> None:
         rotate(checkpoint, args.save_total_limit, trainer.state.best_model_checkpoint)
 
 
-def _wait_for_other_writers(trainer: Trainer) -> None:
+def wait_for_other_writers(trainer: Trainer) -> None:
     if trainer.args.world_size > 1:
         trainer.accelerator.wait_for_everyone()

@@ -1,0 +1,251 @@
+"""Runs of any trainer on scripted completions, in one process, or in two under DDP, FSDP2 or DeepSpeed."""
+
+import os
+import signal
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from unittest.mock import patch
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+from datasets import Dataset
+from transformers import BitsAndBytesConfig, TrainerCallback
+
+from fastmm import FastModel, generate
+from fastmm.engine.engine import Engine
+from fastmm.engine.types import Completion
+from fastmm.utils import dtensor
+from fastmm.utils.patching import PatchError
+from support import oracle, runs, trainers
+from support.data import image_rows, text_rows
+from support.gpu_mode import gpu_mode
+
+DEEPSPEED = (
+    ("deepspeed", "0.20.4"),
+    ("hjson", "3.1.0"),
+    ("py-cpuinfo", "9.0.0"),
+    ("msgpack", "1.2.4"),
+    ("einops", "0.8.2"),
+)
+PATHS = {"ddp": "shared", "gathered": "shared", "sharded": "fallback", "zero1": "shared", "zero2": "shared"}
+
+
+@contextmanager
+def sharding_on_a_cpu():
+    """accelerate sets FSDP up only where there is an accelerator. Its FSDP2, and torch's, need none."""
+    own = AcceleratorState.__init__
+
+    def init(state, *args, fsdp_plugin=None, **kwargs):
+        own(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin is not None and state.distributed_type == DistributedType.MULTI_CPU:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+            PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            if state._mixed_precision != "no":
+                fsdp_plugin.set_mixed_precision(state._mixed_precision)
+
+    own_setup = FullyShardedDataParallelPlugin.__post_init__
+
+    def setup(plugin):
+        plugin.sync_module_states = None if plugin.fsdp_version == 2 else False
+        own_setup(plugin)
+
+    with (
+        patch.object(AcceleratorState, "__init__", init),
+        patch.object(FullyShardedDataParallelPlugin, "__post_init__", setup),
+    ):
+        yield
+
+
+@contextmanager
+def under(technique, **fsdp_config):
+    """Yield a config's settings for one of `PATHS`, or for None, which is one process."""
+    settings = {"use_cpu": not torch.cuda.is_available()}
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ))
+        stack.callback(AcceleratorState._reset_state, reset_partial_state=True)
+        if technique in ("gathered", "sharded"):
+            stack.enter_context(sharding_on_a_cpu())
+            os.environ["FSDP_VERSION"] = "2"
+            if technique == "sharded":
+                os.environ["FASTMM_FSDP_GATHER"] = "0"
+            settings |= {"fsdp": True, "fsdp_config": {"version": 2, **fsdp_config}}
+        elif technique is not None and technique.startswith("zero"):
+            config = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+            config |= {"gradient_clipping": "auto", "zero_allow_untested_optimizer": True}
+            config["zero_optimization"] = {"stage": int(technique[-1]), "reduce_bucket_size": 2000}
+            settings = {"deepspeed": config}
+        yield settings
+
+
+@dataclass
+class Case:
+    """With two processes, the first takes rows 0, 2, ... in GRPO, and rows 0, 1, 4, 5 in the other methods."""
+
+    method: str = "grpo"
+    pictures: tuple = (2, 0, 1, 0, 3, 0)
+    is_full: bool = False  # or else LoRA, in the encoder too
+    flat_rows: tuple = ()  # whose groups have no spread
+    family: str = "qwen2_5_vl"
+    stores_floats: bool = False  # for 4-bit weights, which FSDP then shards
+    path: str | None = None  # "padded" if the model's own forward runs
+    lora: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
+    loading: dict = field(default_factory=dict)
+    fsdp_config: dict = field(default_factory=dict)
+
+
+def whole_weights(model):
+    own = model.named_parameters()
+    return {name: dtensor.whole(weight).cpu().clone() for name, weight in own if weight.requires_grad}
+
+
+def build(case, folder, processes, callbacks=(), **settings):
+    loading = {"dtype": torch.float32, "load_in_4bit": False, "use_gradient_checkpointing": True, **case.loading}
+    if case.stores_floats:
+        options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_quant_storage": torch.float32}
+        loading["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, **options)
+    model, processor = FastModel.from_pretrained(folder, full_finetuning=case.is_full, **loading)
+    if not case.is_full:
+        lora = {"r": 4, "lora_alpha": 4, "finetune_vision_layers": True, "use_gradient_checkpointing": True}
+        model = FastModel.get_peft_model(model, **lora | case.lora)
+        runs.nudge(model, 0)
+    rows = image_rows(*case.pictures)[0]
+    settings = {
+        "max_steps": 2,
+        "learning_rate": 0.02 if case.is_full else 0.1,
+        "bf16": False,
+        **case.settings,
+        **settings,
+    }
+    settings["gradient_accumulation_steps"] = (12 if case.method == "rloo" else 4) // processes
+    extra = {"callbacks": list(callbacks)}
+    if case.method == "grpo" and "eval_strategy" in settings:
+        extra["eval_dataset"] = rows[:2]
+    if case.method == "grpo":
+        extra["reward_funcs"] = runs.Reward(case.flat_rows)
+        trainer = runs.make_trainer(model, processor, rows, extra=extra, **settings)
+    else:
+        rows = trainers.answered(case.method, rows)
+        trainer = trainers.make_trainer(case.method, model, processor, rows, folder=folder, extra=extra, **settings)
+    runs.nudge(model, 1, size=0.01)  # away from the reference
+    return trainer
+
+
+@contextmanager
+def scripted_completions():
+    """The engine samples, for more tokens in the first process, and each row then gets a completion that is fixed."""
+    own = Engine.generate
+
+    def scripted(engine, turns, sampling, *args):
+        rank = int(os.environ.get("RANK", "0"))
+        own(engine, turns, type(sampling)(**{**vars(sampling), "max_new_tokens": 3 - rank}), *args)
+        rows = enumerate(turns, rank * len(turns))
+        return [Completion([len(turn) % 200, 3 + at, 9][: 1 + at % 3], None) for at, turn in rows]
+
+    with patch.object(Engine, "generate", scripted):
+        yield
+
+
+def update(case, folder, technique=None):
+    """The change in the weights."""
+    with under(technique, **case.fsdp_config) as settings, scripted_completions():
+        trainer = build(case, folder, int(os.environ.get("WORLD_SIZE", "1")), **settings)
+        before = whole_weights(trainer.model)
+        trainer.train()
+        if case.path != "padded":
+            assert trainer.fastmm.policy.path == PATHS.get(technique, "shared")
+        assert trainer.is_deepspeed_enabled == ("deepspeed" in settings)
+        is_sharded = [dtensor.is_shard(weight) for weight in trainer.model.parameters() if weight.requires_grad]
+        assert set(is_sharded) == {"fsdp" in settings}
+        return {name: weight - before[name] for name, weight in whole_weights(trainer.model).items()}
+
+
+def updates(cases, folders, techniques):
+    runs_ = ((name, case, technique) for name, case in cases.items() for technique in techniques)
+    return {(name, technique): update(case, folders[case.family], technique) for name, case, technique in runs_}
+
+
+class StopButton(TrainerCallback):
+    """Sends Ctrl-C to the second process alone, in the third step."""
+
+    def on_step_begin(self, args, state, *_, **__):
+        if state.global_step == 2 and args.process_index == 1:
+            signal.raise_signal(signal.SIGINT)
+
+
+def stop_resume_and_export(case, folder, output, technique):
+    """Return the weights after an unbroken run, and a reply. The stopped run must end with the same weights."""
+    with under(technique, **case.fsdp_config) as settings:
+        settings |= {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 0.01, "weight_decay": 0.1}
+        whole = build(case, folder, 2, output_dir=f"{output}/whole", **settings)
+        whole.train()
+        expected = whole_weights(whole.model)
+
+        stopped = build(case, folder, 2, [StopButton()], output_dir=f"{output}/stopped", **settings)
+        with pytest.raises(KeyboardInterrupt):
+            stopped.train()
+        resumed = build(case, folder, 2, output_dir=f"{output}/stopped", **settings)
+        for starting_value in _reference_of(resumed):
+            dtensor.local(starting_value).zero_()  # so that the checkpoint's is needed
+        resumed.train(resume_from_checkpoint=True)
+        torch.testing.assert_close(whole_weights(resumed.model), expected, rtol=0, atol=0)
+
+        resumed.save_model(f"{output}/saved")
+        if "fsdp" in settings or resumed.args.should_save:
+            resumed.model.save_pretrained_merged(f"{output}/merged")
+            if not case.is_full:
+                resumed.model.save_lora(f"{output}/adapter")
+        rows = image_rows(*case.pictures)[0][: 1 + resumed.args.process_index]
+        replies = generate(resumed.model, resumed.processing_class, rows, max_new_tokens=3)
+        return expected, replies[0][0].token_ids
+
+
+def _reference_of(trainer):
+    if getattr(trainer, "ref_model", None) is not None:
+        return [weight for name, weight in trainer.ref_model.named_parameters() if "norm" in name]
+    return (trainer.fastmm.policy._reference_by_name or trainer.fastmm.policy.reference_weights).values()
+
+
+def evaluate_and_train_twice(folder, output, technique):
+    with under(technique) as settings:
+        settings |= {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4, "beta": 0.1}
+        settings |= {"save_strategy": "steps", "save_steps": 1, "load_best_model_at_end": True}
+        trainer = build(Case(), folder, 2, output_dir=str(output), **settings)
+        before = trainer.evaluate()["eval_reward"]
+        trainer.train()
+        best = trainer.state.best_model_checkpoint
+        stored = oracle.load_plain(folder, best)[0]
+        for name, weight in whole_weights(trainer.model).items():
+            assert torch.equal(weight, stored.get_parameter(name))
+        trainer.train()
+        assert trainer.fastmm.policy.path == PATHS[technique]
+        return {"before": before, "best": best, "after": trainer.evaluate()["eval_reward"]}
+
+
+def on_stand_in_gpus(folder):
+    """Two runs on real samples: with room on both cards, and then with none on the second."""
+
+    def run(free):
+        captures = []
+
+        class Count(TrainerCallback):
+            def on_step_end(self, *_, **__):
+                captures.append(device.captures)
+
+        with under("gathered") as settings, gpu_mode(triton=False, free=free) as device:
+            settings |= {"max_steps": 3, "beta": 0.1, "learning_rate": 1.0}
+            trainer = build(Case(pictures=(1, 1)), folder, 2, [Count()], **settings)
+            trainer.train()
+        return {"path": trainer.fastmm.policy.path, "captures": captures}
+
+    return run(14 << 30), run(14 << 30 if os.environ["RANK"] == "0" else 3 << 30)
+
+
+def under_zero_3(text_folder, folder):
+    with under("zero3") as settings:
+        with pytest.raises(PatchError, match=r"ZeRO-3.*cannot take rows with image.*FSDP2"):
+            runs.make_trainer(folder, None, image_rows(1)[0], **settings)
+        trainer = runs.make_trainer(text_folder, None, Dataset.from_list(text_rows(4)[0]), **settings)
+        assert trainer.train().global_step == 1 and not hasattr(trainer, "fastmm")
