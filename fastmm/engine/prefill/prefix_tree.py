@@ -14,9 +14,7 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, S
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
-from weakref import WeakKeyDictionary
-
-import torch
+from weakref import WeakKeyDictionary, WeakSet
 
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.prefill.host_cache import digest
@@ -32,6 +30,11 @@ MIN_REST = 2  # tokens after a shared prefix. A recurrent layer would take one a
 # that a chain of prompts which each extend the last takes a few times the memory of the longest, and not its square.
 FREE_DEPTH = 4
 _CLOSING_TOKENS = 2  # the most that close a medium. A shared prefix must include them, as M-RoPE goes on from there
+
+
+@dataclass(frozen=True)
+class SharedPrefix(Prefix):
+    """The prefill of a shared prefix. The backward of a longer prompt may fall in the same pass as its own."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class PrefixTree:
         self._runner = runner
         self._can_split, self._can_pack = can_split, can_pack
         self._parent_of: WeakKeyDictionary[Prompt, Prompt | None] = WeakKeyDictionary()
+        self._shared: WeakSet[Prompt] = WeakSet()
 
     def find(self, prompts: Iterable[Prompt]) -> None:
         """Find the shared prefixes of the prompts that are not in the tree yet. Their order makes no difference."""
@@ -105,8 +109,10 @@ class PrefixTree:
         """Prefill what follows the prompt's longest shared prefix, whose prefill `prefix_of` gives."""
         segment = self._segment(prompt, prefix_of)
         if segment.earlier is None:
-            return prefill(self._runner, prompt, routers=routers)
-        return prefill(self._runner, segment.prompt, [segment.earlier], routers=routers).after(segment.earlier)
+            prefix = prefill(self._runner, prompt, routers=routers)
+        else:
+            prefix = prefill(self._runner, segment.prompt, [segment.earlier], routers=routers).after(segment.earlier)
+        return SharedPrefix(**vars(prefix)) if prompt in self._shared else prefix
 
     def prefill_together(
         self, prompts: Sequence[Prompt], done: Container[Prompt], prefix_of: Callable[[Prompt], Prefix], routers: bool
@@ -138,15 +144,10 @@ class PrefixTree:
 
     def _segment(self, prompt: Prompt, prefix_of: Callable[[Prompt], Prefix]) -> Segment:
         parent = self._parent_of.get(prompt)
-        if parent is None or not self._orders_backward() or not self._can_split(prompt, len(parent)):
+        if parent is None or not self._can_split(prompt, len(parent)):
             return Segment(prompt)
         _, rest = prompt.split(len(parent), self._runner.structure.never_sampled)
         return Segment(rest, prefix_of(parent))
-
-    def _orders_backward(self) -> bool:
-        """Whether autograd will run a shared prefix's backward last. With several devices, their threads race."""
-        weights = self._runner.structure.model.parameters()
-        return not torch.is_grad_enabled() or len({weight.device for weight in weights}) == 1
 
     def _path(self, prompt: Prompt, media_steps: dict[Hashable, int]) -> _Path:
         ids = prompt.ids[:-MIN_REST].tolist()
@@ -173,6 +174,7 @@ class PrefixTree:
             longer, _ = first.prompt.split(end, self._runner.structure.never_sampled)
             longer = replace(longer, is_scored=any(path.prompt.is_scored for path in paths))
             self._parent_of[longer] = parent
+            self._shared.add(longer)
             parent = longer
         for path in paths:
             self._parent_of[path.prompt] = parent
