@@ -153,7 +153,7 @@ class ModelRunner:
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """Return the dtype in which a matrix product with `tensor` runs, under the current autocast setting."""
-    device = tensor.device.type
+    device = (gpu.default_device() if tensor.is_meta else tensor.device).type  # an offloaded weight is fetched there
     if torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     return tensor.dtype

@@ -44,7 +44,7 @@ def mixed_precision(model: PreTrainedModel) -> AbstractContextManager[object]:
     half = {weight.dtype for weight in model.parameters()} & {torch.bfloat16, torch.float16}
     outside_lora = (weight for name, weight in model.named_parameters() if ".lora_" not in name)
     if half and any(weight.requires_grad and weight.dtype == torch.float32 for weight in outside_lora):
-        return torch.autocast(model.device.type, half.pop())
+        return torch.autocast(ModelStructure(model).placement.input.type, half.pop())
     return nullcontext()
 
 

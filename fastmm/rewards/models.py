@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from fastmm.data.messages import media_parts, text_only
+from fastmm.models.devices import device_of
 from fastmm.models.loading.hardware import default_device_map
 from fastmm.rewards.calling import RewardFunction
 from fastmm.utils.hf_compat import Processor, tokenizer_of
@@ -79,7 +80,7 @@ class RewardModel:
     @torch.inference_mode()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: object) -> list[float]:
         texts = list(map(self._text, prompts, completions))
-        device = next(self.model.parameters()).device
+        device = device_of(self.model)
         scores = []
         for start in range(0, len(texts), BATCH):
             batch = texts[start : start + BATCH]

@@ -106,6 +106,13 @@ class GraphPool:
 
         After an error the device is as it was, and the pool takes no more graphs.
         """
+        with self.capturing() as replay:
+            work()
+        return replay
+
+    @contextmanager
+    def capturing(self) -> Iterator[Work]:
+        """Record this device's work in the block, as `capture` does. The replay can be called after the block."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(self.device), torch.cuda.stream(_side_stream(self.device)), _own_workspaces():
             torch.cuda.synchronize()
@@ -114,12 +121,11 @@ class GraphPool:
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
                 with _undisturbed():
-                    work()
+                    yield graph.replay
             finally:
                 self._end(graph)
             self.nbytes += torch.cuda.memory_reserved() - reserved
         self._graphs.append(graph)
-        return graph.replay
 
     def _end(self, graph: torch.cuda.CUDAGraph) -> None:
         """End a capture. If it failed, also reset PyTorch's allocator and generator, which stay in capture mode."""

@@ -2,6 +2,7 @@
 
 A graph holds addresses, and a replay over freed memory ends the process. So the graphs of a batch share one pool, are
 captured together and dropped together, and keep alive every tensor from outside the pool that an operator read.
+A model on several GPUs has a pool on each, and several graphs for a step: see `split_capture.py`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastmm.engine.generation.split_capture import SplitGraph, capture_split
 from fastmm.models.devices import DevicePlacement
 from fastmm.utils import gpu
 from fastmm.utils.logging import warn_once
@@ -39,8 +41,15 @@ class CudaGraphs:
     """A graph for each bucket of rows. After one failure, steps run eagerly."""
 
     def __init__(self, placement: DevicePlacement) -> None:
-        self._device = placement.input
-        self.enabled = gpu.is_gpu(self._device) and not (placement.is_split or placement.is_offloaded)
+        self._devices = placement.devices
+        are_gpus = list(map(gpu.is_gpu, self._devices))
+        is_offloaded = placement.is_offloaded
+        self.enabled = all(are_gpus) and not is_offloaded
+        if is_offloaded or any(are_gpus) != all(are_gpus):
+            warn_once(
+                "Some weights are kept on the host or on disk, so decoding is slower: it has no CUDA graphs, and an "
+                "offloaded layer is not fused. To fit the model, load it in fewer bits or give device_map more GPUs."
+            )
         self.clear()
 
     def __len__(self) -> int:
@@ -48,13 +57,14 @@ class CudaGraphs:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the graphs' pool holds."""
-        return self._pool.nbytes if self._pool else 0
+        """The memory that the graphs hold, on all devices."""
+        between = [replay for replay in self._replays.values() if isinstance(replay, SplitGraph)]
+        return sum(pool.nbytes for pool in self._pools.values()) + sum(graph.nbytes for graph in between)
 
     def clear(self) -> None:
         """Drop every graph."""
         self._replays: dict[int, Callable[[], object]] = {}
-        self._pool: gpu.GraphPool | None = None
+        self._pools: dict[torch.device, gpu.GraphPool] = {}
         self._inputs: dict[int, UntypedStorage] = {}  # by address
 
     def run(self, rows: int, step: Callable[[], object]) -> None:
@@ -64,9 +74,9 @@ class CudaGraphs:
     def capture(self, steps: Iterator[DecodeStep]) -> None:
         """Replace all the graphs. The largest step comes first, so that the others fit in the memory that it frees."""
         self.clear()
-        self._pool = gpu.GraphPool(self._device)
+        self._pools = {device: gpu.GraphPool(device) for device in self._devices}
         for step in steps:
-            problem = self._capture(step, self._pool)
+            problem = self._capture(step)
             if problem is not None:
                 warn_once(f"Decoding runs without CUDA graphs, which is slower: {problem}")
                 self.enabled = False
@@ -77,7 +87,7 @@ class CudaGraphs:
         """Whether a replay still matches the eager step. A graph freezes the Python values that its capture saw."""
         return _agree(step.dry_run(self._replays[step.rows]), step.dry_run(step.run))
 
-    def _capture(self, step: DecodeStep, pool: gpu.GraphPool) -> str | None:
+    def _capture(self, step: DecodeStep) -> str | None:
         """Add a step's graph. Return None, or the reason why it cannot be captured."""
         expected = step.dry_run(step.run)  # which also compiles and autotunes its kernels
 
@@ -87,12 +97,17 @@ class CudaGraphs:
 
         try:
             with restoring(step.state):
-                replay = self._replays[step.rows] = pool.capture(watched_step)
+                replay = self._replays[step.rows] = self._record(watched_step)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             return str(error).strip().partition("\n")[0]
         return None if _agree(step.dry_run(replay), expected) else "its replay differs from the eager step"
+
+    def _record(self, work: gpu.Work) -> gpu.Work:
+        if len(self._pools) > 1:
+            return capture_split(work, self._pools)
+        return self._pools[self._devices[0]].capture(work)
 
 
 @contextmanager

@@ -64,11 +64,11 @@ class FrameSampler(Sampler):
         self, logits: Tensor, hidden: Tensor, uniform: Tensor, lengths: Tensor, seen: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         def sample_code(code: int, code_logits: Tensor) -> Tensor:
-            return sample(code_logits, uniform[:, code], self._for_other_codes, lengths, None)[0]
+            return sample(code_logits.to(lengths.device), uniform[:, code], self._for_other_codes, lengths, None)[0]
 
         bias = torch.where(lengths[:, None] < self._model.early_steps, self._early_bias, self._later_bias)
         first, scores = super().sample(logits.to(bias.device) + bias, hidden, uniform, lengths, seen)
-        return self._model.complete_frames(hidden, first[:, 0], sample_code), scores
+        return self._model.complete_frames(hidden.to(first.device), first[:, 0], sample_code), scores
 
 
 def make_sampler(runner: ModelRunner, sampling: SamplingParams, vocab_size: int) -> Sampler:

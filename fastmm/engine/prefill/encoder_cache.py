@@ -107,7 +107,7 @@ class EncoderCache:
         self._made_with = self._made_with or self._fingerprint()
         results = []
         for one in [call] if call.name in self._unjoinable else call.for_each_medium():
-            key = (one.key, torch.is_autocast_enabled(self._structure.base.device.type))
+            key = (one.key, torch.is_autocast_enabled(self._structure.placement.input.type))
             result = self._host_cache.get(key)
             if result is None:
                 with in_eval_mode(self._frozen_modules()):  # no dropout, and no drift in a batch norm's statistics

@@ -72,7 +72,7 @@ def _decoder_inputs(runner: ModelRunner, segment: Segment, routers: bool) -> dic
     positions = inputs.get("position_ids")
     if positions is None or segment.earlier:
         positions = positions_from(start.to(runner.device), positions, len(prompt))
-    return {**inputs, "position_ids": positions}
+    return {**inputs, "position_ids": positions.to(runner.device)}
 
 
 def _joined(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

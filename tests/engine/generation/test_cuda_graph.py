@@ -4,8 +4,9 @@ import peft
 import pytest
 import torch
 
-from fastmm.engine.generation import kv_cache
+from fastmm.engine.generation import kv_cache, split_capture
 from fastmm.engine.generation.batch_shape import BatchShape
+from fastmm.engine.generation.cuda_graph import CudaGraphs
 from fastmm.engine.generation.fusion import decode_weights
 from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.generation.running_batch import RunningBatch
@@ -95,6 +96,30 @@ def test_real_graphs_sample_what_the_eager_loop_does(checkpoint, said, family):
     engine.scheduler.release()
     engine.scheduler.uses_graphs = False
     assert tokens(found) == tokens(sample(engine, prompts, limit=80, ends=0, **FILTERS))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_real_step_that_is_cut_as_a_split_models_is_samples_the_same(checkpoint, said, monkeypatch, family):
+    """One card is enough for all but the copies' ordering: each layer's input is sent to the device that it is on."""
+    engine, prompts = prepared(checkpoint(family), family)
+    expected = sample(engine, prompts, limit=40, ends=0, **FILTERS)
+    engine.scheduler.release()
+    dispatch = split_capture._Cutter.__torch_dispatch__
+
+    def crossing(cutter, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten.clone.default and args[0].is_floating_point() and args[0].ndim == 3:
+            return cutter._moved(args[0], {"device": args[0].device})
+        return dispatch(cutter, operator, types, args, kwargs)
+
+    monkeypatch.setattr(split_capture._Cutter, "__torch_dispatch__", crossing)
+    monkeypatch.setattr(CudaGraphs, "_record", lambda graphs, work: split_capture.capture_split(work, graphs._pools))
+    layers = engine.runner.structure.decoder.layers
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, args: (args[0].clone(), *args[1:]))
+    assert tokens(sample(engine, prompts, limit=40, ends=0, **FILTERS)) == tokens(expected)
+    graphs = engine.scheduler.batch.graphs
+    assert graphs.enabled and all(len(replay.pieces) > 2 * len(layers) for replay in graphs._replays.values()), said
 
 
 def test_a_tensor_that_the_model_drops_outlives_the_graphs_that_read_it(checkpoint):

@@ -22,6 +22,7 @@ from fastmm.engine.model_runner import compute_dtype
 from fastmm.kernels.layer_ops import scale_rows
 from fastmm.kernels.product import LowRank, stacked_product
 from fastmm.kernels.weights import Dense, dequantized
+from fastmm.models.devices import device_of
 from fastmm.models.layers.experts import adapts_a_parameter
 from fastmm.models.layers.linear import (
     LinearLayer,
@@ -132,7 +133,7 @@ class DecodeProjection(StackedProjection):
     def __init__(self, layers: Sequence[LinearLayer], dtype: torch.dtype) -> None:
         super().__init__(layers)
         self._dtype = dtype
-        self._empty = partial(torch.empty, dtype=dtype, device=base_layer(layers[0]).weight.device)
+        self._empty = partial(torch.empty, dtype=dtype, device=device_of(layers[0]))
         self._bias = self._empty(sum(self._sizes)) if any(map(biases, layers)) else None
 
     @abstractmethod
@@ -280,7 +281,7 @@ def _stacks(modules: Iterable[nn.Module]) -> list[list[LinearLayer]]:
         layers = {name: child for name, child in parent.named_children() if _is_mergeable(child)}
         for names in (*MIXER_INPUTS, GATE_AND_UP):
             stack = find_stack(layers, names)
-            if stack:
+            if len(set(map(device_of, stack))) == 1:
                 stacks.append(stack)
                 for name in names:
                     del layers[name]
@@ -312,7 +313,7 @@ def _has_variant(layer: LinearLayer) -> bool:
 
 
 def _is_on_gpu(stack: Sequence[LinearLayer]) -> bool:
-    return gpu.is_gpu(base_layer(stack[0]).weight.device)
+    return gpu.is_gpu(device_of(stack[0]))
 
 
 def _needs_cast(layer: LinearLayer, dtype: torch.dtype) -> bool:
@@ -322,7 +323,7 @@ def _needs_cast(layer: LinearLayer, dtype: torch.dtype) -> bool:
 def _fit_in_memory(layers: Sequence[LinearLayer], dtype: torch.dtype) -> bool:
     needed: Counter[torch.device] = Counter()
     for layer in layers:
-        needed[base_layer(layer).weight.device] += layer.in_features * layer.out_features * dtype.itemsize
+        needed[device_of(layer)] += layer.in_features * layer.out_features * dtype.itemsize
     return all(size <= memory.spare_bytes(device) for device, size in needed.items())
 
 

@@ -19,6 +19,7 @@ from fastmm.engine.generation.kv_cache import DecodeBackend
 from fastmm.engine.types import LayerRecord
 from fastmm.kernels.autotune import is_close, references_only
 from fastmm.kernels.decode_attention import Rotation, SlotTable, SoftmaxParams, rotate_and_store
+from fastmm.models.devices import HOST, device_of
 from fastmm.utils.scoped import Override, override_attrs
 
 SCALES = (1e-3, 1.0, 30.0)  # of the rows
@@ -37,16 +38,17 @@ class Call:
 class FusionProbe(DecodeBackend):
     """Runs modules on random rows, as their attention backend. `cache` gives the shapes of the recurrent states."""
 
-    def __init__(self, cache: DecodeBackend, device: torch.device) -> None:
+    def __init__(self, cache: DecodeBackend) -> None:
         self.softmax: SoftmaxParams | None = None  # of the latest attention
         self._cache = cache
-        self._device = device
+        self._device = HOST  # of the module that has random weights
         self._generator = torch.Generator()
         self._states: dict[nn.Module, LayerRecord] = {}
 
     @contextmanager
     def with_random_weights(self, module: nn.Module) -> Iterator[None]:
         """Give a module random weights for the length of the block."""
+        self._device = device_of(module)
         self._generator.manual_seed(0)
         with (
             override_attrs(self._random_weights(module)),
@@ -113,7 +115,7 @@ class FusionProbe(DecodeBackend):
         if not isinstance(value, Tensor):
             return value
         if value.is_floating_point() and value.ndim == 3 and value.shape[2] > 1:
-            return self._random(rows, *value.shape[1:]) * value.new_tensor(SCALES, dtype=torch.float32).view(-1, 1, 1)
+            return self._random(rows, *value.shape[1:]) * torch.tensor(SCALES, device=self._device).view(-1, 1, 1)
         if value.numel() and value.dtype != torch.bool:
             return value.new_full((*value.shape[:-2], rows, 1) if value.ndim > 1 else value.shape, POSITION)
         return value

@@ -26,6 +26,7 @@ from fastmm.engine.generation.kv_cache import KVCache
 from fastmm.engine.model_runner import ModelRunner
 from fastmm.engine.types import MODEL_ERRORS
 from fastmm.kernels.autotune import is_close
+from fastmm.models.devices import is_on_one_device
 from fastmm.models.layers.norms import as_rms_norm
 from fastmm.models.layers.projections import gated_activation
 from fastmm.utils.logging import warn_once
@@ -48,8 +49,7 @@ class Fusions:
         tree = [(module, customizations(module)) for module in decoder.modules()]
         if tree != self._searched:
             self.builders, self._searched = {}, None
-            is_split = len({weight.device for weight in decoder.parameters()}) > 1  # accelerate's hooks move tensors
-            if is_split or self._find(weights, cache, tokens):
+            if self._find(weights, cache, tokens):
                 self._searched = tree
         return self._overrides(weights, cache)
 
@@ -65,7 +65,7 @@ class Fusions:
             expected = self._trial_step(weights, cache, tokens)
         if not expected.isfinite().all():  # the sampler reports that
             return False
-        probe = FusionProbe(cache, self._runner.device)
+        probe = FusionProbe(cache)
         with self._runner.dispatcher.dispatching(probe):
             self.builders = _search(decoder, calls, probe)
         problem = "they differ from the model's own"
@@ -108,7 +108,8 @@ def _search(module: nn.Module, calls: dict[nn.Module, Call], probe: FusionProbe)
     if not hasattr(module, "in_features"):
         for child in module.children():
             within |= _search(child, calls, probe)
-    if module in calls and not any(_user_hooks(part) for part in module.modules() if part is not module):
+    is_hooked = any(_user_hooks(part) for part in module.modules() if part is not module)
+    if module in calls and not is_hooked and is_on_one_device(module):
         with suppress(*MODEL_ERRORS):
             builder = _match(module, within, calls[module], probe)
             if builder is not None:
