@@ -53,9 +53,9 @@ class ShardedModel:
         self._used: set[Tensor] = set()  # the shards whose weights have had a gradient here in this step
         self._swapped: Mapping[Tensor, Tensor] = {}
 
-        vars(root)[_EMPTY_FORWARD] = torch.clone
-        register_fsdp_forward_method(root, _EMPTY_FORWARD)
-        self._empty_forward = vars(root).pop(_EMPTY_FORWARD)
+        with override_attr(root, _EMPTY_FORWARD, torch.clone):
+            register_fsdp_forward_method(root, _EMPTY_FORWARD)
+            self._empty_forward = getattr(root, _EMPTY_FORWARD)
         self._reshard(self._units)
         with torch.no_grad():
             self._empty_forward(torch.zeros(()))  # FSDP sets itself up in its root's first forward

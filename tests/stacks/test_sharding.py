@@ -145,9 +145,9 @@ def assert_stops_resumes_and_exports(case, technique, folder, output, **variable
 
 @pytest.fixture(scope="module")
 def deepspeed():
-    """The variables under which a pair has DeepSpeed, on its CPU accelerator."""
+    """The options under which a pair has DeepSpeed, on its CPU accelerator."""
     folders = [stacks.package_folder(*package) for package in sharded.DEEPSPEED]
-    return {"DS_ACCELERATOR": "cpu", "SEARCH_PATH": ":".join(map(str, folders))}
+    return {"DS_ACCELERATOR": "cpu", "packages": folders}
 
 
 @release

@@ -5,6 +5,7 @@ They are forked from a server that has imported the libraries, so a pair starts 
 
 import multiprocessing
 import os
+import pickle
 import socket
 import sys
 import tempfile
@@ -25,15 +26,20 @@ class Ended:
     result: object
 
 
-def in_a_pair(function, *args, timeout=300, count=2, **variables):
-    """Call `function(*args)` in each process, and return how each ended."""
+def in_a_pair(function, *args, timeout=300, count=2, packages=(), **variables):
+    """Call `function(*args)` in each process, and return how each ended.
+
+    `packages` are folders outside the environment. Libraries look for those as they load, so such a pair starts anew.
+    """
+    context = multiprocessing.get_context("spawn") if packages else _context
+    call = pickle.dumps((function, args))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", **variables}
     variables |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "OMP_NUM_THREADS": 1}
     with tempfile.TemporaryDirectory() as folder:
         stems = [Path(folder, str(rank)) for rank in range(count)]
-        processes = [_context.Process(target=_run, args=(stem, variables, function, args)) for stem in stems]
+        processes = [context.Process(target=_run, args=(stem, variables, packages, call)) for stem in stems]
         deadline = time.monotonic() + timeout
         try:
             for process in processes:
@@ -58,11 +64,12 @@ def results_of_a_pair(function, *args, **options):
     return [one.result for one in ended], "".join(one.printed for one in ended)
 
 
-def _run(stem, variables, function, args):
+def _run(stem, variables, packages, call):
     log = os.open(stem.with_suffix(".txt"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update({name: str(value) for name, value in variables.items()}, RANK=stem.name, LOCAL_RANK=stem.name)
-    sys.path[:0] = filter(None, os.environ.get("SEARCH_PATH", "").split(":"))  # for packages outside the environment
+    sys.path[:0] = map(str, packages)
+    function, args = pickle.loads(call)
     torch.set_num_threads(1)
     torch.save(function(*args), stem)
