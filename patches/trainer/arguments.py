@@ -189,6 +189,7 @@ def _processes_on_a_cpu(config: "TrainingArguments", given: Keywords) -> None:
     """Connect a launcher's processes where there is no GPU. Without `use_cpu`, each would train by itself."""
     if _processes() > 1 and not torch.accelerator.is_available() and "torch_xla" not in sys.modules:
         given["use_cpu"] = True
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")  # older releases say cpu:0, which torch.load refuses
 
 
 def _processes() -> int:
