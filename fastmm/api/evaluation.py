@@ -128,7 +128,7 @@ def evaluate(
     reader = CompletionReader(base.config, processor)
     scorer = Scorer(rewards)
     groups: list[Group] = []
-    with processes.together() if share.count > 1 else nullcontext():
+    with processes.together() if share.count > 1 else nullcontext(), policy.gathered():
         check_references(without_media(rows), list(rewards.values()))
         for reward in rewards.values():
             if isinstance(reward, Judge):

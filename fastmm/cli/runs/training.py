@@ -69,6 +69,8 @@ def _train(job: Job, record: RunRecord, checkpoint: Path | None) -> None:
     if among(LORA, config.flags) or not (isinstance(model, PeftModel) or config.loading.get("full_finetuning")):
         model = FastModel.get_peft_model(model, **config.lora)  # which says so if LoRA's flags have no use
     trainer = _trainer(job, model, processor)
+    if config.args.fsdp and not trainer.is_fsdp_enabled:
+        logger.warning("accelerate shards only over several GPUs, so --fsdp has no effect here.")
     trainer.add_callback(RecordCallback(record, processor))
     scores: HeldOutLoss | HeldOutRewards | None = None
     if job.held_out is not None:
