@@ -16,6 +16,7 @@ from fastmm.models.adapter.record import vocab_size
 from fastmm.models.layers.delta_net import avoid_quadratic_delta_rule
 from fastmm.models.layers.float16 import prevent_overflow
 from fastmm.models.layers.gradient_checkpointing import set_checkpointing
+from fastmm.models.layers.padding import drop_needless_masks
 from fastmm.models.layers.shared_kv import install_kv_sharing
 from fastmm.models.loading import hardware
 from fastmm.models.loading.config_settings import take_settings, with_settings
@@ -131,7 +132,9 @@ class FastModel:
         set_origin(model, origin)
         tokenizer_of(processor).padding_side = "left"  # as batched generation needs
 
-        install_kv_sharing(ModelStructure(model).decoder)
+        decoder = ModelStructure(model).decoder
+        install_kv_sharing(decoder)
+        drop_needless_masks(decoder)
         set_checkpointing(model, use_gradient_checkpointing)
         if source.adapter is not None:
             model = load_adapter(model, source.adapter)

@@ -13,7 +13,7 @@ from fastmm.engine.attention import backend
 from fastmm.engine.engine import Engine, ScoringBatch
 from fastmm.engine.prefill import prefill
 from fastmm.engine.scoring import lm_head
-from fastmm.models.layers import gradient_checkpointing
+from fastmm.models.layers import gradient_checkpointing, padding
 from fastmm.prompts.builder import PromptBuilder
 from fastmm.prompts.prompt import Prompt
 from support.data import image_rows, picture, text_rows, user
@@ -101,6 +101,20 @@ def test_a_head_that_the_kernel_cannot_stand_in_for_holds_the_logits_of_a_few_to
     step = one_step(checkpoint("llama"), *text_rows(2), model=model, processor=tokenizer, num_generations=2)
     step.assert_exact("fallback")
     assert max(widths) == 3
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_long_batch_of_the_models_own_forward_needs_no_square_mask_for_right_padding(checkpoint, monkeypatch, side):
+    model, _ = load(checkpoint("llama"))
+    mask, masks = torch.arange(12) < torch.tensor([[12], [7]]), []
+    mask = mask.long() if side == "right" else mask.long().flip(1)
+    layer = model.get_base_model().model.layers[0].self_attn
+    layer.register_forward_pre_hook(lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True)
+    expected = model.train()(input_ids=torch.arange(24).view(2, 12), attention_mask=mask).logits
+    monkeypatch.setattr(padding, "MAX_MASKED", 8)
+    found = model(input_ids=torch.arange(24).view(2, 12), attention_mask=mask).logits
+    assert torch.allclose(found[mask.bool()], expected[mask.bool()], atol=1e-5)
+    assert masks[0] is not None and (masks[1] is None) == (side == "right")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "softcapped"])

@@ -27,7 +27,7 @@ from fastmm.prompts.builder import PromptBuilder
 from fastmm.utils import gpu, offload
 from support.gpu_mode import T4, gpu_mode
 
-HOLLOW_BYTES = 1 << 20  # a larger tensor is hollow, unless it holds integers
+HOLLOW_BYTES = 1 << 16  # a larger tensor is hollow, unless its values steer the program
 _BLOCK = 512  # to which CUDA's allocator rounds
 _PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "convolution", "convolution_backward"}
 _MAP_NORESERVE = 0x4000
@@ -57,7 +57,7 @@ class Allocations(TorchDispatchMode):
         self.now[memory] += size
         if self.now[memory] > self.peak[memory]:
             self.peak[memory] = self.now[memory]
-            if self.at_peak is not None and memory == "device" and size > HOLLOW_BYTES:
+            if self.at_peak is not None and memory == "device" and size > 1 << 20:
                 self.at_peak = [entry[2:] for entry in list(self._storages.values()) if entry[1] == "device"]
 
     def on_host(self, allocate):
@@ -98,7 +98,8 @@ class Allocations(TorchDispatchMode):
         if operator._schema.is_mutable:
             return _mutated(operator, args, kwargs) if is_hollow else _finite(operator(*args, **kwargs))
         expected = self._expected(operator, args, kwargs)
-        if is_hollow or "empty" in name or any(map(_is_hollow, _tensors([expected]))):
+        is_comparison = getattr(expected, "dtype", None) == torch.bool  # whose answer steers the program
+        if (is_hollow and not is_comparison) or "empty" in name or any(map(_is_hollow, _tensors([expected]))):
             return tree_map(lambda leaf: _zeros(leaf) if isinstance(leaf, torch.Tensor) else leaf, expected)
         return _finite(operator(*args, **kwargs))
 
@@ -133,8 +134,12 @@ def _as_meta(value):
 
 
 def _is_hollow(tensor):
-    holds_indices = tensor.dtype in (torch.long, torch.bool) and tensor.nbytes < 64 * HOLLOW_BYTES
-    return tensor.untyped_storage().nbytes() > HOLLOW_BYTES and not (holds_indices and tensor.ndim < 4)
+    size = tensor.untyped_storage().nbytes()
+    if size <= HOLLOW_BYTES:
+        return False
+    holds_indices = tensor.dtype in (torch.long, torch.bool) and tensor.ndim < 4 and size < 1 << 26
+    is_one_row = size <= 1 << 20 and math.prod(tensor.shape[:-1]) == 1  # of logits, as when the head is measured
+    return not (holds_indices or is_one_row)
 
 
 def _zeros(like):

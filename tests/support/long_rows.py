@@ -24,7 +24,7 @@ def as_if_long():
         tiles: {"LONG_PASS": 4, "TILE": 16, "_tiles": counted(tiles._tiles, "tiles")},
         types: {"to_device": counted(types.to_device, "keys from the host")},
         packed_forward: {"MAX_MASK": 0, "MAX_COPIED_KEYS": 0},
-        gradient_checkpointing: {"MIN_OFFLOAD_BYTES": 1, "MIN_OUTSIDE_LAYERS": 1},
+        gradient_checkpointing: {"MIN_OFFLOAD_BYTES": 1},
         offload: {"PINNED_BYTES": 1024},
         budgets: {"KEYS_SHARE": 0},
     }

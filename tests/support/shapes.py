@@ -1,7 +1,7 @@
 """The sizes of published models, for checkpoints that are made without a network."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -78,6 +78,16 @@ QWEN3_5_2B = Shape(
     mrope_section=(11, 11, 10),
     tied=True,
 )
+
+
+def with_layers(shape, count):
+    """The same widths, with this many layers in the decoder and three in the encoder."""
+    text, vision = {**shape.text, "num_hidden_layers": count}, {**shape.vision, "depth": 3}
+    if "layer_types" in text:
+        text["layer_types"] = text["layer_types"][:count]
+    if "deepstack_visual_indexes" in vision:
+        vision["deepstack_visual_indexes"] = [0, 1, 2]
+    return replace(shape, name=f"{shape.name}-in-{count}-layers", text=text, vision=vision)
 
 
 def full_size_config(tiny, shape):

@@ -41,7 +41,7 @@ _PHASES = {
 
 @dataclass(frozen=True)
 class Run:
-    """A step has one prompt and its group, or in SFT that many rows."""
+    """A step has `prompts` groups, or in SFT and DPO that many times `group` rows."""
 
     shape: Shape
     card: float  # bytes
@@ -49,6 +49,7 @@ class Run:
     completion: int
     pictures: int = 0
     group: int = 4
+    prompts: int = 1
     batch: int = 4
     dtype: torch.dtype = torch.bfloat16
     method: str = "GRPO"
@@ -57,13 +58,17 @@ class Run:
     settings: dict = field(default_factory=dict)
     steps: int = 2  # the optimizer has no states in the first
 
+    @property
+    def rows(self):
+        return self.prompts * self.group
+
     def __str__(self):
         media = f" with {self.pictures} pictures" if self.pictures else ""
-        sizes = f"{self.prompt} + {self.completion} tokens{media}, {self.group} rows in batches of {self.batch}"
+        sizes = f"{self.prompt} + {self.completion} tokens{media}, {self.rows} rows in batches of {self.batch}"
         return f"{self.method} of {self.shape.name}, {sizes}, {self.card / 1e9:g} GB"
 
     def config(self, folder):
-        settings = {"per_device_train_batch_size": self.batch, "gradient_accumulation_steps": self.group // self.batch}
+        settings = {"per_device_train_batch_size": self.batch, "gradient_accumulation_steps": self.rows // self.batch}
         if self.method == "GRPO":
             settings |= {"num_generations": self.group, "max_completion_length": self.completion}
             settings["generation_kwargs"] = {"min_new_tokens": self.completion}
@@ -118,6 +123,8 @@ def counted(run, folder):
 
 def planned(run, folder):
     """Return what the memory plan says of the same."""
+    if not Path(folder, "config.json").exists():
+        save_without_weights(run.shape, folder)
     model = ModelSize.of(ModelSource.find(Location(str(folder), {}), trust_remote_code=False))
     with tempfile.TemporaryDirectory() as output:
         shape = RunShape.of(run.config(output), run.loading, {"finetune_vision_layers": run.trains_encoder}, None)
@@ -157,6 +164,8 @@ def train(run, model, processor, take_peak, skips_tokens=True):
             scale_gradients(trainer)
         with patch.object(phases.PhaseTracker, "running", measured), _skipping_tokens(skips_tokens):
             trainer.train()
+    if run.method == "SFT" and not run.pictures:  # TRL runs it by itself, and names no phases
+        return {"policy": take_peak()}, trainer
     assert trainer.fastmm.policy.path == "shared"
     del peaks[None]
     return dict(peaks), trainer
@@ -190,7 +199,7 @@ def _rows(run):
     def letters(count):
         return "".join(random.choice(list("abcdefgh"), max(1, count)))
 
-    for _ in range(run.steps * (1 if run.method == "GRPO" else run.group)):
+    for _ in range(run.steps * (run.prompts if run.method == "GRPO" else run.rows)):
         text = letters(run.prompt - TEMPLATE_TOKENS - run.pictures * (TOKENS_OF_A_PICTURE + 2))
         rows.append({"prompt": [{"role": "user", "content": text}]})
         if run.pictures:

@@ -108,7 +108,9 @@ class AttentionDispatcher:
         """
         install = partial(self._installed, backend, masks, last_token_only, tiles, [])
         with install(), self._checkpointed.running_in(install), ExitStack() as stack:
-            if tiles and any(weight.requires_grad for mlp in self._mlps for weight in mlp.parameters()):
+            if torch.is_grad_enabled() and any(
+                weight.requires_grad for mlp in self._mlps for weight in mlp.parameters()
+            ):
                 stack.enter_context(self._embeddings.register_forward_hook(_without_needless_gradient))
             yield
 

@@ -11,6 +11,7 @@ from fastmm.engine.memory.state_size import StateSize
 
 FIRST_LENGTH = 512  # tokens, that a slot is first planned for
 DOUBLING_UP_TO = 4096  # tokens. From there a slot grows by a quarter at most. On a GPU, each growth costs new graphs
+BYTES_PER_LOGIT = 32  # are budgeted, since the sampler's filters may hold several copies of each row's logits
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class DecodeBudget:
         per_row = self._row_bytes(shape.completion_length)
         growth = self._row_bytes(wanted.completion_length) - per_row
         room = self.nbytes - max(growth, min(shape.slots * growth, self.nbytes / 2))
-        if self.bytes_of(shape) <= room:
+        if self.prompt_bytes(shape) + shape.slots * per_row <= room:
             return shape
         per_prompt = 1 + self.prompt_bytes(shape) / len(shape.prompt_lengths)
         room -= self.size.per_token * shape.prompt_lengths[0] - per_prompt  # the longest must fit in any case
@@ -52,12 +53,17 @@ class DecodeBudget:
         return replace(shape, slots=min(shape.slots, rows))
 
     def bytes_of(self, shape: BatchShape) -> float:
-        """Return what a batch of this shape takes once its slots are full."""
-        return self.prompt_bytes(shape) + shape.slots * self._row_bytes(shape.completion_length)
+        """Return what the cache of this shape holds."""
+        return self.prompt_bytes(shape) + shape.slots * (
+            self.size.per_row + self.size.own_keys(shape.completion_length)
+        )
 
     def prompt_bytes(self, shape: BatchShape) -> float:
         """Return what its prompts' keys and values take."""
         return self.size.per_token * sum(count * length for count, length in shape.buffers)
 
     def _row_bytes(self, length: int) -> float:
-        return self.state_copies * self.size.per_row + self.size.own_keys(length)
+        """What is budgeted for a row: its cache, and its share of a step's temporaries."""
+        return self.state_copies * (self.size.per_row + BYTES_PER_LOGIT * self.size.vocabulary) + self.size.own_keys(
+            length
+        )

@@ -7,7 +7,6 @@ from transformers import PretrainedConfig
 
 from fastmm.engine.types import Prefix
 
-_BYTES_PER_LOGIT = 32  # the sampler holds a few copies of each row's logits
 _WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
 
 
@@ -16,7 +15,8 @@ class StateSize:
     """Bytes, over all the layers."""
 
     per_token: float  # of keys and values
-    per_row: float  # of recurrent states, and of the logits that decoding samples from
+    per_row: float  # of recurrent states
+    vocabulary: int
     in_windows: float = 0  # the part of `per_token` that is in sliding-window layers
     window: int = 0
 
@@ -31,14 +31,15 @@ class StateSize:
         delta_state = value_heads and value_heads * config.linear_key_head_dim * config.linear_value_head_dim * 4
         return cls(
             per_token=in_a_layer * sum(kind not in _WITHOUT_KEYS for kind in kinds),
-            per_row=_BYTES_PER_LOGIT * config.vocab_size + delta_state * kinds.count("linear_attention"),
+            per_row=delta_state * kinds.count("linear_attention"),
+            vocabulary=config.vocab_size,
             in_windows=in_a_layer * kinds.count("sliding_attention"),
             window=getattr(config, "sliding_window", None) or 0,
         )
 
     def as_in(self, prefix: Prefix) -> "StateSize":
         """Correct the prediction by the states of a real prefill, which show what a config may not."""
-        per_token, per_row = 0.0, float(_BYTES_PER_LOGIT * prefix.logits.numel())
+        per_token = per_row = 0.0
         for record in prefix.layers.values():
             for tensor in record.values():
                 if "keys" in record:
@@ -49,7 +50,8 @@ class StateSize:
 
     def share(self, fraction: float) -> "StateSize":
         """Return the size in this fraction of the layers."""
-        return StateSize(fraction * self.per_token, fraction * self.per_row, fraction * self.in_windows, self.window)
+        per_token, per_row, in_windows = (fraction * size for size in (self.per_token, self.per_row, self.in_windows))
+        return replace(self, per_token=per_token, per_row=per_row, in_windows=in_windows)
 
     def own_keys(self, tokens: int) -> float:
         """Return the bytes of a row's own keys and values. A sliding window's stop at the first size that holds it."""

@@ -1,6 +1,7 @@
 """Gradient checkpointing: the loader's `use_gradient_checkpointing` setting, and what runs a checkpointed layer.
 
-With "unsloth", a CPU keeps a layer's activations up to a memory budget, and a GPU offloads the layer's input.
+With "unsloth", a CPU keeps a layer's activations up to a memory budget, and a GPU offloads what is saved: each layer's
+input, and whatever the model saves between its layers.
 
 transformers runs such a layer through its `_gradient_checkpointing_func`. This file alone replaces that function, and
 only for the length of a forward, since trainers set it afresh whenever they switch checkpointing on.
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
+from fastmm.models.devices import device_of
 from fastmm.models.structure import ModelStructure
 from fastmm.utils import gpu, memory
 from fastmm.utils.hf_compat import switch_checkpointing
@@ -28,8 +30,7 @@ from fastmm.utils.scoped import override_attr
 
 LayerCall = Callable[..., object]
 ContextFactory = Callable[[], AbstractContextManager[None]]
-MIN_OFFLOAD_BYTES = 1 << 20  # a smaller input is not worth offloading
-MIN_OUTSIDE_LAYERS = 1 << 26  # bytes. What a long row saves between the layers, as in the last norm, is offloaded too
+MIN_OFFLOAD_BYTES = 1 << 20  # a smaller tensor is not worth offloading
 ACTIVATIONS_PER_INPUT = 48  # a layer's memory in the forward and backward, as a rough multiple of its input's
 
 
@@ -75,7 +76,7 @@ class CheckpointedLayers:
         return self._changed(context=context)
 
     def within_budget(self, budget: "ActivationBudget") -> AbstractContextManager[None]:
-        """Keep a layer's activations if they fit in `budget`, and otherwise recompute it from an offloadable input."""
+        """Keep a layer's activations if they fit in `budget`, and otherwise recompute it from its input."""
         return self._changed(budget=budget)
 
     @contextmanager
@@ -85,7 +86,7 @@ class CheckpointedLayers:
                 if layer.gradient_checkpointing:
                     current = cast(LayerCall, layer._gradient_checkpointing_func)
                     wrapped = current if isinstance(current, _CheckpointFunction) else _CheckpointFunction(current)
-                    function = replace(wrapped, **changes)
+                    function = replace(wrapped, module=layer, **changes)
                     stack.enter_context(override_attr(layer, "_gradient_checkpointing_func", function))
             yield
 
@@ -95,6 +96,7 @@ class _CheckpointFunction:
     """The replacement for a layer's `_gradient_checkpointing_func`. Nested changes set fields, and do not rewrap."""
 
     original: LayerCall
+    module: nn.Module | None = None  # the layer
     non_reentrant: bool = False
     context: ContextFactory | None = None
     budget: "ActivationBudget | None" = None
@@ -102,15 +104,20 @@ class _CheckpointFunction:
     def __call__(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
         if not (kwargs or torch.is_grad_enabled()):  # a checkpoint would still save the random state
             return layer(*args)
-        if self.budget is None:
-            return self._checkpoint(layer, *args, **kwargs)
-        if args and not kwargs and isinstance(args[0], Tensor) and self.budget.fits(args[0]):
+        if (
+            self.budget is not None
+            and args
+            and not kwargs
+            and isinstance(args[0], Tensor)
+            and self.budget.fits(args[0])
+        ):
             with self.budget.counting():
                 return layer(*args)
-        with saved_tensors_hooks(partial(_offload, least=MIN_OFFLOAD_BYTES), _reload):  # it saves only its input
-            return self._checkpoint(layer, *args, **kwargs)
+        return self._checkpoint(layer, *args, **kwargs)
 
     def _checkpoint(self, layer: LayerCall, *args: object, **kwargs: object) -> object:
+        if self.module is not None and args and isinstance(args[0], Tensor):
+            args = (args[0].to(device_of(self.module)), *args[1:])  # it saves the random state of its inputs' GPUs
         if self.context is not None:
             layer = partial(_call_in_context, self.context, layer)
         if self.non_reentrant:
@@ -148,7 +155,7 @@ class _BudgetHooks:
         if self.enabled:
             stack.enter_context(layers.within_budget(self.budget))
         if self.enabled and gpu.is_available() and layers.are_recomputed:
-            stack.enter_context(saved_tensors_hooks(partial(_offload, least=MIN_OUTSIDE_LAYERS), _reload))
+            stack.enter_context(saved_tensors_hooks(_offload, _reload))
 
     def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
         if torch.is_grad_enabled() and self._open_forwards:
@@ -196,8 +203,8 @@ def _is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
-def _offload(tensor: Tensor, least: int) -> Tensor | Parked:
-    if tensor.nbytes < least or _is_weight(tensor) or not gpu.is_gpu(tensor.device):
+def _offload(tensor: Tensor) -> Tensor | Parked:
+    if tensor.nbytes < MIN_OFFLOAD_BYTES or _is_weight(tensor) or not gpu.is_gpu(tensor.device):
         return tensor.detach()
     return Parked.of(tensor)
 

@@ -144,6 +144,11 @@ def _bits_of(quantization: Settings | None) -> int | None:
     return None
 
 
+def bytes_to_train_in_fp32(count: int, has_8bit_optimizer: bool, has_reference: bool) -> int:
+    """Return what this many 16-bit weights need besides themselves: 2 bytes widen one, and 4 hold its gradient."""
+    return count * (2 + 4 + (2 if has_8bit_optimizer else 8) + 4 * has_reference)
+
+
 def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
     """Upcast trainable 16-bit weights to fp32, or warn why not. Autocast still multiplies them in 16 bits.
 
@@ -158,9 +163,7 @@ def upcast_trainable_weights(model: nn.Module, args: TrainingArguments) -> None:
         warn_once(f"{rounded} With bf16=True or fp16=True they are held in float32.")
         return
 
-    moments = 2 if "bit" in args.optim else 8
-    kl_reference = 4 if getattr(args, "beta", 0.0) else 0
-    needed = count * (2 + 4 + moments + kl_reference)  # in bytes. 2 widen a weight, and 4 hold its gradient
+    needed = bytes_to_train_in_fp32(count, "bit" in args.optim, bool(getattr(args, "beta", 0.0)))
     memory = gpu.memory(args.device)
     if args.bf16 and memory is not None and needed > memory.free:  # fp16's gradient scaler leaves no choice
         warn_once(

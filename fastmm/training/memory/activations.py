@@ -14,6 +14,8 @@ from fastmm.training.memory.shapes import ModelSize
 FLOAT = 4  # bytes
 # transformers' delta rule works in fp32, on this many tensors as wide as its values: without a graph, and with one.
 _DELTA_RULE_TENSORS = {False: 14, True: 26}
+_TRL_TILE = (4096, 32_768)  # tokens and entries of the vocabulary, in its loss
+_TRL_BYTES_PER_LOGIT = 30
 
 
 @dataclass(frozen=True)
@@ -48,17 +50,23 @@ class Activations:
         recurrence = tile * FLOAT * _DELTA_RULE_TENSORS[False] * model.recurrent_width
         return around + max(attention, mlp, recurrence)
 
-    def backward(self, tokens: int, keys: int = 0) -> float:
+    def backward(self, tokens: int, keys: int = 0, may_tile: bool = True) -> float:
         """A layer that is computed again with its graph, and the gradients within it."""
-        model, tile = self.model, TILE if is_long(tokens) else tokens
+        model, tile = self.model, TILE if may_tile and is_long(tokens) else tokens
         around = tokens * (3 * self.stream + self.state)
         queries = tokens * model.query_width
         saved_by_attention = self.number * (5 * queries + tokens * model.key_width) + keys * self._copied_key
         attention = saved_by_attention + (4 * self.number + FLOAT) * queries + keys * self._copied_key
         mlp = tokens * (self.stream + self.state) + tile * self.number * 6 * model.mlp_width + self._dequantised
         recurrence = tile * FLOAT * _DELTA_RULE_TENSORS[True] * model.recurrent_width
-        saved_by_mixer = saved_by_attention if is_long(tokens) else max(saved_by_attention, recurrence)
+        saved_by_mixer = saved_by_attention if tile < tokens else max(saved_by_attention, recurrence)
         return around + max(attention, saved_by_mixer + mlp, recurrence)
+
+    def padded_backward(self, rows: int, length: int) -> float:
+        """The same when TRL calls the model itself. No layer runs in tiles, and the head runs in TRL's."""
+        tokens, vocabulary = rows * length, self.model.config.vocab_size
+        logits = _TRL_BYTES_PER_LOGIT * min(tokens, _TRL_TILE[0]) * min(vocabulary, _TRL_TILE[1])
+        return max(self.backward(tokens, may_tile=False), logits + tokens * (2 * self.state + FLOAT * self.model.width))
 
     def logprobs(self, tokens: int, with_gradient: bool) -> float:
         """The final states, their joined copy and their gradient in fp32, and two tiles of logits."""
@@ -85,9 +93,11 @@ class Activations:
         return media_tokens * encoder.patches * self.number * (encoder.pixels + widths)
 
     def layer_inputs(self, tokens: int, trained_media_tokens: int) -> float:
-        """What checkpointing keeps until the backward: the input of each layer, and of the last norm."""
+        """What checkpointing keeps until the backward: the input of each layer, and what is saved between them."""
         encoder = self.model.encoder
-        in_encoder = encoder.patches * encoder.width * self.stream // self.model.width * (encoder.layers + 1)
+        in_layers = encoder.width * (encoder.layers + 1) * self.stream / self.model.width
+        in_projectors = 4 * self.number * encoder.outputs * encoder.width
+        in_encoder = encoder.patches * (self.number * encoder.pixels + in_layers + in_projectors)
         return tokens * self.stream * (self.model.config.num_hidden_layers + 1) + trained_media_tokens * in_encoder
 
     @property

@@ -18,12 +18,15 @@ from fastmm.engine.memory.decode_budget import DecodeBudget
 from fastmm.engine.memory.state_size import StateSize
 from fastmm.engine.prefill import packed_prefill
 from fastmm.engine.scoring.packed_forward import MAX_COPIED_KEYS
+from fastmm.models.loading.precision import bytes_to_train_in_fp32
 from fastmm.training.memory.activations import FLOAT, Activations
 from fastmm.training.memory.shapes import Lengths, ModelSize, RunShape
+from fastmm.training.scoring import NO_GRAD_TOKENS
 from fastmm.utils import gpu, memory
 
 _BYTES_PER_WEIGHT = {4: 0.516, 8: 1.0}  # NF4 has a scale for each 64 weights
-_LIBRARIES = 0.07e9  # cuBLAS's workspaces
+_BYTES_PER_LOGIT = 8  # in a decoding step
+_LIBRARIES = 0.03e9  # cuBLAS's workspaces
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,17 @@ class _Step:
 
     @property
     def _trained_itemsize(self) -> int:
-        return self.dtype.itemsize if self.shape.rank is None and self.dtype != torch.float16 else FLOAT
+        """Trained weights are held in fp32, except a whole bf16 model for which there is no room."""
+        shape, count = self.shape, self._trained_weights
+        needed = bytes_to_train_in_fp32(count, shape.has_8bit_optimizer, shape.has_reference)
+        is_tight = shape.rank is None and self.dtype == torch.bfloat16 and needed > self.card - 2 * count
+        return self.dtype.itemsize if is_tight else FLOAT
+
+    @property
+    def _casts(self) -> float:
+        """autocast's copies of the weights that are held in a wider type than they are multiplied in."""
+        is_cast = self.shape.rank is None and self._trained_itemsize != self.dtype.itemsize
+        return is_cast * self._trained_weights * self.dtype.itemsize / self.shape.cards
 
     def _weight_bytes(self, model: ModelSize) -> float:
         itemsize = self._trained_itemsize if self.shape.rank is None and model is self.model else self.dtype.itemsize
@@ -133,6 +146,11 @@ class _Step:
         return self.lengths.prompt + is_whole * self.lengths.completion
 
     @property
+    def is_plain_text(self) -> bool:
+        """Whether this is SFT on text alone, which TRL runs by itself."""
+        return self.shape.group == 1 and not (self.shape.samples or self.shape.has_reference or self.lengths.media)
+
+    @property
     def completion(self) -> int:
         return self.lengths.prompt + self.lengths.completion - self.prompt
 
@@ -143,8 +161,12 @@ class _Step:
         return math.ceil(rows / group) + bool(rows % group and group % rows)
 
     @property
+    def all_rows(self) -> int:
+        return self.shape.micro_batch * self.shape.micro_batches
+
+    @property
     def all_prompts(self) -> int:
-        return math.ceil(self.shape.micro_batch * self.shape.micro_batches / self.shape.group)
+        return math.ceil(self.all_rows / self.shape.group)
 
     @property
     def features(self) -> float:
@@ -201,21 +223,31 @@ class _Step:
             last = budget.shape_at(first, before.completion_length + 1, wanted.completion_length, first.slots)
             peak = max(peak, budget.bytes_of(last))
             swapped += (before.slots - last.slots) * self.size.own_keys(before.completion_length)
-        held = budget.bytes_of(last)
+        copies = self._decoding_weights(free)
+        held = budget.bytes_of(last) + copies
+        peak += copies + first.slots * (self.size.per_row + _BYTES_PER_LOGIT * self.size.vocabulary)
         is_kept = last.slots == first.slots and held <= keepable
         return _Decoding(peak, held if is_kept else 0, swapped, last.slots)
+
+    def _decoding_weights(self, free: float) -> float:
+        """Decoding's own copy of the adapter, or of weights that train in fp32 if there is room."""
+        if self.shape.rank is not None:
+            return self._trained_weights * self.dtype.itemsize / self.shape.cards
+        return self._casts if self._casts <= free - memory.GPU_RESERVE * self.card else 0
 
     def sampling(self) -> float:
         resident, decoding = sum(self.resident.values()), self.decoding
         ahead = self.keys(self.prompts)
         has_later_prompts = self.all_prompts > self.prompts
         beside_a_prefill = decoding.peak + self.keys(1, decoding.peak) if has_later_prompts else decoding.kept
-        return resident + self.features + ahead + max(decoding.peak, beside_a_prefill + self.prefill())
+        return resident + self.features + ahead + max(decoding.peak, beside_a_prefill + self.prefill() + self._casts)
 
     def reference(self) -> float:
-        activations, rows = self.activations, self.shape.micro_batch
+        activations, rows = self.activations, self.shape.micro_batch if self.shape.samples else 1
+        rows = min(max(rows, NO_GRAD_TOKENS // (self.prompt + self.completion)), self.all_rows)
+        prompts = math.ceil(rows / self.shape.group)
         ahead = self.keys(self.prompts) if self.shape.samples else 0
-        own = self.keys(self.prompts, ahead)
+        own = self.keys(prompts, ahead)
         tokens, copied = self._completion_pass(rows)
         finished = (rows * self.completion - tokens) * activations.state
         logprobs = activations.logprobs(rows * self.lengths.completion, with_gradient=False)
@@ -223,6 +255,8 @@ class _Step:
 
     def policy(self) -> float:
         shape, activations, rows = self.shape, self.activations, self.shape.micro_batch
+        if self.is_plain_text:
+            return activations.padded_backward(rows, self.prompt)
         keys = self.keys(self.prompts)
         key_gradients = keys if self.completion else 0
         sums = 2 * key_gradients  # in fp32
@@ -239,10 +273,12 @@ class _Step:
         if self._trained_media:
             media = self.lengths.media
             stages.append(activations.encoder(media, with_gradient=True) + activations.features(media))
+        if shape.rank is None:  # the embeddings' gradient arrives whole, and is then added to the one so far
+            stages.append(2 * self.model.config.vocab_size * self.model.width * self._trained_itemsize)
         return max(stages)
 
     def host(self) -> float:
-        is_offloaded = not self.keys(self.prompts)
+        is_offloaded = not (self.is_plain_text or self.keys(self.prompts))
         keys = is_offloaded * self.size.per_token * self.shape.cards * self.prompts * self.prompt
         in_training = self._layer_inputs + keys * (3 if self.completion else 1)
         return max(in_training, keys + self.decoding.swapped * self.shape.cards)

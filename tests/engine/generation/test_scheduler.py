@@ -101,7 +101,7 @@ def test_rows_that_outgrow_memory_are_swapped_out_and_no_token_changes_or_is_rea
 
     def tight(runner, example):
         """Room for the prompts and 160 tokens of rows. So all 8 start, and not 3 fit at their limit."""
-        size = replace(own(runner, example).size, per_row=0, in_windows=0)
+        size = replace(own(runner, example).size, per_row=0, vocabulary=0, in_windows=0)
         budget = decode_budget.DecodeBudget(size, 0, keepable=0)
         wanted = batch_shape.BatchShape.for_all(Counter(prompts), 70, 8, runner.device)
         return replace(budget, nbytes=budget.prompt_bytes(wanted) + 160 * size.per_token)
