@@ -6,6 +6,7 @@ The processes are new interpreters, because a notebook's kernel has usually init
 import codecs
 import logging
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -29,6 +30,7 @@ Result = TypeVar("Result")
 
 KILL_AFTER_SECONDS = 10.0  # a further Ctrl-C this long after the first ends the processes at once
 _POLL_SECONDS = 0.1
+_HOST = "127.0.0.1"
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
@@ -99,21 +101,22 @@ def _start(count: int, files: worker.Files) -> "Future[Mapping[int, ProcessFailu
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    store = _store_on_loopback()
     config = LaunchConfig(
         min_nodes=1,
         max_nodes=1,
         nproc_per_node=count,
         max_restarts=0,
         run_id=files.folder.name,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",  # any free port
-        rdzv_configs={"is_host": True},
-        local_addr="127.0.0.1",
+        rdzv_backend="static",
+        rdzv_endpoint=f"{_HOST}:{store.port}",
+        rdzv_configs={"rank": 0},
+        local_addr=_HOST,
         logs_specs=DefaultLogsSpecs(str(files.folder)),
     )
     failures: Future[Mapping[int, ProcessFailure]] = Future()
 
-    def run() -> None:
+    def run(_store: object) -> None:  # which serves for as long as this runs
         try:
             elastic_launch(config, sys.executable)(*files.arguments())
             failures.set_result({})
@@ -122,8 +125,17 @@ def _start(count: int, files: worker.Files) -> "Future[Mapping[int, ProcessFailu
         except BaseException as error:  # noqa: BLE001 (the main thread raises it)
             failures.set_exception(error)
 
-    threading.Thread(target=run, name="fastmm-launcher", daemon=True).start()
+    threading.Thread(target=run, args=[store], name="fastmm-launcher", daemon=True).start()
     return failures
+
+
+def _store_on_loopback() -> "torch.distributed.TCPStore":
+    """The store through which the processes meet. The launcher shares it. Its own would listen on every interface."""
+    listener = socket.create_server((_HOST, 0))
+    port = listener.getsockname()[1]
+    return torch.distributed.TCPStore(
+        _HOST, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
 
 
 class _Stop:

@@ -3,7 +3,9 @@
 import os
 import signal
 import threading
+import time
 
+import psutil
 import pytest
 import torch
 from trl import GRPOConfig
@@ -20,6 +22,9 @@ def test_a_closure_runs_in_each_process_and_the_first_one_prints_and_answers(cap
     def work(offset):
         processes.connect()
         print(f"é from {processes.index()}")
+        sockets = psutil.Process().parent().net_connections()
+        sockets = [own for own in sockets if own.laddr.port == int(os.environ["MASTER_PORT"])]
+        assert {own.laddr.ip for own in sockets if own.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         return processes.gather((factor * processes.index() + offset, os.getpid()))
 
     (first, first_pid), (second, second_pid) = fastmm.launch(work, 1, processes=2)
@@ -38,6 +43,25 @@ def test_the_first_error_is_raised_with_its_traceback_and_not_the_others_lost_co
     with pytest.raises(KeyError, match="mine") as caught:
         fastmm.launch(work, processes=2)
     assert 'raise KeyError("mine")' in str(caught.value.__cause__)
+
+
+@pytest.mark.release
+def test_a_later_ctrl_c_ends_processes_that_do_not_stop(monkeypatch, tmp_path):
+    def deaf():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        processes.connect()
+        processes.gather(None)
+        for _ in range(120):
+            if processes.is_first():
+                os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(1)
+        finished.touch()
+
+    monkeypatch.setattr(launching, "KILL_AFTER_SECONDS", 1.5)
+    finished = tmp_path / "finished"
+    with pytest.raises(KeyboardInterrupt):
+        fastmm.launch(deaf, processes=2)
+    assert not finished.exists()
 
 
 def test_one_process_is_this_one():

@@ -193,7 +193,7 @@ def test_a_reward_that_fails_after_training_costs_neither_the_model_nor_the_repl
 def test_check_reads_rows_as_the_method_does(checkpoint, capsys, method, fault):
     command = f"check --method {method} --model {checkpoint('llava')} {ROWS} {OWN[method]} --output_dir run".split()
     assert main([*command, "--held_out", "2"]) == 0
-    assert "2 of the rows are held out" in (text := capsys.readouterr().out) and "should fit a T4" in text
+    assert "2 of the rows are held out" in (text := capsys.readouterr().out) and "fits a T4" in text
     Path("rows.jsonl").write_text(Path("rows.jsonl").read_text().replace('"good": "yes"', '"good": null', 1))
     assert main(command) == 1 and not Path("run").exists()
     assert re.search(f"FAULT Row 0: .*needs the column {fault}", capsys.readouterr().out)

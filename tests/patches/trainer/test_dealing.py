@@ -91,7 +91,7 @@ EVALUATIONS = [("sft", 5), ("sft", 7), ("dpo", 5), ("dpo", 7)]  # an idle proces
 
 
 def everything(folder):
-    results = {"grpo": grpo(folder, 2), "sft": sft(folder, 2), "on a GPU": grpo(folder, 2, on_gpu=True)}
+    results = {"grpo": grpo(folder, 2), "sft": sft(folder, 2)}
     results["groups"] = evaluated_in_groups(folder)
     return results | {(method, rows): evaluated(method, folder, rows) for method, rows in EVALUATIONS}
 
@@ -110,10 +110,12 @@ def test_two_processes_read_what_one_reads_and_make_its_update(run, pair, checkp
     torch.testing.assert_close(first["change"], second["change"], rtol=0, atol=0)
 
 
-def test_on_a_gpu_each_process_scores_short_micro_batches_in_one_pass(pair):
-    for own in pair:
-        assert own["on a GPU"]["joint passes"] == 3 and own["grpo"]["joint passes"] == 0
-        assert oracle.relative_error(own["on a GPU"]["change"], own["grpo"]["change"]) < 1e-4
+@pytest.mark.release
+def test_on_a_gpu_each_process_scores_short_micro_batches_in_one_pass(checkpoint):
+    alone = grpo(checkpoint("qwen2_5_vl"), 1)
+    for own in results_of_a_pair(grpo, checkpoint("qwen2_5_vl"), 2, True)[0]:
+        assert own["joint passes"] == 3 and alone["joint passes"] == 0
+        assert oracle.relative_error(own["change"], alone["change"]) < 1e-4
 
 
 @pytest.mark.parametrize(("method", "rows"), EVALUATIONS)
