@@ -47,7 +47,7 @@ PARTS = {
     "dpo": "steps:run_dpo",
     "lengths": "long_rows:time_lengths",
     "long": "long_rows:run_long",
-    "longest": "long_rows:run_longest",
+    "two-cards": "two_cards:run",
     "runs": "runs:run",
     "sanitizer": "runs:under_sanitizer",
     "command": "command:run",

@@ -15,8 +15,13 @@ def run(context: Context) -> None:
     selection = ["-m", "not slow and not hypothesis"]
     if context.small:
         selection += ["-k", "first_use_check_accepts"]
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *FILES, *selection]
+    run_tests(context, "kernel tests", "PyTorch and bitsandbytes", [*FILES, *selection])
+
+
+def run_tests(context: Context, what: str, against: str, arguments: list[str]) -> None:
+    """Run pytest in a process of its own, and write its last line to the table."""
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
     done = subprocess.run(command, cwd=TESTS, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     print(done.stdout, file=sys.stderr)
     summary = done.stdout.strip().rpartition("\n")[2]
-    context.add_verdict("kernel tests", "PyTorch and bitsandbytes", "", summary, passed=done.returncode == 0)
+    context.add_verdict(what, against, "", summary, passed=done.returncode == 0)

@@ -30,15 +30,13 @@ class Measured:
 
 
 def run_long(context: Context) -> None:
-    """What a T4 can run."""
-    _compare_all(context, list(rows_of(16_384, 15, torch.float16).values()))
-
-
-def run_longest(context: Context) -> None:
-    """One step of each, and the long completions a row at a time, since four would take 59 GB of the host."""
-    runs = {**rows_of(49_152, 24), "goal": rows_of(65_536, 24)["text"], "report": A40_REPORT}
-    runs["completion"] = replace(runs["completion"], batch=1)
-    _compare_all(context, [replace(run, steps=1) for run in runs.values()])
+    """One step of each. Long completions are scored a row at a time, since four would take up to 59 GB of the host."""
+    sizes = [rows_of(16_384, 15, torch.float16), rows_of(49_152, 24)]
+    runs = [A40_REPORT, *(run for kinds in sizes for run in kinds.values()), rows_of(65_536, 24)["text"]]
+    runs = [replace(run, steps=1, batch=1 if run.completion > run.prompt else run.batch) for run in runs]
+    room = _Room()
+    with ThreadPoolExecutor(len(runs) if context.step_options.together else 1) as pool:
+        list(pool.map(lambda run: _compare(context, run, room=room), runs[:2] if context.small else runs))
 
 
 def time_lengths(context: Context) -> None:
@@ -46,12 +44,6 @@ def time_lengths(context: Context) -> None:
     for tokens in (2048, 20_480):
         run = Run(QWEN3_VL_2B, 15e9, tokens // 2, tokens // 2, dtype=torch.float16, steps=2 if tokens < 4096 else 1)
         _compare(context, run, is_timed=True)
-
-
-def _compare_all(context: Context, runs: list[Run]) -> None:
-    room = _Room()
-    with ThreadPoolExecutor(len(runs) if context.step_options.together else 1) as pool:
-        list(pool.map(lambda run: _compare(context, run, room=room), runs))
 
 
 def _compare(context: Context, run: Run, is_timed: bool = False, room: "_Room | None" = None) -> None:

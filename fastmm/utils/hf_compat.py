@@ -62,6 +62,13 @@ def set_precision(args: TrainingArguments, precision: str) -> None:
         os.environ["ACCELERATE_MIXED_PRECISION"] = precision
 
 
+def layer_configs(config: PretrainedConfig) -> list[PretrainedConfig]:
+    """Return the config of each of a decoder's layers. Where their sizes differ, the decoder's refuses to give one."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 0)
+
+
 def rope_settings(config: PretrainedConfig) -> Mapping[str, Any]:
     """Return the settings of the rotary position encoding, with its kind under "rope_type"."""
     settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}

@@ -8,11 +8,13 @@ SCRIPT = ROOT / "benchmarks/gpu_check.py"
 def test_the_gpu_check_runs_in_its_small_mode(tmp_path):
     """Without the part 2b, which is the code of t4 and a40 at another shape."""
     parts = ["kernel-tests", "layers", "logprobs", "update", "graphs", "decode", "t4", "a40"]
-    parts += ["sft", "dpo", "runs", "sanitizer", "command"]
+    parts += ["sft", "dpo", "runs", "sanitizer", "command", "lengths", "long", "two-cards"]
     python(SCRIPT, *parts, "--small", "--output", tmp_path / "table.md", TRITON_INTERPRET=None)
     table = (tmp_path / "table.md").read_text()
     expected = (
         "kernel tests",
+        "| the plan | sampling",
+        "a model split over two cards",
         "no kernel set aside",
         "0 eager steps",
         "8-bit gated MLP",

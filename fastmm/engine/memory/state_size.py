@@ -6,6 +6,7 @@ import torch
 from transformers import PretrainedConfig
 
 from fastmm.engine.types import Prefix
+from fastmm.utils.hf_compat import layer_configs
 
 _WITHOUT_KEYS = ("linear_attention", "conv", "mamba", "moe", "mlp")
 
@@ -23,19 +24,18 @@ class StateSize:
     @classmethod
     def of_config(cls, config: PretrainedConfig, dtype: torch.dtype) -> "StateSize":
         """Predict the size from a decoder's config, for a model that computes in `dtype`."""
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-        in_a_layer = 2 * heads * width * dtype.itemsize
-        value_heads = getattr(config, "linear_num_value_heads", 0)
-        delta_state = value_heads and value_heads * config.linear_key_head_dim * config.linear_value_head_dim * 4
-        return cls(
-            per_token=in_a_layer * sum(kind not in _WITHOUT_KEYS for kind in kinds),
-            per_row=delta_state * kinds.count("linear_attention"),
-            vocabulary=config.vocab_size,
-            in_windows=in_a_layer * kinds.count("sliding_attention"),
-            window=getattr(config, "sliding_window", None) or 0,
-        )
+        layers = layer_configs(config)
+        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(layers)
+        per_token = per_row = in_windows = window = 0
+        for layer, kind in zip(layers, kinds, strict=False):
+            if kind == "linear_attention" and hasattr(layer, "linear_num_value_heads"):  # a delta net's, in fp32
+                per_row += 4 * layer.linear_num_value_heads * layer.linear_key_head_dim * layer.linear_value_head_dim
+            elif kind not in _WITHOUT_KEYS:
+                size = 2 * attention_widths(layer)[1] * dtype.itemsize
+                per_token += size
+                if kind == "sliding_attention":
+                    in_windows, window = in_windows + size, layer.sliding_window
+        return cls(per_token, per_row, config.vocab_size, in_windows, window)
 
     def as_in(self, prefix: Prefix) -> "StateSize":
         """Correct the prediction by the states of a real prefill, which show what a config may not."""
@@ -56,3 +56,12 @@ class StateSize:
     def own_keys(self, tokens: int) -> float:
         """Return the bytes of a row's own keys and values. A sliding window's stop at the first size that holds it."""
         return (self.per_token - self.in_windows) * tokens + self.in_windows * min(tokens, 2 * self.window or tokens)
+
+
+def attention_widths(layer: PretrainedConfig) -> tuple[int, int]:
+    """Return the width of all a layer's query heads, and that of all its key heads. A model such as Mamba has none."""
+    if not hasattr(layer, "num_attention_heads"):
+        return 0, 0
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+    key_heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+    return width * layer.num_attention_heads, width * key_heads

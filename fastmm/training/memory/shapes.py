@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
+from fastmm.engine.memory.state_size import attention_widths
 from fastmm.models.loading.source import ModelSource
 from fastmm.models.structure import ModelStructure
+from fastmm.utils.hf_compat import layer_configs
 
 
 @dataclass(frozen=True)
@@ -120,8 +122,9 @@ class ModelSize:
         structure.base.tie_weights()
         config, modules = structure.text_config, structure.decoder_modules
         quantisable = sum(module.weight.numel() for module in modules if isinstance(module, nn.Linear))
-        head_width = _first(config, "head_dim") or config.hidden_size // config.num_attention_heads
-        mlp_width = _first(config, "moe_intermediate_size", "intermediate_size") or 4 * config.hidden_size
+        layers = layer_configs(config)
+        query_width, key_width = max(map(attention_widths, layers))
+        mlp_width = max(_first(layer, "moe_intermediate_size", "intermediate_size") for layer in layers)
         stored = source.record.quantization if source.record else getattr(source.config, "quantization_config", None)
         stored = stored if stored is None or isinstance(stored, Mapping) else stored.to_dict()
         return cls(
@@ -130,9 +133,9 @@ class ModelSize:
             others=sum(weight.numel() for weight in structure.base.parameters()) - quantisable,
             lora_widths=_lora_widths(modules),
             width=config.hidden_size,
-            query_width=head_width * config.num_attention_heads,
-            key_width=head_width * _first(config, "num_key_value_heads", "num_attention_heads"),
-            mlp_width=mlp_width * (_first(config, "num_experts_per_tok") or 1),
+            query_width=query_width,
+            key_width=key_width,
+            mlp_width=(mlp_width or 4 * config.hidden_size) * (_first(config, "num_experts_per_tok") or 1),
             recurrent_width=_first(config, "linear_num_value_heads") * _first(config, "linear_value_head_dim"),
             encoder=EncoderSize.of(structure),
             stored_bits=8 if stored and stored.get("load_in_8bit") else 4 if stored else 16 if source.record else None,
