@@ -126,6 +126,7 @@ benchmark: $(INSTALLED) $(MAKERS)/.installed counts
 	$(BIN)/python benchmarks/loading.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/methods.py
+	$(BIN)/python benchmarks/lengths.py
 	$(BIN)/python benchmarks/rollout.py
 	$(BIN)/python benchmarks/slots.py
 	$(BIN)/python benchmarks/logprobs.py

@@ -7,7 +7,7 @@ from pathlib import Path
 from gpu_parts.context import Context
 
 TESTS = Path(__file__).parents[2] / "tests"
-FILES = ("kernels", "utils/test_gpu.py")
+FILES = ("kernels", "utils/test_gpu.py", "utils/test_offload.py")
 
 
 def run(context: Context) -> None:

@@ -37,7 +37,9 @@ class KVState:
     def keys_and_values(self, layer: nn.Module, device: torch.device) -> LayerRecord:
         """Return an attention layer's record on that layer's device."""
         record = self.layers[layer]
-        return {name: to_device(tensor, device) for name, tensor in record.items()} if self.is_offloaded else record
+        if self.is_offloaded:
+            return {name: to_device(tensor, device) for name, tensor in record.items()}
+        return {name: _with_own_gradient(tensor) for name, tensor in record.items()}
 
     def recurrent_states(self, layer: nn.Module, rows: int = 1) -> LayerRecord:
         """Return a copy of a recurrent layer's states for each of `rows`, as one batch."""
@@ -200,3 +202,11 @@ class Scores:
             torch.stack(aux_losses).mean() if aux_losses else None,
             {name: torch.cat([chunk.statistics[name] for chunk in chunks]) for name in chunks[0].statistics},
         )
+
+
+def _with_own_gradient(tensor: Tensor) -> Tensor:
+    """Return a view whose gradient is copied. As a slice of a whole row's, it would keep all of that alive."""
+    view = tensor.view_as(tensor)
+    if view.requires_grad and torch.is_grad_enabled():
+        view.register_hook(torch.clone)
+    return view

@@ -107,7 +107,7 @@ def _changes(model: ModelSize, shape: RunShape, lengths: Lengths) -> Iterator[_C
     if not shape.has_8bit_optimizer:
         yield _Change("optim", "--optim adamw_8bit", replace(shape, has_8bit_optimizer=True), lengths)
     if shape.rank is None:
-        lora = replace(shape, rank=RunShape.rank, trains_encoder=False)
+        lora = replace(shape, rank=RunShape.rank, bits=None, trains_encoder=False)
         yield _Change("full", "LoRA in place of --full_finetuning", lora, lengths)
     elif model.bits(shape) > 4:
         yield _Change("bits", "--load_in_4bit in place of a higher precision", replace(shape, bits=4), lengths)

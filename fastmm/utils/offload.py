@@ -20,20 +20,25 @@ class Parked:
 
     pieces: list[Tensor]
     shape: torch.Size
+    strides: tuple[int, ...]  # which some backward kernels rely on
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Parked":
-        pieces = tensor.detach().reshape(-1).split(PINNED_BYTES // tensor.itemsize)
+    def of(cls, tensor: Tensor) -> "Parked | None":
+        """Park a tensor, or return None for one with gaps or repeats, which is a view of something else."""
+        in_memory = tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+        if not in_memory.is_contiguous():
+            return None
+        pieces = in_memory.view(-1).split(PINNED_BYTES // tensor.itemsize)
         copies = [host_tensor(piece, pinned=True).copy_(piece, non_blocking=True) for piece in pieces]
-        return cls(copies, tensor.shape, tensor.device)
+        return cls(copies, tensor.shape, tensor.stride(), tensor.device)
 
     def fetch(self) -> Tensor:
         """Return a copy on the device."""
-        tensor = torch.empty(self.shape, dtype=self.pieces[0].dtype, device=self.device)
-        for part, piece in zip(tensor.view(-1).split(len(self.pieces[0])), self.pieces, strict=True):
+        flat = torch.empty(self.shape.numel(), dtype=self.pieces[0].dtype, device=self.device)
+        for part, piece in zip(flat.split(len(self.pieces[0])), self.pieces, strict=True):
             part.copy_(piece, non_blocking=True)
-        return tensor
+        return flat.as_strided(self.shape, self.strides)
 
 
 def with_host_copy(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,6 @@ from unittest.mock import patch
 
 import torch
 from torch.nn import functional
-from torch.nn.attention.bias import CausalBias
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -189,9 +188,7 @@ class _FusedAttention(torch.autograd.Function):
 def _attention(query, key, value, attn_mask=None, *_, **__):
     if torch.is_autocast_enabled("cpu"):
         query, key, value = (tensor.to(torch.get_autocast_dtype("cpu")) for tensor in (query, key, value))
-    mask = None if isinstance(attn_mask, CausalBias) else attn_mask
-    if mask is not None and mask.dtype == torch.bool:
-        mask = mask.to(query.dtype)
+    mask = None if attn_mask is None else attn_mask.to(query.dtype)
     return _FusedAttention.apply(query, key, value, mask)
 
 
@@ -227,7 +224,7 @@ def hollow_gpu(total, card=T4):
             stack.enter_context(patch.object(kernel, "chosen", {}))
         for module in (functional, blockwise):
             stack.enter_context(patch.object(module, "scaled_dot_product_attention", _attention))
-        stack.enter_context(patch.object(blockwise, "causal_lower_right", lambda *_: None))
+        stack.enter_context(patch.object(blockwise, "causal_bias", lambda *_: None))
         stack.enter_context(patch.object(offload, "host_tensor", counter.on_host(offload.host_tensor)))
         stack.enter_context(patch.object(HostCache, "put", lambda *_: None))
         stack.enter_context(patch.object(PromptBuilder, "encode", _disable_current_modes()(PromptBuilder.encode)))

@@ -18,6 +18,7 @@ from fastmm import FastModel
 from fastmm.engine.generation import scheduler
 from fastmm.engine.generation.running_batch import RunningBatch
 from fastmm.models.loading.source import Location, ModelSource
+from fastmm.patches.offline.setup import read_rows_with_fastmm
 from fastmm.training.memory.plan import plan
 from fastmm.training.memory.shapes import Lengths, ModelSize, RunShape
 from fastmm.utils import gpu, phases
@@ -77,7 +78,10 @@ class Run:
         on_gpu = torch.cuda.is_available()
         settings |= {"bf16": self.dtype == torch.bfloat16, "fp16": self.dtype == torch.float16, "use_cpu": not on_gpu}
         quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
-        return getattr(trl, f"{self.method}Config")(folder, max_steps=self.steps, **settings | quiet | self.settings)
+        args = getattr(trl, f"{self.method}Config")(folder, max_steps=self.steps, **settings | quiet | self.settings)
+        if self.method != "GRPO":
+            read_rows_with_fastmm(args)  # as `fastmm train` does
+        return args
 
 
 def rows_of(tokens, gigabytes, dtype=torch.bfloat16):
@@ -164,8 +168,6 @@ def train(run, model, processor, take_peak, skips_tokens=True):
             scale_gradients(trainer)
         with patch.object(phases.PhaseTracker, "running", measured), _skipping_tokens(skips_tokens):
             trainer.train()
-    if run.method == "SFT" and not run.pictures:  # TRL runs it by itself, and names no phases
-        return {"policy": take_peak()}, trainer
     assert trainer.fastmm.policy.path == "shared"
     del peaks[None]
     return dict(peaks), trainer

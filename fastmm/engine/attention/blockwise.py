@@ -58,6 +58,13 @@ def attention_weights(scores: Tensor, masked: Tensor | None, params: AttentionPa
     return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
 
 
+def causal_bias(queries: int, keys: int) -> Tensor:
+    """Return what tells a GPU's kernel that the queries are the last of the keys. It stands in for a mask."""
+    bias = causal_lower_right(0, 0)  # whose constructor allocates 8 bytes of the host for each query and key
+    bias.seq_len_q, bias.seq_len_kv = queries, keys
+    return bias
+
+
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, end: int) -> Tensor:
     """Attend from one block of queries, which stand just before position `end`."""
     span, visible = _visible_keys(query, params, end)
@@ -85,7 +92,7 @@ def _visible_keys(query: Tensor, params: AttentionParams, end: int) -> tuple[sli
         start = max(0, end - queries + 1 - params.window)
     keys = end - start
     if params.fits_sdpa and gpu.is_gpu(query.device) and (params.window is None or keys <= params.window):
-        return slice(start, end), causal_lower_right(queries, keys)
+        return slice(start, end), causal_bias(queries, keys)
     visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril(keys - queries)
     if params.window is not None:
         visible = visible.triu(keys - queries + 1 - params.window)

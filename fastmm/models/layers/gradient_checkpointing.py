@@ -206,7 +206,7 @@ def _is_weight(tensor: Tensor) -> bool:
 def _offload(tensor: Tensor) -> Tensor | Parked:
     if tensor.nbytes < MIN_OFFLOAD_BYTES or _is_weight(tensor) or not gpu.is_gpu(tensor.device):
         return tensor.detach()
-    return Parked.of(tensor)
+    return Parked.of(tensor) or tensor.detach()
 
 
 def _reload(saved: Tensor | Parked) -> Tensor:

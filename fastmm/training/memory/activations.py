@@ -14,8 +14,6 @@ from fastmm.training.memory.shapes import ModelSize
 FLOAT = 4  # bytes
 # transformers' delta rule works in fp32, on this many tensors as wide as its values: without a graph, and with one.
 _DELTA_RULE_TENSORS = {False: 14, True: 26}
-_TRL_TILE = (4096, 32_768)  # tokens and entries of the vocabulary, in its loss
-_TRL_BYTES_PER_LOGIT = 30
 
 
 @dataclass(frozen=True)
@@ -50,9 +48,9 @@ class Activations:
         recurrence = tile * FLOAT * _DELTA_RULE_TENSORS[False] * model.recurrent_width
         return around + max(attention, mlp, recurrence)
 
-    def backward(self, tokens: int, keys: int = 0, may_tile: bool = True) -> float:
+    def backward(self, tokens: int, keys: int = 0) -> float:
         """A layer that is computed again with its graph, and the gradients within it."""
-        model, tile = self.model, TILE if may_tile and is_long(tokens) else tokens
+        model, tile = self.model, TILE if is_long(tokens) else tokens
         around = tokens * (3 * self.stream + self.state)
         queries = tokens * model.query_width
         saved_by_attention = self.number * (5 * queries + tokens * model.key_width) + keys * self._copied_key
@@ -61,12 +59,6 @@ class Activations:
         recurrence = tile * FLOAT * _DELTA_RULE_TENSORS[True] * model.recurrent_width
         saved_by_mixer = saved_by_attention if tile < tokens else max(saved_by_attention, recurrence)
         return around + max(attention, saved_by_mixer + mlp, recurrence)
-
-    def padded_backward(self, rows: int, length: int) -> float:
-        """The same when TRL calls the model itself. No layer runs in tiles, and the head runs in TRL's."""
-        tokens, vocabulary = rows * length, self.model.config.vocab_size
-        logits = _TRL_BYTES_PER_LOGIT * min(tokens, _TRL_TILE[0]) * min(vocabulary, _TRL_TILE[1])
-        return max(self.backward(tokens, may_tile=False), logits + tokens * (2 * self.state + FLOAT * self.model.width))
 
     def logprobs(self, tokens: int, with_gradient: bool) -> float:
         """The final states, their joined copy and their gradient in fp32, and two tiles of logits."""

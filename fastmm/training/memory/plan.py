@@ -146,11 +146,6 @@ class _Step:
         return self.lengths.prompt + is_whole * self.lengths.completion
 
     @property
-    def is_plain_text(self) -> bool:
-        """Whether this is SFT on text alone, which TRL runs by itself."""
-        return self.shape.group == 1 and not (self.shape.samples or self.shape.has_reference or self.lengths.media)
-
-    @property
     def completion(self) -> int:
         return self.lengths.prompt + self.lengths.completion - self.prompt
 
@@ -255,8 +250,6 @@ class _Step:
 
     def policy(self) -> float:
         shape, activations, rows = self.shape, self.activations, self.shape.micro_batch
-        if self.is_plain_text:
-            return activations.padded_backward(rows, self.prompt)
         keys = self.keys(self.prompts)
         key_gradients = keys if self.completion else 0
         sums = 2 * key_gradients  # in fp32
@@ -278,7 +271,7 @@ class _Step:
         return max(stages)
 
     def host(self) -> float:
-        is_offloaded = not (self.is_plain_text or self.keys(self.prompts))
+        is_offloaded = not self.keys(self.prompts)
         keys = is_offloaded * self.size.per_token * self.shape.cards * self.prompts * self.prompt
         in_training = self._layer_inputs + keys * (3 if self.completion else 1)
         return max(in_training, keys + self.decoding.swapped * self.shape.cards)

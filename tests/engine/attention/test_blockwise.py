@@ -43,3 +43,7 @@ def test_half_precision_gradients_collect_in_fp32_and_pass_through_the_prompt_on
     assert weight.grad is None
     prefix.release().hidden.sum().backward()
     assert weight.grad.item() == 2056 and len(passes) == 1
+
+
+def test_the_stand_in_for_a_causal_mask_takes_no_memory():
+    assert blockwise.causal_bias(50_000, 60_000).untyped_storage().nbytes() == 0

@@ -32,6 +32,7 @@ OTHERS = [
     Run(SMALL, 24e9, 300, 200, method="SFT", group=16, batch=8),
     Run(SMALL, 24e9, 300, 24_000, method="SFT", group=2, batch=2),
     Run(SMALL, 24e9, 3000, 2000, method="DPO", group=2, batch=2),
+    Run(with_layers(QWEN3_VL_2B, 28), 24e9, 64, 8000, group=2, batch=2, steps=1),  # a leak in each layer would show
     Run(HYBRID, 48e9, 2048, 1024),
     Run(WIDE, 6e9, 500, 9000, group=8, prompts=2, steps=1),  # whose rows are swapped out
 ]
