@@ -16,6 +16,7 @@ from fastmm.utils.scoped import override_attr
 Unit: TypeAlias = Any  # a module that is also an `FSDPModule`, for which there is no type
 
 _FSDP = "torch.distributed.fsdp"
+_MANAGED = "_is_fsdp_managed_module"
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks")
 
 
@@ -59,6 +60,8 @@ def without_fsdp_hooks(modules: Iterable[nn.Module]) -> Iterator[None]:
                     if (getattr(hook, "__module__", None) or "").startswith(_FSDP):
                         del table[key]
                         stack.callback(_put_back, table, key, hook, is_first=name == "_forward_pre_hooks")
+            if vars(module).get(_MANAGED):  # `generate` would keep the processes in step, token by token
+                stack.enter_context(override_attr(module, _MANAGED, False))
             generate = own = vars(module).get("generate")
             while isinstance(generate, MethodType) and generate.__func__.__globals__["__name__"].startswith(_FSDP):
                 generate = generate.__wrapped__  # type: ignore[attr-defined]

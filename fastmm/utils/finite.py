@@ -48,7 +48,9 @@ def norms(tensors: Iterable[Tensor], order: float) -> list[float]:
 
 
 def damaged_weights_error(model: nn.Module) -> NotFinite | None:
-    names = not_finite({name: weight for name, weight in model.named_parameters() if not weight.is_meta})
+    packed = {module.weight for module in model.modules() if vars(module).get("quant_state") is not None}
+    weights = {name: weight for name, weight in model.named_parameters() if not weight.is_meta and weight not in packed}
+    names = not_finite(weights)  # 4-bit weights may be stored as floats, whose values mean nothing
     if not names:
         return None
     return NotFinite(

@@ -87,7 +87,7 @@ def _translate_config(module: ModuleType, given: Keywords, has_vision_collator: 
     if args.bf16 and gpu.is_available() and not is_bfloat16_supported():
         warn_once("This GPU has no bfloat16, so fp16 mixed precision runs instead.")
         set_precision(args, "fp16")
-    suit_arguments(args)
+    suit_arguments(args, base)
     # Older releases default to reentrant checkpointing, which cuts the gradient of keys that layers share.
     field = checkpointing_field(args)
     if getattr(args, field):

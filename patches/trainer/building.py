@@ -65,7 +65,7 @@ class _Architecture:
 
 
 def fit_precision(args: TrainingArguments, model: PreTrainedModel) -> None:
-    suit_arguments(args)
+    suit_arguments(args, model)
     prevent_overflow(model, args.fp16)  # before the reference is copied
     if not sharding.is_asked_for(args):
         upcast_trainable_weights(model, args)

@@ -6,11 +6,14 @@ import pytest
 import torch
 import trl
 from packaging.version import Version
+from safetensors.torch import load_file
 
+from fastmm import FastModel
 from fastmm.patches.trainer.recovery import output_dir
 from support import oracle, sharded, stacks
 from support.data import image_rows
-from support.pairs import results_of_a_pair
+from support.killed import Kill
+from support.pairs import in_a_pair, results_of_a_pair
 from support.sharded import Case
 
 pytestmark = [
@@ -37,7 +40,9 @@ MORE = {
     "GRPO, a group is split": Case(settings={"num_generations": 8, "num_iterations": 2, "beta": 0.1}),
     "GRPO, a frozen encoder": Case(lora={"finetune_vision_layers": False}, settings={"beta": 0.1}),
     "SFT": Case("sft", SECOND_HAS_TEXT),
-    "SFT on padded batches": Case("sft", SECOND_HAS_TEXT, settings={"label_smoothing_factor": 0.1}, path="padded"),
+    "SFT on padded batches": Case(
+        "sft", SECOND_HAS_TEXT, settings={"label_smoothing_factor": 0.1}, has_usual_path=False
+    ),
     "DPO in full": Case("dpo", SECOND_HAS_TEXT, is_full=True),
     "KTO": Case("kto", SECOND_HAS_TEXT, settings={"loss_type": "apo_zero_unpaired"}),
     **{method: Case(method, SECOND_HAS_TEXT) for method in ("dpo", "rloo", "distill", "hint")},
@@ -50,7 +55,8 @@ ONLY_FSDP = {
     ),
     "only the first loads": Case(fsdp_config={"cpu_ram_efficient_loading": True}, settings={"beta": 0.1}),
     "one unit": Case(fsdp_config={"auto_wrap_policy": "NO_WRAP"}),
-    **{family: Case(family=family, is_full=True) for family in ("gemma3", "qwen3_5", "qwen3_vl", "mllama")},
+    "mllama": Case(family="mllama", is_full=True, has_usual_path=False),  # only rows with pictures run some layers
+    **{family: Case(family=family, is_full=True) for family in ("gemma3", "qwen3_5", "qwen3_vl")},
 }
 
 
@@ -109,13 +115,36 @@ def test_under_fsdp_evaluation_and_a_second_run_work(checkpoint, tmp_path, techn
     [
         (Case(settings={"beta": 0.1, "max_completion_length": 2}), "gathered"),
         pytest.param(Case(is_full=True, settings={"beta": 0.1, "num_iterations": 2}), "sharded", marks=release),
-        pytest.param(Case("sft", SECOND_HAS_TEXT, is_full=True), "gathered", marks=release),
+        pytest.param(Case("sft", SECOND_HAS_TEXT, is_full=True, settings={"optim": "sgd"}), "gathered", marks=release),
         pytest.param(Case("sft", (0, 0, 0, 0) * 3 + (1, 1, 0, 0)), "gathered", marks=release),  # no moments to store
         pytest.param(Case("dpo", fsdp_config={"state_dict_type": "SHARDED_STATE_DICT"}), "sharded", marks=release),
     ],
 )
 def test_a_stopped_run_resumes_exactly_and_its_exports_are_plain(checkpoint, tmp_path, case, technique):
     assert_stops_resumes_and_exports(case, technique, checkpoint(case.family), tmp_path)
+
+
+@release
+@pytest.mark.parametrize("stores_floats", [False, True])
+def test_a_4_bit_run_resumes_exactly_and_merges_as_in_one_process(checkpoint, tmp_path, stores_floats):
+    case, folder = Case(loading=FOUR_BITS, stores_floats=stores_floats), checkpoint("qwen2_5_vl")
+    results_of_a_pair(sharded.stop_resume_and_export, case, folder, tmp_path, "gathered")
+    model, _ = FastModel.from_pretrained(str(tmp_path / "adapter"), dtype=torch.float32)
+    model.save_pretrained_merged(tmp_path / "alone")
+    merged, alone = (load_file(tmp_path / name / "model.safetensors") for name in ("merged", "alone"))
+    torch.testing.assert_close(merged, alone, rtol=0, atol=0)
+
+
+@release
+@pytest.mark.parametrize("other", ["is busy", "saves"])
+def test_under_fsdp_a_killed_process_ends_the_other_and_leaves_only_whole_checkpoints(checkpoint, tmp_path, other):
+    folder = checkpoint("qwen2_5_vl")
+    survivor, _ = in_a_pair(sharded.train_to_be_killed, folder, tmp_path / "run", Kill(1, other), timeout=60)
+    assert survivor.code == 1 and "Process 1 (pid" in survivor.printed, survivor.printed
+    assert [found.name for found in output_dir.checkpoints(tmp_path / "run")] == ["checkpoint-1", "checkpoint-2"]
+    resumed, _ = results_of_a_pair(sharded.train_to_be_killed, folder, tmp_path / "run", None, True)
+    unbroken, _ = results_of_a_pair(sharded.train_to_be_killed, folder, tmp_path / "unbroken")
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 def assert_stops_resumes_and_exports(case, technique, folder, output, **variables):

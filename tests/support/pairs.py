@@ -26,7 +26,7 @@ class Ended:
     result: object
 
 
-def in_a_pair(function, *args, timeout=300, count=2, packages=(), **variables):
+def in_a_pair(function, *args, timeout=240, count=2, packages=(), **variables):
     """Call `function(*args)` in each process, and return how each ended.
 
     `packages` are folders outside the environment. Libraries look for those as they load, so such a pair starts anew.

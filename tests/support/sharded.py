@@ -89,7 +89,7 @@ class Case:
     flat_rows: tuple = ()  # whose groups have no spread
     family: str = "qwen2_5_vl"
     stores_floats: bool = False  # for 4-bit weights, which FSDP then shards
-    path: str | None = None  # "padded" if the model's own forward runs
+    has_usual_path: bool = True  # False if the model or the loss needs its own forward
     lora: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     loading: dict = field(default_factory=dict)
@@ -154,7 +154,7 @@ def update(case, folder, technique=None):
         trainer = build(case, folder, int(os.environ.get("WORLD_SIZE", "1")), **settings)
         before = whole_weights(trainer.model)
         trainer.train()
-        if case.path != "padded":
+        if case.has_usual_path:
             assert trainer.fastmm.policy.path == PATHS.get(technique, "shared")
         assert trainer.is_deepspeed_enabled == ("deepspeed" in settings)
         is_sharded = [dtensor.is_shard(weight) for weight in trainer.model.parameters() if weight.requires_grad]
@@ -179,6 +179,7 @@ def stop_resume_and_export(case, folder, output, technique):
     """Return the weights after an unbroken run, and a reply. The stopped run must end with the same weights."""
     with under(technique, **case.fsdp_config) as settings:
         settings |= {"max_steps": 4, "optim": "adamw_torch", "learning_rate": 0.01, "weight_decay": 0.1}
+        settings |= case.settings
         whole = build(case, folder, 2, output_dir=f"{output}/whole", **settings)
         whole.train()
         expected = whole_weights(whole.model)
@@ -186,6 +187,12 @@ def stop_resume_and_export(case, folder, output, technique):
         stopped = build(case, folder, 2, [StopButton()], output_dir=f"{output}/stopped", **settings)
         with pytest.raises(KeyboardInterrupt):
             stopped.train()
+        if technique == "gathered" and not case.fsdp_config:
+            other = {**settings, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
+            AcceleratorState._reset_state()
+            with pytest.raises(ValueError, match=r"a run with FSDP with state_dict_type='FULL.*Resume with"):
+                build(case, folder, 2, output_dir=f"{output}/stopped", **other).train(resume_from_checkpoint=True)
+            AcceleratorState._reset_state()
         resumed = build(case, folder, 2, output_dir=f"{output}/stopped", **settings)
         for starting_value in _reference_of(resumed):
             dtensor.local(starting_value).zero_()  # so that the checkpoint's is needed
@@ -249,3 +256,11 @@ def under_zero_3(text_folder, folder):
             runs.make_trainer(folder, None, image_rows(1)[0], **settings)
         trainer = runs.make_trainer(text_folder, None, Dataset.from_list(text_rows(4)[0]), **settings)
         assert trainer.train().global_step == 1 and not hasattr(trainer, "fastmm")
+
+
+def train_to_be_killed(folder, output, kill=None, resume=None):
+    with under("gathered") as settings:
+        settings |= {"max_steps": 4, "optim": "adamw_torch", "save_strategy": "steps", "save_steps": 1}
+        trainer = build(Case(), folder, 2, [kill] if kill else [], output_dir=str(output), **settings)
+        trainer.train(resume_from_checkpoint=resume)
+        return whole_weights(trainer.model)

@@ -17,6 +17,7 @@ from support.sharded import Case
 CASES = {
     "GRPO, fp32": Case(settings={"beta": 0.1}),
     "SFT in full, fp32": Case("sft", (2, 1, 0, 0, 3, 1, 0, 0), is_full=True, settings={"max_grad_norm": 0.05}),
+    "GRPO, shards on the host": Case(settings={"beta": 0.1}, fsdp_config={"cpu_offload": True}),
     "GRPO, 4 bits, bf16": Case(loading={"dtype": torch.bfloat16, "load_in_4bit": True}, settings={"bf16": True}),
     "GRPO in full, fp16": Case(is_full=True, settings={"fp16": True, "max_steps": 3}),
 }

@@ -22,7 +22,7 @@ from transformers import Trainer, TrainerCallback
 
 from fastmm.patches.trainer import reference
 from fastmm.patches.trainer.failures import in_every_process, is_in_every_process
-from fastmm.patches.trainer.recovery import output_dir, settings, writing
+from fastmm.patches.trainer.recovery import output_dir, settings, sharded_state, writing
 from fastmm.patches.trainer.recovery.peers import PeerWatch, ProcessLost
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import logger
@@ -82,6 +82,8 @@ class Guard(TrainerCallback):
             self._signals.is_deferring = self._is_sharded
             if not trainer.is_deepspeed_enabled:  # which builds and restores the optimizer itself
                 self._overrides.enter_context(settings.following_arguments(trainer))
+            if trainer.is_fsdp_enabled:
+                self._overrides.enter_context(sharded_state.correcting_fsdp())
             # A resumed run does not repeat an evaluation that was cut short, so training must not depend on its draws.
             self._override("_evaluate", keeping_random_state()(trainer._evaluate))
             yield self

@@ -11,7 +11,7 @@ from transformers.trainer_utils import TrainOutput
 
 from fastmm.export.gathering import gathered_for_writing
 from fastmm.models.layers.experts import follow_stored_adapter
-from fastmm.patches.trainer.recovery import output_dir, writing
+from fastmm.patches.trainer.recovery import output_dir, sharded_state, writing
 from fastmm.patches.trainer.recovery.guard import Guard
 from fastmm.patches.trainer.recovery.signals import StopSignals
 from fastmm.utils.logging import begin_run, logger
@@ -52,6 +52,7 @@ def _guarded(
     if trainer.args.should_save:
         output_dir.remove_drafts(folder)
     if checkpoint is not None:
+        sharded_state.require_same_technique(trainer, checkpoint)
         logger.info(f"Resuming from {checkpoint}.")
         follow_stored_adapter(trainer.model, checkpoint)
     for process_state in writing.process_states(trainer):
