@@ -59,9 +59,9 @@ def _use_gqa_in_sdpa(use_gqa: Function, attention_mask: Tensor | None, key: Tens
     return use_gqa(attention_mask, key, *args)
 
 
-def suit_arguments(args: TrainingArguments, model: nn.Module | None = None) -> None:
+def suit_arguments(args: TrainingArguments, model: nn.Module) -> None:
     """Change the `TrainingArguments` that this machine cannot run with."""
-    if args.n_gpu > 1 and not (model and ModelStructure(model).placement.is_split):  # as on Kaggle
+    if args.n_gpu > 1 and not ModelStructure(model).placement.is_split:  # as on Kaggle
         warn_once(
             f"{args.n_gpu} GPUs are visible, and one process trains on one. To use them all, load and train inside a "
             "function and call fastmm.launch(function), or start the script with `accelerate launch`.",
