@@ -56,7 +56,8 @@ ONLY_FSDP = {
     "only the first loads": Case(fsdp_config={"cpu_ram_efficient_loading": True}, settings={"beta": 0.1}),
     "one unit": Case(fsdp_config={"auto_wrap_policy": "NO_WRAP"}),
     "mllama": Case(family="mllama", is_full=True, has_usual_path=False),  # only rows with pictures run some layers
-    **{family: Case(family=family, is_full=True) for family in ("gemma3", "qwen3_5", "qwen3_vl")},
+    **{family: Case(family=family, is_full=True) for family in ("gemma3", "gemma4", "qwen3_5", "qwen3_vl")},
+    "experts": Case(family="qwen3_vl_moe", is_full=True, settings={"router_aux_loss_coef": 0.0}),
 }
 
 
@@ -110,6 +111,20 @@ def test_under_fsdp_evaluation_and_a_second_run_work(checkpoint, tmp_path, techn
     assert first == second and first["best"].endswith(("-1", "-2"))
 
 
+@release
+@pytest.mark.parametrize("technique", FSDP)
+def test_under_fsdp_one_process_may_sample_more_turns(checkpoint, technique):
+    (first, second), _ = results_of_a_pair(sharded.call_tools_in_one_process, checkpoint("qwen3_vl"), technique)
+    assert first > 0 == second
+
+
+@release
+def test_under_fsdp_trls_own_sft_on_text_makes_the_update_of_one_process(checkpoint):
+    assert_update_of_one(
+        {"text": Case("sft", (0,) * 8, family="llama", has_usual_path=False)}, ["gathered"], checkpoint
+    )
+
+
 @pytest.mark.parametrize(
     "case, technique",
     [
@@ -117,6 +132,7 @@ def test_under_fsdp_evaluation_and_a_second_run_work(checkpoint, tmp_path, techn
         pytest.param(Case(is_full=True, settings={"beta": 0.1, "num_iterations": 2}), "sharded", marks=release),
         pytest.param(Case("sft", SECOND_HAS_TEXT, is_full=True, settings={"optim": "sgd"}), "gathered", marks=release),
         pytest.param(Case("sft", (0, 0, 0, 0) * 3 + (1, 1, 0, 0)), "gathered", marks=release),  # no moments to store
+        pytest.param(Case("sft", SECOND_HAS_TEXT, keeps_trainer=True), "gathered", marks=release),
         pytest.param(Case("dpo", fsdp_config={"state_dict_type": "SHARDED_STATE_DICT"}), "sharded", marks=release),
     ],
 )
@@ -193,6 +209,7 @@ def test_under_zero_2_a_stopped_run_resumes_exactly(checkpoint, tmp_path, deepsp
 
 
 @release
-def test_under_zero_3_text_runs_as_stock_and_media_are_refused(checkpoint, deepspeed):
-    _, printed = results_of_a_pair(sharded.under_zero_3, checkpoint("llama"), checkpoint("qwen2_5_vl"), **deepspeed)
-    assert printed.count("cannot run under DeepSpeed's ZeRO-3. It runs as stock TRL") == 1
+def test_under_zero_3_text_runs_as_stock_and_media_are_refused(checkpoint, tmp_path, deepspeed):
+    folders = checkpoint("llama"), checkpoint("qwen2_5_vl")
+    _, printed = results_of_a_pair(sharded.under_zero_3, *folders, tmp_path, **deepspeed)
+    assert printed.count("cannot run under DeepSpeed's ZeRO-3. It runs as stock TRL") == 2

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
@@ -16,10 +17,12 @@ from transformers import BitsAndBytesConfig, TrainerCallback
 from fastmm import FastModel, generate
 from fastmm.engine.engine import Engine
 from fastmm.engine.types import Completion
+from fastmm.models.structure import ModelStructure
 from fastmm.utils import dtensor
 from fastmm.utils.patching import PatchError
 from support import oracle, runs, trainers
-from support.data import image_rows, text_rows
+from support.conversations import Listener, calling
+from support.data import image_rows, picture, text_rows
 from support.gpu_mode import gpu_mode
 
 DEEPSPEED = (
@@ -90,6 +93,7 @@ class Case:
     family: str = "qwen2_5_vl"
     stores_floats: bool = False  # for 4-bit weights, which FSDP then shards
     has_usual_path: bool = True  # False if the model or the loss needs its own forward
+    keeps_trainer: bool = False  # to resume with
     lora: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
     loading: dict = field(default_factory=dict)
@@ -127,7 +131,7 @@ def build(case, folder, processes, callbacks=(), **settings):
         extra["reward_funcs"] = runs.Reward(case.flat_rows)
         trainer = runs.make_trainer(model, processor, rows, extra=extra, **settings)
     else:
-        rows = trainers.answered(case.method, rows)
+        rows = trainers.answered(case.method, rows if any(case.pictures) else text_rows(len(rows))[0])
         trainer = trainers.make_trainer(case.method, model, processor, rows, folder=folder, extra=extra, **settings)
     runs.nudge(model, 1, size=0.01)  # away from the reference
     return trainer
@@ -148,12 +152,27 @@ def scripted_completions():
         yield
 
 
+class ShardsSeen(TrainerCallback):
+    """Notes whether the first layer of the decoder is sharded in the middle of a step."""
+
+    def __init__(self):
+        self.seen = set()
+
+    def on_substep_end(self, *_, model, **__):
+        self.seen.add(dtensor.is_shard(next(ModelStructure(model).decoder.layers[0].parameters())))
+
+
 def update(case, folder, technique=None):
     """The change in the weights."""
     with under(technique, **case.fsdp_config) as settings, scripted_completions():
-        trainer = build(case, folder, int(os.environ.get("WORLD_SIZE", "1")), **settings)
+        shards = ShardsSeen()
+        trainer = build(case, folder, int(os.environ.get("WORLD_SIZE", "1")), [shards], **settings)
         before = whole_weights(trainer.model)
+        loaded = [weakref.ref(weight) for weight in trainer.model.parameters() if weight.requires_grad]
         trainer.train()
+        if "fsdp" in settings and hasattr(trainer, "fastmm"):
+            assert shards.seen == {technique == "sharded" and "auto_wrap_policy" not in case.fsdp_config}
+            assert not any(weight() is not None for weight in loaded)  # or they would fill the card
         if case.has_usual_path:
             assert trainer.fastmm.policy.path == PATHS.get(technique, "shared")
         assert trainer.is_deepspeed_enabled == ("deepspeed" in settings)
@@ -187,13 +206,14 @@ def stop_resume_and_export(case, folder, output, technique):
         stopped = build(case, folder, 2, [StopButton()], output_dir=f"{output}/stopped", **settings)
         with pytest.raises(KeyboardInterrupt):
             stopped.train()
-        if technique == "gathered" and not case.fsdp_config:
+        if technique == "gathered" and not (case.fsdp_config or case.keeps_trainer):
             other = {**settings, "fsdp_config": {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}}
             AcceleratorState._reset_state()
             with pytest.raises(ValueError, match=r"a run with FSDP with state_dict_type='FULL.*Resume with"):
                 build(case, folder, 2, output_dir=f"{output}/stopped", **other).train(resume_from_checkpoint=True)
             AcceleratorState._reset_state()
-        resumed = build(case, folder, 2, output_dir=f"{output}/stopped", **settings)
+        stopped.remove_callback(StopButton)
+        resumed = stopped if case.keeps_trainer else build(case, folder, 2, output_dir=f"{output}/stopped", **settings)
         for starting_value in _reference_of(resumed):
             dtensor.local(starting_value).zero_()  # so that the checkpoint's is needed
         resumed.train(resume_from_checkpoint=True)
@@ -250,12 +270,16 @@ def on_stand_in_gpus(folder):
     return run(14 << 30), run(14 << 30 if os.environ["RANK"] == "0" else 3 << 30)
 
 
-def under_zero_3(text_folder, folder):
+def under_zero_3(text_folder, folder, output):
     with under("zero3") as settings:
         with pytest.raises(PatchError, match=r"ZeRO-3.*cannot take rows with image.*FSDP2"):
             runs.make_trainer(folder, None, image_rows(1)[0], **settings)
-        trainer = runs.make_trainer(text_folder, None, Dataset.from_list(text_rows(4)[0]), **settings)
-        assert trainer.train().global_step == 1 and not hasattr(trainer, "fastmm")
+        settings |= {"output_dir": str(output), "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
+        for steps in (1, 2):
+            rows = Dataset.from_list(text_rows(4)[0])
+            trainer = runs.make_trainer(text_folder, None, rows, max_steps=steps, **settings)
+            assert trainer.train(resume_from_checkpoint=steps == 2).global_step == steps
+            assert len(trainer.reward_funcs[0].seen) == 4 and not hasattr(trainer, "fastmm")
 
 
 def train_to_be_killed(folder, output, kill=None, resume=None):
@@ -264,3 +288,26 @@ def train_to_be_killed(folder, output, kill=None, resume=None):
         trainer = build(Case(), folder, 2, [kill] if kill else [], output_dir=str(output), **settings)
         trainer.train(resume_from_checkpoint=resume)
         return whole_weights(trainer.model)
+
+
+def call_tools_in_one_process(folder, technique):
+    """Return how often this process has called the tool. The second never does, and so samples fewer turns."""
+    calls = []
+
+    def zoom(number: int) -> list:
+        """Look closer.
+
+        Args:
+            number: Where to look.
+        """
+        calls.append(number)
+        return [{"type": "image", "image": picture(number)}]
+
+    with under(technique) as settings:
+        model, processor = runs.load(folder)
+        settings |= calling(processor, "zoom", 4 if os.environ["RANK"] == "0" else 1)
+        extra = {"tools": [zoom], "reward_funcs": Listener()}
+        trainer = runs.make_trainer(model, processor, image_rows(0, 0)[0], extra=extra, **settings)
+        trainer.train()
+        assert trainer.fastmm.policy.path == PATHS[technique]
+    return len(calls)

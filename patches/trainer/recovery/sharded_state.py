@@ -91,11 +91,13 @@ def _save_optimizer(save: Own, plugin: Any, accelerator: Any, optimizer: Optimiz
 
 
 def _load_optimizer(load: Own, plugin: Any, accelerator: Any, optimizer: Optimizer, *args: Any, **options: Any) -> None:
-    """torch asserts that there is a state. It first makes the optimizer take a step, so only plain SGD has none."""
+    """torch makes the optimizer take an empty step, and then asserts that it has a state, which plain SGD has not."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # accelerate's wrapper would skip that step
+    optimizer.zero_grad()  # and so would torch, for the gradients of a step that was dropped
     try:
         load(plugin, accelerator, optimizer, *args, **options)
     except AssertionError:
-        if any(optimizer.state.values()):
+        if not isinstance(optimizer, torch.optim.SGD) or any(group["momentum"] for group in optimizer.param_groups):
             raise
 
 
