@@ -136,7 +136,7 @@ def _is_hollow(tensor):
     size = tensor.untyped_storage().nbytes()
     if size <= HOLLOW_BYTES:
         return False
-    holds_indices = tensor.dtype in (torch.long, torch.bool) and tensor.ndim < 4 and size < 1 << 26
+    holds_indices = tensor.dtype in (torch.long, torch.bool) and size < 1 << 26
     is_one_row = size <= 1 << 20 and math.prod(tensor.shape[:-1]) == 1  # of logits, as when the head is measured
     return not (holds_indices or is_one_row)
 

@@ -18,7 +18,7 @@ class Shape:
     family: str
     text: Mapping[str, Any]
     vision: Mapping[str, Any]
-    mrope_section: tuple[int, ...]
+    mrope_section: tuple[int, ...] = ()
     tied: bool = False
 
 
@@ -78,11 +78,32 @@ QWEN3_5_2B = Shape(
     mrope_section=(11, 11, 10),
     tied=True,
 )
+GEMMA3_4B = Shape(
+    "Gemma-3-4B",
+    "gemma3",
+    {
+        "vocab_size": 262_208,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_hidden_layers": 34,
+        "layer_types": ([*["sliding_attention"] * 5, "full_attention"] * 6)[:34],
+        "sliding_window": 1024,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+    },
+    {
+        **{"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16},
+        **{"image_size": 896, "patch_size": 14},
+    },
+    tied=True,
+)
 
 
 def with_layers(shape, count):
     """The same widths, with this many layers in the decoder and three in the encoder."""
-    text, vision = {**shape.text, "num_hidden_layers": count}, {**shape.vision, "depth": 3}
+    text, vision = {**shape.text, "num_hidden_layers": count}, dict(shape.vision)
+    vision["depth" if "depth" in vision else "num_hidden_layers"] = 3
     if "layer_types" in text:
         text["layer_types"] = text["layer_types"][:count]
     if "deepstack_visual_indexes" in vision:
@@ -94,10 +115,20 @@ def full_size_config(tiny, shape):
     settings = tiny.to_dict()
     settings["tie_word_embeddings"] = shape.tied
     settings["text_config"] |= {**shape.text, "tie_word_embeddings": shape.tied, "max_position_embeddings": 262_144}
-    settings["text_config"]["rope_parameters"]["mrope_section"] = list(shape.mrope_section)
     settings["vision_config"] |= shape.vision
+    if shape.family == "gemma3":
+        return type(tiny)(**{**settings, "mm_tokens_per_image": 256})
+    settings["text_config"]["rope_parameters"]["mrope_section"] = list(shape.mrope_section)
     settings["vision_config"] |= {"out_hidden_size": shape.text["hidden_size"], "num_position_embeddings": 2304}
     return type(tiny)(**settings)
+
+
+def _full_size_processor(tiny, shape):
+    if shape.family == "gemma3":
+        pixels = transformers.Gemma3ImageProcessor(size={"height": 896, "width": 896})
+        return type(tiny)(pixels, tiny.tokenizer, chat_template=tiny.chat_template, image_seq_length=256)
+    tiny.image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
+    return tiny
 
 
 def save_without_weights(shape, folder, small=False):
@@ -105,7 +136,7 @@ def save_without_weights(shape, folder, small=False):
     config, processor = tiny_models.FAMILIES[shape.family]()
     if not small:
         config = full_size_config(config, shape)
-        processor.image_processor = transformers.Qwen2VLImageProcessor(patch_size=16)
+        processor = _full_size_processor(processor, shape)
     with torch.device("meta"):
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
     model.config.architectures = [type(model).__name__]

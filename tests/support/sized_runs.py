@@ -202,7 +202,11 @@ def _rows(run):
         return "".join(random.choice(list("abcdefgh"), max(1, count)))
 
     for _ in range(run.steps * (run.prompts if run.method == "GRPO" else run.rows)):
-        text = letters(run.prompt - TEMPLATE_TOKENS - run.pictures * (TOKENS_OF_A_PICTURE + 2))
+        text = letters(
+            run.prompt
+            - TEMPLATE_TOKENS
+            - run.pictures * (TOKENS_OF_A_PICTURE + (6 if run.shape.family == "gemma3" else 2))
+        )
         rows.append({"prompt": [{"role": "user", "content": text}]})
         if run.pictures:
             colours = random.integers(0, 256, (run.pictures, 3)).tolist()

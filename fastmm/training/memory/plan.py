@@ -18,15 +18,13 @@ from fastmm.engine.memory.decode_budget import DecodeBudget
 from fastmm.engine.memory.state_size import StateSize
 from fastmm.engine.prefill import packed_prefill
 from fastmm.engine.scoring.packed_forward import MAX_COPIED_KEYS
-from fastmm.models.loading.precision import bytes_to_train_in_fp32
-from fastmm.training.memory.activations import FLOAT, Activations
+from fastmm.training.memory.activations import Activations
 from fastmm.training.memory.shapes import Lengths, ModelSize, RunShape
+from fastmm.training.memory.weights import Weights
 from fastmm.training.scoring import NO_GRAD_TOKENS
 from fastmm.utils import gpu, memory
 
-_BYTES_PER_WEIGHT = {4: 0.516, 8: 1.0}  # NF4 has a scale for each 64 weights
 _BYTES_PER_LOGIT = 8  # in a decoding step
-_LIBRARIES = 0.03e9  # cuBLAS's workspaces
 
 
 @dataclass(frozen=True)
@@ -74,59 +72,23 @@ class _Step:
 
     def plan(self) -> Plan:
         shape = self.shape
-        between = sum(self.resident.values()) + self.features + self.decoding.kept
+        between = self.resident + self.features + self.decoding.kept
         phases = {}
         if shape.samples:
             phases["sampling"] = self.sampling()
         if shape.has_reference or self.teacher:
             phases["reference"] = between + self.reference()
-        phases["policy"] = between + self.gradients + self.policy()
-        phases["optimizer"] = between + self.gradients
-        return Plan(self.resident, phases, self.host(), self.decoding.slots)
-
-    # What lasts from step to step
+        phases["policy"] = between + self.weights.gradients + self.policy()
+        phases["optimizer"] = between + self.weights.gradients
+        return Plan(self.weights.resident, phases, self.host(), self.decoding.slots)
 
     @cached_property
-    def resident(self) -> dict[str, float]:
-        shape = self.shape
-        weights = self._weight_bytes(self.model) + (self._weight_bytes(self.teacher) if self.teacher else 0)
-        trained = self._trained_weights * self._trained_itemsize
-        moments = 2 * (self._trained_weights if shape.has_8bit_optimizer else trained)
-        parts = {
-            "weights": weights + (0 if shape.rank is None else trained) + _LIBRARIES,
-            "optimizer": moments / shape.shards,
-            "reference": shape.has_reference * trained,
-        }
-        return {name: size / shape.cards for name, size in parts.items() if size}
+    def weights(self) -> Weights:
+        return Weights(self.model, self.teacher, self.shape, self.card, self.dtype)
 
     @property
-    def gradients(self) -> float:
-        return self._trained_weights * self._trained_itemsize / self.shape.cards
-
-    @property
-    def _trained_weights(self) -> int:
-        model, shape = self.model, self.shape
-        if shape.rank is None:
-            return model.quantisable + model.others
-        return shape.rank * (model.lora_widths + shape.trains_encoder * model.encoder.lora_widths)
-
-    @property
-    def _trained_itemsize(self) -> int:
-        """Trained weights are held in fp32, except a whole bf16 model for which there is no room."""
-        shape, count = self.shape, self._trained_weights
-        needed = bytes_to_train_in_fp32(count, shape.has_8bit_optimizer, shape.has_reference)
-        is_tight = shape.rank is None and self.dtype == torch.bfloat16 and needed > self.card - 2 * count
-        return self.dtype.itemsize if is_tight else FLOAT
-
-    @property
-    def _casts(self) -> float:
-        """autocast's copies of the weights that are held in a wider type than they are multiplied in."""
-        is_cast = self.shape.rank is None and self._trained_itemsize != self.dtype.itemsize
-        return is_cast * self._trained_weights * self.dtype.itemsize / self.shape.cards
-
-    def _weight_bytes(self, model: ModelSize) -> float:
-        itemsize = self._trained_itemsize if self.shape.rank is None and model is self.model else self.dtype.itemsize
-        return model.quantisable * _BYTES_PER_WEIGHT.get(model.bits(self.shape), itemsize) + model.others * itemsize
+    def resident(self) -> float:
+        return sum(self.weights.resident.values())
 
     # The rows of a step
 
@@ -170,7 +132,7 @@ class _Step:
 
     def keys(self, prompts: int, beside: float = 0) -> float:
         """The keys of prompts that are prefilled together, or 0 if they wait on the host."""
-        free = self.card - sum(self.resident.values()) - self.decoding.kept - beside
+        free = self.card - self.resident - self.decoding.kept - beside
         return self._keys_within(prompts, free)
 
     def _keys_within(self, prompts: int, free: float) -> float:
@@ -205,7 +167,7 @@ class _Step:
         shape, limit = self.shape, self.lengths.completion
         if not shape.samples:
             return _Decoding()
-        free = self.card - sum(self.resident.values())
+        free = self.card - self.resident
         free -= self._keys_within(self.prompts, free) + self.activations.features(self.lengths.media)
         keepable = memory.keepable_bytes(gpu.Memory(int(free), int(self.card)))
         budget = DecodeBudget(self.size, memory.DECODE_SHARE * max(0, free), keepable, state_copies=2)
@@ -227,15 +189,16 @@ class _Step:
     def _decoding_weights(self, free: float) -> float:
         """Decoding's own copy of the adapter, or of weights that train in fp32 if there is room."""
         if self.shape.rank is not None:
-            return self._trained_weights * self.dtype.itemsize / self.shape.cards
-        return self._casts if self._casts <= free - memory.GPU_RESERVE * self.card else 0
+            return self.weights.trained * self.dtype.itemsize / self.shape.cards
+        return self.weights.casts if self.weights.casts <= free - memory.GPU_RESERVE * self.card else 0
 
     def sampling(self) -> float:
-        resident, decoding = sum(self.resident.values()), self.decoding
+        decoding = self.decoding
         ahead = self.keys(self.prompts)
         has_later_prompts = self.all_prompts > self.prompts
         beside_a_prefill = decoding.peak + self.keys(1, decoding.peak) if has_later_prompts else decoding.kept
-        return resident + self.features + ahead + max(decoding.peak, beside_a_prefill + self.prefill() + self._casts)
+        prefilling = beside_a_prefill + self.prefill() + self.weights.casts
+        return self.resident + self.features + ahead + max(decoding.peak, prefilling)
 
     def reference(self) -> float:
         activations, rows = self.activations, self.shape.micro_batch if self.shape.samples else 1
@@ -267,7 +230,7 @@ class _Step:
             media = self.lengths.media
             stages.append(activations.encoder(media, with_gradient=True) + activations.features(media))
         if shape.rank is None:  # the embeddings' gradient arrives whole, and is then added to the one so far
-            stages.append(2 * self.model.config.vocab_size * self.model.width * self._trained_itemsize)
+            stages.append(2 * self.model.config.vocab_size * self.model.width * self.weights.itemsize)
         return max(stages)
 
     def host(self) -> float:

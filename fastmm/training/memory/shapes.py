@@ -29,7 +29,7 @@ class RunShape:
     group: int = 1  # rows that share a prompt
     samples: bool = True
     cards: int = 1  # over which `device_map` spreads the layers
-    shards: int = 1  # processes, over which FSDP spreads the gradients and the optimizer
+    shards: int = 1  # processes, over which FSDP shards the model
     teacher: str | None = None
 
     @classmethod

@@ -10,11 +10,12 @@ from fastmm.models.loading.source import Location, ModelSource
 from fastmm.preflight.memory import USABLE_SHARE
 from fastmm.training.memory.shapes import ModelSize
 from support.allocations import hollow_gpu
-from support.shapes import QWEN3_5_2B, QWEN3_VL_2B, QWEN3_VL_8B, with_layers
+from support.shapes import GEMMA3_4B, QWEN3_5_2B, QWEN3_VL_2B, QWEN3_VL_8B, with_layers
 from support.sized_runs import A40_REPORT, PLAN_TOLERANCE, Run, counted, planned, rows_of
 
 # With four layers the weights are small, so that they cannot hide an error in the rest.
 SMALL, HYBRID, WIDE = (with_layers(shape, 4) for shape in (QWEN3_VL_2B, QWEN3_5_2B, QWEN3_VL_8B))
+WINDOWED = with_layers(GEMMA3_4B, 6)
 KL, FULL = {"beta": 0.1}, {"loading": {"full_finetuning": True}, "trains_encoder": True, "pictures": 1}
 QUICK = [
     Run(SMALL, 15e9, 1024, 1024, dtype=torch.float16, settings=KL),
@@ -33,6 +34,9 @@ OTHERS = [
     Run(SMALL, 24e9, 300, 24_000, method="SFT", group=2, batch=2),
     Run(SMALL, 24e9, 3000, 2000, method="DPO", group=2, batch=2),
     Run(with_layers(QWEN3_VL_2B, 28), 24e9, 64, 8000, group=2, batch=2, steps=1),  # a leak in each layer would show
+    Run(WINDOWED, 15e9, 600, 512, pictures=1, dtype=torch.float16),
+    Run(WINDOWED, 15e9, 12_000, 512, pictures=4, trains_encoder=True, dtype=torch.float16, settings=KL),
+    Run(WINDOWED, 15e9, 500, 16_000, group=2, batch=1, steps=1),
     Run(HYBRID, 48e9, 2048, 1024),
     Run(WIDE, 6e9, 500, 9000, group=8, prompts=2, steps=1),  # whose rows are swapped out
 ]
