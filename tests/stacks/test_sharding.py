@@ -167,7 +167,7 @@ def assert_stops_resumes_and_exports(case, technique, folder, output, **variable
     results, printed = results_of_a_pair(sharded.stop_resume_and_export, case, folder, output, technique, **variables)
     (weights, reply), (_, second_reply) = results
     (stop,) = output_dir.checkpoints(output / "stopped")
-    assert stop.name in ("checkpoint-2", "checkpoint-3") and printed.count(f"{stop} before stopping") == 1
+    assert stop.name == "checkpoint-2" and printed.count(f"{stop} before stopping") == 1
     assert output_dir.fault_of(stop) is None and reply == second_reply
 
     def plain(name):

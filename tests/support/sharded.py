@@ -187,11 +187,15 @@ def updates(cases, folders, techniques):
 
 
 class StopButton(TrainerCallback):
-    """Sends Ctrl-C to the second process alone, in the third step."""
+    """Sends Ctrl-C to the second process alone, within the third step's first pass through the decoder."""
 
-    def on_step_begin(self, args, state, *_, **__):
-        if state.global_step == 2 and args.process_index == 1:
+    def on_step_begin(self, args, state, *_, model, **__):
+        def press(*_):
+            hook.remove()
             signal.raise_signal(signal.SIGINT)
+
+        if state.global_step == 2 and args.process_index == 1:
+            hook = ModelStructure(model).decoder.register_forward_pre_hook(press)
 
 
 def stop_resume_and_export(case, folder, output, technique):

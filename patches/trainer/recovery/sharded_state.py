@@ -16,7 +16,7 @@ from transformers import Trainer
 from fastmm.utils import dtensor
 from fastmm.utils.scoped import override_attrs
 
-Own = Callable[..., None]  # accelerate's function
+Own = Callable[..., Any]  # accelerate's function
 
 _WEIGHTS = "pytorch_model_fsdp.bin"
 _WRITTEN_BY = {  # the file that shows which technique wrote a checkpoint
@@ -44,7 +44,7 @@ def require_same_technique(trainer: Trainer, checkpoint: Path) -> None:
 def correcting_fsdp() -> AbstractContextManager[None]:
     """Within the block, transformers saves and loads FSDP2's state through the four functions below."""
     module = sys.modules[Trainer.__module__]
-    hooks = {
+    hooks: dict[str, Own] = {
         "save_fsdp_model": _save_model,
         "load_fsdp_model": _load_model,
         "save_fsdp_optimizer": _save_optimizer,
