@@ -23,7 +23,7 @@ def prefills_to_reuse(run: RunState, prompts: Sequence[Prompt]) -> int:
     A graph is small only under checkpointing, and exact only without dropout.
     """
     trl = run.trl
-    if not trl.is_training or not trl.checkpoints_gradients or trl.sharding is not None:
+    if not trl.is_training or not trl.checkpoints_gradients:
         return 0
     rewrites_buffers = trl.accelerator.num_processes > 1 and trl.args.ddp_broadcast_buffers is not False
     if run.has_dropout or trl.order_dependent_setting or rewrites_buffers:

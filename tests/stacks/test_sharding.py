@@ -85,6 +85,13 @@ def test_under_fsdp_each_case_makes_the_update_of_one_process(checkpoint, name):
 
 
 @release
+def test_under_fsdp_each_process_reads_what_it_does_under_ddp(checkpoint):
+    folder = checkpoint("qwen2_5_vl")
+    fsdp, ddp = (results_of_a_pair(sharded.tokens_read, folder, technique)[0] for technique in ("gathered", "ddp"))
+    assert fsdp == ddp and all(ddp)
+
+
+@release
 @pytest.mark.parametrize("method", ["grpo", "sft"])
 def test_under_fsdp_mixed_precision_only_rounds_the_update(checkpoint, method):
     case = Case(method, SECOND_HAS_TEXT, loading={"dtype": torch.bfloat16}, settings={"bf16": True, "max_steps": 1})

@@ -315,3 +315,19 @@ def call_tools_in_one_process(folder, technique):
         trainer.train()
         assert trainer.fastmm.policy.path == PATHS[technique]
     return len(calls)
+
+
+def tokens_read(folder, technique):
+    """By this process's decoder in a second step, when the first-use checks are done."""
+    counts = []
+
+    class Count(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            counts.append(work.tokens)
+
+    with under(technique) as settings:
+        case = Case(pictures=(2, 1, 2, 1), settings={"generation_kwargs": {"min_new_tokens": 6}})
+        trainer = build(case, folder, 2, [Count()], **settings)
+        work = runs.Work(trainer.model)
+        trainer.train()
+    return counts[1] - counts[0]
