@@ -69,7 +69,7 @@ def run(context: Context) -> None:
         what = f"gradient of tiny {family}{' as if its rows were long' * is_long}, {format_precision(bits, dtype)}"
         if dtype == torch.float16:
             what += " with the scaler"
-        with context.attempt(what), as_if_long() if is_long else nullcontext() as seen:
+        with context.attempt(what), as_if_long() if is_long else nullcontext({}) as seen:
             error, bound = _error_and_bound(tiny_checkpoint(context, family), bits, dtype, is_long)
             assert not is_long or len(seen) == 2, f"of the tiles and the keys on the host, only {seen} ran"
             context.add_verdict(what, "transformers in fp32", f"bound {bound:.1e}", f"error {error:.1e}", error < bound)

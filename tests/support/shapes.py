@@ -93,8 +93,12 @@ GEMMA3_4B = Shape(
         "head_dim": 256,
     },
     {
-        **{"hidden_size": 1152, "intermediate_size": 4304, "num_hidden_layers": 27, "num_attention_heads": 16},
-        **{"image_size": 896, "patch_size": 14},
+        "hidden_size": 1152,
+        "intermediate_size": 4304,
+        "num_hidden_layers": 27,
+        "num_attention_heads": 16,
+        "image_size": 896,
+        "patch_size": 14,
     },
     tied=True,
 )

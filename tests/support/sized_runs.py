@@ -132,6 +132,7 @@ def planned(run, folder):
     model = ModelSize.of(ModelSource.find(Location(str(folder), {}), trust_remote_code=False))
     with tempfile.TemporaryDirectory() as output:
         shape = RunShape.of(run.config(output), run.loading, {"finetune_vision_layers": run.trains_encoder}, None)
+    shape = replace(shape, is_first_step=run.steps == 1)
     media = run.pictures * TOKENS_OF_A_PICTURE
     found = plan(model, shape, Lengths(run.prompt - media, media, run.completion), run.card, run.dtype)
     return {**found.phases, "host": found.host}

@@ -196,7 +196,8 @@ class _Step:
         decoding = self.decoding
         ahead = self.keys(self.prompts)
         has_later_prompts = self.all_prompts > self.prompts
-        beside_a_prefill = decoding.peak + self.keys(1, decoding.peak) if has_later_prompts else decoding.kept
+        from_the_last_step = 0 if self.shape.is_first_step else decoding.kept
+        beside_a_prefill = decoding.peak + self.keys(1, decoding.peak) if has_later_prompts else from_the_last_step
         prefilling = beside_a_prefill + self.prefill() + self.weights.casts
         return self.resident + self.features + ahead + max(decoding.peak, prefilling)
 

@@ -31,6 +31,7 @@ class RunShape:
     cards: int = 1  # over which `device_map` spreads the layers
     shards: int = 1  # processes, over which FSDP shards the model
     teacher: str | None = None
+    is_first_step: bool = False  # whose first prefill has no decoding batch beside it yet
 
     @classmethod
     def of(cls, args: Any, loading: Mapping[str, Any], lora: Mapping[str, Any], teacher: str | None) -> "RunShape":

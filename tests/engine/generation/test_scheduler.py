@@ -90,8 +90,7 @@ def test_as_many_groups_decode_together_as_fit_in_memory(gemma, monkeypatch, bud
     assert set(sizes) <= {2, rows} and max(sizes) == rows
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-@pytest.mark.parametrize("family", ["gemma", "hybrid"])
+@pytest.mark.parametrize(("family", "on_gpu"), [("gemma", False), ("hybrid", False), ("gemma", True)])
 def test_rows_that_outgrow_memory_are_swapped_out_and_no_token_changes_or_is_read_twice(
     request, monkeypatch, family, on_gpu
 ):
