@@ -155,6 +155,19 @@ def test_checkpointed_inputs_move_off_a_gpu_unless_plain_checkpointing_is_asked_
     one_step(checkpoint("qwen3_5"), *image_rows(2), model=model, processor=processor).assert_exact()
 
 
+def test_offloading_does_not_outlast_an_interrupted_forward(checkpoint):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, _ = load(checkpoint("llama"), use_gradient_checkpointing="unsloth")
+    with gpu_mode(triton=False):
+        with model.get_base_model().model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            model.train()(input_ids=torch.arange(9)[None])
+        model(input_ids=torch.arange(9)[None])
+    with torch.autograd.graph.disable_saved_tensors_hooks("A hook was left behind."):
+        assert not model.get_base_model().fastmm_activations._offloading
+
+
 @pytest.mark.parametrize(
     ("phase", "setting"),
     [

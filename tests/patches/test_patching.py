@@ -18,6 +18,7 @@ from fastmm.patches.online import patch
 from fastmm.patches.online.edits import GRPO
 from fastmm.patches.rewriter import apply
 from fastmm.patches.rewriter.ast_edits import NoMatch, rewrite
+from fastmm.patches.trainer.tables import IS_OURS
 from fastmm.utils.gpu import Card
 from support.data import image_rows, text_rows
 from support.gpu_mode import gpu_mode
@@ -99,7 +100,7 @@ for process in processes:
     names = python("-c", script, FASTMM_CACHE_DIR=tmp_path / "cache").splitlines()
     (file,) = (tmp_path / "cache").iterdir()
     assert names == [str(file)] * 8
-    assert file.read_text().partition("\n")[2] == rewrite(SOURCE, "GRPOTrainer", GRPO.edits)
+    assert file.read_text().partition("\n")[2] == rewrite(SOURCE, "GRPOTrainer", GRPO.edits, IS_OURS)
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,7 @@ class _BudgetHooks:
         self.enabled = True
         self.budget = ActivationBudget()
         self._open_forwards: list[ExitStack] = []
+        self._offloading: dict[nn.Module, ExitStack] = {}
         # An encoder or the decoder may be called alone, so each layer is served by the innermost model that holds it.
         submodels = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
         claimed: set[nn.Module] = set()
@@ -148,6 +149,8 @@ class _BudgetHooks:
                 submodel.register_forward_hook(self._after_forward, always_call=True)
 
     def _before_forward(self, layers: CheckpointedLayers, module: nn.Module, args: object) -> None:
+        if module in self._offloading:  # PyTorch calls no hook after a forward that Ctrl-C has ended
+            self._offloading.pop(module).close()
         if not torch.is_grad_enabled():
             return
         stack = ExitStack()
@@ -155,9 +158,11 @@ class _BudgetHooks:
         if self.enabled:
             stack.enter_context(layers.within_budget(self.budget))
         if self.enabled and gpu.is_available() and layers.are_recomputed:
-            stack.enter_context(saved_tensors_hooks(_offload, _reload))
+            offloading = self._offloading[module] = stack.enter_context(ExitStack())
+            offloading.enter_context(saved_tensors_hooks(_offload, _reload))
 
     def _after_forward(self, module: nn.Module, args: object, output: object) -> None:
+        self._offloading.pop(module, None)
         if torch.is_grad_enabled() and self._open_forwards:
             self._open_forwards.pop().close()
 
