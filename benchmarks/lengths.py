@@ -1,9 +1,9 @@
 """The time and the peak memory of one GRPO step on rows of 2K and of 20K tokens.
 
-    python benchmarks/lengths.py [TOKENS ...]
+    python benchmarks/lengths.py [TOKENS ...] [--layers N]
 
-SmolLM2-135M with LoRA, in fp32, with its context widened. Nine tenths of a row are the prompt, and G=2. Each length
-runs in a process of its own, and its one step includes the first-use check.
+The first layers of SmolLM2-135M with LoRA, in fp32, with its context widened. Nine tenths of a row are the prompt, and
+G=2. Each length runs in a process of its own, and its one step includes the first-use check.
 """
 
 import argparse
@@ -17,13 +17,13 @@ from workloads import SMOLLM, reward, text_prompt
 PHASES = {"encode": "Prefill", "rollout": "Decoding", "policy": "Policy"}
 
 
-def step(tokens: int) -> list[str]:
+def step(tokens: int, layers: int) -> list[str]:
     """Return the table's row for this length."""
     from fastmm import FastLanguageModel  # isort: skip
     from trl import GRPOConfig, GRPOTrainer
 
     model, tokenizer = FastLanguageModel.from_pretrained(
-        SMOLLM, tokens, torch.float32, load_in_4bit=False, max_position_embeddings=tokens
+        SMOLLM, tokens, torch.float32, load_in_4bit=False, max_position_embeddings=tokens, num_hidden_layers=layers
     )
     model = FastLanguageModel.get_peft_model(model)
     completion = tokens // 10
@@ -53,7 +53,9 @@ def step(tokens: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tokens", nargs="*", type=int, default=[2048, 20_480])
-    rows = [in_own_process(step, tokens) for tokens in parser.parse_args().tokens]
+    parser.add_argument("--layers", type=int, default=4, help="of its 30")
+    options = parser.parse_args()
+    rows = [in_own_process(step, tokens, options.layers) for tokens in options.tokens]
     print(machine(), table(("Tokens", *PHASES.values(), "Memory before", "Peak"), rows), sep="\n\n")
 
 
